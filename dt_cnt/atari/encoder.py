@@ -1,0 +1,106 @@
+"""DQN's convolutions, computed only where the picture has changed.
+
+Most of an Atari screen stands still. An output whose receptive field holds the same bytes as in
+the stack before has the same value, so on the CPU each layer computes the changed outputs alone,
+as one matrix product, and points at them from everywhere else. Outputs and gradients are those of
+the ordinary convolutions.
+"""
+
+from functools import reduce
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from dt_cnt.data.protocol import FRAME_SHAPE, FRAME_STACK
+
+MIN_STACKS = 16  # with fewer, finding the changes costs more than it saves
+MAX_CHANGED = 0.4  # and likewise when more than this share of the first layer's outputs changed
+
+
+def _changed_cells(states: np.ndarray) -> np.ndarray:
+    """Mark the 4x4 cells (21, 21, B * K) in which each stack differs from the one before."""
+    words = states.view(np.uint32)  # (B, K, 4, 84, 21): four pixels each
+    differs = np.ones((*words.shape[:2], *words.shape[3:]), bool)
+    differs[:, 1:] = (words[:, 1:] != words[:, :-1]).any(axis=2)
+    differs[1:, 0] = (words[1:, 0] != words[:-1, -1]).any(axis=1)
+    by_place = np.ascontiguousarray(differs.reshape(-1, 21, 4, 21).transpose(2, 1, 3, 0))
+    return np.asarray(by_place.any(axis=0))
+
+
+def _spread(changed: np.ndarray, kernel: int, stride: int) -> np.ndarray:
+    """Mark the outputs of a convolution that see a changed input."""
+    reach = len(changed) - kernel + 1
+    rows = reduce(np.logical_or, (changed[i : i + reach : stride] for i in range(kernel)))
+    return reduce(np.logical_or, (rows[:, i : i + reach : stride] for i in range(kernel)))
+
+
+def _sources(changed: np.ndarray) -> np.ndarray:
+    """Number the changed outputs, and give every other the number of the last change before it."""
+    return changed.cumsum().reshape(changed.shape) - 1
+
+
+class FrameEncoder(nn.Module):
+    """Map uint8 stacks (..., 4, 84, 84) to features (..., width)."""
+
+    mean_frame: Tensor
+
+    def __init__(self, channels: tuple[int, int, int], width: int, standardise: bool) -> None:
+        super().__init__()
+        self.standardise = standardise
+        self.register_buffer("mean_frame", torch.zeros(FRAME_SHAPE))
+        self.conv1 = nn.Conv2d(FRAME_STACK, channels[0], 8, 4)
+        self.conv2 = nn.Conv2d(channels[0], channels[1], 4, 2)
+        self.conv3 = nn.Conv2d(channels[1], channels[2], 3, 1)
+        self.linear = nn.Linear(7 * 7 * channels[2], width)  # reads (row, column, channel)
+
+    def forward(self, states: Tensor) -> Tensor:
+        # Scaling the kernel spares a pass over the pixels.
+        kernel = self.conv1.weight / (32 if self.standardise else 255)
+        stacks = states if states.ndim == 5 else states.reshape(1, -1, *states.shape[-3:])
+        x = None
+        if not torch.compiler.is_compiling() and self._may_skip(stacks):
+            x = self._where_changed(stacks.numpy(), kernel)
+        if x is None:
+            x = self._everywhere(stacks, kernel)
+        return self.linear(x.reshape(*states.shape[:-3], -1))
+
+    def _may_skip(self, stacks: Tensor) -> bool:
+        plain = stacks.is_cpu and stacks.dtype == torch.uint8 and stacks.stride(-1) == 1
+        return plain and stacks.shape[0] * stacks.shape[1] >= MIN_STACKS
+
+    def _everywhere(self, stacks: Tensor, kernel: Tensor) -> Tensor:
+        # Channels last, in which convolutions run twice as fast.
+        pixels = torch.stack([frames.flatten(-2) for frames in stacks.unbind(2)], dim=-1)
+        x = pixels.flatten().to(kernel.dtype).view(-1, *FRAME_SHAPE, FRAME_STACK)
+        if self.standardise:
+            x = x - self.mean_frame.unsqueeze(-1).repeat(1, 1, FRAME_STACK)
+        x = F.conv2d(x.permute(0, 3, 1, 2), kernel, self.conv1.bias, self.conv1.stride).relu_()
+        return self.conv3(self.conv2(x).relu_()).relu_().permute(0, 2, 3, 1)
+
+    def _where_changed(self, stacks: np.ndarray, kernel: Tensor) -> Tensor | None:
+        changed = _spread(_changed_cells(stacks), 2, 1)  # (20, 20, N): a patch is 2x2 cells
+        row, column, stack = changed.nonzero()
+        if len(stack) > MAX_CHANGED * changed.size:
+            return None
+        patches = sliding_window_view(stacks, (8, 8), axis=(3, 4))[:, :, :, ::4, ::4]
+        window, step = np.divmod(stack, stacks.shape[1])
+        lines = patches.view(np.uint64)[window, step, :, row, column]  # eight pixels each
+        pixels = np.ascontiguousarray(lines).view(np.uint8).astype(np.float32)
+        x = torch.from_numpy(pixels).to(kernel.dtype).flatten(2)  # (U, 4, 64)
+        if self.standardise:
+            means = self.mean_frame.unfold(0, 8, 4).unfold(1, 8, 4).reshape(-1, 1, 64)
+            x -= means.index_select(0, torch.from_numpy(row * 20 + column))
+        x = F.linear(x.flatten(1), kernel.flatten(1), self.conv1.bias).relu_()  # (U, channels)
+
+        for conv in (self.conv2, self.conv3):
+            size, stride = conv.kernel_size[0], conv.stride[0]
+            fields = sliding_window_view(_sources(changed), (size, size), axis=(0, 1))
+            changed = _spread(changed, size, stride)
+            inputs = torch.from_numpy(fields[::stride, ::stride][changed.nonzero()].ravel())
+            weight = conv.weight.permute(0, 2, 3, 1).flatten(1)
+            x = F.linear(x.index_select(0, inputs).view(-1, weight.shape[1]), weight, conv.bias)
+            x = x.relu_()
+        return x.index_select(0, torch.from_numpy(_sources(changed).transpose(2, 0, 1).ravel()))

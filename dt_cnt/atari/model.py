@@ -1,0 +1,80 @@
+"""The Decision Transformer, and without its return token, behaviour cloning."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from dt_cnt.atari.encoder import FrameEncoder
+from dt_cnt.atari.settings import ModelSettings
+from dt_cnt.cnt.embedding import HintEmbedding
+from dt_cnt.cnt.noise import Hint, pure_noise
+from dt_cnt.cnt.norms import xavier_init
+from dt_cnt.config import CntSettings
+from dt_cnt.nn.transformer import Transformer, gpt_linear
+
+
+class DecisionTransformer(nn.Module):
+    def __init__(
+        self, settings: ModelSettings, cnt: CntSettings, num_actions: int, max_timestep: int
+    ) -> None:
+        super().__init__()
+        self.settings, self.noise, self.num_actions = settings, cnt.noise, num_actions
+        width, conditional = settings.width, cnt.method != "baseline"
+        self.encoder = FrameEncoder(settings.channels, width, settings.frames == "standardised")
+        self.return_layer = nn.Linear(1, width) if settings.policy == "dt" else None
+        self.action_table = nn.Parameter(torch.randn(num_actions, width) * 0.02)
+        self.tokens_per_step = 3 if settings.policy == "dt" else 2
+        self.slots = nn.Parameter(torch.zeros(self.tokens_per_step * settings.context, width))
+        self.times = nn.Parameter(torch.zeros(max_timestep + 1 if settings.timesteps else 1, width))
+        self.transformer = Transformer(
+            width, settings.layers, settings.heads, settings.dropout, 2 * cnt.width * conditional
+        )
+        self.head = gpt_linear(width, num_actions, bias=False)
+        # Drawn last, so that one seed starts all three methods from the same shared weights.
+        self.hint_embedding = (
+            HintEmbedding(num_actions, cnt.width, cnt.features, cnt.scale) if conditional else None
+        )
+        if cnt.init == "xavier":
+            xavier_init(self)
+
+    def forward(
+        self,
+        returns_to_go: Tensor,
+        states: Tensor,
+        actions: Tensor,
+        first_step: Tensor,
+        hint: Hint | None = None,
+    ) -> Tensor:
+        """Return logits (B, K, actions) for the fields of a `Batch`. No hint means pure noise.
+
+        Padding follows the real steps, so causal attention already hides it from them.
+        """
+        return self.decide(returns_to_go, self.encoder(states), actions, first_step, hint)
+
+    def decide(
+        self,
+        returns_to_go: Tensor,
+        features: Tensor,
+        actions: Tensor,
+        first_step: Tensor,
+        hint: Hint | None,
+        last_only: bool = False,
+    ) -> Tensor:
+        """Like `forward`, from the encoder's features (B, K, width), which play keeps."""
+        tokens = [features, F.embedding(actions, self.action_table)]
+        if self.return_layer is not None:
+            if self.settings.returns == "log":
+                returns_to_go = returns_to_go.sign() * returns_to_go.abs().log1p()
+            tokens.insert(0, self.return_layer(returns_to_go.unsqueeze(-1)))
+        x = torch.stack(tokens, dim=2).flatten(1, 2).tanh()  # (B, 3K, width)
+        time = F.embedding(first_step.clamp(max=len(self.times) - 1), self.times)
+        x = x + self.slots[: x.shape[1]] + time.unsqueeze(1)
+
+        first = actions.shape[1] - 1 if last_only else 0
+        state_rows = slice((first + 1) * len(tokens) - 2, None, len(tokens))
+        e = rows_e = None
+        if self.hint_embedding is not None:
+            shape = (*actions.shape, self.num_actions)
+            e = self.hint_embedding(*(hint or pure_noise(shape, self.noise, device=x.device)))
+            rows_e = e[:, first:]  # (B, K, E): a step's tokens get its own hint and no other
+        return self.head(self.transformer(x, e, state_rows, rows_e))

@@ -1,0 +1,125 @@
+"""Playing whole games in the emulator, and the report of their scores."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dt_cnt.atari.agent import Agent, read_model
+from dt_cnt.atari.emulator import AtariEnv
+from dt_cnt.atari.policy import Histories, play_generator
+from dt_cnt.atari.rules import Rules, human_normalised, rules_for
+from dt_cnt.progress import Progress
+
+DEFAULT_BATCH = 50
+
+
+@dataclass
+class Game:
+    target: float
+    seed: int
+    score: float = 0.0  # raw
+    clipped_score: float = 0.0
+    steps: int = 0
+    cut: bool = False
+
+
+def make_env(
+    run: str | Path,
+    *,
+    protocol: str | None = None,
+    sticky: float | None = None,
+    max_steps: int | None = None,
+) -> AtariEnv:
+    """Return a Gymnasium environment for a run's game: 84x84 uint8 frames and raw rewards."""
+    _, card = read_model(run)
+    return AtariEnv(card.game, rules_for(card, protocol, sticky, max_steps).emulator)
+
+
+def _play_together(agent: Agent, rules: Rules, games: list[Game], progress: Progress) -> None:
+    live = [(game, AtariEnv(agent.card.game, rules.emulator)) for game in games]
+    frames = np.stack([env.reset(seed=game.seed)[0] for game, env in live])
+    rewards = np.zeros(len(live))
+    targets, generators = [g.target for g in games], [play_generator(g.seed) for g in games]
+    histories = Histories(agent, rules, targets, generators)
+    while live:
+        going = []
+        for i, action in enumerate(histories.act(frames, rewards)):
+            game, env = live[i]
+            frames[i], reward, over, game.cut, _ = env.step(action)
+            rewards[i] = reward
+            game.score += reward
+            game.clipped_score += max(-1, min(reward, 1))
+            game.steps += 1
+            if not (over or game.cut):
+                going.append(i)
+        progress.note = f"step {histories.steps:,}"
+        progress.advance(len(live) - len(going))
+        if len(going) < len(live):
+            live, frames, rewards = [live[i] for i in going], frames[going], rewards[going]
+            histories.keep(going)
+
+
+def _summarise(name: str, games: list[Game]) -> dict[str, Any]:
+    scores = [game.score for game in games]
+    mean = statistics.fmean(scores)
+    return {
+        "target_return": games[0].target,
+        "returns": scores,
+        "mean": mean,
+        "std": statistics.stdev(scores) if len(scores) > 1 else 0.0,
+        "human_normalised": human_normalised(name, mean),
+        "clipped_returns": [game.clipped_score for game in games],
+        "steps": [game.steps for game in games],
+        "cut": [game.cut for game in games],
+    }
+
+
+def evaluate(
+    agent: Agent,
+    rules: Rules,
+    seeds: Sequence[int],
+    targets: Sequence[float] = (),
+    num_envs: int | None = None,
+) -> dict[str, Any]:
+    """Play one game for each target and seed, `num_envs` at a time."""
+    by_target = [[Game(t, seed) for seed in seeds] for t in targets or [rules.default_target]]
+    games = [game for group in by_target for game in group]
+    size = num_envs or DEFAULT_BATCH
+    with Progress("Playing", len(games), "games") as progress:
+        for first in range(0, len(games), size):
+            _play_together(agent, rules, games[first : first + size], progress)
+    card = agent.card
+    return {
+        "game": card.game,
+        "method": card.cnt.method,
+        "source": card.source,
+        "update": card.update,
+        "protocol": rules.name,
+        "emulator": rules.emulator.model_dump(),
+        "target_unit": "clipped" if rules.clip_rewards else "raw",
+        "seeds": list(seeds),
+        "targets": [_summarise(card.game, group) for group in by_target],
+    }
+
+
+def format_report(report: dict[str, Any]) -> str:
+    seeds = report["seeds"]
+    lines = [
+        f"{report['game']}, {report['method']}, trained on {report['source']} data for "
+        f"{report['update']:,} updates; protocol {report['protocol']}, "
+        f"seeds {seeds[0]}-{seeds[-1]}",
+        f"{'target':>9} {'mean':>9} {'std':>9} {'human %':>8} {'cut':>4}  raw scores",
+    ]
+    for row in report["targets"]:
+        human = "-" if row["human_normalised"] is None else f"{row['human_normalised']:.1f}"
+        lines.append(
+            f"{row['target_return']:>9g} {row['mean']:>9.1f} {row['std']:>9.1f} {human:>8} "
+            f"{sum(row['cut']):>4}  {' '.join(f'{score:.0f}' for score in row['returns'])}"
+        )
+    if report["target_unit"] == "clipped":
+        lines.append("Targets count clipped rewards, as the data does.")
+    return "\n".join(lines)

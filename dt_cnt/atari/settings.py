@@ -1,0 +1,157 @@
+"""The Atari task's settings. The defaults are the `paper` preset."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from dt_cnt import config
+from dt_cnt.config import CntSettings, Layer, OptimSettings, Section, Seed, TrainSettings
+from dt_cnt.data.games import canonical_game
+from dt_cnt.errors import UserError
+
+MAX_TRANSITIONS = 100_000_000
+MAX_GAMES = 10_000
+ProtocolName = Literal["data", "published"]
+Channels = Annotated[int, Field(ge=1, le=1024)]
+
+
+class DataSettings(Section):
+    path: str | None = None  # "builtin", a store, or anything that `import` reads
+    transitions: int | None = Field(None, ge=1, le=MAX_TRANSITIONS)
+    seed: Seed = 0
+    top_fraction: float = Field(1.0, gt=0, le=1)  # of the steps, taken from the best episodes
+    holdout: float = Field(0.02, ge=0, le=0.5)  # of the episodes
+
+
+class ModelSettings(Section):
+    policy: Literal["dt", "bc"] = "dt"
+    context: int = Field(30, ge=1, le=1024)
+    layers: int = Field(6, ge=1, le=96)
+    heads: int = Field(8, ge=1)
+    width: int = Field(128, ge=1, le=4096)
+    channels: tuple[Channels, Channels, Channels] = (32, 64, 64)
+    dropout: float = Field(0.1, ge=0, lt=1)
+    frames: Literal["scaled", "standardised"] = "scaled"  # x / 255, or (x - the mean frame) / 32
+    returns: Literal["raw", "log"] = "raw"  # log: the signed logarithm of 1 + the return-to-go
+    timesteps: bool = True  # a learned vector for the episode time of a window's first step
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(f"model.heads ({self.heads}) must divide model.width ({self.width})")
+        return self
+
+
+class EvalSettings(Section):
+    episodes: int = Field(10, ge=0, le=MAX_GAMES)
+    every: int | None = Field(None, ge=1)  # updates; unset, only at the end
+    first_seed: Seed = 0
+    targets: tuple[float, ...] = ()  # empty: the protocol's default
+    protocol: ProtocolName = "published"
+    max_steps: int | None = Field(None, ge=1)
+    target_quantile: float = Field(1.0, ge=0, le=1)  # of the data's returns: the default target
+    clamp_target: bool = False  # keep the remaining target at or above the lowest in the data
+    temperature: float = Field(1.0, gt=0)
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, int | float) else value
+
+
+class AtariSettings(Section):
+    game: str | None = None
+    preset: Literal["quick", "paper"] | None = None
+    data: DataSettings = DataSettings()
+    model: ModelSettings = ModelSettings()
+    cnt: CntSettings = CntSettings()
+    optim: OptimSettings = OptimSettings()
+    train: TrainSettings = TrainSettings()
+    eval: EvalSettings = EvalSettings()
+
+
+PRESETS: dict[str, Layer] = {
+    "paper": {},
+    "quick": {
+        "data.holdout": 0.05,
+        "model.context": 4,
+        "model.layers": 2,
+        "model.heads": 4,
+        "model.channels": (16, 32, 32),
+        "model.dropout": 0.0,
+        "model.frames": "standardised",
+        "model.returns": "log",
+        "model.timesteps": False,
+        "optim.lr": 1.5e-3,
+        "optim.decay_span": 1.0,
+        "optim.floor": 0.02,
+        "train.steps": 5000,
+        "train.batch_size": 32,
+        "eval.protocol": "data",
+        "eval.clamp_target": True,
+    },
+}
+BUILTIN_TRANSITIONS = {"quick": 100_000, "paper": 500_000}
+ALIASES = config.COMMON_ALIASES | {
+    "data": "data.path",
+    "transitions": "data.transitions",
+    "data_seed": "data.seed",
+    "top_fraction": "data.top_fraction",
+    "policy": "model.policy",
+    "eval_episodes": "eval.episodes",
+    "eval_every": "eval.every",
+    "eval_targets": "eval.targets",
+}
+_PACKAGE = Path(__file__).parent.parent
+# The wheel carries the folder inside the package; a checkout has it at the top.
+CONFIGS = next(p for p in (_PACKAGE / "atari_configs", _PACKAGE.parent / "atari_configs") if p.is_dir())
+
+
+def normalise(given: Mapping[str, Any], where: str = "") -> Layer:
+    """Turn flag names and nested tables into dotted keys, and refuse unknown ones.
+
+    Keys under `quick.` or `paper.` keep that prefix, and apply only with that preset.
+    """
+    layer: Layer = {}
+    known = [*config.setting_names(AtariSettings), *ALIASES, "out"]
+    for full_key, value in config.flatten(given).items():
+        preset, _, key = full_key.partition(".")
+        prefix, key = (f"{preset}.", key) if preset in PRESETS and key else ("", full_key)
+        if key == "cnt" and isinstance(value, bool):
+            key, value = "method", "cnt" if value else "baseline"
+        config.check_names([key], known, where)
+        key = prefix + ALIASES.get(key, key)
+        if key in layer and layer[key] != value:
+            raise UserError(f"{key} is set twice{where}: to {layer[key]!r} and to {value!r}.")
+        layer[key] = str(value) if isinstance(value, Path) else value
+    if layer.get("game") is not None:
+        layer["game"] = canonical_game(str(layer["game"]))
+    return layer
+
+
+def read_config(path: Path) -> Layer:
+    if not path.exists() and (CONFIGS / path.name).is_file() and len(path.parts) == 1:
+        path = CONFIGS / path.name
+    return normalise(config.read_toml(path), f" in {path}")
+
+
+def for_preset(layer: Layer, preset: str | None) -> Layer:
+    """Return the layer's general keys, overlaid with those for this preset."""
+    general = {key: value for key, value in layer.items() if key.split(".")[0] not in PRESETS}
+    prefix = f"{preset}."
+    return general | {k.removeprefix(prefix): v for k, v in layer.items() if k.startswith(prefix)}
+
+
+def build(layer: Layer) -> AtariSettings:
+    return config.build(AtariSettings, layer, ALIASES)
+
+
+def resolve(game: str, preset: str, chosen: Layer) -> AtariSettings:
+    """Apply the preset, then the game's file, then what the user chose."""
+    game_file = CONFIGS / f"{game}.toml"
+    game_layer = for_preset(read_config(game_file), preset) if game_file.exists() else {}
+    if "train.epochs" in chosen:  # or a preset's number of updates would overrule it
+        chosen = {"train.steps": None} | chosen
+    return build(PRESETS[preset] | game_layer | chosen | {"game": game, "preset": preset})

@@ -1,0 +1,163 @@
+"""What the training loop needs for Atari: batches, hints, the loss and play."""
+
+import inspect
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from dt_cnt.atari.agent import Agent, Card
+from dt_cnt.atari.rules import rules_for
+from dt_cnt.atari.settings import AtariSettings, DataSettings
+from dt_cnt.atari.windows import Windows
+from dt_cnt.cnt.noise import Hint, pure_noise, training_hint
+from dt_cnt.data.store import Store
+from dt_cnt.engine.optim import adamw, cosine_rate
+from dt_cnt.engine.saving import unwrapped
+from dt_cnt.engine.seeds import generator, seeded
+from dt_cnt.errors import UserError
+from dt_cnt.progress import say
+from dt_cnt.runs import Run
+
+CPU_MICRO_BATCH_STEPS = 256  # about what stays in the cache
+HELD_OUT_STEPS = 8192
+
+
+def split_episodes(store: Store, settings: DataSettings) -> tuple[list[int], list[int]]:
+    """Return the episodes to train on and those held out. The best is never held out."""
+    best_first = np.argsort(-store.returns, kind="stable")
+    steps = store.lengths[best_first].cumsum()
+    kept = best_first[: np.searchsorted(steps, settings.top_fraction * steps[-1]) + 1]
+    count = min(math.ceil(settings.holdout * len(kept)), len(kept) - 1)
+    order = torch.randperm(len(kept) - 1, generator=generator(settings.seed, "holdout"))
+    held = kept[1:][order[:count].numpy()]
+    return np.setdiff1d(kept, held).tolist(), sorted(held.tolist())
+
+
+def check_model(model: nn.Module, method: str) -> None:
+    """Refuse a user's model that cannot be called as the task will call it."""
+    if not isinstance(model, nn.Module):
+        raise UserError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    hint = {} if method == "baseline" else {"hint": None}
+    try:
+        inspect.signature(unwrapped(model).forward).bind(None, None, None, None, **hint)
+    except TypeError:
+        raise UserError(
+            f"With method {method}, the model's forward must take (returns_to_go, states, "
+            f"actions, first_step{', hint' * len(hint)})."
+        ) from None
+
+
+class AtariTask:
+    def __init__(
+        self,
+        settings: AtariSettings,
+        store: Store,
+        run: Run,
+        device: torch.device,
+        model: nn.Module | None = None,
+    ) -> None:
+        self.settings, self.run, self.device = settings, run, device
+        context, train = settings.model.context, settings.train
+        trained, held = split_episodes(store, settings.data)
+        self.windows = Windows(store, context, trained)
+        self.held_out = Windows(store, context, held) if held else None
+        card = Card(
+            game=store.game,
+            custom_model=model is not None,
+            model=settings.model,
+            cnt=settings.cnt,
+            eval=settings.eval,
+            source=store.source,
+            protocol=store.protocol,
+            rewards_clipped=store.rewards_clipped,
+            max_timestep=int(store.lengths[trained].max()) - 1,
+            default_target=np.quantile(store.returns, settings.eval.target_quantile).item(),
+            lowest_target=self.windows.lowest_return_to_go(),
+        )
+        if model is None:
+            with seeded(torch.device("cpu"), train.seed, "init"):
+                model = built = card.build_model()
+            if built.encoder.standardise:
+                built.encoder.mean_frame.copy_(self.windows.mean_frame())
+        self.model: nn.Module = model.to(device)
+        self.agent = Agent(card, self.model, device)
+        self.optimiser = adamw(self.model, settings.optim)
+        self.updates = train.steps or math.ceil(train.epochs * len(self.windows) / train.batch_size)
+        self.grad_clip, self.evaluate_every = settings.optim.grad_clip, settings.eval.every
+
+        self.micro_batch = train.batch_size
+        if not any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in self.model.modules()):
+            cached = max(CPU_MICRO_BATCH_STEPS // context, 1)
+            self.micro_batch = train.micro_batch or (cached if device.type == "cpu" else self.micro_batch)
+        self.plays = settings.eval.episodes > 0
+        if self.plays and not (find_spec("ale_py") and find_spec("gymnasium")):
+            self.plays = False
+            say("ale-py or gymnasium is not installed, so the model will be saved but not played.")
+
+    def rate(self, update: int) -> float:
+        targets = self.settings.train.batch_size * self.settings.model.context
+        return cosine_rate(update, self.updates, targets, self.settings.optim)
+
+    def _predictions(
+        self, windows: Windows, indices: Tensor, hint: Hint | None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield logits (N, actions) and labels (N,) by micro-batch. Padding is labelled -1."""
+        for first in range(0, len(indices), self.micro_batch):
+            part = slice(first, first + self.micro_batch)
+            returns, states, actions, first_step, mask = windows.gather(indices[part], self.device)
+            part_hint = None if hint is None else Hint(hint.t[part], hint.y[part])
+            logits = self.agent.logits(returns, states, actions, first_step, part_hint)
+            yield logits.flatten(0, 1), actions.where(mask, -1).flatten()
+
+    def losses(self, update: int) -> Iterator[Tensor]:
+        train, cnt = self.settings.train, self.settings.cnt
+        indices = self.windows.indices(update, train.batch_size, train.seed)
+        actions, mask = self.windows.labels(indices)
+        # Hints and the divisor belong to the whole batch, so micro-batches change nothing.
+        one_hot = F.one_hot(actions, self.agent.card.num_actions).float()
+        hint = training_hint(one_hot, cnt.method, cnt.noise, generator(train.seed, "hint", update))
+        count = int(mask.sum())
+        for logits, labels in self._predictions(self.windows, indices, hint):
+            yield F.cross_entropy(logits, labels, ignore_index=-1, reduction="sum") / count
+
+    def validate(self) -> dict[str, float]:
+        """Measure on held-out episodes with pure noise: the training loss has seen the answer."""
+        if self.held_out is None:
+            return {}
+        cnt, context = self.settings.cnt, self.settings.model.context
+        count = max(min(HELD_OUT_STEPS, len(self.held_out)) // context, 1)
+        indices = torch.arange(count) * len(self.held_out) // count
+        hint = None
+        if cnt.method != "baseline":
+            shape = (count, context, self.agent.card.num_actions)
+            hint = pure_noise(shape, cnt.noise, generator("held-out"))
+        predictions = zip(*self._predictions(self.held_out, indices, hint), strict=True)
+        logits, labels = (torch.cat(parts) for parts in predictions)
+        return {
+            "heldout_loss": F.cross_entropy(logits, labels, ignore_index=-1).item(),
+            "heldout_accuracy": (logits.argmax(-1) == labels)[labels >= 0].float().mean().item(),
+        }
+
+    def card(self, update: int) -> dict[str, Any]:
+        return self.agent.card.model_dump(mode="json") | {"update": update}
+
+    def evaluate(self, update: int) -> tuple[dict[str, float], dict[str, Any]]:
+        if not self.plays:
+            return {}, {}
+        from dt_cnt.atari import rollout  # imports the emulator
+
+        chosen = self.settings.eval
+        agent = replace(self.agent, card=Card.model_validate(self.card(update)))
+        rules = rules_for(agent.card, chosen.protocol, max_steps=chosen.max_steps)
+        seeds = range(chosen.first_seed, chosen.first_seed + chosen.episodes)
+        report = rollout.evaluate(agent, rules, seeds, chosen.targets)
+        self.run.write(self.run.evals / f"train-{update:09d}.json", report)
+        say(rollout.format_report(report))
+        return {f"score@{row['target_return']:g}": row["mean"] for row in report["targets"]}, report

@@ -1,0 +1,136 @@
+"""Settings: the sections that every task shares, and how layers of them combine.
+
+A layer is a flat mapping such as {"optim.lr": 1e-3}. Later layers win.
+"""
+
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from dt_cnt.errors import UserError, suggestion
+from dt_cnt.files import read_text
+
+Layer = dict[str, Any]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+S = TypeVar("S", bound=BaseModel)
+
+
+class CntSettings(Section):
+    method: Literal["baseline", "only-noise", "cnt"] = "baseline"
+    noise: Literal["gaussian", "laplace"] = "gaussian"
+    width: int = Field(64, ge=1, le=8192)  # outputs of each of the embedding's two branches
+    features: int = Field(32, ge=1, le=8192)  # Fourier frequencies for the noise level
+    scale: float = Field(16.0, gt=0)  # their standard deviation
+    init: Literal["zero", "xavier"] = "zero"
+
+
+class OptimSettings(Section):
+    lr: float = Field(6e-4, gt=0)
+    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    weight_decay: float = Field(0.1, ge=0)
+    grad_clip: float = Field(1.0, gt=0)
+    warmup_targets: int = Field(10_240, ge=0)  # in predicted targets, whatever the batch size
+    decay_span: float = Field(1.2, gt=0)  # length of the cosine, as a multiple of the run's
+    floor: float = Field(0.1, ge=0, le=1)  # lowest rate, as a share of lr
+
+
+class TrainSettings(Section):
+    seed: Seed = 0
+    steps: int | None = Field(None, ge=1, le=10**9)  # updates; unset, `epochs` decides
+    epochs: float = Field(5.0, gt=0, le=10**6)
+    batch_size: int = Field(128, ge=1, le=65_536)
+    micro_batch: int | None = Field(None, ge=1)  # unset: what suits the device
+    device: str = "auto"
+    threads: int | None = Field(None, ge=1, le=1024)
+    log_every: int = Field(50, ge=1)
+    validate_every: int = Field(500, ge=1)
+    checkpoint_every: int | None = Field(None, ge=1)  # updates; unset, once a minute
+
+
+# The names that flags, config files and Python callers may use for the commonest settings.
+COMMON_ALIASES = {
+    "method": "cnt.method",
+    "noise": "cnt.noise",
+    **{key: f"train.{key}" for key in ("steps", "batch_size", "seed", "checkpoint_every", "device")},
+}
+# What a resumed run may change, since it leaves the experiment the same.
+ADJUSTABLE = frozenset(
+    f"train.{key}" for key in ("device", "threads", "log_every", "validate_every", "checkpoint_every")
+)
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> Layer:
+    flat: Layer = {}
+    for key, value in nested.items():
+        name = prefix + str(key).replace("-", "_")
+        flat |= flatten(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
+    return flat
+
+
+def read_toml(path: Path) -> Layer:
+    try:
+        return flatten(tomllib.loads(read_text(path)))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UserError(f"{path} is not valid TOML: {error}.") from None
+
+
+def parse_assignment(text: str) -> Layer:
+    """Read `section.key=value`. The value is TOML; a bare word is a string, and `none` unsets."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not key or not equals:
+        raise UserError(f"--set takes section.key=value, such as optim.lr=1e-3, not {text!r}.")
+    try:
+        return flatten({key: tomllib.loads(f"value = {value}")["value"]})
+    except tomllib.TOMLDecodeError:
+        return flatten({key: None if value.lower() == "none" else value})
+
+
+def setting_names(schema: type[BaseModel]) -> list[str]:
+    names = []
+    for name, field in schema.model_fields.items():
+        inner = field.annotation
+        if isinstance(inner, type) and issubclass(inner, BaseModel):
+            names += [f"{name}.{key}" for key in setting_names(inner)]
+        else:
+            names.append(name)
+    return names
+
+
+def check_names(keys: Iterable[str], known: Iterable[str], where: str = "") -> None:
+    known = list(known)
+    for key in keys:
+        if key not in known:
+            misplaced = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
+            advice = f" Did you mean {misplaced[0]}?" if misplaced else suggestion(key, known)
+            raise UserError(f"Unknown setting {key!r}{where}.{advice}")
+
+
+def build(schema: type[S], layer: Layer, aliases: Mapping[str, str] | None = None) -> S:
+    """Validate a layer. An error names the setting, and its flag if `aliases` gives it one."""
+    nested: dict[str, Any] = {}
+    for key, value in layer.items():
+        *sections, name = key.split(".")
+        place = nested
+        for section in sections:
+            place = place.setdefault(section, {})
+        place[name] = value
+    try:
+        return schema.model_validate(nested)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(part for part in first["loc"] if isinstance(part, str))
+        flags = [name for name, target in (aliases or {}).items() if target == key]
+        flag = f" (--{flags[0].replace('_', '-')})" if flags else ""
+        reason = first["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
+        value = "" if isinstance(first["input"], dict) else f" {first['input']!r}"
+        raise UserError(f"Bad value{value} for {key}{flag}: {reason}.") from None

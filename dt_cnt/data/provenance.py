@@ -1,0 +1,42 @@
+"""What a store says about itself."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, field_validator
+
+from dt_cnt.data.games import canonical_game
+from dt_cnt.data.protocol import Protocol
+
+SourceName = Literal["dqn-replay", "collected", "scripted", "other"]
+
+_PLAYERS = {
+    "collected": "a DQN trained by dt-cnt played it, not the published agents",
+    "scripted": "a scripted player that reads the console's RAM played it",
+    "other": "it is not known to come from the published DQN agents",
+}
+
+
+class Provenance(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    game: str
+    source: SourceName
+    rewards_clipped: bool
+    protocol: Protocol = Protocol()
+    origin: dict[str, Any] = {}  # the format, file and options that made the store
+    episode_origin: str = ""  # what each episode's origin is: "checkpoint", "epsilon" or nothing
+    notes: tuple[str, ...] = ()  # differences from DQN replay that the other fields do not show
+    unreplayable: str = ""  # why the emulator cannot reproduce the frames, if that is known
+
+    _canonical = field_validator("game")(canonical_game)
+
+    def differences(self) -> list[str]:
+        """Return each way in which the data differs from DQN replay."""
+        found = [_PLAYERS[self.source]] if self.source in _PLAYERS else []
+        if not self.rewards_clipped:
+            found.append("rewards are raw, not clipped")
+        found += [
+            f"{name} is {value}, not {getattr(Protocol(), name)}"
+            for name, value in self.protocol.model_dump(exclude_defaults=True).items()
+        ]
+        return found + list(self.notes)

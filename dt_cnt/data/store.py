@@ -1,0 +1,160 @@
+"""Reading the store: one HDF5 file of whole episodes. docs/data.md gives the format."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import h5py
+import numpy as np
+from pydantic import ValidationError
+
+from dt_cnt.data.episode import Episode, check_length, check_steps
+from dt_cnt.data.games import NUM_ACTIONS
+from dt_cnt.data.protocol import FRAME_SHAPE
+from dt_cnt.data.provenance import Provenance
+from dt_cnt.errors import UserError
+from dt_cnt.files import check_version
+
+FORMAT_VERSION = 1
+MAX_STEPS = 100_000_000  # twice a whole run of DQN replay
+JSON_ATTRIBUTES = ("protocol", "origin", "notes")
+
+
+class Fingerprint:
+    """SHA-256 of the episodes' content, whatever the file's layout, name or origin."""
+
+    def __init__(self) -> None:
+        self._hash = hashlib.sha256()
+
+    def add(self, episode: Episode) -> None:
+        self._hash.update(np.array([len(episode), episode.terminated], "<i8").data)
+        self._hash.update(np.ascontiguousarray(episode.frames).data)
+        self._hash.update(episode.actions.astype("<i4").data)
+        self._hash.update(episode.rewards.astype("<f4").data)
+
+    def __str__(self) -> str:
+        return self._hash.hexdigest()
+
+
+@contextmanager
+def open_hdf5(path: Path) -> Iterator[h5py.File]:
+    """Open a file for reading, and name it in any error that damage causes."""
+    if not path.is_file():
+        raise UserError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}.")
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            yield file
+    except (OSError, KeyError, RuntimeError) as error:
+        raise UserError(f"{path} is damaged, or not an HDF5 file: {error}.") from None
+
+
+def dataset(file: h5py.File, name: str, kinds: str) -> h5py.Dataset:
+    """Return a dataset of one of numpy's `kinds`, once its size is known to be real."""
+    found = file.get(name) if isinstance(file.get(name, getlink=True), h5py.HardLink) else None
+    if not isinstance(found, h5py.Dataset) or found.external or found.shape is None:
+        raise UserError(f"{file.filename} has no dataset {name!r}.")
+    if found.dtype.kind not in kinds:
+        raise UserError(f"{file.filename}: {name!r} should not have type {found.dtype}.")
+    # An HDF5 header can claim any shape; what was never written reads as zeros.
+    if found.chunks:
+        chunks = math.prod(-(-n // c) for n, c in zip(found.shape, found.chunks, strict=True))
+        written = found.id.get_num_chunks() >= chunks
+    else:
+        written = found.id.get_storage_size() >= found.nbytes
+    if not written or max(found.shape, default=0) > MAX_STEPS:
+        reason = f"is over the limit of {MAX_STEPS:,} steps" if written else "is not in the file"
+        raise UserError(f"{file.filename}: {name!r} claims shape {found.shape}, which {reason}.")
+    return found
+
+
+class Store:
+    """A sequence of episodes. All but the frames is in memory; those are read on demand."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        with open_hdf5(self.path) as file:
+            self._read_attributes(file)
+            frames = dataset(file, "frames", "u")
+            if frames.shape[1:] != FRAME_SHAPE or frames.dtype != np.uint8:
+                raise self._damaged(f"its frames are {frames.dtype} {frames.shape}")
+            steps = len(frames)
+            self.actions = self._column(file, "actions", "iu", steps)
+            self.rewards = self._column(file, "rewards", "f", steps).astype(np.float32)
+            self.episode_ends = self._column(file, "episode_ends", "iu", None).astype(np.int64)
+            self.terminated = self._column(file, "terminated", "biu", len(self)).astype(bool)
+            self.origins = np.full(len(self), np.nan)
+            if "origins" in file:
+                self.origins = self._column(file, "origins", "f", len(self))
+        self.lengths = np.diff(self.episode_ends, prepend=0)
+        if not len(self) or self.lengths.min() < 1 or self.episode_ends[-1] != steps:
+            raise self._damaged(f"its episode_ends do not rise to its {steps:,} steps")
+        check_length(self.lengths.max(), self.path)
+        check_steps(self.actions, self.rewards, self.game, self.path)
+        self.episode_starts = self.episode_ends - self.lengths
+        self.returns = np.add.reduceat(self.rewards.astype(np.float64), self.episode_starts)
+
+    def _damaged(self, how: str) -> UserError:
+        return UserError(f"The store {self.path} is damaged: {how}.")
+
+    def _read_attributes(self, file: h5py.File) -> None:
+        found = {k: v.item() if isinstance(v, np.generic) else v for k, v in file.attrs.items()}
+        if "format_version" not in found:
+            raise UserError(f"{self.path} is not a dt-cnt store. `import` converts other formats.")
+        check_version(self.path, found["format_version"], FORMAT_VERSION)
+        try:
+            found |= {name: json.loads(found[name]) for name in JSON_ATTRIBUTES if name in found}
+            self.provenance = Provenance(
+                **{name: found[name] for name in Provenance.model_fields if name in found}
+            )
+            self.fingerprint, self.num_actions = str(found["fingerprint"]), found["num_actions"]
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise self._damaged(f"attribute {first['loc'][0]!r}: {first['msg']}") from None
+        except (KeyError, TypeError, json.JSONDecodeError) as error:
+            raise self._damaged(f"an attribute is missing or unreadable ({error})") from None
+        self.game, self.source = self.provenance.game, self.provenance.source
+        self.rewards_clipped = self.provenance.rewards_clipped
+        self.protocol = self.provenance.protocol
+
+    def _column(self, file: h5py.File, name: str, kinds: str, length: int | None) -> np.ndarray:
+        column = dataset(file, name, kinds)
+        if column.ndim != 1 or length not in (None, len(column)):
+            raise self._damaged(f"{name!r} has shape {column.shape}, not ({length or 'episodes'},)")
+        return np.asarray(column[:])
+
+    def check_action_count(self) -> None:
+        if self.num_actions != NUM_ACTIONS[self.game]:
+            raise self._damaged(
+                f"it claims {self.num_actions} actions, but {self.game} has {NUM_ACTIONS[self.game]}"
+            )
+
+    def __len__(self) -> int:
+        return len(self.episode_ends)
+
+    def __getitem__(self, index: int) -> Episode:
+        rows = slice(self.episode_starts[index], self.episode_ends[index])
+        with open_hdf5(self.path) as file:
+            frames = file["frames"][rows]
+        actions, rewards = self.actions[rows].copy(), self.rewards[rows].copy()
+        return Episode(
+            frames, actions, rewards, bool(self.terminated[index]), float(self.origins[index])
+        )
+
+    def __iter__(self) -> Iterator[Episode]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        return (
+            f"{self.source} {self.game}, {len(self.actions):,} steps in {len(self):,} episodes, "
+            f"mean return {self.returns.mean():,.1f}, best {self.returns.max():,g}"
+        )
+
+
+def open_store(path: str | Path) -> Store:
+    """Open a store: a sequence of `Episode`s, with `game`, `returns`, `lengths` and more."""
+    store = Store(path)
+    store.check_action_count()
+    return store

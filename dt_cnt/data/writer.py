@@ -1,0 +1,135 @@
+"""Writing a store, one episode at a time."""
+
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dt_cnt.config import build
+from dt_cnt.data.episode import Episode, checked
+from dt_cnt.data.games import NUM_ACTIONS, canonical_game
+from dt_cnt.data.protocol import FRAME_SHAPE, Protocol
+from dt_cnt.data.provenance import Provenance
+from dt_cnt.data.store import FORMAT_VERSION, JSON_ATTRIBUTES, MAX_STEPS, Fingerprint, Store
+from dt_cnt.errors import UserError
+from dt_cnt.files import atomic
+from dt_cnt.progress import Progress
+
+CHUNK_FRAMES = 128  # gzip finds most of each frame in the one before
+
+
+def check_free(path: Path, provenance: Provenance) -> None:
+    """Refuse to replace a file, unless it is a store that the same request made."""
+    if not path.is_file() or not path.stat().st_size:
+        return
+    with suppress(UserError):
+        old = Store(path).provenance
+        if (old.game, old.origin) == (provenance.game, provenance.origin):
+            return
+    raise UserError(f"{path} holds other data. Choose another --out, or pass --overwrite.")
+
+
+def save_episodes(
+    path: Path,
+    episodes: Iterable[Episode],
+    provenance: Provenance,
+    label: str = "Writing",
+    expected_steps: int | None = None,
+) -> Store:
+    fingerprint = Fingerprint()
+    actions, rewards, ends, terminated, origins = [], [], [], [], []
+    with (
+        atomic(path) as temporary,
+        # Through a Python file, a full disk is an OSError; HDF5's own driver can crash on one.
+        temporary.open("wb+") as raw,
+        h5py.File(raw, "w") as file,
+        Progress(label, expected_steps, "steps") as progress,
+    ):
+        frames = file.create_dataset(
+            "frames",
+            (0, *FRAME_SHAPE),
+            np.uint8,
+            maxshape=(None, *FRAME_SHAPE),
+            chunks=(CHUNK_FRAMES, *FRAME_SHAPE),
+            compression="gzip",
+        )
+        for number, unchecked in enumerate(episodes):
+            episode = checked(unchecked, provenance.game, f"Episode {number}")
+            start = len(frames)
+            if start + len(episode) > MAX_STEPS:
+                raise UserError(f"A store holds at most {MAX_STEPS:,} steps.")
+            if provenance.rewards_clipped and np.abs(episode.rewards).max() > 1:
+                raise UserError(
+                    f"Episode {number} has a reward of {np.abs(episode.rewards).max():g}, so its "
+                    "rewards are not clipped. On import, pass --rewards raw."
+                )
+            frames.resize(start + len(episode), axis=0)
+            frames[start:] = episode.frames
+            fingerprint.add(episode)
+            actions.append(episode.actions)
+            rewards.append(episode.rewards)
+            ends.append(len(frames))
+            terminated.append(episode.terminated)
+            origins.append(episode.origin)
+            progress.advance(len(episode))
+        if not ends:
+            raise UserError(f"There is no whole episode to write to {path}.")
+        file["actions"], file["rewards"] = np.concatenate(actions), np.concatenate(rewards)
+        file["episode_ends"] = np.array(ends, np.int64)
+        file["terminated"] = np.array(terminated, bool)
+        file["origins"] = np.array(origins, np.float64)
+        for name, value in provenance.model_dump(mode="json").items():
+            file.attrs[name] = json.dumps(value) if name in JSON_ATTRIBUTES else value
+        file.attrs["differences"] = json.dumps(provenance.differences())
+        file.attrs["num_actions"] = NUM_ACTIONS[provenance.game]
+        file.attrs["fingerprint"] = str(fingerprint)
+        file.attrs["format_version"] = FORMAT_VERSION
+    return Store(path)
+
+
+def _as_episode(given: object) -> Episode:
+    if isinstance(given, Episode):
+        return given
+    try:
+        if isinstance(given, Mapping):
+            return Episode(**given)
+        if isinstance(given, tuple | list):
+            return Episode(*given)
+    except TypeError as error:
+        raise UserError(
+            f"An episode has frames, actions, rewards and optionally terminated: {error}."
+        ) from None
+    raise UserError(f"An episode is an Episode, a dict or a tuple, not {type(given).__name__}.")
+
+
+def write_store(
+    path: str | Path,
+    episodes: Iterable[Episode | Mapping[str, Any] | tuple[Any, ...]],
+    *,
+    game: str,
+    rewards_clipped: bool = False,
+    sticky: float = 0.25,
+    noop_max: int = 0,
+    max_pool: bool = True,
+    overwrite: bool = False,
+) -> Store:
+    """Write your own recordings as a store, whose source is `other`.
+
+    Each episode is an `Episode`, or a dict or tuple of its fields. The keywords say how the
+    emulator ran, so that play and `verify` can run it the same way.
+    """
+    path = Path(path).expanduser()
+    provenance = Provenance(
+        game=canonical_game(game),
+        source="other",
+        rewards_clipped=rewards_clipped,
+        protocol=build(Protocol, {"sticky": sticky, "noop_max": noop_max, "max_pool": max_pool}),
+        origin={"format": "write_store"},
+    )
+    if path.is_file() and path.stat().st_size and not overwrite:
+        raise UserError(f"{path} exists. Choose another path, or pass overwrite=True.")
+    return save_episodes(path, map(_as_episode, episodes), provenance)

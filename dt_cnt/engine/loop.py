@@ -1,0 +1,188 @@
+"""The training loop. It knows no game and no image."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from dt_cnt.config import TrainSettings
+from dt_cnt.engine import saving
+from dt_cnt.engine.seeds import seeded
+from dt_cnt.errors import DivergedError
+from dt_cnt.progress import Progress, duration, say
+from dt_cnt.runs import Run
+from dt_cnt.signals import stoppable, uninterrupted
+
+CHECKPOINT_SECONDS = 60
+ESTIMATE_AFTER_SECONDS = 10
+
+
+class Task(Protocol):
+    """What the loop needs. A task keeps no state: each answer follows from the update's number."""
+
+    model: nn.Module
+    optimiser: torch.optim.Optimizer
+    device: torch.device
+    updates: int
+    grad_clip: float
+    evaluate_every: int | None
+
+    def rate(self, update: int) -> float:
+        """Return the learning rate."""
+
+    def losses(self, update: int) -> Iterator[Tensor]:
+        """Yield a loss for each micro-batch, scaled so that they sum to the update's loss."""
+
+    def validate(self) -> dict[str, float]:
+        """Return figures that are cheap to measure."""
+
+    def evaluate(self, update: int) -> tuple[dict[str, float], dict[str, Any]]:
+        """Run the full evaluation. Return figures for the metrics, and a report for the result."""
+
+    def card(self, update: int) -> dict[str, Any]:
+        """Return what the model file must say beside the weights."""
+
+
+@dataclass
+class State:
+    update: int = 0  # updates done
+    reported: int = 0  # the update of the last line of metrics
+    metrics_bytes: int = 0
+    loss_sum: float = 0.0  # since that line
+    seconds: float = 0.0  # spent in updates
+    figures: dict[str, float] = field(default_factory=dict)
+    report: dict[str, Any] = field(default_factory=dict)
+
+
+@contextmanager
+def evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Evaluate without a trace: modes and the global random stream are put back."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad(), seeded(device, "evaluation"):
+            yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+class Loop:
+    def __init__(self, task: Task, run: Run, settings: TrainSettings) -> None:
+        self.task, self.run, self.settings = task, run, settings
+        self.state = State()
+        self._loss_sum = torch.zeros((), device=task.device)  # read only when a line is due
+        self._saved_at, self._saved_update = time.monotonic(), 0
+
+    def train(self) -> dict[str, Any]:
+        """Train to the end, from the checkpoint if there is one, and return the final figures."""
+        self._resume()
+        task, state = self.task, self.state
+        task.model.train()
+        started, first, estimated = time.monotonic(), state.update, False
+        with stoppable(), Progress("Training", task.updates, "updates", first) as progress:
+            try:
+                self._report(progress)  # a checkpoint comes before its update's evaluation
+                while state.update < task.updates:
+                    with uninterrupted():
+                        self._update()
+                        if self._checkpoint_due():
+                            self._save()
+                    progress.advance()
+                    self._report(progress)
+                    if not estimated and time.monotonic() - started > ESTIMATE_AFTER_SECONDS:
+                        estimated = state.update > first + 1
+                        if estimated:
+                            say(f"Training will take about {duration(progress.seconds_left())}.")
+            except KeyboardInterrupt:
+                with uninterrupted():
+                    self._save()
+                say(f"Stopped at update {state.update:,}. The same command resumes the run.")
+                raise
+        summary = {"update": state.update, "training_seconds": round(state.seconds, 1)}
+        return summary | state.figures | state.report
+
+    def _update(self) -> None:
+        task, state, start = self.task, self.state, time.monotonic()
+        for group in task.optimiser.param_groups:
+            group["lr"] = task.rate(state.update)
+        with seeded(task.device, self.settings.seed, "dropout", state.update):
+            for loss in task.losses(state.update):
+                loss.backward()
+                self._loss_sum += loss.detach()
+        nn.utils.clip_grad_norm_(task.model.parameters(), task.grad_clip, foreach=True)
+        task.optimiser.step()
+        task.optimiser.zero_grad()
+        state.update += 1
+        state.seconds += time.monotonic() - start
+
+    def _due(self, interval: int | None) -> bool:
+        update = self.state.update
+        return update == self.task.updates or (interval is not None and update % interval == 0)
+
+    def _checkpoint_due(self) -> bool:
+        every = self.settings.checkpoint_every
+        overdue = every is None and time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
+        return overdue or self._due(every) or self._due(self.task.evaluate_every)
+
+    def _report(self, progress: Progress) -> None:
+        task, state = self.task, self.state
+        evaluate = self._due(task.evaluate_every)
+        validate = evaluate or self._due(self.settings.validate_every)
+        if state.reported == state.update or not (validate or self._due(self.settings.log_every)):
+            return
+        self._check_finite()
+        figures = {"loss": self._loss_sum.item() / (state.update - state.reported)}
+        report: dict[str, Any] = {}
+        with evaluating(task.model, task.device):
+            if validate:
+                figures |= task.validate()
+            if evaluate:
+                scores, report = task.evaluate(state.update)
+                figures |= scores
+        with uninterrupted():
+            line = {"update": state.update, "lr": task.rate(state.update - 1), **figures}
+            state.metrics_bytes = self.run.log(line)
+            state.reported, state.report = state.update, report
+            state.figures |= figures
+            self._loss_sum.zero_()
+        progress.note = ", ".join(f"{name} {value:.3f}" for name, value in state.figures.items())
+
+    def _check_finite(self) -> None:
+        weights = (p.isfinite().all() for p in self.task.model.parameters())
+        if not (math.isfinite(self._loss_sum.item()) and all(weights)):
+            kept = f"The checkpoint of update {self._saved_update:,} is kept. "
+            raise DivergedError(
+                f"The loss or the weights became NaN or infinite by update {self.state.update:,}. "
+                f"{kept if self._saved_update else ''}Try a lower optim.lr in a new run."
+            )
+
+    def _save(self) -> None:
+        task, state = self.task, self.state
+        self._check_finite()
+        state.loss_sum = self._loss_sum.item()
+        # The model goes first: a run that resumes at its last update does not save again.
+        saving.save_model(self.run.model, task.model, task.card(state.update))
+        content = {
+            "model": saving.unwrapped(task.model).state_dict(),
+            "optimiser": task.optimiser.state_dict(),
+            "state": asdict(state),
+        }
+        saving.save_checkpoint(self.run.checkpoint, content)
+        self._saved_at, self._saved_update = time.monotonic(), state.update
+
+    def _resume(self) -> None:
+        if self.run.checkpoint.exists():
+            content = saving.load_checkpoint(self.run.checkpoint)
+            saving.load_weights(self.task.model, content["model"], self.run.checkpoint)
+            self.task.optimiser.load_state_dict(content["optimiser"])
+            self.state = State(**content["state"])
+            self._loss_sum.fill_(self.state.loss_sum)
+            self._saved_update = self.state.update
+            say(f"Resuming from update {self.state.update:,} of {self.task.updates:,}.")
+        self.run.rewind_metrics(self.state.metrics_bytes)

@@ -1,0 +1,78 @@
+"""Checkpoints and model files. Both are written atomically, and neither can run code."""
+
+import io
+import json
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from dt_cnt.errors import UserError
+from dt_cnt.files import atomic, check_version
+
+FORMAT_VERSION = 1
+
+
+def save_checkpoint(path: Path, content: dict[str, Any]) -> None:
+    # Written from memory, so that a full disk is an OSError and not torch's opaque RuntimeError.
+    buffer = io.BytesIO()
+    torch.save({"format_version": FORMAT_VERSION, **content}, buffer)
+    with atomic(path) as temporary:
+        temporary.write_bytes(buffer.getbuffer())
+
+
+def load_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch.load does not check the archive's CRCs
+            intact = archive.testzip() is None
+        content = torch.load(path, map_location="cpu", weights_only=True) if intact else None
+    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, EOFError, ValueError):
+        content = None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} is damaged, or no dt-cnt checkpoint. Remove it to start again.")
+    check_version(path, content.get("format_version"), FORMAT_VERSION)
+    return content
+
+
+def save_model(path: Path, model: nn.Module, card: dict[str, Any]) -> None:
+    """Save the weights with `card`, which says all else that using them takes."""
+    weights = {
+        name: tensor.detach().to("cpu", copy=True).contiguous()
+        for name, tensor in unwrapped(model).state_dict().items()
+    }
+    header = {"format_version": str(FORMAT_VERSION), "card": json.dumps(card)}
+    with atomic(path) as temporary:
+        temporary.write_bytes(safetensors.torch.save(weights, header))
+
+
+def load_model(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Return the weights, on the CPU, and the card."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            header = file.metadata() or {}
+            version = header.get("format_version", "")
+            check_version(path, int(version) if version.isdecimal() else None, FORMAT_VERSION)
+            names = file.keys()
+            return {name: file.get_tensor(name) for name in names}, json.loads(header["card"])
+    except (safetensors.SafetensorError, KeyError, json.JSONDecodeError) as error:
+        raise UserError(f"{path} is damaged: {error}.") from None
+
+
+def load_weights(model: nn.Module, weights: dict[str, Tensor], path: Path) -> None:
+    try:
+        unwrapped(model).load_state_dict(weights)
+    except RuntimeError as error:
+        detail = str(error).splitlines()[-1].strip()[:200]
+        raise UserError(f"The weights in {path} do not fit this model. {detail}") from None
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Return the model inside torch.compile's and DDP's wrappers, whose names prefix its keys."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    inner = getattr(model, "_orig_mod", None)
+    return model if inner is None else unwrapped(inner)

@@ -1,0 +1,29 @@
+"""Random streams that are pure functions of the seed and the update, so resuming is exact."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+def derive(*key: int | str) -> int:
+    """Return a seed for the stream that `key` names."""
+    digest = hashlib.sha256("/".join(map(str, key)).encode()).digest()
+    return int.from_bytes(digest[:8], "little") >> 1
+
+
+def generator(*key: int | str) -> torch.Generator:
+    return torch.Generator().manual_seed(derive(*key))
+
+
+@contextmanager
+def seeded(device: torch.device, *key: int | str) -> Iterator[None]:
+    """Seed torch's global stream, which dropout and initialisation use, and then put it back."""
+    on_gpu = device.type == "cuda"
+    with torch.random.fork_rng(devices=[device] if on_gpu else []):
+        torch.default_generator.manual_seed(derive(*key))
+        if on_gpu:
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(derive(*key))
+        yield

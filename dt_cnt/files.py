@@ -1,0 +1,72 @@
+"""Files that appear whole or not at all."""
+
+import glob
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from dt_cnt.errors import UserError
+
+ABANDONED_SECONDS = 3600
+MAX_TEXT_BYTES = 64 << 20
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that becomes `path` if the block succeeds, and vanishes if not."""
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Name a file to write.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.part"):  # of killed processes
+        with suppress(FileNotFoundError):
+            if time.time() - leftover.stat().st_mtime > ABANDONED_SECONDS:
+                leftover.unlink()
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.part")
+    try:
+        yield temporary
+        with temporary.open("rb+") as written:
+            os.fsync(written.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with atomic(path) as temporary:
+        temporary.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def read_text(path: Path) -> str:
+    try:
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise UserError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MB.")
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} should hold a JSON object.")
+    return content
+
+
+def check_version(path: Path, found: object, newest: int) -> None:
+    """Refuse a file whose format this release does not know."""
+    if not isinstance(found, int) or found < 1:
+        raise UserError(f"{path} has no format version, so dt-cnt did not write it.")
+    if found > newest:
+        raise UserError(
+            f"{path} has format version {found}, and this release reads up to {newest}. "
+            "Upgrade dt-cnt."
+        )

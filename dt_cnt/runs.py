@@ -1,0 +1,86 @@
+"""A run folder, and the files in it that do not need torch."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from dt_cnt.errors import UserError
+from dt_cnt.files import check_version, read_json, write_json
+
+FORMAT_VERSION = 1
+RUNS = Path("runs")
+
+
+class Run:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder).expanduser()
+        self.config = self.folder / "config.json"
+        self.metrics = self.folder / "metrics.jsonl"
+        self.checkpoint = self.folder / "checkpoint.pt"
+        self.model = self.folder / "model.safetensors"
+        self.result = self.folder / "result.json"
+        self.evals = self.folder / "evals"
+
+    @staticmethod
+    def read(path: Path) -> dict[str, Any]:
+        content = read_json(path)
+        check_version(path, content.get("format_version"), FORMAT_VERSION)
+        return content
+
+    @staticmethod
+    def write(path: Path, content: dict[str, Any]) -> dict[str, Any]:
+        content = {"format_version": FORMAT_VERSION, **content}
+        write_json(path, content)
+        return content
+
+    def check_usable(self) -> None:
+        """Refuse a place where starting a run would overwrite something."""
+        if self.folder.exists() and not self.folder.is_dir():
+            raise UserError(f"--out {self.folder} is a file. Name a folder.")
+        if not self.config.exists():
+            for path in (self.metrics, self.checkpoint, self.model, self.result):
+                if path.exists():
+                    raise UserError(
+                        f"{self.folder} holds {path.name} but no config.json, so it cannot be "
+                        "resumed. Choose another --out."
+                    )
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep other processes from training in this folder. The system frees it if we die."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(self.folder / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"Another process is training in {self.folder}.") from None
+        with held:
+            for leftover in self.folder.glob(".*.part"):
+                leftover.unlink()
+            yield
+
+    def log(self, line: dict[str, Any]) -> int:
+        """Append a line of metrics, and return the file's new length."""
+        with self.metrics.open("ab") as file:
+            file.write(json.dumps({"format_version": FORMAT_VERSION, **line}).encode() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())  # a checkpoint will count on these bytes
+            return file.tell()
+
+    def rewind_metrics(self, length: int) -> None:
+        """Drop the lines written after a checkpoint: resuming writes them again."""
+        with self.metrics.open("ab") as file:
+            file.truncate(min(length, file.tell()))
+
+
+def latest_run(task: str) -> Run:
+    """Return the run of `task` under ./runs whose model was saved last."""
+    models = sorted(RUNS.rglob("model.safetensors"), key=lambda path: -path.stat().st_mtime_ns)
+    for run in (Run(path.parent) for path in models):
+        if run.config.exists() and Run.read(run.config).get("task") == task:
+            return run
+    raise UserError(f"There is no {task} run under ./{RUNS}. Train one, or name a run folder.")
