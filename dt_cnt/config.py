@@ -115,6 +115,11 @@ def check_names(keys: Iterable[str], known: Iterable[str], where: str = "") -> N
             raise UserError(f"Unknown setting {key!r}{where}.{advice}")
 
 
+def _label(key: str, aliases: Mapping[str, str] | None) -> str:
+    flags = [name.replace("_", "-") for name, target in (aliases or {}).items() if target == key]
+    return f"{key} (--{flags[0]})" if flags else key
+
+
 def build(schema: type[S], layer: Layer, aliases: Mapping[str, str] | None = None) -> S:
     """Validate a layer. An error names the setting, and its flag if `aliases` gives it one."""
     nested: dict[str, Any] = {}
@@ -129,8 +134,28 @@ def build(schema: type[S], layer: Layer, aliases: Mapping[str, str] | None = Non
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(part for part in first["loc"] if isinstance(part, str))
-        flags = [name for name, target in (aliases or {}).items() if target == key]
-        flag = f" (--{flags[0].replace('_', '-')})" if flags else ""
         reason = first["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
         value = "" if isinstance(first["input"], dict) else f" {first['input']!r}"
-        raise UserError(f"Bad value{value} for {key}{flag}: {reason}.") from None
+        raise UserError(f"Bad value{value} for {_label(key, aliases)}: {reason}.") from None
+
+
+def resumed(
+    schema: type[S],
+    saved: Mapping[str, Any],
+    chosen: Layer,
+    folder: Path,
+    free: frozenset[str] = frozenset(),
+    aliases: Mapping[str, str] | None = None,
+) -> S:
+    """Return a run's saved settings. The user may choose other values only for `free` ones."""
+    before = flatten(saved)
+    check_names(before, setting_names(schema), f" in {folder / 'config.json'}")
+    settings = build(schema, before | chosen, aliases)
+    old, new = (flatten(s.model_dump(mode="json")) for s in (build(schema, before), settings))
+    for key in chosen:
+        if key not in free and old[key] != new[key]:
+            raise UserError(
+                f"{folder} was started with {_label(key, aliases)} = {old[key]}, not {new[key]}. "
+                "Leave that out to resume it, or choose another --out."
+            )
+    return settings

@@ -1,0 +1,1 @@
+"""The Decision Transformer task: windows, model, emulator, play and data from the emulator."""

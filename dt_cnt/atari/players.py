@@ -106,11 +106,11 @@ class Qbert:
 class Seaquest:
     """Fire always; chase divers, or else enemies; dodge; surface when full or short of air."""
 
-    LANES = (106, 84, 60, 36)  # the submarine's y when it is level with each lane
+    LANES = (104, 80, 56, 32)  # the submarine's y when it is level with each lane
     SURFACE = 13
     # Actions with FIRE held, by (down, right).
     MOVES = ((15, 10, 14), (12, 1, 11), (17, 13, 16))
-    AIR, NEAR, TALL, LEVEL, HOME = 12, 20, 14, 3, 40
+    AIR, NEAR, TALL, LEVEL, HOME = 20, 24, 20, 2, 90
 
     def __call__(self, ram: Sequence[int], last: int) -> int:
         x, y, oxygen, held = ram[70], ram[97], ram[102], ram[62]

@@ -1,6 +1,7 @@
 """Playing whole games in the emulator, and the report of their scores."""
 
 import statistics
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,8 @@ from dt_cnt.atari.agent import Agent, read_model
 from dt_cnt.atari.emulator import AtariEnv
 from dt_cnt.atari.policy import Histories, play_generator
 from dt_cnt.atari.rules import Rules, human_normalised, rules_for
-from dt_cnt.progress import Progress
+from dt_cnt.progress import Progress, say
+from dt_cnt.runs import Run
 
 DEFAULT_BATCH = 50
 
@@ -104,6 +106,16 @@ def evaluate(
         "seeds": list(seeds),
         "targets": [_summarise(card.game, group) for group in by_target],
     }
+
+
+def keep_report(where: Path, report: dict[str, Any]) -> None:
+    """Add the report to the run's evaluations. A model file outside a run has no such place."""
+    run = Run(where if where.is_dir() else where.parent)
+    if where.is_dir() or run.config.exists():
+        try:
+            run.write(run.evals / f"rollout-{report['update']:09d}-{time.time_ns()}.json", report)
+        except OSError as error:
+            say(f"The scores are not saved in {run.evals}: {error.strerror}.")
 
 
 def format_report(report: dict[str, Any]) -> str:

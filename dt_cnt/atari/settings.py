@@ -13,6 +13,7 @@ from dt_cnt.errors import UserError
 
 MAX_TRANSITIONS = 100_000_000
 MAX_GAMES = 10_000
+MAX_PARAMETERS = 1_000_000_000
 ProtocolName = Literal["data", "published"]
 Channels = Annotated[int, Field(ge=1, le=1024)]
 
@@ -38,9 +39,11 @@ class ModelSettings(Section):
     timesteps: bool = True  # a learned vector for the episode time of a window's first step
 
     @model_validator(mode="after")
-    def _heads_divide_width(self) -> Self:
+    def _buildable(self) -> Self:
         if self.width % self.heads:
             raise ValueError(f"model.heads ({self.heads}) must divide model.width ({self.width})")
+        if 12 * self.layers * self.width**2 > MAX_PARAMETERS:
+            raise ValueError(f"its width and layers make over {MAX_PARAMETERS:,} parameters")
         return self
 
 

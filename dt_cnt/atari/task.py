@@ -148,6 +148,12 @@ class AtariTask:
     def card(self, update: int) -> dict[str, Any]:
         return self.agent.card.model_dump(mode="json") | {"update": update}
 
+    def state_dict(self) -> dict[str, Any]:
+        return {}  # windows and hints follow from the update's number
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
     def evaluate(self, update: int) -> tuple[dict[str, float], dict[str, Any]]:
         if not self.plays:
             return {}, {}

@@ -1,0 +1,1 @@
+"""Conditioning on Noisy Targets, the method alone. It imports nothing but torch."""

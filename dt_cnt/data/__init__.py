@@ -1,0 +1,1 @@
+"""Episodes, the store, and the way from every outside format into it."""

@@ -92,7 +92,6 @@ class Store:
         if not len(self) or self.lengths.min() < 1 or self.episode_ends[-1] != steps:
             raise self._damaged(f"its episode_ends do not rise to its {steps:,} steps")
         check_length(self.lengths.max(), self.path)
-        check_steps(self.actions, self.rewards, self.game, self.path)
         self.episode_starts = self.episode_ends - self.lengths
         self.returns = np.add.reduceat(self.rewards.astype(np.float64), self.episode_starts)
 
@@ -125,7 +124,8 @@ class Store:
             raise self._damaged(f"{name!r} has shape {column.shape}, not ({length or 'episodes'},)")
         return np.asarray(column[:])
 
-    def check_action_count(self) -> None:
+    def check_against_game(self) -> None:
+        check_steps(self.actions, self.rewards, self.game, self.path)
         if self.num_actions != NUM_ACTIONS[self.game]:
             raise self._damaged(
                 f"it claims {self.num_actions} actions, but {self.game} has {NUM_ACTIONS[self.game]}"
@@ -156,5 +156,5 @@ class Store:
 def open_store(path: str | Path) -> Store:
     """Open a store: a sequence of `Episode`s, with `game`, `returns`, `lengths` and more."""
     store = Store(path)
-    store.check_action_count()
+    store.check_against_game()
     return store

@@ -19,16 +19,20 @@ from dt_cnt.errors import UserError
 from dt_cnt.files import atomic
 from dt_cnt.progress import Progress
 
+DATA = Path("data")
 CHUNK_FRAMES = 128  # gzip finds most of each frame in the one before
 
 
-def check_free(path: Path, provenance: Provenance) -> None:
+def check_free(path: Path, provenance: Provenance, ignoring: tuple[str, ...] = ()) -> None:
     """Refuse to replace a file, unless it is a store that the same request made."""
-    if not path.is_file() or not path.stat().st_size:
+    if path.is_dir():
+        raise UserError(f"--out {path} is a folder. Name a file, such as {path / 'store.h5'}.")
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
         return
     with suppress(UserError):
         old = Store(path).provenance
-        if (old.game, old.origin) == (provenance.game, provenance.origin):
+        origin = {key: value for key, value in old.origin.items() if key not in ignoring}
+        if (old.game, origin) == (provenance.game, provenance.origin):
             return
     raise UserError(f"{path} holds other data. Choose another --out, or pass --overwrite.")
 

@@ -23,7 +23,7 @@ ESTIMATE_AFTER_SECONDS = 10
 
 
 class Task(Protocol):
-    """What the loop needs. A task keeps no state: each answer follows from the update's number."""
+    """What the loop needs to know about the thing that it trains."""
 
     model: nn.Module
     optimiser: torch.optim.Optimizer
@@ -46,6 +46,11 @@ class Task(Protocol):
 
     def card(self, update: int) -> dict[str, Any]:
         """Return what the model file must say beside the weights."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what resuming needs beyond the model, the optimiser and the update's number."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 @dataclass
@@ -97,7 +102,7 @@ class Loop:
                     self._report(progress)
                     if not estimated and time.monotonic() - started > ESTIMATE_AFTER_SECONDS:
                         estimated = state.update > first + 1
-                        if estimated:
+                        if estimated and progress.seconds_left() > ESTIMATE_AFTER_SECONDS:
                             say(f"Training will take about {duration(progress.seconds_left())}.")
             except KeyboardInterrupt:
                 with uninterrupted():
@@ -151,7 +156,7 @@ class Loop:
             state.reported, state.report = state.update, report
             state.figures |= figures
             self._loss_sum.zero_()
-        progress.note = ", ".join(f"{name} {value:.3f}" for name, value in state.figures.items())
+        progress.note = ", ".join(f"{name} {round(value, 3):,}" for name, value in state.figures.items())
 
     def _check_finite(self) -> None:
         weights = (p.isfinite().all() for p in self.task.model.parameters())
@@ -171,6 +176,7 @@ class Loop:
         content = {
             "model": saving.unwrapped(task.model).state_dict(),
             "optimiser": task.optimiser.state_dict(),
+            "task": task.state_dict(),
             "state": asdict(state),
         }
         saving.save_checkpoint(self.run.checkpoint, content)
@@ -181,6 +187,7 @@ class Loop:
             content = saving.load_checkpoint(self.run.checkpoint)
             saving.load_weights(self.task.model, content["model"], self.run.checkpoint)
             self.task.optimiser.load_state_dict(content["optimiser"])
+            self.task.load_state_dict(content["task"])
             self.state = State(**content["state"])
             self._loss_sum.fill_(self.state.loss_sum)
             self._saved_update = self.state.update

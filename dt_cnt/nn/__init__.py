@@ -1,0 +1,1 @@
+"""Network parts that the tasks share."""

@@ -1,0 +1,3 @@
+from dt_cnt.cli.main import main
+
+raise SystemExit(main())

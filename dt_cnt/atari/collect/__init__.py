@@ -1,0 +1,1 @@
+"""A DQN that learns a game from pixels, and logs its replay as data."""

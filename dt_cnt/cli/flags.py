@@ -1,0 +1,92 @@
+"""The parser, and the kinds of value that several commands take."""
+
+import argparse
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from dt_cnt.errors import UserError, suggestion
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a later release adds a flag.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See {self.prog} --help.")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        parsed, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            advice = suggestion(unknown[0].partition("=")[0], self._option_string_actions)
+            raise UserError(f"Unknown argument {unknown[0]}.{advice or f' See {self.prog} --help.'}")
+        return parsed, unknown
+
+
+def whole(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"\s*\d+([,_]\d{3})*\s*", text[:40]) or len(text) > 40:
+            raise argparse.ArgumentTypeError(f"expected a whole number from {low}, not {text!r}")
+        value = int(re.sub("[,_]", "", text))
+        if not low <= value <= high:
+            raise argparse.ArgumentTypeError(f"expected {low} to {high:,}, not {value:,}")
+        return value
+
+    return parse
+
+
+def number(low: float = -1e30, high: float = 1e30) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not low <= value <= high:
+            within = f" from {low:g} to {high:g}" if low > -1e30 else ""
+            raise argparse.ArgumentTypeError(f"expected a number{within}, not {text!r}")
+        return value
+
+    return parse
+
+
+def path(text: str) -> Path:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("expected a path, not an empty word")
+    return Path(text).expanduser()
+
+
+def span(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", text)
+    if not match or int(match[1]) > int(match[2] or match[1]):
+        raise argparse.ArgumentTypeError(f"expected a range such as 0-49, not {text!r}")
+    return int(match[1]), int(match[2] or match[1])
+
+
+SEED = whole(0, 2**32 - 1)
+COUNT = whole(1, 10**9)
+TRANSITIONS = whole(1, 100_000_000)
+
+
+def add_training_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--cnt", action="store_true", default=None, help="short for --method cnt")
+    add("--method", choices=["baseline", "only-noise", "cnt"], help="default: baseline")
+    add("--noise", choices=["gaussian", "laplace"], help="default: gaussian")
+    add("--preset", choices=["quick", "paper"], help="minutes on a laptop, or the paper's recipe")
+    add("--config", type=path, metavar="FILE.toml", help="settings; flags override them")
+    add_set_flag(parser, "section.key=value")
+    add("--steps", type=COUNT, metavar="N", help="number of updates")
+    add("--batch-size", type=COUNT, metavar="N")
+    add("--seed", type=SEED, metavar="N", help="seeds the training, never the data (default: 0)")
+    add("--checkpoint-every", type=COUNT, metavar="N", help="updates (default: once a minute)")
+    add("--device", help="auto, cpu, cuda or cuda:N")
+    add("--out", type=path, metavar="DIR", help="the run folder; an existing run is resumed")
+
+
+def add_set_flag(parser: argparse.ArgumentParser, metavar: str) -> None:
+    parser.add_argument(
+        "--set", action="extend", nargs="+", default=[], metavar=metavar, help="any setting"
+    )

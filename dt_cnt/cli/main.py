@@ -1,0 +1,53 @@
+"""The `dt-cnt` command, and the one place where errors become exit codes."""
+
+import errno
+import json
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+
+from dt_cnt.cli import eval_rollout, prepare_data, train_atari
+from dt_cnt.cli.flags import Parser
+from dt_cnt.errors import DivergedError, UserError
+from dt_cnt.signals import Terminated, stoppable
+
+COMMANDS = {"train-atari": train_atari, "eval-rollout": eval_rollout, "prepare-data": prepare_data}
+
+
+def _run(arguments: Sequence[str]) -> int:
+    parser = Parser(prog="dt-cnt", description="Decision Transformers on Atari, with CNT.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    args = parser.parse_args(arguments)
+    as_json = getattr(args, "json", False)
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        outcome = args.execute(args)
+    print(json.dumps(outcome.content) if as_json else outcome.text, end="\n" * bool(outcome.text))
+    return int(outcome.exit_code)
+
+
+def _fail(message: object, code: int) -> int:
+    print(f"dt-cnt: {message}", file=sys.stderr)
+    return code
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        with stoppable():
+            return _run(sys.argv[1:] if arguments is None else arguments)
+    except UserError as error:
+        return _fail(error, 2)
+    except DivergedError as error:
+        return _fail(error, 1)
+    except ModuleNotFoundError as error:
+        if error.name not in ("ale_py", "gymnasium"):
+            raise
+        return _fail("This needs the emulator: pip install ale-py gymnasium.", 2)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        return _fail(f"{where}{error.strerror or error}.", 1 if error.errno == errno.ENOSPC else 2)
+    except MemoryError as error:
+        return _fail(f"Out of memory. {error}", 1)
+    except KeyboardInterrupt as stop:
+        return _fail("Stopped.", 143 if isinstance(stop, Terminated) else 130)

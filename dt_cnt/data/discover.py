@@ -1,0 +1,139 @@
+"""From the path that a user gave to the one data set that they meant."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from dt_cnt.data.formats import d3rlpy, dopamine, minari, rlu, stores
+from dt_cnt.data.games import canonical_game, recognise_game
+from dt_cnt.data.source import Found, Request, Source, game_in_path
+from dt_cnt.data.store import open_hdf5, open_store
+from dt_cnt.errors import UserError
+
+MAX_DEPTH = 6
+MAX_FOLDERS = 30_000  # all of d4rl-atari has about 15,000
+HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
+FORMATS = "Dopamine, d4rl-atari, RL Unplugged, TFDS, Minari or d3rlpy data, or a dt-cnt store"
+_READERS = {
+    "dopamine": dopamine.read,
+    "d4rl-atari": dopamine.read,
+    "rl-unplugged": rlu.read,
+    "tfds": rlu.read,
+    "minari": minari.read,
+    "d3rlpy": d3rlpy.read,
+    "store": stores.read,
+}
+
+
+def _in_hdf5(path: Path) -> Iterator[Found]:
+    with open_hdf5(path) as file:
+        ours, theirs = "format_version" in file.attrs, d3rlpy.recognises(file)
+    if ours:
+        yield Found("store", path, open_store(path).game)
+    elif theirs:
+        named = filter(None, map(recognise_game, [path.stem, *re.split(r"[-_. ]", path.stem)]))
+        yield Found("d3rlpy", path, next(named, game_in_path(path.parent, 1)))
+
+
+def _in_folder(folder: Path, names: list[str]) -> Iterator[Found]:
+    for reader in (dopamine, rlu, minari):
+        yield from reader.find(folder, names)
+
+
+def _below(top: Path) -> Iterator[Found]:
+    damaged, seen, any_found = [], set(), False
+    for folder, folders, names in os.walk(top, followlinks=True):
+        here = Path(folder)
+        again = here.resolve() in seen
+        seen.add(here.resolve())
+        deep = len(here.relative_to(top).parts) >= MAX_DEPTH
+        hidden = (".", "__MACOSX")
+        folders[:] = [] if again or deep else sorted(f for f in folders if not f.startswith(hidden))
+        if len(seen) > MAX_FOLDERS:
+            raise UserError(f"{top} has over {MAX_FOLDERS:,} folders. Name the data's own folder.")
+        names = [] if again else sorted(name for name in names if not name.startswith("."))
+        found = list(_in_folder(here, names))
+        for name in names:
+            if name.lower().endswith(HDF5_SUFFIXES) and name != minari.MAIN_FILE:
+                try:
+                    found += _in_hdf5(here / name)
+                except UserError as error:  # it matters only if nothing else is here
+                    damaged.append(error)
+        any_found |= bool(found)
+        yield from found
+    if damaged and not any_found:
+        raise damaged[0]
+
+
+def _at_file(path: Path) -> list[Found]:
+    """Return the data of one file: that shard or checkpoint alone, or the set it describes."""
+    siblings = sorted(os.listdir(path.parent))
+    if path.name in ("dataset_info.json", dopamine.MANIFEST, minari.METADATA, minari.MAIN_FILE):
+        return list(_in_folder(path.parent, siblings))
+    if found := list(_in_folder(path.parent, [path.name])):
+        return found
+    if checkpoint := re.search(r"_ckpt\.\d+\.gz$", path.name):
+        return list(_in_folder(path.parent, [n for n in siblings if n.endswith(checkpoint[0])]))
+    with path.open("rb") as file:
+        start = file.read(4)
+    if start == b"\x89HDF" or path.suffix.lower() in HDF5_SUFFIXES:
+        return list(_in_hdf5(path))
+    if start.startswith(b"\x1f\x8b") and not path.name.endswith((".tar.gz", ".tgz")):  # renamed
+        return [Found("rl-unplugged", path, game_in_path(path.parent, 2), None, {0: path})]
+    return []
+
+
+def _joined(found: list[Found]) -> list[Found]:
+    sets: dict[tuple[str, Path, int | None], Found] = {}
+    for one in found:
+        key = one.format, one.path, one.run
+        sets[key] = replace(one, files=sets[key].files | one.files) if key in sets else one
+    return list(sets.values())
+
+
+def locate(path: Path, request: Request) -> Found:
+    if not path.exists():
+        raise UserError(f"{path} does not exist.")
+    found = _joined(list(_below(path)) if path.is_dir() else _at_file(path) if path.is_file() else [])
+    if not found:
+        archive = path.name.endswith((".zip", ".tar", ".tar.gz", ".tgz"))
+        raise UserError(f"{path} holds no {FORMATS}.{' Unpack it first.' * archive}")
+    if request.game:
+        game = canonical_game(request.game)
+        named = [one for one in found if one.game == game]
+        unnamed = [one for one in found if one.game is None]
+        if not named and not unnamed:
+            games = ", ".join(sorted({str(one.game) for one in found}))
+            raise UserError(f"{path} holds {games} data, but --game is {game}.")
+        found = named or unnamed
+    runs = sorted({one.run for one in found if one.run is not None})
+    if request.run is not None and runs and request.run not in runs:
+        raise UserError(f"{path} has no run {request.run}; it has {', '.join(map(str, runs))}.")
+    if request.run is not None and runs:
+        found = [one for one in found if one.run == request.run]
+    elif 1 in runs and len({one.game for one in found}) == 1:  # "500k transitions" means run 1
+        found = [one for one in found if one.run in (1, None)]
+    if len(found) > 1:
+        listed = "; ".join(
+            f"{one.path} ({one.format}{f', run {one.run}' * (one.run is not None)})"
+            for one in found[:4]
+        )
+        raise UserError(
+            f"{path} holds {len(found)} data sets: {listed}{'; ...' * (len(found) > 4)}. "
+            "Name one by its path, --game or --run."
+        )
+    return found[0]
+
+
+def open_source(found: Found, request: Request) -> Source:
+    if request.checkpoints and found.format in ("minari", "d3rlpy"):
+        raise UserError(f"{found.path} names no checkpoints, so --checkpoints cannot apply.")
+    source = _READERS[found.format](found, request)
+    changes: dict[str, object] = {}
+    if request.source:
+        changes["source"] = request.source
+    if request.rewards:
+        changes["rewards_clipped"] = request.rewards == "clipped"
+    return replace(source, provenance=source.provenance.model_copy(update=changes))

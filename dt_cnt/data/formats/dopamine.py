@@ -1,0 +1,210 @@
+"""Dopamine's replay checkpoints, under their own names or d4rl-atari's.
+
+A checkpoint is a ring of rows. Three zero rows precede each episode, and a terminal flag ends it.
+"""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+
+from dt_cnt.data.episode import MAX_EPISODE_STEPS, Episode, check_length
+from dt_cnt.data.formats.npy import GzippedArray
+from dt_cnt.data.protocol import FRAME_SHAPE, FRAME_STACK, STEP_LIMIT
+from dt_cnt.data.provenance import Provenance
+from dt_cnt.data.source import Entries, Entry, Found, Part, Request, Source, game_in_path
+from dt_cnt.errors import UserError
+from dt_cnt.files import check_version, read_json
+
+PADDING = FRAME_STACK - 1
+COLUMNS = ("observation", "action", "reward", "terminal")
+PUBLISHED_ROWS = 1_000_000
+MANIFEST = "dt-cnt.json"
+MANIFEST_VERSION = 1
+# A shell that met the $ signs unquoted leaves other prefixes, so any will do.
+_NAME = re.compile(rf"(?!\._)(.*)({'|'.join(COLUMNS)})_ckpt\.(\d+)\.gz")
+
+
+class Manifest(BaseModel):
+    """What our own export says about itself, so that importing it does not promote it."""
+
+    format_version: int = MANIFEST_VERSION
+    provenance: Provenance
+    # By checkpoint, then by the episode's last row: whether it terminated, and its origin.
+    episodes: dict[int, dict[int, tuple[bool, float | None]]]
+
+
+def _read_manifest(folder: Path) -> Manifest | None:
+    path = folder / MANIFEST
+    if not path.exists():
+        return None
+    content = read_json(path)
+    check_version(path, content.get("format_version"), MANIFEST_VERSION)
+    try:
+        return Manifest.model_validate(content)
+    except ValidationError as error:
+        raise UserError(f"{path} is damaged: {error.errors()[0]['msg']}.") from None
+
+
+def _run_number(folder: Path) -> int | None:
+    return int(folder.name) if folder.name.isdecimal() else None
+
+
+def find(folder: Path, names: list[str]) -> Iterator[Found]:
+    files: dict[int, Any] = {}
+    for match in filter(None, map(_NAME.fullmatch, names)):
+        prefix, _, suffix = match.groups()
+        paths = {column: folder / f"{prefix}{column}_ckpt.{suffix}.gz" for column in COLUMNS}
+        files[int(suffix)] = paths | {"add_count": folder / f"add_count_ckpt.{suffix}.gz"}
+    if files:
+        manifest = _read_manifest(folder)
+        game = manifest.provenance.game if manifest else game_in_path(folder)
+        above = folder.absolute().parent if folder.name == "replay_logs" else folder
+        yield Found("dopamine", folder, game, _run_number(above), files)
+    if any(f"{column}.gz" in names for column in COLUMNS):
+        # Each checkpoint has a folder of its own; discovery joins those of one run.
+        suffix, run = _run_number(folder.absolute()), folder.absolute().parent
+        paths = {column: folder / f"{column}.gz" for column in COLUMNS}
+        home = folder if suffix is None else run
+        yield Found("d4rl-atari", home, game_in_path(folder), _run_number(home), {suffix or 0: paths})
+
+
+def _column(path: Path, kinds: str) -> np.ndarray:
+    with GzippedArray(path, (), kinds) as array:
+        return array.read_all()
+
+
+class _Ring:
+    """One checkpoint. Times count from its oldest row; rows count from the start of the file."""
+
+    def __init__(self, paths: dict[str, Path], frames: GzippedArray) -> None:
+        self.frames, self.size = frames, frames.rows
+        if frames.dtype != np.uint8:
+            raise UserError(f"{frames.path} holds {frames.dtype} frames; expected uint8.")
+        frames.check_whole()
+        self.actions = _column(paths["action"], "iuf")
+        self.rewards = _column(paths["reward"], "iuf")
+        self.terminals = _column(paths["terminal"], "biuf")
+        for name, column in zip(COLUMNS[1:], (self.actions, self.rewards, self.terminals), strict=True):
+            if len(column) != self.size:
+                raise UserError(
+                    f"{paths[name]} has {len(column):,} rows, but {frames.path.name} has "
+                    f"{self.size:,}. They are not of the same checkpoint."
+                )
+        if "add_count" in paths and paths["add_count"].exists():
+            with GzippedArray(paths["add_count"], None, "iu") as array:
+                added = int(array.read_all()[0])
+            if added < 0:
+                raise UserError(f"{paths['add_count']} holds a negative count.")
+            self.length, self.from_start = min(added, self.size), added <= self.size
+            self.oldest = 0 if self.from_start or not self.size else added % self.size
+        elif "add_count" in paths and self.size != PUBLISHED_ROWS:
+            raise UserError(f"{paths['add_count']} is missing. It says which rows hold data.")
+        else:
+            self.length, self.from_start = self.size, False
+            self.oldest = self.size - 1 if self.size == PUBLISHED_ROWS else 0
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        return (self.oldest + np.arange(start, stop)) % max(self.size, 1)
+
+    def stretches(self) -> list[tuple[int, int]]:
+        """Return the spans of time between terminal flags, in file order."""
+        flags = self.terminals[self.rows(0, self.length)]
+        if not np.isin(flags, (0, 1)).all():
+            raise UserError(f"The terminal flags of {self.frames.path} are not all 0 or 1.")
+        edges = sorted({0, self.length, *(flags.nonzero()[0] + 1).tolist()})
+        spans = list(pairwise(edges))
+        for start, stop in spans[1:-1]:
+            check_length(stop - start, self.frames.path)
+        spans = [span for span in spans if span[1] - span[0] <= MAX_EPISODE_STEPS]
+        return sorted(spans, key=lambda span: (self.oldest + span[0]) % self.size)
+
+    def _read(self, rows: np.ndarray) -> np.ndarray:
+        before_wrap = min(len(rows), self.size - rows[0])
+        frames = self.frames.read(rows[0], before_wrap)
+        if before_wrap < len(rows):
+            frames = np.concatenate([frames, self.frames.read(0, len(rows) - before_wrap)])
+        return frames
+
+    def episodes(self, start: int, stop: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the rows and frames of each whole episode in a stretch."""
+        # The first stretch also looks at the rows after it, to learn whether this copy is padded.
+        rows = self.rows(start, min(stop + PADDING * (start == 0), self.length))
+        frames, count = self._read(rows), stop - start
+        black = frames.reshape(len(frames), -1).max(axis=1) == 0
+        zero = black & (self.actions[rows] == 0) & (self.rewards[rows] == 0)
+        zero &= self.terminals[rows] == 0
+
+        def padding_at(place: int) -> bool:
+            return int(zero[place : place + PADDING].sum()) == PADDING
+
+        padded = padding_at(0)
+        whole = padded or start > 0 or (self.from_start and not padding_at(count))
+        begin, cuts = PADDING * padded, []
+        if padded or start == 0:
+            # Newer Dopamine flags no terminal at the step limit: only the next padding shows it.
+            # A longer run of black frames is the game's own.
+            cuts = [
+                place
+                for place in zero[: count - PADDING].nonzero()[0].tolist()
+                if place > begin and padding_at(place) and not black[[place - 1, place + PADDING]].any()
+            ]
+        ended = self.terminals[rows[count - 1]]
+        for end in cuts + [count] * bool(ended):
+            if whole and end > begin:
+                yield rows[begin:end], frames[begin:end]
+            begin, whole = end + PADDING, True
+
+
+def _entries(paths: dict[str, Path], suffix: int, manifest: Manifest | None) -> Entries:
+    known = manifest.episodes.get(suffix, {}) if manifest else {}
+    with GzippedArray(paths["observation"], FRAME_SHAPE, "iuf") as frames:
+        ring = _Ring(paths, frames)
+        stretches = ring.stretches()
+
+        def load(start: int, stop: int) -> list[Episode]:
+            episodes = []
+            for rows, pixels in ring.episodes(start, stop):
+                # The published data flags a game that was cut at the step limit as terminal too.
+                over = bool(ring.terminals[rows[-1]]) and len(rows) != STEP_LIMIT
+                over, origin = known.get(int(rows[-1]), (over, suffix))
+                origin = np.nan if origin is None else origin
+                episodes.append(Episode(pixels, ring.actions[rows], ring.rewards[rows], over, origin))
+            if (start, stop) == stretches[-1]:
+                frames.finish()
+            return episodes
+
+        for start, stop in stretches:
+            yield Entry(max(stop - start - PADDING, 1), partial(load, start, stop))
+
+
+def _looks_clipped(paths: dict[str, Path]) -> bool:
+    with GzippedArray(paths["observation"], FRAME_SHAPE, "iuf") as frames:
+        ring = _Ring(paths, frames)
+    return bool((np.abs(ring.rewards[: ring.length]) <= 1).all())
+
+
+def read(found: Found, request: Request) -> Source:
+    game, files = request.settle_game(found.game, found.path), found.chosen_files(request)
+    for _, paths in files:  # now, and not after minutes of reading
+        for column in COLUMNS:
+            if not paths[column].is_file():
+                raise UserError(
+                    f"{paths[column]} is missing. Copy it, or leave it out with --checkpoints."
+                )
+    manifest = _read_manifest(found.path)
+    if manifest:
+        provenance = manifest.provenance
+    else:
+        clipped = _looks_clipped(files[-1][1])
+        source = "dqn-replay" if clipped and request.rewards != "raw" else "other"
+        provenance = Provenance(
+            game=game, source=source, rewards_clipped=clipped, episode_origin="checkpoint"
+        )
+    parts = [Part(p["observation"], partial(_entries, p, suffix, manifest)) for suffix, p in files]
+    return Source(found.format, provenance, parts)

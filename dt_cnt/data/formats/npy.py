@@ -1,0 +1,106 @@
+"""One .npy array inside gzip, read a few rows at a time."""
+
+import math
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tokenize import TokenError
+from types import TracebackType
+
+import numpy as np
+from isal import igzip, isal_zlib
+from numpy.lib import format as npy
+
+from dt_cnt.errors import UserError
+
+GZIP_ERRORS = (EOFError, OSError, zlib.error, isal_zlib.error)
+MAX_ROWS = 50_000_000  # the published checkpoints have 1,000,000
+MAX_INFLATION = 1032  # deflate cannot compress by more
+_BLOCK = 4 << 20
+
+
+class GzippedArray:
+    def __init__(self, path: Path, row_shape: tuple[int, ...] | None, kinds: str) -> None:
+        """Read the header. `row_shape` None means a single number."""
+        if not path.is_file():
+            raise UserError(f"{path} is missing. Copy it, or leave it out with --checkpoints.")
+        self.path, self._file = path, igzip.open(path, "rb")
+        try:
+            self._read_header(row_shape, kinds)
+        except BaseException:
+            self._file.close()
+            raise
+
+    @contextmanager
+    def _naming_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except (*GZIP_ERRORS, ValueError, TokenError) as error:
+            empty = not self.path.stat().st_size
+            how = "empty" if empty else f"truncated, damaged, or not a gzipped array ({error})"
+            raise UserError(f"{self.path} is {how}. Copy it again.") from None
+
+    def _read_header(self, row_shape: tuple[int, ...] | None, kinds: str) -> None:
+        with self._naming_damage():
+            short = npy.read_magic(self._file) == (1, 0)
+            read = npy.read_array_header_1_0 if short else npy.read_array_header_2_0
+            shape, fortran, self.dtype = read(self._file)
+        self.row_shape = row_shape or ()
+        fits = shape in ((), (1,)) if row_shape is None else shape[1:] in (row_shape, (*row_shape, 1))
+        if not fits or self.dtype.kind not in kinds or (fortran and row_shape):
+            expected = "one number" if row_shape is None else f"rows of shape {row_shape}"
+            raise UserError(f"{self.path} holds {self.dtype} {shape}; expected {expected}.")
+        self.rows = shape[0] if shape else 1
+        self._start = self._file.tell()
+        self._row_bytes = math.prod(self.row_shape) * self.dtype.itemsize
+        self._size = self._start + self.rows * self._row_bytes
+        if not 0 <= self.rows <= MAX_ROWS or self._size > MAX_INFLATION * self.path.stat().st_size:
+            raise UserError(
+                f"{self.path} is damaged: its header claims {self.rows:,} rows, more than the "
+                f"file can hold or than the limit of {MAX_ROWS:,}."
+            )
+
+    def read(self, first: int, count: int) -> np.ndarray:
+        """Return rows. Going forward inflates what it skips, and going back starts again."""
+        with self._naming_damage():
+            self._skip_to(self._start + first * self._row_bytes)
+            data = self._file.read(count * self._row_bytes)
+            if len(data) < count * self._row_bytes:
+                raise EOFError("it ends before its last row")
+        return np.frombuffer(data, self.dtype).reshape(count, *self.row_shape)
+
+    def _skip_to(self, place: int) -> None:
+        if place < self._file.tell():
+            self._file.seek(0)
+        while gap := place - self._file.tell():
+            if not self._file.read(min(gap, _BLOCK)):
+                raise EOFError("it ends before its last row")
+
+    def read_all(self) -> np.ndarray:
+        rows = self.read(0, self.rows)
+        self.finish()
+        return rows
+
+    def finish(self) -> None:
+        """Read to the end, where gzip checks its CRC."""
+        with self._naming_damage():
+            self._skip_to(self._size)
+            self._file.read(1)
+
+    def check_whole(self) -> None:
+        """Refuse a truncated file, even if the rows wanted from it come before the cut."""
+        with self.path.open("rb") as raw:
+            raw.seek(-4, 2)
+            [size] = struct.unpack("<I", raw.read(4))  # gzip ends with the length, modulo 2**32
+        if size != self._size % 2**32:  # as it also is in a whole file of several gzip members
+            self.finish()
+
+    def __enter__(self) -> "GzippedArray":
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._file.close()

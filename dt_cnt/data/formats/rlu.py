@@ -1,0 +1,135 @@
+"""RL Unplugged's episode shards, and TensorFlow Datasets' copy of them."""
+
+import re
+import struct
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from isal import igzip
+
+from dt_cnt.data.episode import Episode, check_length
+from dt_cnt.data.formats.npy import GZIP_ERRORS
+from dt_cnt.data.formats.tfrecord import BadRecordError, parse_example, records
+from dt_cnt.data.games import recognise_game
+from dt_cnt.data.protocol import FRAME_SHAPE
+from dt_cnt.data.provenance import Provenance
+from dt_cnt.data.source import Entries, Entry, Found, Part, Request, Source, game_in_path
+from dt_cnt.errors import UserError
+from dt_cnt.files import read_json
+
+_SHARD = re.compile(r"run_(\d+)-(\d+)-of-\d+(\.gz)?")
+_TFDS_SHARD = re.compile(r"(?!\._).*\.tfrecord-(\d+)-of-\d+")
+_TFDS_CONFIG = re.compile(r"([A-Za-z]+)_run_(\d+)")
+_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + struct.pack(">II", *FRAME_SHAPE)
+# Frames, actions, rewards, and the checkpoint's number.
+_RLU_KEYS = ("observations", "actions", "clipped_rewards", "checkpoint_idx")
+_TFDS_KEYS = ("steps/observation", "steps/action", "steps/reward", "checkpoint_id")
+
+
+def _tfds_name(folder: Path) -> tuple[str | None, int | None]:
+    """Return the game and run of a TFDS configuration, such as Pong_run_1."""
+    info = folder / "dataset_info.json"
+    config = read_json(info).get("configName", "") if info.exists() else ""
+    for name in (str(config), *folder.absolute().parts[:-3:-1]):
+        if match := _TFDS_CONFIG.fullmatch(name):
+            return recognise_game(match[1]), int(match[2])
+    return game_in_path(folder), None
+
+
+def find(folder: Path, names: list[str]) -> Iterator[Found]:
+    runs: dict[int, dict[int, Any]] = defaultdict(dict)
+    for match in filter(None, map(_SHARD.fullmatch, names)):
+        runs[int(match[1])][int(match[2])] = folder / match[0]
+    for run, files in runs.items():
+        yield Found("rl-unplugged", folder, game_in_path(folder, 2), run, files)
+    shards = {int(m[1]): folder / m[0] for m in filter(None, map(_TFDS_SHARD.fullmatch, names))}
+    if shards:
+        yield Found("tfds", folder, *_tfds_name(folder), shards)
+
+
+def episode_features(payload: bytes, where: object) -> tuple[Any, ...]:
+    """Return a record's PNG frames, actions, rewards, checkpoint, and whether the game ended."""
+    example = parse_example(payload, where)
+    if "o_t" in example:
+        raise UserError(
+            f"{where} holds shuffled single transitions, which cannot make sequences. Use the "
+            "shards of RL Unplugged's atari_episodes_ordered folder instead."
+        )
+    *needed, checkpoint = _TFDS_KEYS if _TFDS_KEYS[0] in example else _RLU_KEYS
+    tfds = checkpoint == _TFDS_KEYS[-1]
+    columns = []
+    for key in (*needed, "steps/is_terminal" if tfds else "discounts"):
+        if not example.get(key) or isinstance(example[key][0], bytes) != (key == needed[0]):
+            raise UserError(f"{where} holds a record without {key!r}, so not an Atari episode.")
+        columns.append(example[key])
+    frames, actions, rewards, ends = columns
+    if not len(frames) == len(actions) == len(rewards):
+        raise UserError(
+            f"{where} has an episode of {len(frames)} frames, {len(actions)} actions and "
+            f"{len(rewards)} rewards."
+        )
+    check_length(len(frames), where)
+    number = next(iter(example.get(checkpoint, ())), None)
+    return frames, actions, rewards, number if isinstance(number, int) else None, bool(ends[-1]) == tfds
+
+
+def _decode(png: bytes, path: Path) -> np.ndarray:
+    sized = png.startswith(_PNG_START)
+    frame = cv2.imdecode(np.frombuffer(png, np.uint8), cv2.IMREAD_GRAYSCALE) if sized else None
+    if frame is None:
+        raise UserError(f"{path} holds a frame that is not an 84x84 PNG image.")
+    return frame
+
+
+def _load(features: tuple[Any, ...], path: Path, origin: float, shift: int) -> list[Episode]:
+    pngs, actions, stored, _, over = features
+    frames = np.empty((len(pngs), *FRAME_SHAPE), np.uint8)
+    for step, png in enumerate(pngs):
+        frames[step] = _decode(png, path)
+    rewards = np.concatenate([np.zeros(shift), stored])[: len(stored)]
+    return [Episode(frames, np.array(actions), rewards, over, origin)]
+
+
+def entries(path: Path, shard: int | None, request: Request) -> Entries:
+    """List a file's episodes. `shard` is its checkpoint; in TFDS, each record names its own."""
+    with path.open("rb") as raw:
+        start = raw.read(2)
+    if not start and shard is not None:
+        raise UserError(f"{path} is empty. Copy it again, or leave it out with --checkpoints.")
+    try:
+        with igzip.open(path, "rb") if start == b"\x1f\x8b" else path.open("rb") as stream:
+            for payload in records(stream):
+                features = episode_features(payload, path)
+                checkpoint = features[3] if shard is None else shard
+                if checkpoint is None and request.checkpoints:
+                    raise UserError(f"{path} names no checkpoints, so --checkpoints cannot apply.")
+                if checkpoint is None or request.wants_checkpoint(checkpoint):
+                    origin = np.nan if checkpoint is None else checkpoint
+                    load = partial(_load, features, path, origin, request.reward_shift)
+                    yield Entry(len(features[0]), load)
+    except (*GZIP_ERRORS, BadRecordError) as error:
+        raise UserError(
+            f"{path} is truncated, damaged, or not a shard ({error}). Copy it again."
+        ) from None
+
+
+def provenance(game: str) -> Provenance:
+    return Provenance(
+        game=game, source="dqn-replay", rewards_clipped=True, episode_origin="checkpoint"
+    )
+
+
+def read(found: Found, request: Request) -> Source:
+    game = request.settle_game(found.game, found.path)
+    files: list[tuple[int | None, Path]]
+    if found.format == "tfds":
+        files = [(None, path) for _, path in sorted(found.files.items())]
+    else:
+        files = list(found.chosen_files(request))
+    parts = [Part(path, partial(entries, path, shard, request)) for shard, path in files]
+    return Source(found.format, provenance(game), parts)

@@ -1,0 +1,27 @@
+"""A store as a source, to take a smaller sample from it."""
+
+from functools import partial
+
+from dt_cnt.data.episode import Episode
+from dt_cnt.data.source import Entries, Entry, Found, Part, Request, Source
+from dt_cnt.data.store import Store, open_store
+from dt_cnt.errors import UserError
+
+
+def _load(store: Store, index: int) -> list[Episode]:
+    return [store[index]]
+
+
+def store_entries(store: Store, request: Request) -> Entries:
+    for index, (steps, origin) in enumerate(zip(store.lengths, store.origins, strict=True)):
+        if request.wants_checkpoint(origin):
+            yield Entry(int(steps), partial(_load, store, index))
+
+
+def read(found: Found, request: Request) -> Source:
+    store = open_store(found.path)
+    request.settle_game(store.game, found.path)
+    if request.checkpoints and store.provenance.episode_origin != "checkpoint":
+        raise UserError(f"{found.path} names no checkpoints, so --checkpoints cannot apply.")
+    part = Part(found.path, partial(store_entries, store, request), True)
+    return Source("store", store.provenance, [part])

@@ -1,0 +1,100 @@
+"""Importing: a source, through the sampler, into a store."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from dt_cnt.data.discover import locate, open_source
+from dt_cnt.data.episode import Episode
+from dt_cnt.data.provenance import Provenance
+from dt_cnt.data.sampler import sample
+from dt_cnt.data.source import Request, Source
+from dt_cnt.data.store import Store
+from dt_cnt.data.writer import DATA, check_free, save_episodes
+from dt_cnt.errors import UserError
+from dt_cnt.progress import say
+
+DEFAULT_TRANSITIONS = 500_000
+
+
+@dataclass(frozen=True)
+class Import:
+    source: Source
+    request: Request
+    where: str  # the path or address that the source is read from
+    transitions: int = DEFAULT_TRANSITIONS
+    seed: int = 0
+    uniform: bool = False
+
+    @property
+    def provenance(self) -> Provenance:
+        inherited = self.source.provenance
+        options = asdict(self.request) | {"game": None}
+        if self.source.format not in ("rl-unplugged", "tfds"):
+            del options["reward_shift"]
+        origin: dict[str, Any] = {
+            "format": self.source.format,
+            "from": self.where,
+            "transitions": self.transitions,
+            "seed": self.seed,
+            "uniform": self.uniform,
+            **{name: value for name, value in options.items() if value is not None},
+        }
+        if inherited.origin:
+            origin["before"] = inherited.origin
+        return inherited.model_copy(update={"origin": json.loads(json.dumps(origin))})
+
+    def default_path(self) -> Path:
+        return DATA / f"{self.source.provenance.game}-{self.source.provenance.source}.h5"
+
+    def cache_path(self) -> Path:
+        """Return a name that changes with the request, and with the size or date of any file."""
+        folders = {p.path if p.path.is_dir() else p.path.parent for p in self.source.parts}
+        files = [p.path for p in self.source.parts]
+        if self.source.format in ("dopamine", "d4rl-atari", "minari"):  # a part has several files
+            files = sorted(file for folder in folders for file in folder.iterdir())
+        stamps = [(str(f.absolute()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
+        key = hashlib.sha256(repr((self.provenance.model_dump_json(), stamps)).encode())
+        return DATA / "cache" / f"{self.default_path().stem}-{key.hexdigest()[:12]}.h5"
+
+    def _episodes(self) -> Iterator[Episode]:
+        game, empty = self.source.provenance.game, True
+        for episode in sample(self.source.parts, game, self.transitions, self.seed, self.uniform):
+            empty = False
+            yield episode
+        if empty:
+            within = " in those --checkpoints" if self.request.checkpoints else ""
+            raise UserError(f"{self.where} holds no whole episode{within}.")
+
+    def write(self, path: Path) -> Store:
+        store = save_episodes(path, self._episodes(), self.provenance, "Importing", self.transitions)
+        if len(store.actions) < self.transitions:
+            say(
+                f"{self.where} has only {len(store.actions):,} transitions in whole episodes, "
+                f"fewer than {self.transitions:,}; took them all."
+            )
+        return store
+
+
+def import_path(
+    path: Path,
+    request: Request,
+    transitions: int = DEFAULT_TRANSITIONS,
+    seed: int = 0,
+    uniform: bool = False,
+    out: Path | None = None,
+    overwrite: bool = False,
+) -> Store:
+    found = locate(path, request)
+    source = open_source(found, request)
+    job = Import(source, request, str(found.path.resolve()), transitions, seed, uniform)
+    out = out or job.default_path()
+    if out.exists() and any(out.samefile(part.path) for part in source.parts):
+        raise UserError(f"{out} is the data being imported. Choose another --out.")
+    if not overwrite:
+        check_free(out, job.provenance)
+    say(f"Reading {found.format} data of {source.provenance.game} from {found.path}.")
+    return job.write(out)

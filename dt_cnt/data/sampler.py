@@ -1,0 +1,76 @@
+"""The one sampler: whole episodes, spread evenly over a source's parts."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+
+import numpy as np
+
+from dt_cnt.data.episode import Episode, checked
+from dt_cnt.data.source import Part
+
+POOL_SHARES = 10  # a seed other than 0 draws from this many times a part's share, at its start
+
+
+def _draw(
+    part: Part, used: set[int], wanted: int, pool: float, rng: np.random.Generator
+) -> set[int]:
+    """Choose unused entries at random from the part's first `pool` steps."""
+    lengths: dict[int, int] = {}
+    with closing(part.entries()) as entries:
+        for index, entry in enumerate(entries):
+            if index not in used:
+                lengths[index] = entry.steps
+                pool -= entry.steps
+                if pool <= 0 and len(lengths) >= POOL_SHARES:
+                    break
+    chosen = set()
+    for index in rng.permutation(list(lengths)).tolist():
+        chosen.add(index)
+        wanted -= lengths[index]
+        if wanted <= 0:
+            break
+    return chosen
+
+
+def _take(part: Part, used: set[int], wanted: int, chosen: set[int] | None) -> Iterator[Episode]:
+    """Load the chosen entries, or else the first unused ones, and read no further."""
+    if chosen == set():
+        return
+    with closing(part.entries()) as entries:
+        for index, entry in enumerate(entries):
+            if index in used or (chosen is not None and index not in chosen):
+                continue
+            used.add(index)
+            for episode in entry.load():
+                wanted -= len(episode)
+                yield episode
+            if wanted <= 0 if chosen is None else chosen <= used:
+                return
+
+
+def sample(
+    parts: Sequence[Part], game: str, transitions: int, seed: int = 0, uniform: bool = False
+) -> Iterator[Episode]:
+    """Yield whole episodes until they have `transitions` steps, or none is left.
+
+    Quotas are cumulative, so the total overshoots by less than one episode. What short parts
+    cannot give, the others give in further rounds.
+    """
+    rng, taken = np.random.default_rng(seed), 0
+    live: list[tuple[Part, set[int]]] = [(part, set()) for part in parts]
+    while live and taken < transitions:
+        start, remaining = taken, []
+        for place, (part, used) in enumerate(live, 1):
+            wanted = start - (start - transitions) * place // len(live) - taken
+            used_before = len(used)
+            if wanted > 0:
+                chosen = None
+                if seed or uniform or part.random_access:
+                    pool = np.inf if uniform or part.random_access else POOL_SHARES * wanted
+                    chosen = _draw(part, used, wanted, pool, rng)
+                for episode in _take(part, used, wanted, chosen):
+                    taken += len(episode)
+                    yield checked(episode, game, part.path)
+            if wanted <= 0 or len(used) > used_before:
+                remaining.append((part, used))
+        live = remaining

@@ -1,0 +1,91 @@
+"""What a reader hands to the sampler: parts that list whole episodes lazily, in file order."""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from dt_cnt.data.episode import Episode
+from dt_cnt.data.games import canonical_game, recognise_game
+from dt_cnt.data.provenance import Provenance, SourceName
+from dt_cnt.errors import UserError
+
+
+class Entry(NamedTuple):
+    """A stretch of a part, usually one episode. Listing it is cheap; `load` decodes its frames.
+
+    `load` works only until the part's next entry is asked for.
+    """
+
+    steps: int
+    load: Callable[[], list[Episode]]
+
+
+Entries = Generator[Entry, None, None]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A checkpoint, a shard or a file."""
+
+    path: Path
+    entries: Callable[[], Entries]
+    random_access: bool = False  # whether skipping an entry is free
+
+
+@dataclass(frozen=True)
+class Source:
+    format: str
+    provenance: Provenance
+    parts: list[Part]
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user said about the data. None leaves it to the files."""
+
+    game: str | None = None
+    run: int | None = None
+    checkpoints: tuple[int, int] | None = None  # inclusive
+    source: SourceName | None = None
+    rewards: Literal["clipped", "raw"] | None = None
+    reward_shift: int = 1  # RL Unplugged and TFDS store each reward this many steps early
+
+    def wants_checkpoint(self, number: int) -> bool:
+        return self.checkpoints is None or self.checkpoints[0] <= number <= self.checkpoints[1]
+
+    def settle_game(self, named: str | None, where: Path) -> str:
+        """Reconcile the game that the data names, if any, with --game."""
+        asked = canonical_game(self.game) if self.game else None
+        if named and asked and named != asked:
+            raise UserError(f"{where} holds {named} data, but --game is {asked}.")
+        game = named or asked
+        if game is None:
+            raise UserError(f"{where} does not say which game it holds. Pass --game.")
+        return game
+
+
+@dataclass(frozen=True)
+class Found:
+    """One data set on disk: a game's run in one format, before any of it is read."""
+
+    format: str
+    path: Path
+    game: str | None
+    run: int | None = None
+    files: dict[int, Any] = field(default_factory=dict)  # by checkpoint or shard number
+
+    def chosen_files(self, request: Request) -> list[tuple[int, Any]]:
+        chosen = [item for item in sorted(self.files.items()) if request.wants_checkpoint(item[0])]
+        if not chosen:
+            raise UserError(
+                f"{self.path} has checkpoints {min(self.files)}-{max(self.files)}, and none that "
+                "--checkpoints names."
+            )
+        return chosen
+
+
+def game_in_path(folder: Path, levels: int = 3) -> str | None:
+    """Return the game that the folder, or one of those just above it, is named after."""
+    names = folder.absolute().parts[: -levels - 1 : -1]
+    return next(filter(None, map(recognise_game, names)), None)
