@@ -47,9 +47,13 @@ class AtariEnv(gymnasium.Env[np.ndarray, int]):
         for _ in range(self.np_random.integers(self.protocol.noop_max + 1)):
             self.ale.act(Action.NOOP)
         self._steps = 0
+        return self.still_frame(), {"lives": self.ale.lives()}
+
+    def still_frame(self) -> np.ndarray:
+        """Return the frame of the present screen alone, as a game's first frame is."""
         self._screens[0] = 0
         self.ale.getScreenGrayscale(self._screens[1])
-        return self._frame(), {"lives": self.ale.lives()}
+        return self._frame()
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         if not self.action_set:

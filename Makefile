@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: quickstart test conformance
+
+quickstart: .venv/.installed
+	$(BIN)/python scripts/train_atari.py --game Breakout --cnt --data builtin
+	$(BIN)/python scripts/eval_rollout.py --target-return 400 2
+
+test: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -q -n 2
+
+# dopamine-rl brings TensorFlow and JAX (3.6 GB), so it has an environment of its own.
+conformance: .venv-conformance/.installed
+	.venv-conformance/bin/pytest -q tests/conformance
+
+.venv/.installed: EXTRA = dev
+.venv-conformance/.installed: EXTRA = conformance
+%/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $*
+	$*/bin/pip install -q -c constraints.txt -e '.[$(EXTRA)]'
+	touch $@

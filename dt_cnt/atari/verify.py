@@ -1,0 +1,140 @@
+"""Verifying a store: its structure, its fingerprint, and its episodes against the emulator."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dt_cnt.atari.replayer import Replayed, Replayer
+from dt_cnt.data.episode import Episode
+from dt_cnt.data.store import Fingerprint, Store
+from dt_cnt.errors import UserError
+from dt_cnt.progress import Progress
+
+SHIFT_EVIDENCE = 100  # further steps that a shifted copy must replay to explain a mismatch
+ANOTHER_GAME = 0.1  # share of pixels; a later screen of the same game differs in fewer
+
+
+def _contents(store: Store) -> list[str]:
+    problems = []
+    try:
+        store.check_against_game()
+    except UserError as error:
+        problems.append(str(error))
+    if store.rewards_clipped and np.abs(store.rewards).max() > 1:
+        problems.append("The store says that its rewards are clipped, but some exceed 1.")
+    return problems
+
+
+def _fingerprint_matches(store: Store) -> bool:
+    fingerprint = Fingerprint()
+    with Progress("Reading", len(store.actions), "steps") as progress:
+        for episode in store:
+            fingerprint.add(episode)
+            progress.advance(len(episode))
+    return str(fingerprint) == store.fingerprint
+
+
+def _shifted(values: np.ndarray, steps: int) -> np.ndarray:
+    moved = np.roll(values, steps)
+    moved[0 if steps > 0 else -1] = 0
+    return moved
+
+
+def _diagnose(replayer: Replayer, episode: Episode, stuck: Replayed) -> str:
+    """Name the shift that would let the episode replay much further, if there is one."""
+    goal = min(len(episode) - 1, stuck.steps + SHIFT_EVIDENCE)
+    if goal > stuck.steps and stuck.fault != "first frame":
+        column = "rewards" if stuck.fault == "reward" else "actions"
+        for steps, word in ((1, "early"), (-1, "late")):
+            moved: dict[str, Any] = {column: _shifted(getattr(episode, column), steps)}
+            if replayer.replay(replace(episode, **moved), goal).steps == goal:
+                return f"the {column} are stored one step {word}"
+    return ""
+
+
+def _judge(store: Store, replayer: Replayer, episode: Episode, result: Replayed) -> tuple[bool, str]:
+    """Return whether a replay that fell short proves a mismatch, and the likely cause."""
+    if cause := _diagnose(replayer, episode, result):
+        return True, cause
+    if result.fault == "first frame":
+        if replayer.unlikeness(episode.frames[0]) > ANOTHER_GAME:
+            return True, f"this is not {store.game}, or not as this emulator's ROM draws it"
+        if store.source == "other":
+            return False, "its recorder may have started games or made frames in another way"
+    if result.certain or result.fault == "reward":
+        return True, ""
+    return False, f"the search gave up after {result.tries:,} tries"
+
+
+def _replay(store: Store, episodes: int, max_steps: int) -> dict[str, Any]:
+    chosen = np.linspace(0, len(store) - 1, min(episodes, len(store))).round().astype(int).tolist()
+    replayer = Replayer(store.game, store.protocol, store.rewards_clipped)
+    found: dict[str, Any] = {"steps_verified": 0, "episodes_verified": 0, "undecided": []}
+    with Progress("Replaying", len(chosen), "episodes") as progress:
+        for index in chosen:
+            episode = store[index]
+            result = replayer.replay(episode, max_steps)
+            found["steps_verified"] += result.steps
+            found["episodes_verified"] += result.fault is None
+            if result.fault is not None:
+                proven, cause = _judge(store, replayer, episode, result)
+                place = {"episode": index, "step": result.steps, "kind": result.fault}
+                place |= {"detail": result.detail, "cause": cause}
+                if proven:
+                    return found | {"mismatch": place}
+                found["undecided"].append(place)
+            progress.advance()
+    return found
+
+
+def verify(path: Path, episodes: int = 10, max_steps: int = 3000) -> dict[str, Any]:
+    """Replay up to `max_steps` of each of `episodes` evenly spaced episodes."""
+    store = Store(path)
+    problems = _contents(store)
+    verdict: dict[str, Any] = {
+        "file": str(path),
+        "game": store.game,
+        "steps": len(store.actions),
+        "episodes": len(store),
+        "problems": problems,
+        "fingerprint_matches": _fingerprint_matches(store),
+        "unreplayable": store.provenance.unreplayable,
+        "steps_verified": 0,
+        "episodes_verified": 0,
+        "mismatch": None,
+        "undecided": [],
+    }
+    if not problems and not verdict["unreplayable"]:
+        verdict |= _replay(store, episodes, max_steps)
+    status = "not verifiable" if verdict["unreplayable"] or verdict["undecided"] else "passed"
+    if problems or verdict["mismatch"] or not verdict["fingerprint_matches"]:
+        status = "failed"
+    return {"status": status, **verdict}
+
+
+def format_verdict(verdict: dict[str, Any]) -> str:
+    def where(place: dict[str, Any]) -> str:
+        cause = f" Likely cause: {place['cause']}." if place["cause"] else ""
+        return f"episode {place['episode']}, step {place['step']}: {place['detail']}.{cause}"
+
+    lines = [f"{verdict['file']}: {verdict['status']}", *verdict["problems"]]
+    lines.append(
+        "The fingerprint matches."
+        if verdict["fingerprint_matches"]
+        else "The fingerprint does not match: the content changed after the store was written."
+    )
+    if verdict["unreplayable"]:
+        lines.append(f"The emulator cannot replay this data: {verdict['unreplayable']}.")
+    elif not verdict["problems"]:
+        lines.append(
+            f"The emulator reproduced {verdict['steps_verified']:,} of {verdict['steps']:,} steps "
+            f"({verdict['steps_verified'] / verdict['steps']:.1%}), frames and rewards; "
+            f"{verdict['episodes_verified']:,} of {verdict['episodes']:,} episodes replayed as far "
+            "as asked."
+        )
+    if verdict["mismatch"]:
+        lines.append(f"First mismatch at {where(verdict['mismatch'])}")
+    lines += [f"Undecided at {where(place)}" for place in verdict["undecided"][:3]]
+    return "\n".join(lines)

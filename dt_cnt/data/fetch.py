@@ -1,0 +1,150 @@
+"""Fetching the start of one shard over HTTP."""
+
+import gzip
+import io
+import threading
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import requests
+import urllib3
+
+from dt_cnt.data.formats.rlu import episode_features
+from dt_cnt.data.formats.tfrecord import BadRecordError, framed, records
+from dt_cnt.errors import UserError
+from dt_cnt.files import atomic
+from dt_cnt.progress import say
+
+ATTEMPTS = 6
+FIRST_PAUSE_SECONDS = 0.5
+READ_BYTES = 8192  # how far we read past the last episode wanted
+OTHER_SOURCES = (
+    "Other sources: --base-url for a mirror, `import` for a copy on disk, `collect` or `builtin` "
+    "for data that needs no download."
+)
+
+
+class Prefix(NamedTuple):
+    """The first episodes of a shard, saved as an uncompressed shard."""
+
+    path: Path
+    steps: int
+    whole: bool  # nothing follows them
+
+
+class _TemporaryError(Exception):
+    """The server may do better next time."""
+
+
+_RETRIED = (
+    _TemporaryError,
+    requests.ConnectionError,
+    requests.Timeout,
+    urllib3.exceptions.HTTPError,
+    BadRecordError,
+    EOFError,
+    gzip.BadGzipFile,
+    zlib.error,
+)
+
+
+class _Body(io.RawIOBase):
+    def __init__(self, response: requests.Response, on_read: Callable[[int], None]) -> None:
+        self._response, self._on_read = response, on_read
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._response.raw.read(min(len(buffer), READ_BYTES))
+        buffer[: len(data)] = data
+        self._on_read(len(data))
+        return len(data)
+
+
+def _check_status(response: requests.Response, url: str) -> None:
+    status = f"{response.status_code} {response.reason}".strip()
+    if response.status_code in (408, 429) or response.status_code >= 500:
+        raise _TemporaryError(f"the server answered {status}")
+    if response.status_code == 404:
+        raise UserError(
+            f"{url} was not found (404). Check --game, --run and --checkpoints, and that "
+            f"--base-url is the folder that holds the game folders. {OTHER_SOURCES}"
+        )
+    if response.status_code != 200:
+        raise UserError(f"The server refused {url} ({status}). {OTHER_SOURCES}")
+
+
+class Fetcher:
+    """Keeps what it has fetched in `folder`, so that nothing is fetched twice."""
+
+    def __init__(self, folder: Path, timeout: float) -> None:
+        self.folder, self.timeout = folder, timeout
+        self.stop = threading.Event()
+        self.bytes_read = 0
+        self._lock = threading.Lock()
+
+    def _on_read(self, count: int) -> None:
+        if self.stop.is_set():
+            raise InterruptedError
+        with self._lock:
+            self.bytes_read += count
+
+    def _saved(self, name: str, steps: int) -> Prefix | None:
+        for path in self.folder.glob(f"{name}.*.*"):
+            _, count, rest = path.name.split(".")
+            if rest == "whole" or int(count) >= steps:
+                return Prefix(path, int(count), rest == "whole")
+        return None
+
+    def _attempt(self, url: str, name: str, wanted: int) -> Prefix:
+        headers = {"Accept-Encoding": "gzip"}  # or the bucket may inflate the shard for us
+        with requests.get(url, headers=headers, stream=True, timeout=self.timeout) as response:
+            _check_status(response, url)
+            body = io.BufferedReader(_Body(response, self._on_read), READ_BYTES)
+            start = body.peek(1)
+            if not start:
+                raise _TemporaryError("the server sent nothing")
+            if not start.startswith(b"\x1f\x8b"):
+                what = "a web page" if start.lstrip()[:1] in b"<{" else "something else"
+                raise UserError(f"{url} gave {what} instead of a gzipped shard. {OTHER_SOURCES}")
+            steps, scratch = 0, self.folder / f"unnamed-{name}"
+            with atomic(scratch) as temporary, temporary.open("wb") as file:
+                for payload in records(gzip.GzipFile(fileobj=body)):
+                    steps += len(episode_features(payload, url)[0])
+                    file.write(framed(payload))
+                    if steps >= wanted:
+                        break
+                if not steps:
+                    raise UserError(f"{url} holds no episode. Leave it out with --checkpoints.")
+        whole = steps < wanted
+        path = scratch.replace(self.folder / f"{name}.{steps}.{'whole' if whole else 'start'}")
+        return Prefix(path, steps, whole)
+
+    def fetch(self, url: str, steps: int) -> Prefix:
+        """Return whole episodes from the shard's start with at least `steps` steps, or all."""
+        name = url.rpartition("/")[2]
+        if saved := self._saved(name, steps):
+            return saved
+        for attempt in range(ATTEMPTS):
+            try:
+                return self._attempt(url, name, steps)
+            except _RETRIED as error:
+                cause = _innermost(error)
+            except requests.RequestException as error:
+                raise UserError(f"Cannot fetch {url}: {error}") from None
+            if attempt < ATTEMPTS - 1:
+                say(f"{name}: {cause}. Trying again.")
+                if self.stop.wait(FIRST_PAUSE_SECONDS * 2**attempt):
+                    raise InterruptedError
+        raise UserError(
+            f"Gave up on {url} after {ATTEMPTS} attempts: {cause}. The same command goes on from "
+            f"the shards that are finished. {OTHER_SOURCES}"
+        )
+
+
+def _innermost(error: BaseException) -> str:
+    inner = error.__cause__ or error.__context__
+    return _innermost(inner) if inner else str(error) or type(error).__name__

@@ -1,0 +1,70 @@
+"""What `info` says about a store."""
+
+from typing import Any
+
+import numpy as np
+
+from dt_cnt.data.store import Store
+
+QUANTILES = {"min": 0.0, "p10": 0.1, "median": 0.5, "p90": 0.9, "max": 1.0}
+
+
+def _spread(values: np.ndarray) -> dict[str, float]:
+    # "nearest" keeps each figure one that some episode really has.
+    found = {k: float(np.quantile(values, q, method="nearest")) for k, q in QUANTILES.items()}
+    return found | {"mean": float(values.mean()), "std": float(values.std())}
+
+
+def summarise(store: Store) -> dict[str, Any]:
+    returns, known = _spread(store.returns), store.origins[np.isfinite(store.origins)]
+    counts = np.bincount(store.actions.astype(np.int64), minlength=store.num_actions)
+    origins = [
+        {
+            "value": value,
+            "episodes": int((store.origins == value).sum()),
+            "mean_return": store.returns[store.origins == value].mean(),
+        }
+        for value in np.unique(known).tolist()
+    ]
+    return {
+        "file": str(store.path),
+        **store.provenance.model_dump(mode="json", exclude={"notes"}),
+        "differences": store.provenance.differences(),
+        "fingerprint": store.fingerprint,
+        "num_actions": store.num_actions,
+        "transitions": len(store.actions),
+        "episodes": len(store),
+        "cut_episodes": int((~store.terminated).sum()),
+        "returns": returns,
+        "lengths": _spread(store.lengths),
+        "action_frequencies": (counts / counts.sum()).tolist(),
+        "by_origin": origins,
+        "target_returns": {"typical": returns["median"], "good": returns["p90"], "best": returns["max"]},
+    }
+
+
+def format_summary(s: dict[str, Any]) -> str:
+    unit = "clipped" if s["rewards_clipped"] else "raw"
+    lines = [
+        f"{s['file']}: {s['source']} data of {s['game']}",
+        f"{s['transitions']:,} transitions in {s['episodes']:,} episodes, "
+        f"{s['cut_episodes']:,} of them cut at a step limit",
+        "",
+        " " * 16 + "".join(f"{name:>10}" for name in s["returns"]),
+        *(
+            f"{label:<16}" + "".join(f"{round(value, 1):>10,g}" for value in s[key].values())
+            for label, key in ((f"return ({unit})", "returns"), ("length", "lengths"))
+        ),
+        "",
+        "Actions: " + ", ".join(f"{a}: {f:.1%}" for a, f in enumerate(s["action_frequencies"])),
+        "Target returns to try: " + ", ".join(f"{v:g} ({k})" for k, v in s["target_returns"].items()),
+    ]
+    if s["by_origin"]:
+        shown = np.unique(np.linspace(0, len(s["by_origin"]) - 1, 8).round().astype(int))
+        rows = (s["by_origin"][i] for i in shown)
+        means = ", ".join(f"{row['value']:g}: {row['mean_return']:,.1f}" for row in rows)
+        lines.append(f"Mean return by {s['episode_origin'] or 'origin'}: {means}")
+    lines.append("Origin: " + ", ".join(f"{key} {value}" for key, value in s["origin"].items()))
+    lines.append("Differences from DQN replay: " + ("; ".join(s["differences"]) or "none"))
+    lines.append(f"Fingerprint: {s['fingerprint']}")
+    return "\n".join(lines)

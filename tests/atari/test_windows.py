@@ -1,0 +1,54 @@
+import tempfile
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dt_cnt import Windows, open_store, write_store
+from tests.data.writers import stacks
+from tests.helpers import make_episodes
+
+
+def test_returns_to_go_take_nothing_from_the_next_episode():
+    first, second = make_episodes([4, 3])
+    episodes = [replace(first, rewards=[0, 1, 0, 2]), replace(second, rewards=[5, 5, 5])]
+    batch = Windows(write_store("x.h5", episodes, game="Pong"), 4).gather([0])
+    assert batch.returns_to_go.tolist() == [[3, 3, 2, 2]]
+
+
+@given(st.lists(st.integers(1, 12), min_size=1, max_size=4), st.integers(1, 7))
+def test_every_window_equals_a_slice_of_its_own_episode(lengths, context):
+    episodes = make_episodes(lengths)
+    with tempfile.TemporaryDirectory() as folder:
+        windows = Windows(write_store(f"{folder}/x.h5", episodes, game="Pong"), context)
+    rows = zip(*windows.gather(range(len(windows))), strict=True)
+    for e in episodes:
+        for step in range(len(e)):
+            returns, states, actions, first_step, mask = next(rows)
+            first = max(min(step, len(e) - context), 0)
+            real = list(range(first, min(first + context, len(e))))
+            assert first_step == first
+            assert mask.tolist() == [k < len(real) for k in range(context)]
+            assert actions[mask].tolist() == e.actions[real].tolist()
+            assert returns[mask].tolist() == [e.rewards[t:].sum() for t in real]
+            np.testing.assert_array_equal(states[mask], stacks(e.frames)[real])
+            assert not states[~mask][:, -1].any()
+
+
+def test_each_pass_visits_every_window_once_in_an_order_set_by_the_seed(store_path):
+    windows = Windows(open_store(store_path), 3)
+    drawn = torch.cat([windows.indices(update, 7) for update in range(40)])
+    first, second = drawn[: len(windows)], drawn[len(windows) : 2 * len(windows)]
+    assert sorted(first.tolist()) == sorted(second.tolist()) == list(range(124))
+    assert not torch.equal(first, second)
+    assert torch.equal(windows.indices(3, 7), drawn[21:28])
+    assert not torch.equal(windows.indices(3, 7, seed=1), drawn[21:28])
+    assert windows.batch(0, 300).states.shape == (300, 3, 4, 84, 84)
+
+
+def test_an_index_out_of_range_is_refused(store_path):
+    with pytest.raises(IndexError, match="0 to 123"):
+        Windows(open_store(store_path), 3).gather([-1])

@@ -1,0 +1,77 @@
+import os
+from pathlib import Path
+
+# Tests run side by side, and sums depend on the number of threads.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import pytest
+from hypothesis import settings
+
+from tests.helpers import TINY, make_episodes
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    """Keep ./data and ./runs out of the checkout."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def real_sample():
+    path = Path(__file__).parents[2] / "shared/samples/rl_unplugged"
+    if not path.exists():
+        pytest.skip("the real RL Unplugged shard is not part of the project, and is absent here")
+    return path
+
+
+@pytest.fixture(scope="session")
+def store_path(tmp_path_factory):
+    import dt_cnt
+
+    path = tmp_path_factory.mktemp("store") / "made-up.h5"
+    dt_cnt.write_store(path, make_episodes([30, 2, 17, 41, 9, 25]), game="Breakout")
+    return path
+
+
+@pytest.fixture(scope="session")
+def trained(store_path, tmp_path_factory):
+    """The folder of a finished CNT run."""
+    import dt_cnt
+
+    out = tmp_path_factory.mktemp("trained") / "run"
+    dt_cnt.train_atari(TINY | {"data": store_path, "out": out, "cnt": True})
+    return out
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command line in this process. Return its exit code, output and error output."""
+    from dt_cnt.cli.main import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        code = main([str(argument) for argument in arguments])
+        return code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def refused(cli):
+    """Run a command that must exit 2 with one line, and leave no store behind. Return the line."""
+
+    def run(*arguments):
+        def stores():
+            return {*Path().rglob("*.h5"), *Path().rglob("*.part")}
+
+        before = stores()
+        code, _, error = cli(*arguments)
+        assert code == 2, error
+        assert len(error.splitlines()) == 1
+        assert stores() == before
+        return error
+
+    return run
