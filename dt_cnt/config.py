@@ -28,44 +28,49 @@ S = TypeVar("S", bound=BaseModel)
 class CntSettings(Section):
     method: Literal["baseline", "only-noise", "cnt"] = "baseline"
     noise: Literal["gaussian", "laplace"] = "gaussian"
-    width: int = Field(64, ge=1, le=8192)  # outputs of each of the embedding's two branches
-    features: int = Field(32, ge=1, le=8192)  # Fourier frequencies for the noise level
-    scale: float = Field(16.0, gt=0)  # their standard deviation
+    width: int = Field(default=64, ge=1, le=8192)  # outputs of each of the embedding's two branches
+    features: int = Field(default=32, ge=1, le=8192)  # Fourier frequencies for the noise level
+    scale: float = Field(default=16.0, gt=0)  # their standard deviation
     init: Literal["zero", "xavier"] = "zero"
 
 
 class OptimSettings(Section):
-    lr: float = Field(6e-4, gt=0)
+    lr: float = Field(default=6e-4, gt=0)
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
-    weight_decay: float = Field(0.1, ge=0)
-    grad_clip: float = Field(1.0, gt=0)
-    warmup_targets: int = Field(10_240, ge=0)  # in predicted targets, whatever the batch size
-    decay_span: float = Field(1.2, gt=0)  # length of the cosine, as a multiple of the run's
-    floor: float = Field(0.1, ge=0, le=1)  # lowest rate, as a share of lr
+    weight_decay: float = Field(default=0.1, ge=0)
+    grad_clip: float = Field(default=1.0, gt=0)
+    warmup_targets: int = Field(
+        default=10_240, ge=0
+    )  # in predicted targets, whatever the batch size
+    decay_span: float = Field(default=1.2, gt=0)  # length of the cosine, as a multiple of the run's
+    floor: float = Field(default=0.1, ge=0, le=1)  # lowest rate, as a share of lr
 
 
 class TrainSettings(Section):
     seed: Seed = 0
-    steps: int | None = Field(None, ge=1, le=10**9)  # updates; unset, `epochs` decides
-    epochs: float = Field(5.0, gt=0, le=10**6)
-    batch_size: int = Field(128, ge=1, le=65_536)
-    micro_batch: int | None = Field(None, ge=1)  # unset: what suits the device
+    steps: int | None = Field(default=None, ge=1, le=10**9)  # updates; unset, `epochs` decides
+    epochs: float = Field(default=5.0, gt=0, le=10**6)
+    batch_size: int = Field(default=128, ge=1, le=65_536)
+    micro_batch: int | None = Field(default=None, ge=1)  # unset: what suits the device
     device: str = "auto"
-    threads: int | None = Field(None, ge=1, le=1024)
-    log_every: int = Field(50, ge=1)
-    validate_every: int = Field(500, ge=1)
-    checkpoint_every: int | None = Field(None, ge=1)  # updates; unset, once a minute
+    threads: int | None = Field(default=None, ge=1, le=1024)
+    log_every: int = Field(default=50, ge=1)
+    validate_every: int = Field(default=500, ge=1)
+    checkpoint_every: int | None = Field(default=None, ge=1)  # updates; unset, once a minute
 
 
 # The names that flags, config files and Python callers may use for the commonest settings.
 COMMON_ALIASES = {
     "method": "cnt.method",
     "noise": "cnt.noise",
-    **{key: f"train.{key}" for key in ("steps", "batch_size", "seed", "checkpoint_every", "device")},
+    **{
+        key: f"train.{key}" for key in ("steps", "batch_size", "seed", "checkpoint_every", "device")
+    },
 }
 # What a resumed run may change, since it leaves the experiment the same.
 ADJUSTABLE = frozenset(
-    f"train.{key}" for key in ("device", "threads", "log_every", "validate_every", "checkpoint_every")
+    f"train.{key}"
+    for key in ("device", "threads", "log_every", "validate_every", "checkpoint_every")
 )
 
 

@@ -59,7 +59,9 @@ class AtariEnv(gymnasium.Env[np.ndarray, int]):
         if not self.action_set:
             raise UserError("Call reset() before step().")
         if not 0 <= action < len(self.action_set):
-            raise UserError(f"{self.game} has actions 0 to {len(self.action_set) - 1}, not {action}.")
+            raise UserError(
+                f"{self.game} has actions 0 to {len(self.action_set) - 1}, not {action}."
+            )
         frame, reward, over = self.advance([action] * FRAME_SKIP)
         self._steps += 1
         cut = not over and self._steps >= self.protocol.max_steps

@@ -21,7 +21,9 @@ class Breakout:
     """Serve, then move to where the ball is about to be."""
 
     RIGHT, LEFT = 2, 3
-    LEAD, ZONE, LAG = 2, 7, 11
+    LEAD = 2  # steps to look ahead
+    SLACK = 7  # pixels of error that are not worth a move
+    LAG = 11  # pixels that the last press has still to move the paddle
 
     def __init__(self) -> None:
         self.ball = (0, 0)
@@ -33,17 +35,18 @@ class Breakout:
             return FIRE
         dx, dy = (x - old_x, y - old_y) if old_y else (0, 0)
         lead = min(self.LEAD, max(176 - y, 0) / dy) if dy > 0 else 0
-        # Half of a press takes effect only in the next step.
         paddle = ram[72] + 9 + self.LAG * ((last == self.RIGHT) - (last == self.LEFT))
         gap = _reflect(x + lead * dx, 57, 199) - paddle
-        return self.RIGHT if gap > self.ZONE else self.LEFT if gap < -self.ZONE else NOOP
+        return self.RIGHT if gap > self.SLACK else self.LEFT if gap < -self.SLACK else NOOP
 
 
 class Pong:
     """Meet the ball where it will arrive."""
 
     UP, DOWN = 2, 3
-    LEAD, ZONE, LAG, OFF = 99, 10, 11, 5
+    SLACK = 9  # pixels of error that are not worth a move
+    LAG = 11  # pixels that the last press has still to move the paddle
+    SPOT = 6  # where on the paddle to take the ball
 
     def __init__(self) -> None:
         self.ball = (0, 0)
@@ -53,11 +56,11 @@ class Pong:
         self.ball = x, y
         aim = 125.0
         if y and old_y and x > old_x:
-            lead = min(self.LEAD, max(190 - x, 0) / (x - old_x))
+            lead = max(190 - x, 0) / (x - old_x)
             aim = _reflect(y + lead * (y - old_y), 44, 207)
-        paddle = ram[51] + self.OFF + self.LAG * ((last == self.DOWN) - (last == self.UP))
+        paddle = ram[51] + self.SPOT + self.LAG * ((last == self.DOWN) - (last == self.UP))
         gap = aim - paddle
-        return self.DOWN if gap > self.ZONE else self.UP if gap < -self.ZONE else NOOP
+        return self.DOWN if gap > self.SLACK else self.UP if gap < -self.SLACK else NOOP
 
 
 class Qbert:
@@ -110,7 +113,10 @@ class Seaquest:
     SURFACE = 13
     # Actions with FIRE held, by (down, right).
     MOVES = ((15, 10, 14), (12, 1, 11), (17, 13, 16))
-    AIR, NEAR, TALL, LEVEL, HOME = 20, 24, 20, 2, 90
+    LOW_OXYGEN = 20
+    DANGER_X, DANGER_Y = 24, 20  # pixels within which an enemy in another lane is dodged
+    LEVEL = 2  # pixels within which two things are at one depth
+    RANGE = 90  # pixels within which an enemy at our depth is faced
 
     def __call__(self, ram: Sequence[int], last: int) -> int:
         x, y, oxygen, held = ram[70], ram[97], ram[102], ram[62]
@@ -120,7 +126,8 @@ class Seaquest:
             (enemy_x, lane_y)
             for lane, lane_y in enumerate(self.LANES)
             for place in range(3)
-            if ram[36 + lane] & 4 >> place and (enemy_x := (ram[30 + lane] + 16 * place) % 256) < 160
+            if ram[36 + lane] & 4 >> place
+            and (enemy_x := (ram[30 + lane] + 16 * place) % 256) < 160
         ]
         divers = [(ram[71 + i], lane_y) for i, lane_y in enumerate(self.LANES) if ram[71 + i]]
 
@@ -132,7 +139,7 @@ class Seaquest:
 
         facing = -1 if ram[86] else 1
         level = [at for at in enemies if abs(at[1] - y) <= self.LEVEL + 3]
-        if held == 6 or (held and oxygen < self.AIR):
+        if held == 6 or (held and oxygen < self.LOW_OXYGEN):
             down, right = -1, 0
         elif divers:
             goal = nearest(divers)
@@ -141,10 +148,13 @@ class Seaquest:
             down, right = towards(nearest(enemies)[1] - y, self.LEVEL), 0
         else:
             down, right = towards(self.LANES[2] - y, self.LEVEL), towards(76 - x, 8)
-        if level and abs((gap := nearest(level)[0] - x - 4)) < self.HOME:
+        if level and abs(gap := nearest(level)[0] - x - 4) < self.RANGE:
             right = 0 if facing * gap > 0 else towards(gap, 0)
         for enemy_x, lane_y in enemies:
-            if abs(enemy_x - x - 4) < self.NEAR and self.LEVEL + 3 < abs(lane_y - y) < self.TALL:
+            if (
+                abs(enemy_x - x - 4) < self.DANGER_X
+                and self.LEVEL + 3 < abs(lane_y - y) < self.DANGER_Y
+            ):
                 down = towards(y - lane_y, 0)
         return self.MOVES[down + 1][right + 1]
 

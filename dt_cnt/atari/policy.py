@@ -76,7 +76,9 @@ class Histories:
         return agent.model.decide(returns, features, actions, first_step, hint, True)[:, -1]
 
     def sample(self, logits: Tensor) -> list[int]:
-        cumulative = (logits.cpu().double() / self.agent.card.eval.temperature).softmax(-1).cumsum(-1)
+        cumulative = (
+            (logits.cpu().double() / self.agent.card.eval.temperature).softmax(-1).cumsum(-1)
+        )
         chance = torch.stack([torch.rand(1, generator=stream) for stream in self.generators])
         return (cumulative[:, :-1] <= chance).sum(-1).tolist()
 

@@ -105,11 +105,18 @@ class Replayer:
                 result.note(step, *fault)
                 continue
             if step == result.steps:
-                result.steps, result.fault, result.detail, progress_at = step + 1, None, "", result.tries
+                result.steps, result.fault, result.detail, progress_at = (
+                    step + 1,
+                    None,
+                    "",
+                    result.tries,
+                )
             if step + 1 == goal:
                 break
             after = self.env.ale.cloneState()
             if (key := (step, case[-1], self._key(after))) not in seen:
                 seen.add(key)
-                path.append((step + 1, after, self._cases(int(episode.actions[step + 1]), case[-1])))
+                path.append(
+                    (step + 1, after, self._cases(int(episode.actions[step + 1]), case[-1]))
+                )
         return result

@@ -20,20 +20,22 @@ Channels = Annotated[int, Field(ge=1, le=1024)]
 
 class DataSettings(Section):
     path: str | None = None  # "builtin", a store, or anything that `import` reads
-    transitions: int | None = Field(None, ge=1, le=MAX_TRANSITIONS)
+    transitions: int | None = Field(default=None, ge=1, le=MAX_TRANSITIONS)
     seed: Seed = 0
-    top_fraction: float = Field(1.0, gt=0, le=1)  # of the steps, taken from the best episodes
-    holdout: float = Field(0.02, ge=0, le=0.5)  # of the episodes
+    top_fraction: float = Field(
+        default=1.0, gt=0, le=1
+    )  # of the steps, taken from the best episodes
+    holdout: float = Field(default=0.02, ge=0, le=0.5)  # of the episodes
 
 
 class ModelSettings(Section):
     policy: Literal["dt", "bc"] = "dt"
-    context: int = Field(30, ge=1, le=1024)
-    layers: int = Field(6, ge=1, le=96)
-    heads: int = Field(8, ge=1)
-    width: int = Field(128, ge=1, le=4096)
+    context: int = Field(default=30, ge=1, le=1024)
+    layers: int = Field(default=6, ge=1, le=96)
+    heads: int = Field(default=8, ge=1)
+    width: int = Field(default=128, ge=1, le=4096)
     channels: tuple[Channels, Channels, Channels] = (32, 64, 64)
-    dropout: float = Field(0.1, ge=0, lt=1)
+    dropout: float = Field(default=0.1, ge=0, lt=1)
     frames: Literal["scaled", "standardised"] = "scaled"  # x / 255, or (x - the mean frame) / 32
     returns: Literal["raw", "log"] = "raw"  # log: the signed logarithm of 1 + the return-to-go
     timesteps: bool = True  # a learned vector for the episode time of a window's first step
@@ -48,15 +50,17 @@ class ModelSettings(Section):
 
 
 class EvalSettings(Section):
-    episodes: int = Field(10, ge=0, le=MAX_GAMES)
-    every: int | None = Field(None, ge=1)  # updates; unset, only at the end
+    episodes: int = Field(default=10, ge=0, le=MAX_GAMES)
+    every: int | None = Field(default=None, ge=1)  # updates; unset, only at the end
     first_seed: Seed = 0
     targets: tuple[float, ...] = ()  # empty: the protocol's default
     protocol: ProtocolName = "published"
-    max_steps: int | None = Field(None, ge=1)
-    target_quantile: float = Field(1.0, ge=0, le=1)  # of the data's returns: the default target
+    max_steps: int | None = Field(default=None, ge=1)
+    target_quantile: float = Field(
+        default=1.0, ge=0, le=1
+    )  # of the data's returns: the default target
     clamp_target: bool = False  # keep the remaining target at or above the lowest in the data
-    temperature: float = Field(1.0, gt=0)
+    temperature: float = Field(default=1.0, gt=0)
 
     @field_validator("targets", mode="before")
     @classmethod
@@ -79,7 +83,8 @@ PRESETS: dict[str, Layer] = {
     "paper": {},
     "quick": {
         "data.holdout": 0.05,
-        "model.context": 4,
+        "model.context": 8,
+        "model.width": 64,
         "model.layers": 2,
         "model.heads": 4,
         "model.channels": (16, 32, 32),
@@ -87,11 +92,13 @@ PRESETS: dict[str, Layer] = {
         "model.frames": "standardised",
         "model.returns": "log",
         "model.timesteps": False,
+        "cnt.width": 16,
         "optim.lr": 1.5e-3,
+        "optim.warmup_targets": 25_600,
         "optim.decay_span": 1.0,
         "optim.floor": 0.02,
-        "train.steps": 5000,
-        "train.batch_size": 32,
+        "train.steps": 6000,
+        "train.batch_size": 16,
         "eval.protocol": "data",
         "eval.clamp_target": True,
     },
@@ -109,7 +116,9 @@ ALIASES = config.COMMON_ALIASES | {
 }
 _PACKAGE = Path(__file__).parent.parent
 # The wheel carries the folder inside the package; a checkout has it at the top.
-CONFIGS = next(p for p in (_PACKAGE / "atari_configs", _PACKAGE.parent / "atari_configs") if p.is_dir())
+CONFIGS = next(
+    p for p in (_PACKAGE / "atari_configs", _PACKAGE.parent / "atari_configs") if p.is_dir()
+)
 
 
 def normalise(given: Mapping[str, Any], where: str = "") -> Layer:

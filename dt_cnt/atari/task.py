@@ -95,7 +95,9 @@ class AtariTask:
         self.micro_batch = train.batch_size
         if not any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in self.model.modules()):
             cached = max(CPU_MICRO_BATCH_STEPS // context, 1)
-            self.micro_batch = train.micro_batch or (cached if device.type == "cpu" else self.micro_batch)
+            self.micro_batch = train.micro_batch or (
+                cached if device.type == "cpu" else self.micro_batch
+            )
         self.plays = settings.eval.episodes > 0
         if self.plays and not (find_spec("ale_py") and find_spec("gymnasium")):
             self.plays = False

@@ -60,7 +60,9 @@ def _resumed(run: Run, layers: list[Layer], custom: bool) -> Experiment:
     chosen = _chosen(layers, saved["settings"].get("preset"))
     # The data may have moved: its fingerprint decides whether it is the same.
     free = ADJUSTABLE | {"data.path"}
-    settings = config.resumed(AtariSettings, saved["settings"], chosen, run.folder, free, atari.ALIASES)
+    settings = config.resumed(
+        AtariSettings, saved["settings"], chosen, run.folder, free, atari.ALIASES
+    )
     path = settings.data.path or BUILTIN
     if saved["settings"]["data"]["path"] in (path, str(Path(path).resolve())):
         if run.result.exists():

@@ -54,7 +54,9 @@ def _diagnose(replayer: Replayer, episode: Episode, stuck: Replayed) -> str:
     return ""
 
 
-def _judge(store: Store, replayer: Replayer, episode: Episode, result: Replayed) -> tuple[bool, str]:
+def _judge(
+    store: Store, replayer: Replayer, episode: Episode, result: Replayed
+) -> tuple[bool, str]:
     """Return whether a replay that fell short proves a mismatch, and the likely cause."""
     if cause := _diagnose(replayer, episode, result):
         return True, cause

@@ -85,7 +85,9 @@ class Windows:
         start, end = self._starts[episode], self._ends[episode]
         first = indices.minimum(end - self.context).maximum(start)
         rows = first[:, None] + torch.arange(-before, self.context)
-        return rows.where((rows >= start[:, None]) & (rows < end[:, None]), len(self)), first - start
+        return rows.where(
+            (rows >= start[:, None]) & (rows < end[:, None]), len(self)
+        ), first - start
 
     def labels(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         """Return the actions and the mask alone, which costs next to nothing."""

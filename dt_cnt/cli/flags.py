@@ -22,7 +22,9 @@ class Parser(argparse.ArgumentParser):
         parsed, unknown = super().parse_known_args(args, namespace)
         if unknown:
             advice = suggestion(unknown[0].partition("=")[0], self._option_string_actions)
-            raise UserError(f"Unknown argument {unknown[0]}.{advice or f' See {self.prog} --help.'}")
+            raise UserError(
+                f"Unknown argument {unknown[0]}.{advice or f' See {self.prog} --help.'}"
+            )
         return parsed, unknown
 
 

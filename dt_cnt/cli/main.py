@@ -18,7 +18,9 @@ def _run(arguments: Sequence[str]) -> int:
     parser = Parser(prog="dt-cnt", description="Decision Transformers on Atari, with CNT.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in COMMANDS.items():
-        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+        module.add_arguments(
+            commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        )
     args = parser.parse_args(arguments)
     as_json = getattr(args, "json", False)
     with redirect_stdout(sys.stderr if as_json else sys.stdout):

@@ -17,7 +17,9 @@ VERIFY_EXIT_CODES = {"passed": 0, "failed": 1, "not verifiable": 3}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, execute: Callable[[argparse.Namespace], Outcome]) -> argparse.ArgumentParser:
+    def command(
+        name: str, execute: Callable[[argparse.Namespace], Outcome]
+    ) -> argparse.ArgumentParser:
         made = commands.add_parser(name, help=execute.__doc__, description=execute.__doc__)
         made.set_defaults(execute=execute)
         return made
@@ -28,7 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for maker in (builtin, download, importing, collect):
         add, size = maker.add_argument, 100_000 if maker is builtin else 500_000
         add("--game", required=maker is not importing)
-        add("--transitions", type=flags.TRANSITIONS, default=size, metavar="N", help=f"default: {size:,}")
+        add(
+            "--transitions",
+            type=flags.TRANSITIONS,
+            default=size,
+            metavar="N",
+            help=f"default: {size:,}",
+        )
         add("--out", type=flags.path, metavar="FILE", help="default: under ./data")
         add("--overwrite", action="store_true", help="replace other data at --out")
     for maker in (builtin, importing, collect):
@@ -54,7 +62,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = download.add_argument
     add("--base-url", metavar="URL", help="the folder that holds the game folders")
     add("--connections", type=flags.whole(1, 50), default=8, metavar="N", help="default: 8")
-    add("--timeout", type=flags.number(0.1, 3600), default=20, metavar="SECONDS", help="default: 20")
+    add(
+        "--timeout", type=flags.number(0.1, 3600), default=20, metavar="SECONDS", help="default: 20"
+    )
 
     add = collect.add_argument
     add("--steps", type=flags.COUNT, default=1_000_000, metavar="N", help="default: 1,000,000")
@@ -62,7 +72,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     flags.add_set_flag(collect, "key=value")
 
-    info, verify, export = command("info", _info), command("verify", _verify), command("export", _export)
+    info, verify, export = (
+        command("info", _info),
+        command("verify", _verify),
+        command("export", _export),
+    )
     for reader in (info, verify, export):
         reader.add_argument("file", type=flags.path, metavar="FILE", help="a store")
     for reader in (info, verify):

@@ -96,7 +96,9 @@ def _joined(found: list[Found]) -> list[Found]:
 def locate(path: Path, request: Request) -> Found:
     if not path.exists():
         raise UserError(f"{path} does not exist.")
-    found = _joined(list(_below(path)) if path.is_dir() else _at_file(path) if path.is_file() else [])
+    found = _joined(
+        list(_below(path)) if path.is_dir() else _at_file(path) if path.is_file() else []
+    )
     if not found:
         archive = path.name.endswith((".zip", ".tar", ".tar.gz", ".tgz"))
         raise UserError(f"{path} holds no {FORMATS}.{' Unpack it first.' * archive}")

@@ -56,7 +56,10 @@ def _entries(fetcher: Fetcher, url: str, shard: int, share: int, request: Reques
 
 
 def _prefetch(fetcher: Fetcher, urls: list[str], share: int, connections: int) -> None:
-    with ThreadPoolExecutor(connections) as pool, Progress("Fetching", len(urls), "shards") as progress:
+    with (
+        ThreadPoolExecutor(connections) as pool,
+        Progress("Fetching", len(urls), "shards") as progress,
+    ):
         try:
             for job in as_completed([pool.submit(fetcher.fetch, url, share) for url in urls]):
                 job.result()

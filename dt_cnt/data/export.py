@@ -43,7 +43,9 @@ def _groups(store: Store, capacity: int) -> Iterator[list[int]]:
     room = capacity - SPARE_ROWS
     for index, rows in enumerate((store.lengths + PADDING).tolist()):
         if rows > capacity - SPARE_ROWS:
-            raise UserError(f"--capacity must be at least {store.lengths.max() + PADDING + SPARE_ROWS}.")
+            raise UserError(
+                f"--capacity must be at least {store.lengths.max() + PADDING + SPARE_ROWS}."
+            )
         if rows > room:
             yield group
             group, room = [], capacity - SPARE_ROWS
@@ -53,7 +55,12 @@ def _groups(store: Store, capacity: int) -> Iterator[list[int]]:
 
 
 def _write_checkpoint(
-    store: Store, group: list[int], folder: Path, suffix: int, capacity: int | None, progress: Progress
+    store: Store,
+    group: list[int],
+    folder: Path,
+    suffix: int,
+    capacity: int | None,
+    progress: Progress,
 ) -> list[int]:
     """Return the last row of each episode."""
     ends = (store.lengths[group] + PADDING).cumsum()
@@ -75,7 +82,10 @@ def _write_checkpoint(
     # As in the published data, an episode that was cut is flagged too. The manifest tells which.
     flags = (np.arange(length) == length - 1 for length in store.lengths[group])
     _write_rows(path("$store$_terminal"), flags, (rows,), np.uint8)
-    small = {"add_count": np.array(added), "invalid_range": np.arange(added - 1, added + SPARE_ROWS)}
+    small = {
+        "add_count": np.array(added),
+        "invalid_range": np.arange(added - 1, added + SPARE_ROWS),
+    }
     for name, array in small.items():
         with igzip.open(path(name), "wb") as file:
             npy.write_array(file, array, allow_pickle=False)

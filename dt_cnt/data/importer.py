@@ -70,7 +70,9 @@ class Import:
             raise UserError(f"{self.where} holds no whole episode{within}.")
 
     def write(self, path: Path) -> Store:
-        store = save_episodes(path, self._episodes(), self.provenance, "Importing", self.transitions)
+        store = save_episodes(
+            path, self._episodes(), self.provenance, "Importing", self.transitions
+        )
         if len(store.actions) < self.transitions:
             say(
                 f"{self.where} has only {len(store.actions):,} transitions in whole episodes, "

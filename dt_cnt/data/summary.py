@@ -39,7 +39,11 @@ def summarise(store: Store) -> dict[str, Any]:
         "lengths": _spread(store.lengths),
         "action_frequencies": (counts / counts.sum()).tolist(),
         "by_origin": origins,
-        "target_returns": {"typical": returns["median"], "good": returns["p90"], "best": returns["max"]},
+        "target_returns": {
+            "typical": returns["median"],
+            "good": returns["p90"],
+            "best": returns["max"],
+        },
     }
 
 
@@ -57,7 +61,8 @@ def format_summary(s: dict[str, Any]) -> str:
         ),
         "",
         "Actions: " + ", ".join(f"{a}: {f:.1%}" for a, f in enumerate(s["action_frequencies"])),
-        "Target returns to try: " + ", ".join(f"{v:g} ({k})" for k, v in s["target_returns"].items()),
+        "Target returns to try: "
+        + ", ".join(f"{v:g} ({k})" for k, v in s["target_returns"].items()),
     ]
     if s["by_origin"]:
         shown = np.unique(np.linspace(0, len(s["by_origin"]) - 1, 8).round().astype(int))

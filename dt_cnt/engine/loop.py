@@ -156,7 +156,9 @@ class Loop:
             state.reported, state.report = state.update, report
             state.figures |= figures
             self._loss_sum.zero_()
-        progress.note = ", ".join(f"{name} {round(value, 3):,}" for name, value in state.figures.items())
+        progress.note = ", ".join(
+            f"{name} {round(value, 3):,}" for name, value in state.figures.items()
+        )
 
     def _check_finite(self) -> None:
         weights = (p.isfinite().all() for p in self.task.model.parameters())

@@ -9,8 +9,12 @@ from torch.nn import functional as F
 def oracle_logits(model, returns, states, actions, first_step, hint=None):
     weights = dict(model.named_parameters()) | dict(model.named_buffers())
     windows = [
-        _one_window(weights, model.settings, *(part[b] for part in (returns, states, actions, first_step)),
-                    None if hint is None else (hint[0][b], hint[1][b]))
+        _one_window(
+            weights,
+            model.settings,
+            *(part[b] for part in (returns, states, actions, first_step)),
+            None if hint is None else (hint[0][b], hint[1][b]),
+        )
         for b in range(len(actions))
     ]
     return torch.stack(windows)

@@ -15,7 +15,14 @@ from dt_cnt.data.provenance import Provenance
 from tests.data.writers import stacks
 from tests.helpers import make_episodes, start_script, wait_until
 
-SMALL = "channels=[4,4,4]", "hidden=8", "warmup=200", "num_envs=2", "update_period=50", "capacity=500"
+SMALL = (
+    "channels=[4,4,4]",
+    "hidden=8",
+    "warmup=200",
+    "num_envs=2",
+    "update_period=50",
+    "capacity=500",
+)
 COMMAND = "collect", "--game", "Breakout", "--out", "x.h5", "--set", *SMALL
 
 
@@ -57,7 +64,9 @@ def test_q_values_converge_to_the_discounted_return():
 
 def test_dopamines_epsilon():
     steps = [0, 20_000, 145_000, 270_000, 10**7]
-    assert [DqnSettings().epsilon(step) for step in steps] == pytest.approx([1, 1, 0.505, 0.01, 0.01])
+    assert [DqnSettings().epsilon(step) for step in steps] == pytest.approx(
+        [1, 1, 0.505, 0.01, 0.01]
+    )
 
 
 def test_a_killed_collector_resumes_and_its_store_verifies(cli, refused):

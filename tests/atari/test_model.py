@@ -74,7 +74,9 @@ def test_cnt_equals_the_baseline_at_initialisation(method, inputs):
 
 
 def test_xavier_starts_away_from_the_baseline(inputs):
-    model = DecisionTransformer(ModelSettings(**SMALL), CntSettings(method="cnt", init="xavier"), 4, 20)
+    model = DecisionTransformer(
+        ModelSettings(**SMALL), CntSettings(method="cnt", init="xavier"), 4, 20
+    )
     assert not torch.allclose(model(*inputs), model(*inputs[:4]), atol=1e-3)
 
 

@@ -33,7 +33,9 @@ def agent(trained):
 def test_the_same_history_gives_the_same_logits_in_training_and_in_play(agent, store_path):
     store = dt_cnt.open_store(store_path)
     episode, windows = store[3], dt_cnt.Windows(store, 5, [3])
-    histories = Histories(agent, rules_for(agent.card, "data"), [store.returns[3]], [play_generator(0)])
+    histories = Histories(
+        agent, rules_for(agent.card, "data"), [store.returns[3]], [play_generator(0)]
+    )
     noise = []
     for step in range(len(episode)):
         reward = episode.rewards[step - 1 : step] if step else np.zeros(1)
@@ -54,7 +56,9 @@ def test_frames_are_those_of_a_plain_loop_over_the_emulator():
     frame, screens, score = env.reset(seed=0)[0], [ale.getScreenGrayscale()], 0
     for action in np.random.default_rng(0).choice([0, 3, 5], 100):
         pooled = np.max(screens[-2:], axis=0)
-        np.testing.assert_array_equal(frame, cv2.resize(pooled, (84, 84), interpolation=cv2.INTER_AREA))
+        np.testing.assert_array_equal(
+            frame, cv2.resize(pooled, (84, 84), interpolation=cv2.INTER_AREA)
+        )
         frame, reward, *_ = env.step(action)
         score += reward
         for _ in range(4):
@@ -81,7 +85,9 @@ def test_the_protocols(agent):
     assert human_normalised("Breakout", 76.9) == pytest.approx(267.5)
 
 
-@pytest.mark.parametrize(("clip", "clamp", "left"), [(True, True, 9), (False, False, -15), (False, True, 0)])
+@pytest.mark.parametrize(
+    ("clip", "clamp", "left"), [(True, True, 9), (False, False, -15), (False, True, 0)]
+)
 def test_the_target_falls_in_the_protocols_unit(clip, clamp, left, agent):
     chosen = agent.card.eval.model_copy(update={"clamp_target": clamp})
     agent.card = agent.card.model_copy(update={"eval": chosen})
@@ -93,14 +99,18 @@ def test_the_target_falls_in_the_protocols_unit(clip, clamp, left, agent):
 
 
 def test_actions_are_sampled_from_the_softmax(agent):
-    agent.card = agent.card.model_copy(update={"eval": agent.card.eval.model_copy(update={"temperature": 1})})
+    agent.card = agent.card.model_copy(
+        update={"eval": agent.card.eval.model_copy(update={"temperature": 1})}
+    )
     histories = Histories(agent, rules_for(agent.card, "data"), [0], [play_generator(0)] * 8000)
     chances = torch.tensor([0.1, 0.6, 0.0, 0.3])
     counts = np.bincount(histories.sample(chances.log().expand(8000, 4)))
     assert counts / 8000 == pytest.approx(chances, abs=0.02)
 
 
-def test_seeds_differ_and_a_seeds_game_is_the_same_alone_in_a_batch_and_in_ones_own_loop(trained, cli):
+def test_seeds_differ_and_a_seeds_game_is_the_same_alone_in_a_batch_and_in_ones_own_loop(
+    trained, cli
+):
     def games(*options):
         [row] = json.loads(cli("eval-rollout", trained, "--json", *options)[1])["targets"]
         return list(zip(row["returns"], row["steps"], strict=True))

@@ -71,7 +71,10 @@ def test_held_out_episodes_are_whole_and_the_top_fraction_takes_the_best():
     frames = np.zeros((2, 84, 84), np.uint8)
     scores = [3, 9, 1, 7, 5, 0, 8, 2, 6, 4]
     store = write_store("x.h5", [(frames, [0, 0], [0, s]) for s in scores], game="Pong")
-    assert split_episodes(store, settings.DataSettings(top_fraction=0.3, holdout=0)) == ([1, 3, 6], [])
+    assert split_episodes(store, settings.DataSettings(top_fraction=0.3, holdout=0)) == (
+        [1, 3, 6],
+        [],
+    )
     for seed in range(10):
         trained, held = split_episodes(store, settings.DataSettings(holdout=0.2, seed=seed))
         assert sorted(trained + held) == list(range(10))

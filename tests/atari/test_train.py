@@ -23,10 +23,20 @@ def saved(folder="run"):
 
 
 def test_built_in_data_is_recorded_once_and_the_result_plays(cli):
-    options = "--game=breakout", "--cnt", "--transitions=1", "--eval-episodes=2", "--set=eval.max_steps=9"
+    options = (
+        "--game=breakout",
+        "--cnt",
+        "--transitions=1",
+        "--eval-episodes=2",
+        "--set=eval.max_steps=9",
+    )
     code, out, _ = cli(*TRAIN, *options)
     assert code == 0
-    assert [line.split()[1].strip(",;") for line in out.splitlines()[:3]] == ["scripted", "quick", "cpu"]
+    assert [line.split()[1].strip(",;") for line in out.splitlines()[:3]] == [
+        "scripted",
+        "quick",
+        "cpu",
+    ]
     [run] = Path("runs").iterdir()
     result = json.loads((run / "result.json").read_text())
     assert (result["update"], result["seeds"], result["protocol"]) == (2, [0, 1], "data")
@@ -127,7 +137,10 @@ def test_resuming_takes_the_saved_settings_and_refuses_contradictions(
     assert "other data" in refused("train-atari", "--out=run", "--data=other.h5")
     monkeypatch.setitem(settings.PRESETS["quick"], "model.returns", "raw")
     moved = shutil.copy(store_path, "moved.h5")
-    assert cli("train-atari", "--out=run", "--data", moved, "--checkpoint-every=2", "--device=cpu")[0] == 0
+    assert (
+        cli("train-atari", "--out=run", "--data", moved, "--checkpoint-every=2", "--device=cpu")[0]
+        == 0
+    )
     assert Path("run/result.json").read_text() == (trained / "result.json").read_text()
 
 
@@ -141,12 +154,17 @@ class Mine(nn.Module):
 
 
 def test_ones_own_model_trains_and_plays(store_path, refused):
-    model, config = Mine(), TINY | {"data": store_path, "eval_episodes": 1, "eval": {"max_steps": 9}}
+    model, config = (
+        Mine(),
+        TINY | {"data": store_path, "eval_episodes": 1, "eval": {"max_steps": 9}},
+    )
     before = model.layer.weight.clone()
     result = dt_cnt.train_atari(config, model)
     assert result["targets"][0]["steps"] == [9]
     assert not torch.equal(model.layer.weight, before)
-    assert torch.equal(dt_cnt.load_policy(result["run"], model=Mine()).model.layer.weight, model.layer.weight)
+    assert torch.equal(
+        dt_cnt.load_policy(result["run"], model=Mine()).model.layer.weight, model.layer.weight
+    )
     assert "model=" in refused("eval-rollout")
     with pytest.raises(dt_cnt.UserError, match="first_step, hint"):
         dt_cnt.train_atari(config | {"cnt": True}, Mine())
@@ -158,7 +176,9 @@ def test_training_on_a_store_needs_no_emulator(store_path):
         "from dt_cnt.cli.main import main; sys.exit(main())"
     )
     arguments = *TRAIN, "--data", store_path, "--out=run", "--eval-episodes=3", "--policy=bc"
-    done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script, *arguments], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     assert "saved but not played" in done.stdout
     assert Path("run/model.safetensors").exists()

@@ -91,6 +91,9 @@ def test_what_cannot_be_replayed_never_passes(store, verdict, monkeypatch):
 def test_the_best_rung_of_the_built_in_data_plays_well(store):
     if store.source == "scripted":
         assert store.origins[0] == 0
-        assert store.returns[0] >= {"Breakout": 40, "Pong": 10, "Qbert": 10_000, "Seaquest": 2000}[store.game]
+        assert (
+            store.returns[0]
+            >= {"Breakout": 40, "Pong": 10, "Qbert": 10_000, "Seaquest": 2000}[store.game]
+        )
     else:
         assert open_store(store.path).returns.max() == 40

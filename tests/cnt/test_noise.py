@@ -33,7 +33,11 @@ def test_each_example_is_corrupted_at_its_own_level(noise):
 
 @pytest.mark.parametrize(
     ("t", "noise", "cause"),
-    [([0.5], "gaussian", "expected y"), ([0.5, 2], "gaussian", "between"), ([0, 1], "pink", "pink")],
+    [
+        ([0.5], "gaussian", "expected y"),
+        ([0.5, 2], "gaussian", "between"),
+        ([0, 1], "pink", "pink"),
+    ],
 )
 def test_bad_arguments(t, noise, cause):
     with pytest.raises(ValueError, match=cause):
@@ -49,5 +53,7 @@ def test_what_each_method_shows():
     assert torch.equal(hint(0, "only-noise").y, hint(1, "only-noise").y)
     assert (hint(0, "only-noise").t == 1).all()
     t, y = hint(0, "cnt")
-    assert t.quantile(torch.tensor([0.1, 0.5, 0.9])).tolist() == pytest.approx([0.1, 0.5, 0.9], abs=0.01)
+    assert t.quantile(torch.tensor([0.1, 0.5, 0.9])).tolist() == pytest.approx(
+        [0.1, 0.5, 0.9], abs=0.01
+    )
     assert y[t < 0.01].mean(0).tolist() == pytest.approx([1, -1], abs=0.01)

@@ -14,7 +14,9 @@ from tests.helpers import assert_same_episodes, make_episodes
 EPISODES = make_episodes([4, 5, 6, 7])
 
 
-@pytest.mark.parametrize("name", ["breakout", "ALE/Breakout-v5", "BreakoutNoFrameskip-v4", " BREAKOUT"])
+@pytest.mark.parametrize(
+    "name", ["breakout", "ALE/Breakout-v5", "BreakoutNoFrameskip-v4", " BREAKOUT"]
+)
 def test_names_of_one_game(name):
     assert canonical_game(name) == "Breakout"
 
@@ -32,7 +34,13 @@ def test_every_game_has_a_rom():
 
 @pytest.mark.parametrize(
     "below",
-    ["", "Breakout", "Breakout/1", "Breakout/1/replay_logs", "Breakout/1/replay_logs/add_count_ckpt.0.gz"],
+    [
+        "",
+        "Breakout",
+        "Breakout/1",
+        "Breakout/1/replay_logs",
+        "Breakout/1/replay_logs/add_count_ckpt.0.gz",
+    ],
 )
 def test_a_path_too_high_or_too_low(below):
     folder = write_dopamine(Path("my data [1]"), EPISODES)
@@ -42,12 +50,16 @@ def test_a_path_too_high_or_too_low(below):
 
 
 def test_games_and_runs_are_told_apart(refused):
-    for episode, (game, run) in zip(EPISODES, [("Pong", 1), ("Pong", 2), ("Qbert", 1)], strict=False):
+    for episode, (game, run) in zip(
+        EPISODES, [("Pong", 1), ("Pong", 2), ("Qbert", 1)], strict=False
+    ):
         write_dopamine(Path("all"), [episode], game=game, run=run)
     assert "3 data sets" in refused("prepare-data", "import", "all")
     assert "no run 3" in refused("prepare-data", "import", "all", "--game=Pong", "--run=3")
     assert_same_episodes(import_path(Path("all"), Request("Pong")), EPISODES[:1])
-    assert_same_episodes(import_path(Path("all"), Request("Pong", 2), overwrite=True), EPISODES[1:2])
+    assert_same_episodes(
+        import_path(Path("all"), Request("Pong", 2), overwrite=True), EPISODES[1:2]
+    )
 
 
 def test_checkpoints_are_in_numeric_order_and_a_range_selects(cli, refused):

@@ -126,7 +126,9 @@ def test_truncation_is_noticed_even_beyond_the_rows_wanted(tmp_path, refused):
 def test_an_export_imports_to_the_same_store_and_is_not_promoted(options, cli):
     episodes = [replace(e, terminated=i != 3, origin=i / 10) for i, e in enumerate(EPISODES)]
     store = write_store("mine.h5", episodes, game="Pong", rewards_clipped=True, sticky=0)
-    assert cli("prepare-data", "export", "mine.h5", "--to", "dopamine", "--out", "x", *options)[0] == 0
+    assert (
+        cli("prepare-data", "export", "mine.h5", "--to", "dopamine", "--out", "x", *options)[0] == 0
+    )
     assert cli("prepare-data", "import", "x", "--out", "back.h5")[0] == 0
     back = open_store("back.h5")
     assert (back.fingerprint, back.game, back.source) == (store.fingerprint, "Pong", "other")
@@ -137,5 +139,7 @@ def test_an_export_imports_to_the_same_store_and_is_not_promoted(options, cli):
 def test_export_leaves_an_occupied_folder_alone(store_path, refused):
     Path("x").mkdir()
     Path("x/notes.txt").write_text("mine")
-    assert "not an empty" in refused("prepare-data", "export", store_path, "--to=dopamine", "--out=x")
+    assert "not an empty" in refused(
+        "prepare-data", "export", store_path, "--to=dopamine", "--out=x"
+    )
     assert [path.name for path in Path("x").iterdir()] == ["notes.txt"]

@@ -82,7 +82,10 @@ def server(shards, monkeypatch):
 
 def assert_equals_import(root, transitions, checkpoints=None):
     request = Request(checkpoints=checkpoints)
-    imported, got = import_path(root, request, transitions, out=Path("own.h5")), open_store("got.h5")
+    imported, got = (
+        import_path(root, request, transitions, out=Path("own.h5")),
+        open_store("got.h5"),
+    )
     assert (got.fingerprint, got.source) == (imported.fingerprint, "dqn-replay")
     assert got.origins.tolist() == imported.origins.tolist()
 
@@ -135,4 +138,6 @@ def test_refusals_are_explained_at_once_and_never_saved(fault, cause, server, re
 
 def test_shard_names():
     urls = shard_urls("http://127.0.0.1", "Gravitar", Request(run=3, checkpoints=(47, 60)))
-    assert list(urls.values()) == [f"http://127.0.0.1/Gravitar/run_3-000{n}-of-00049" for n in (47, 48)]
+    assert list(urls.values()) == [
+        f"http://127.0.0.1/Gravitar/run_3-000{n}-of-00049" for n in (47, 48)
+    ]

@@ -54,11 +54,15 @@ def test_each_form_is_recognised_and_gives_the_same_episodes(form, root, cli):
 @pytest.mark.parametrize("form", FORMS)
 def test_data_of_another_game_is_refused(form, root, refused):
     FORMS[form][0](root, EPISODES[:2])
-    assert "Breakout data, but --game is Pong" in refused("prepare-data", "import", root, "--game=pong")
+    assert "Breakout data, but --game is Pong" in refused(
+        "prepare-data", "import", root, "--game=pong"
+    )
 
 
 @pytest.mark.parametrize("keep", [0, 0.5, 0.97])
-@pytest.mark.parametrize("form", ["dopamine", "d4rl-atari", "rl-unplugged", "tfds", "minari", "d3rlpy"])
+@pytest.mark.parametrize(
+    "form", ["dopamine", "d4rl-atari", "rl-unplugged", "tfds", "minari", "d3rlpy"]
+)
 def test_truncated_and_empty_files_are_refused_by_name(form, keep, root, refused):
     FORMS[form][0](root, EPISODES)
     largest = max((p for p in root.rglob("*") if p.is_file()), key=lambda p: p.stat().st_size)

@@ -21,7 +21,9 @@ def test_a_plain_hdf5_reader_sees_the_documented_layout():
         assert file["episode_ends"][:].tolist() == [5, 145, 148]
         dtypes = [file[name].dtype for name in ("rewards", "episode_ends", "terminated")]
         assert dtypes == [np.float32, np.int64, bool]
-        attributes = [file.attrs[name] for name in ("format_version", "game", "source", "num_actions")]
+        attributes = [
+            file.attrs[name] for name in ("format_version", "game", "source", "num_actions")
+        ]
         assert attributes == [1, "Qbert", "other", 6]  # the game's six, though only two occur
 
 
@@ -59,7 +61,9 @@ def test_the_fingerprint_follows_the_content_alone():
 def test_a_bad_episode_is_named_and_the_old_store_survives(change, cause):
     write_store("x.h5", EPISODES, game="Pong")
     with pytest.raises(UserError, match=f"Episode 1 .*{cause}"):
-        write_store("x.h5", [EPISODES[2], replace(EPISODES[0], **change)], game="Pong", overwrite=True)
+        write_store(
+            "x.h5", [EPISODES[2], replace(EPISODES[0], **change)], game="Pong", overwrite=True
+        )
     assert [path.name for path in Path().iterdir()] == ["x.h5"]
     assert_same_episodes(open_store("x.h5"), EPISODES)
 

@@ -56,7 +56,9 @@ def test_a_death_during_evaluation_loses_nothing(store_path, monkeypatch):
     assert_same_run("broken", "unbroken")
 
 
-def test_playing_during_training_changes_no_weight_and_the_last_score_is_reported(store_path, trained):
+def test_playing_during_training_changes_no_weight_and_the_last_score_is_reported(
+    store_path, trained
+):
     playing = {"eval_every": 2, "eval_episodes": 1, "eval.max_steps": 9}
     torch.manual_seed(3)
     before = torch.get_rng_state()
@@ -131,4 +133,6 @@ def test_compiled_and_distributed_models_save_under_plain_names(tmp_path):
     wrapped = torch.compile(torch.nn.parallel.DistributedDataParallel(plain), backend="eager")
     torch.distributed.destroy_process_group()
     saving.save_model(Path("m.safetensors"), wrapped, {})
-    torch.testing.assert_close(saving.load_model(Path("m.safetensors"))[0], dict(plain.state_dict()))
+    torch.testing.assert_close(
+        saving.load_model(Path("m.safetensors"))[0], dict(plain.state_dict())
+    )

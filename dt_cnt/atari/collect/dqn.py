@@ -29,7 +29,9 @@ from dt_cnt.engine.seeds import derive, seeded
 class Networks(nn.Module):
     def __init__(self, settings: DqnSettings, num_actions: int) -> None:
         super().__init__()
-        encoder = FrameEncoder(settings.channels, settings.hidden, settings.frames == "standardised")
+        encoder = FrameEncoder(
+            settings.channels, settings.hidden, settings.frames == "standardised"
+        )
         self.online = nn.Sequential(encoder, nn.ReLU(), nn.Linear(settings.hidden, num_actions))
         for layer in self.online.modules():
             if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
@@ -61,7 +63,9 @@ class DqnTask:
             self.networks.online.parameters(), settings.lr, eps=settings.adam_epsilon, fused=True
         )
         self.updates = math.ceil(steps / settings.update_period)
-        self.replay = Replay(settings.capacity, settings.num_envs, settings.horizon, settings.discount)
+        self.replay = Replay(
+            settings.capacity, settings.num_envs, settings.horizon, settings.discount
+        )
         self.steps = self.blocks = 0
         self.copied_at: int | None = None  # the step of the last copy to the target network
         self.scores: deque[float] = deque(maxlen=100)
@@ -81,7 +85,11 @@ class DqnTask:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Refill the memory from the end of the log. Games that were under way are lost."""
-        self.steps, self.blocks, self.copied_at = state["steps"], state["blocks"], state["copied_at"]
+        self.steps, self.blocks, self.copied_at = (
+            state["steps"],
+            state["blocks"],
+            state["copied_at"],
+        )
         self.scores.extend(state["scores"])
         stores, room = [], self.settings.capacity
         for path in reversed(self.block_paths()):

@@ -70,7 +70,9 @@ def collect(
         task = DqnTask(provenance, settings, steps, run.folder / "log", device)
         if not run.config.exists():
             about = {"task": "dqn", "game": game, "preset": preset or "dopamine"}
-            run.write(run.config, about | {"settings": settings.model_dump()} | describe_machine(device))
+            run.write(
+                run.config, about | {"settings": settings.model_dump()} | describe_machine(device)
+            )
         every = max(min(steps // 50, MAX_BLOCK_STEPS), 1000) // settings.update_period or 1
         loop = TrainSettings(log_every=every, validate_every=every, checkpoint_every=every)
         result = run.write(run.result, Loop(task, run, loop).train())
@@ -83,4 +85,6 @@ def collect(
         origin = provenance.origin | {"steps": task.steps, "transitions": transitions}
         replay = Part(run.folder, partial(_entries, task.block_paths()), random_access=True)
         episodes = sample([replay], game, transitions, settings.seed)
-        return save_episodes(out, episodes, provenance.model_copy(update={"origin": origin}), "Sampling")
+        return save_episodes(
+            out, episodes, provenance.model_copy(update={"origin": origin}), "Sampling"
+        )

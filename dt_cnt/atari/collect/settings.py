@@ -10,22 +10,22 @@ from dt_cnt.config import Layer, Section, Seed
 
 class DqnSettings(Section):
     seed: Seed = 0
-    num_envs: int = Field(8, ge=1, le=256)
+    num_envs: int = Field(default=8, ge=1, le=256)
     channels: tuple[Channels, Channels, Channels] = (32, 64, 64)
-    hidden: int = Field(512, ge=1, le=8192)
+    hidden: int = Field(default=512, ge=1, le=8192)
     frames: Literal["scaled", "standardised"] = "scaled"
-    lr: float = Field(6.25e-5, gt=0)
-    adam_epsilon: float = Field(1.5e-4, gt=0)
-    batch_size: int = Field(32, ge=1, le=8192)
-    discount: float = Field(0.99, ge=0, le=1)
-    horizon: int = Field(1, ge=1, le=50)  # steps of reward in a target
+    lr: float = Field(default=6.25e-5, gt=0)
+    adam_epsilon: float = Field(default=1.5e-4, gt=0)
+    batch_size: int = Field(default=32, ge=1, le=8192)
+    discount: float = Field(default=0.99, ge=0, le=1)
+    horizon: int = Field(default=1, ge=1, le=50)  # steps of reward in a target
     # These count steps, over all emulators.
-    update_period: int = Field(4, ge=1, le=10_000)
-    target_period: int = Field(8000, ge=1)
-    warmup: int = Field(20_000, ge=0)
-    epsilon_decay: int = Field(250_000, ge=1)
-    capacity: int = Field(1_000_000, ge=1, le=10_000_000)
-    final_epsilon: float = Field(0.01, ge=0, le=1)
+    update_period: int = Field(default=4, ge=1, le=10_000)
+    target_period: int = Field(default=8000, ge=1)
+    warmup: int = Field(default=20_000, ge=0)
+    epsilon_decay: int = Field(default=250_000, ge=1)
+    capacity: int = Field(default=1_000_000, ge=1, le=10_000_000)
+    final_epsilon: float = Field(default=0.01, ge=0, le=1)
 
     def departures(self) -> dict[str, Any]:
         """Return the settings that differ from Dopamine's, which runs one emulator."""

@@ -28,7 +28,9 @@ def recognises(file: h5py.File) -> bool:
 def _vector(file: h5py.File, name: str, rows: slice = slice(None)) -> np.ndarray:
     column = dataset(file, name, "biuf")
     if column.ndim == 0 or column.shape[1:] not in ((), (1,)):
-        raise UserError(f"{file.filename}: {name!r} has shape {column.shape}, not one number a step.")
+        raise UserError(
+            f"{file.filename}: {name!r} has shape {column.shape}, not one number a step."
+        )
     return np.asarray(column[rows]).reshape(-1)
 
 
@@ -111,4 +113,6 @@ def read(found: Found, request: Request) -> Source:
         rewards_clipped=clipped,
         notes=("the file does not say how the emulator ran, so DQN replay's protocol is assumed",),
     )
-    return Source("d3rlpy", provenance, [Part(found.path, partial(_entries, found.path, spans, padded), True)])
+    return Source(
+        "d3rlpy", provenance, [Part(found.path, partial(_entries, found.path, spans, padded), True)]
+    )

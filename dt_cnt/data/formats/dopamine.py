@@ -71,7 +71,9 @@ def find(folder: Path, names: list[str]) -> Iterator[Found]:
         suffix, run = _run_number(folder.absolute()), folder.absolute().parent
         paths = {column: folder / f"{column}.gz" for column in COLUMNS}
         home = folder if suffix is None else run
-        yield Found("d4rl-atari", home, game_in_path(folder), _run_number(home), {suffix or 0: paths})
+        yield Found(
+            "d4rl-atari", home, game_in_path(folder), _run_number(home), {suffix or 0: paths}
+        )
 
 
 def _column(path: Path, kinds: str) -> np.ndarray:
@@ -90,7 +92,9 @@ class _Ring:
         self.actions = _column(paths["action"], "iuf")
         self.rewards = _column(paths["reward"], "iuf")
         self.terminals = _column(paths["terminal"], "biuf")
-        for name, column in zip(COLUMNS[1:], (self.actions, self.rewards, self.terminals), strict=True):
+        for name, column in zip(
+            COLUMNS[1:], (self.actions, self.rewards, self.terminals), strict=True
+        ):
             if len(column) != self.size:
                 raise UserError(
                     f"{paths[name]} has {len(column):,} rows, but {frames.path.name} has "
@@ -152,7 +156,9 @@ class _Ring:
             cuts = [
                 place
                 for place in zero[: count - PADDING].nonzero()[0].tolist()
-                if place > begin and padding_at(place) and not black[[place - 1, place + PADDING]].any()
+                if place > begin
+                and padding_at(place)
+                and not black[[place - 1, place + PADDING]].any()
             ]
         ended = self.terminals[rows[count - 1]]
         for end in cuts + [count] * bool(ended):
@@ -174,7 +180,9 @@ def _entries(paths: dict[str, Path], suffix: int, manifest: Manifest | None) -> 
                 over = bool(ring.terminals[rows[-1]]) and len(rows) != STEP_LIMIT
                 over, origin = known.get(int(rows[-1]), (over, suffix))
                 origin = np.nan if origin is None else origin
-                episodes.append(Episode(pixels, ring.actions[rows], ring.rewards[rows], over, origin))
+                episodes.append(
+                    Episode(pixels, ring.actions[rows], ring.rewards[rows], over, origin)
+                )
             if (start, stop) == stretches[-1]:
                 frames.finish()
             return episodes

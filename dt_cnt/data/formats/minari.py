@@ -61,7 +61,9 @@ def _provenance(game: str, metadata: dict[str, Any], storage: Any) -> Provenance
     preprocessing = wrappers.get("AtariPreprocessing", {})
     skip = options.get("frameskip", 4)
     skip = skip * preprocessing.get("frame_skip", 1) if isinstance(skip, int) else skip
-    notes = [] if spec else ["the data set names no environment, so DQN replay's protocol is assumed"]
+    notes = (
+        [] if spec else ["the data set names no environment, so DQN replay's protocol is assumed"]
+    )
     if is_screen(shape):
         notes.append("frames were made grey and resized from whole screens")
     lossy = []

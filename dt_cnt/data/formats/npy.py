@@ -48,7 +48,9 @@ class GzippedArray:
             read = npy.read_array_header_1_0 if short else npy.read_array_header_2_0
             shape, fortran, self.dtype = read(self._file)
         self.row_shape = row_shape or ()
-        fits = shape in ((), (1,)) if row_shape is None else shape[1:] in (row_shape, (*row_shape, 1))
+        fits = (
+            shape in ((), (1,)) if row_shape is None else shape[1:] in (row_shape, (*row_shape, 1))
+        )
         if not fits or self.dtype.kind not in kinds or (fortran and row_shape):
             expected = "one number" if row_shape is None else f"rows of shape {row_shape}"
             raise UserError(f"{self.path} holds {self.dtype} {shape}; expected {expected}.")

@@ -75,7 +75,13 @@ def episode_features(payload: bytes, where: object) -> tuple[Any, ...]:
         )
     check_length(len(frames), where)
     number = next(iter(example.get(checkpoint, ())), None)
-    return frames, actions, rewards, number if isinstance(number, int) else None, bool(ends[-1]) == tfds
+    return (
+        frames,
+        actions,
+        rewards,
+        number if isinstance(number, int) else None,
+        bool(ends[-1]) == tfds,
+    )
 
 
 def _decode(png: bytes, path: Path) -> np.ndarray:
