@@ -14,7 +14,7 @@ from dt_cnt.errors import UserError
 FRAME_SKIP = 4
 
 
-class AtariEnv(gymnasium.Env[np.ndarray, int]):
+class AtariEnv(gymnasium.Env[np.ndarray, Any]):
     """A Gymnasium environment with single 84x84 grey frames and raw rewards."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 60 // FRAME_SKIP}  # noqa: RUF012

@@ -17,11 +17,8 @@ class Protocol(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    sticky: float = Field(
-        0.25, ge=0, le=1
-    )  # chance, each emulator frame, that the old action stays
-    noop_max: int = Field(
-        default=0, ge=0
-    )  # a game starts after 0 to this many idle emulator frames
-    max_pool: bool = True  # a frame is the maximum of two screens, since sprites flicker
+    # The chance, each emulator frame, that the old action stays.
+    sticky: float = Field(default=0.25, ge=0, le=1)
+    # A game starts after 0 to this many idle emulator frames.
+    noop_max: int = Field(default=0, ge=0)
     max_steps: int = Field(default=STEP_LIMIT, ge=1)

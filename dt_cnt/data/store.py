@@ -128,7 +128,7 @@ class Store:
         check_steps(self.actions, self.rewards, self.game, self.path)
         if self.num_actions != NUM_ACTIONS[self.game]:
             raise self._damaged(
-                f"it claims {self.num_actions} actions, but {self.game} has {NUM_ACTIONS[self.game]}"
+                f"it claims {self.num_actions} actions; {self.game} has {NUM_ACTIONS[self.game]}"
             )
 
     def __len__(self) -> int:

@@ -1,4 +1,4 @@
-"""Plain writers of each outside format, from its description. They share no code with the readers."""
+"""Plain writers of each outside format. They share no code with the readers."""
 
 import gzip
 import io

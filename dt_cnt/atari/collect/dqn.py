@@ -44,7 +44,7 @@ class DqnTask:
     """Finished episodes go to the log, a folder of stores, whenever the loop saves."""
 
     grad_clip = math.inf
-    evaluate_every = None
+    evaluate_every: int | None = None
 
     def __init__(
         self,

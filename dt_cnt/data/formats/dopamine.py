@@ -16,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 from dt_cnt.data.episode import MAX_EPISODE_STEPS, Episode, check_length
 from dt_cnt.data.formats.npy import GzippedArray
 from dt_cnt.data.protocol import FRAME_SHAPE, FRAME_STACK, STEP_LIMIT
-from dt_cnt.data.provenance import Provenance
+from dt_cnt.data.provenance import Provenance, SourceName
 from dt_cnt.data.source import Entries, Entry, Found, Part, Request, Source, game_in_path
 from dt_cnt.errors import UserError
 from dt_cnt.files import check_version, read_json
@@ -210,7 +210,7 @@ def read(found: Found, request: Request) -> Source:
         provenance = manifest.provenance
     else:
         clipped = _looks_clipped(files[-1][1])
-        source = "dqn-replay" if clipped and request.rewards != "raw" else "other"
+        source: SourceName = "dqn-replay" if clipped and request.rewards != "raw" else "other"
         provenance = Provenance(
             game=game, source=source, rewards_clipped=clipped, episode_origin="checkpoint"
         )

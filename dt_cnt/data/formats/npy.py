@@ -15,7 +15,7 @@ from numpy.lib import format as npy
 
 from dt_cnt.errors import UserError
 
-GZIP_ERRORS = (EOFError, OSError, zlib.error, isal_zlib.error)
+GZIP_ERRORS: tuple[type[Exception], ...] = (EOFError, OSError, zlib.error, isal_zlib.error)
 MAX_ROWS = 50_000_000  # the published checkpoints have 1,000,000
 MAX_INFLATION = 1032  # deflate cannot compress by more
 _BLOCK = 4 << 20
