@@ -22,3 +22,5 @@ class Protocol(BaseModel):
     # A game starts after 0 to this many idle emulator frames.
     noop_max: int = Field(default=0, ge=0)
     max_steps: int = Field(default=STEP_LIMIT, ge=1)
+    # A frame is the maximum of the step's last two screens, or else the last alone.
+    max_pool: bool = True
