@@ -41,9 +41,10 @@ class Breakout:
 
 
 class Pong:
-    """Meet the ball where it will arrive."""
+    """Move to where the ball is about to be."""
 
     UP, DOWN = 2, 3
+    LEAD = 3  # steps to look ahead
     SLACK = 9  # pixels of error that are not worth a move
     LAG = 11  # pixels that the last press has still to move the paddle
     SPOT = 6  # where on the paddle to take the ball
@@ -54,9 +55,9 @@ class Pong:
     def __call__(self, ram: Sequence[int], last: int) -> int:
         (old_x, old_y), x, y = self.ball, ram[49], ram[54]
         self.ball = x, y
-        aim = 125.0
+        aim = float(y or 125)  # y is 0 between rallies
         if y and old_y and x > old_x:
-            lead = max(190 - x, 0) / (x - old_x)
+            lead = min(self.LEAD, max(190 - x, 0) / (x - old_x))
             aim = _reflect(y + lead * (y - old_y), 44, 207)
         paddle = ram[51] + self.SPOT + self.LAG * ((last == self.DOWN) - (last == self.UP))
         gap = aim - paddle

@@ -18,6 +18,7 @@ from dt_cnt.data.protocol import Protocol
 PATIENCE = 3000  # tries without getting further, before the search gives up
 TRIES_PER_STEP = 50  # and on average, over an episode
 RESETS = 6  # some games start differently when the console has been played before
+UNKNOWN = -1  # an action that may have been any
 _PADDLES = slice(0, 8)  # where a serialised state has their positions, which RAM does not show
 
 Fault = Literal["first frame", "frame", "reward", "end"]
@@ -32,6 +33,7 @@ class Replayed:
     fault: Fault | None = None  # what differs at the next step
     certain: bool = True  # False if the search gave up with cases left
     detail: str = ""
+    stuck_frames: int = 0  # in which the replay had to hold an old action
 
     def note(self, step: int, fault: Fault, detail: str) -> None:
         if step == self.steps and (self.fault is None or _DEPTH[fault] > _DEPTH[self.fault]):
@@ -43,10 +45,12 @@ class Replayer:
         self.clipped, self.sticky = rewards_clipped, protocol.sticky > 0
         self.env = AtariEnv(game, protocol.model_copy(update={"sticky": 0.0, "noop_max": 0}))
         self.starts: dict[bytes, tuple[np.ndarray, ALEState]] = {}
+        self._just_reset: list[ALEState] = []
         for reset in range(RESETS):
             frame = self.env.reset(seed=None if reset else 0)[0]
-            for _ in range(min(protocol.noop_max, 100) + 1):
+            for noops in range(min(protocol.noop_max, 100) + 1):
                 state = self.env.ale.cloneState()
+                self._just_reset += [state] * (noops == 0)
                 self.starts.setdefault(self._key(state), (frame, state))
                 self.env.ale.act(Action.NOOP)
                 frame = self.env.still_frame()
@@ -54,8 +58,18 @@ class Replayer:
     def _key(self, state: ALEState) -> bytes:
         return bytes(self.env.ale.getRAM().tobytes() + state.serialize()[_PADDLES])
 
+    def _restore(self, state: ALEState) -> None:
+        # Qbert's reset ends in the middle of a screen, which a cloned state does not record.
+        if any(state is start for start in self._just_reset):
+            self.env.ale.reset_game()
+        self.env.ale.restoreState(state)
+
     def _cases(self, action: int, held: int | None) -> Iterator[list[int]]:
         """Yield the action of each emulator frame, likeliest first."""
+        if action == UNKNOWN:
+            for each in range(len(self.env.action_set)):
+                yield from self._cases(each, held)
+            return
         yield [action] * FRAME_SKIP
         if self.sticky:
             # At the first step, any action may be held over from the episode before.
@@ -85,14 +99,14 @@ class Replayer:
     def replay(self, episode: Episode, max_steps: int) -> Replayed:
         goal, result, progress_at = min(len(episode), max_steps), Replayed(), 0
         path = [
-            (0, state, self._cases(int(episode.actions[0]), None))
+            (0, 0, state, self._cases(int(episode.actions[0]), None))
             for frame, state in reversed(self.starts.values())
             if np.array_equal(frame, episode.frames[0])
         ]
         result.note(0, "first frame", "the first frame is not the game's opening screen")
         seen: set[tuple[int, int, bytes]] = set()
         while path:
-            step, state, cases = path[-1]
+            step, stuck, state, cases = path[-1]
             if (case := next(cases, None)) is None:
                 path.pop()
                 continue
@@ -100,23 +114,19 @@ class Replayer:
             if result.tries > min(progress_at, TRIES_PER_STEP * result.steps) + PATIENCE:
                 result.certain = False
                 break
-            self.env.ale.restoreState(state)
+            self._restore(state)
             if fault := self._fault(episode, step, case):
                 result.note(step, *fault)
                 continue
+            stuck += FRAME_SKIP - case.count(int(episode.actions[step]))
             if step == result.steps:
-                result.steps, result.fault, result.detail, progress_at = (
-                    step + 1,
-                    None,
-                    "",
-                    result.tries,
-                )
+                result = Replayed(step + 1, result.tries, stuck_frames=stuck)
+                progress_at = result.tries
             if step + 1 == goal:
                 break
             after = self.env.ale.cloneState()
             if (key := (step, case[-1], self._key(after))) not in seen:
                 seen.add(key)
-                path.append(
-                    (step + 1, after, self._cases(int(episode.actions[step + 1]), case[-1]))
-                )
+                following = self._cases(int(episode.actions[step + 1]), case[-1])
+                path.append((step + 1, stuck, after, following))
         return result

@@ -1,18 +1,20 @@
 """Verifying a store: its structure, its fingerprint, and its episodes against the emulator."""
 
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dt_cnt.atari.replayer import Replayed, Replayer
+from dt_cnt.atari.replayer import UNKNOWN, Replayed, Replayer
 from dt_cnt.data.episode import Episode
 from dt_cnt.data.store import Fingerprint, Store
 from dt_cnt.errors import UserError
 from dt_cnt.progress import Progress
 
 SHIFT_EVIDENCE = 100  # further steps that a shifted copy must replay to explain a mismatch
+STUCK_EVIDENCE = 10  # stuck frames that a shifted copy must spare: odds of a million to one
 ANOTHER_GAME = 0.1  # share of pixels; a later screen of the same game differs in fewer
 
 
@@ -36,20 +38,35 @@ def _fingerprint_matches(store: Store) -> bool:
     return str(fingerprint) == store.fingerprint
 
 
-def _shifted(values: np.ndarray, steps: int) -> np.ndarray:
-    moved = np.roll(values, steps)
-    moved[0 if steps > 0 else -1] = 0
-    return moved
+def _shifted(episode: Episode, column: str, steps: int) -> Episode:
+    moved: Any = np.roll(getattr(episode, column).astype(np.float64), steps)
+    moved[0 if steps > 0 else -1] = UNKNOWN if column == "actions" else 0
+    return replace(episode, **{column: moved})
+
+
+def _early_actions(replayer: Replayer, episode: Episode, result: Replayed) -> dict[str, Any] | None:
+    """Catch actions that are a step early, and yet replay because each could have stuck.
+
+    That happens in Qbert, which ignores most presses. The later copy then needs far less luck.
+    """
+    later = replayer.replay(_shifted(episode, "actions", 1), result.steps)
+    if later.fault or result.stuck_frames - later.stuck_frames < STUCK_EVIDENCE:
+        return None
+    detail = (
+        f"the actions fit only if they stuck in {result.stuck_frames:,} emulator frames; "
+        f"a step later, in {later.stuck_frames:,}"
+    )
+    cause = "the actions are stored one step early"
+    return {"step": 0, "kind": "frame", "detail": detail, "cause": cause}
 
 
 def _diagnose(replayer: Replayer, episode: Episode, stuck: Replayed) -> str:
     """Name the shift that would let the episode replay much further, if there is one."""
     goal = min(len(episode) - 1, stuck.steps + SHIFT_EVIDENCE)
     if goal > stuck.steps and stuck.fault != "first frame":
-        column = "rewards" if stuck.fault == "reward" else "actions"
-        for steps, word in ((1, "early"), (-1, "late")):
-            moved: dict[str, Any] = {column: _shifted(getattr(episode, column), steps)}
-            if replayer.replay(replace(episode, **moved), goal).steps == goal:
+        columns = ("rewards", "actions") if stuck.fault == "reward" else ("actions",)
+        for column, (steps, word) in product(columns, ((1, "early"), (-1, "late"))):
+            if replayer.replay(_shifted(episode, column, steps), goal).steps == goal:
                 return f"the {column} are stored one step {word}"
     return ""
 
@@ -74,10 +91,17 @@ def _replay(store: Store, episodes: int, max_steps: int) -> dict[str, Any]:
     chosen = np.linspace(0, len(store) - 1, min(episodes, len(store))).round().astype(int).tolist()
     replayer = Replayer(store.game, store.protocol, store.rewards_clipped)
     found: dict[str, Any] = {"steps_verified": 0, "episodes_verified": 0, "undecided": []}
+    suspect = True
     with Progress("Replaying", len(chosen), "episodes") as progress:
         for index in chosen:
             episode = store[index]
-            result = replayer.replay(episode, max_steps)
+            # Steps without a reward cannot show that rewards are shifted.
+            past_first_reward = int((episode.rewards != 0).argmax()) + 2
+            result = replayer.replay(episode, max(max_steps, past_first_reward))
+            if suspect and result.fault is None and result.stuck_frames >= STUCK_EVIDENCE:
+                if early := _early_actions(replayer, episode, result):
+                    return found | {"mismatch": {"episode": index, **early}}
+                suspect = False  # a shift would be in every episode
             found["steps_verified"] += result.steps
             found["episodes_verified"] += result.fault is None
             if result.fault is not None:
@@ -92,7 +116,7 @@ def _replay(store: Store, episodes: int, max_steps: int) -> dict[str, Any]:
 
 
 def verify(path: Path, episodes: int = 10, max_steps: int = 3000) -> dict[str, Any]:
-    """Replay up to `max_steps` of each of `episodes` evenly spaced episodes."""
+    """Replay `max_steps`, or past the first reward, of each of `episodes` evenly spaced ones."""
     store = Store(path)
     problems = _contents(store)
     verdict: dict[str, Any] = {

@@ -100,7 +100,7 @@ def test_the_shipped_configs_keep_the_papers_context(path):
         (["--set=optim.lr"], "section.key=value"),
         (["--set=optim.lr=nan"], "optim.lr"),
         (["--set=model.heads=7"], "must divide"),
-        (["--set=model.layers=96", "model.width=4096"], "parameters"),
+        (["--set", "model.layers=96", "model.width=4096"], "parameters"),
         (["--steps=0"], "--steps"),
         (["--batch-size=999999"], "--batch-size"),
         (["--top-fraction=0"], "--top-fraction"),

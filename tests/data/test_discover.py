@@ -78,7 +78,7 @@ def test_wrong_empty_and_nameless_paths(refused):
     assert "holds no Dopamine" in refused("prepare-data", "import", "empty")
     write_checkpoint(Path("a/b/c/d"), dopamine_rows(EPISODES))
     assert "Pass --game" in refused("prepare-data", "import", "a")
-    write_checkpoint(Path("Pong"), dopamine_rows(EPISODES)[4:9])
+    write_checkpoint(Path("Pong"), dopamine_rows(EPISODES)[:5])
     assert "no whole episode" in refused("prepare-data", "import", "Pong")
 
 

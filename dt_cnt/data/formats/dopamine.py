@@ -155,7 +155,7 @@ class _Ring:
             # A longer run of black frames is the game's own.
             cuts = [
                 place
-                for place in zero[: count - PADDING].nonzero()[0].tolist()
+                for place in zero[: max(count - PADDING, 0)].nonzero()[0].tolist()
                 if place > begin
                 and padding_at(place)
                 and not black[[place - 1, place + PADDING]].any()

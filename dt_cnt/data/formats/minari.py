@@ -128,6 +128,9 @@ def read(found: Found, request: Request) -> Source:
             raise UserError(f"{folder} does not hold Atari frames: its observations are {shape}.")
         from minari.dataset.minari_storage import MinariStorage
 
+        if metadata.get("data_format", "hdf5") == "hdf5":
+            with open_hdf5(folder / MAIN_FILE):  # minari's own error would not name the file
+                pass
         storage = MinariStorage.read(folder)
         actions = getattr(storage.action_space, "n", "continuous")
         if actions != NUM_ACTIONS[game]:

@@ -105,8 +105,8 @@ def entries(path: Path, shard: int | None, request: Request) -> Entries:
     """List a file's episodes. `shard` is its checkpoint; in TFDS, each record names its own."""
     with path.open("rb") as raw:
         start = raw.read(2)
-    if not start and shard is not None:
-        raise UserError(f"{path} is empty. Copy it again, or leave it out with --checkpoints.")
+    if not start:
+        raise UserError(f"{path} is empty. Copy it again, or move it away.")
     try:
         with igzip.open(path, "rb") if start == b"\x1f\x8b" else path.open("rb") as stream:
             for payload in records(stream):
