@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from dt_cnt.errors import UserError, suggestion
 from dt_cnt.files import read_text
 
+PRESET_NAMES = ("quick", "paper")
 Layer = dict[str, Any]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -39,9 +40,7 @@ class OptimSettings(Section):
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     weight_decay: float = Field(default=0.1, ge=0)
     grad_clip: float = Field(default=1.0, gt=0)
-    warmup_targets: int = Field(
-        default=10_240, ge=0
-    )  # in predicted targets, whatever the batch size
+    warmup_targets: int = Field(default=10_240, ge=0)  # predictions, whatever the batch size
     decay_span: float = Field(default=1.2, gt=0)  # length of the cosine, as a multiple of the run's
     floor: float = Field(default=0.1, ge=0, le=1)  # lowest rate, as a share of lr
 
@@ -118,6 +117,41 @@ def check_names(keys: Iterable[str], known: Iterable[str], where: str = "") -> N
             misplaced = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
             advice = f" Did you mean {misplaced[0]}?" if misplaced else suggestion(key, known)
             raise UserError(f"Unknown setting {key!r}{where}.{advice}")
+
+
+def normalise(
+    schema: type[BaseModel], given: Mapping[str, Any], aliases: Mapping[str, str], where: str = ""
+) -> Layer:
+    """Turn flag names and nested tables into dotted keys, and refuse unknown ones.
+
+    Keys under `quick.` or `paper.` keep that prefix, and apply only with that preset.
+    """
+    layer: Layer = {}
+    known = [*setting_names(schema), *aliases, "out"]
+    for full_key, value in flatten(given).items():
+        preset, _, key = full_key.partition(".")
+        prefix, key = (f"{preset}.", key) if preset in PRESET_NAMES and key else ("", full_key)
+        if key == "cnt" and isinstance(value, bool):
+            key, value = "method", "cnt" if value else "baseline"
+        check_names([key], known, where)
+        key = prefix + aliases.get(key, key)
+        if key in layer and layer[key] != value:
+            raise UserError(f"{key} is set twice{where}: to {layer[key]!r} and to {value!r}.")
+        layer[key] = str(value) if isinstance(value, Path) else value
+    return layer
+
+
+def merged(layers: Iterable[Layer], preset: str | None) -> Layer:
+    """Combine layers: of each its general keys, overlaid with those for this preset."""
+    result: Layer = {}
+    prefix = f"{preset}."
+    for layer in layers:
+        keys = {k: v for k, v in layer.items() if k.split(".")[0] not in PRESET_NAMES}
+        keys |= {k.removeprefix(prefix): v for k, v in layer.items() if k.startswith(prefix)}
+        if "train.epochs" in keys:  # or an earlier layer's number of updates would overrule it
+            result.pop("train.steps", None)
+        result |= keys
+    return result
 
 
 def _label(key: str, aliases: Mapping[str, str] | None) -> str:

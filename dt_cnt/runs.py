@@ -84,3 +84,16 @@ def latest_run(task: str) -> Run:
         if run.config.exists() and Run.read(run.config).get("task") == task:
             return run
     raise UserError(f"There is no {task} run under ./{RUNS}. Train one, or name a run folder.")
+
+
+def model_file(run: str | Path) -> Path:
+    """Return the model file of a run folder, or the file itself."""
+    path = Path(run).expanduser()
+    if path.is_file():
+        if path.suffix != ".safetensors":
+            raise UserError(f"{path} is not a model. Name a run folder or its model.safetensors.")
+        return path
+    if not Run(path).model.is_file():
+        reason = "holds no model.safetensors" if path.exists() else "does not exist"
+        raise UserError(f"{path} {reason}. Name the folder of a run that has saved a checkpoint.")
+    return Run(path).model

@@ -18,7 +18,7 @@ from dt_cnt.data.protocol import Protocol
 from dt_cnt.data.provenance import SourceName
 from dt_cnt.engine import saving
 from dt_cnt.errors import UserError
-from dt_cnt.runs import Run
+from dt_cnt.runs import model_file
 
 
 class Card(Section):
@@ -73,19 +73,6 @@ class Agent:
         return logits
 
 
-def model_file(run: str | Path) -> Path:
-    """Return the model file of a run folder, or the file itself."""
-    path = Path(run).expanduser()
-    if path.is_file():
-        if path.suffix != ".safetensors":
-            raise UserError(f"{path} is not a model. Name a run folder or its model.safetensors.")
-        return path
-    if not Run(path).model.is_file():
-        reason = "holds no model.safetensors" if path.exists() else "does not exist"
-        raise UserError(f"{path} {reason}. Name the folder of a run that has saved a checkpoint.")
-    return Run(path).model
-
-
 def read_model(run: str | Path) -> tuple[dict[str, Tensor], Card]:
     path = model_file(run)
     weights, card = saving.load_model(path)
@@ -103,12 +90,8 @@ def load_agent(run: str | Path, device: torch.device, model: nn.Module | None = 
                 f"{run} was trained with a model of your own. Play it from Python, with "
                 "dt_cnt.load_policy(run, model=...)."
             )
-        with torch.device("meta"):  # draws nothing, and allocates nothing on a damaged card's word
-            model = card.build_model()
-        if {k: v.shape for k, v in model.state_dict().items()} != {
-            k: v.shape for k, v in weights.items()
-        }:
-            raise UserError(f"{model_file(run)} is damaged: its weights do not fit its settings.")
-        model.to_empty(device=device)
+        return Agent(
+            card, saving.restore(card.build_model, weights, model_file(run), device), device
+        )
     saving.load_weights(model, weights, model_file(run))
     return Agent(card, model.to(device).eval(), device)

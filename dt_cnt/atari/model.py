@@ -10,7 +10,7 @@ from dt_cnt.cnt.embedding import HintEmbedding
 from dt_cnt.cnt.noise import Hint, pure_noise
 from dt_cnt.cnt.norms import xavier_init
 from dt_cnt.config import CntSettings
-from dt_cnt.nn.transformer import Transformer, gpt_linear
+from dt_cnt.nn.transformer import Layout, Transformer, gpt_linear
 
 
 class DecisionTransformer(nn.Module):
@@ -26,9 +26,8 @@ class DecisionTransformer(nn.Module):
         self.tokens_per_step = 3 if settings.policy == "dt" else 2
         self.slots = nn.Parameter(torch.zeros(self.tokens_per_step * settings.context, width))
         self.times = nn.Parameter(torch.zeros(max_timestep + 1 if settings.timesteps else 1, width))
-        self.transformer = Transformer(
-            width, settings.layers, settings.heads, settings.dropout, 2 * cnt.width * conditional
-        )
+        layout = Layout(width, settings.layers, settings.heads, 4 * width, settings.dropout)
+        self.transformer = Transformer(layout, 2 * cnt.width * conditional)
         self.head = gpt_linear(width, num_actions, bias=False)
         # Drawn last, so that one seed starts all three methods from the same shared weights.
         self.hint_embedding = (

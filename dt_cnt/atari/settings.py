@@ -9,7 +9,6 @@ from pydantic import Field, field_validator, model_validator
 from dt_cnt import config
 from dt_cnt.config import CntSettings, Layer, OptimSettings, Section, Seed, TrainSettings
 from dt_cnt.data.games import canonical_game
-from dt_cnt.errors import UserError
 
 MAX_TRANSITIONS = 100_000_000
 MAX_GAMES = 10_000
@@ -22,9 +21,7 @@ class DataSettings(Section):
     path: str | None = None  # "builtin", a store, or anything that `import` reads
     transitions: int | None = Field(default=None, ge=1, le=MAX_TRANSITIONS)
     seed: Seed = 0
-    top_fraction: float = Field(
-        default=1.0, gt=0, le=1
-    )  # of the steps, taken from the best episodes
+    top_fraction: float = Field(default=1.0, gt=0, le=1)  # of the steps, from the best episodes
     holdout: float = Field(default=0.02, ge=0, le=0.5)  # of the episodes
 
 
@@ -56,9 +53,7 @@ class EvalSettings(Section):
     targets: tuple[float, ...] = ()  # empty: the protocol's default
     protocol: ProtocolName = "published"
     max_steps: int | None = Field(default=None, ge=1)
-    target_quantile: float = Field(
-        default=1.0, ge=0, le=1
-    )  # of the data's returns: the default target
+    target_quantile: float = Field(default=1.0, ge=0, le=1)  # of the data's returns: the default
     clamp_target: bool = False  # keep the remaining target at or above the lowest in the data
     temperature: float = Field(default=1.0, gt=0)
 
@@ -122,22 +117,7 @@ CONFIGS = next(
 
 
 def normalise(given: Mapping[str, Any], where: str = "") -> Layer:
-    """Turn flag names and nested tables into dotted keys, and refuse unknown ones.
-
-    Keys under `quick.` or `paper.` keep that prefix, and apply only with that preset.
-    """
-    layer: Layer = {}
-    known = [*config.setting_names(AtariSettings), *ALIASES, "out"]
-    for full_key, value in config.flatten(given).items():
-        preset, _, key = full_key.partition(".")
-        prefix, key = (f"{preset}.", key) if preset in PRESETS and key else ("", full_key)
-        if key == "cnt" and isinstance(value, bool):
-            key, value = "method", "cnt" if value else "baseline"
-        config.check_names([key], known, where)
-        key = prefix + ALIASES.get(key, key)
-        if key in layer and layer[key] != value:
-            raise UserError(f"{key} is set twice{where}: to {layer[key]!r} and to {value!r}.")
-        layer[key] = str(value) if isinstance(value, Path) else value
+    layer = config.normalise(AtariSettings, given, ALIASES, where)
     if layer.get("game") is not None:
         layer["game"] = canonical_game(str(layer["game"]))
     return layer
@@ -149,13 +129,6 @@ def read_config(path: Path) -> Layer:
     return normalise(config.read_toml(path), f" in {path}")
 
 
-def for_preset(layer: Layer, preset: str | None) -> Layer:
-    """Return the layer's general keys, overlaid with those for this preset."""
-    general = {key: value for key, value in layer.items() if key.split(".")[0] not in PRESETS}
-    prefix = f"{preset}."
-    return general | {k.removeprefix(prefix): v for k, v in layer.items() if k.startswith(prefix)}
-
-
 def build(layer: Layer) -> AtariSettings:
     return config.build(AtariSettings, layer, ALIASES)
 
@@ -163,7 +136,6 @@ def build(layer: Layer) -> AtariSettings:
 def resolve(game: str, preset: str, chosen: Layer) -> AtariSettings:
     """Apply the preset, then the game's file, then what the user chose."""
     game_file = CONFIGS / f"{game}.toml"
-    game_layer = for_preset(read_config(game_file), preset) if game_file.exists() else {}
-    if "train.epochs" in chosen:  # or a preset's number of updates would overrule it
-        chosen = {"train.steps": None} | chosen
-    return build(PRESETS[preset] | game_layer | chosen | {"game": game, "preset": preset})
+    game_layer = config.merged([read_config(game_file)], preset) if game_file.exists() else {}
+    layers = [PRESETS[preset], game_layer, chosen, {"game": game, "preset": preset}]
+    return build(config.merged(layers, preset))

@@ -17,6 +17,7 @@ from dt_cnt.atari.rules import rules_for
 from dt_cnt.atari.settings import AtariSettings, DataSettings
 from dt_cnt.atari.windows import Windows
 from dt_cnt.cnt.noise import Hint, pure_noise, training_hint
+from dt_cnt.cnt.norms import mixes_examples
 from dt_cnt.data.store import Store
 from dt_cnt.engine.optim import adamw, cosine_rate
 from dt_cnt.engine.saving import unwrapped
@@ -93,7 +94,7 @@ class AtariTask:
         self.grad_clip, self.evaluate_every = settings.optim.grad_clip, settings.eval.every
 
         self.micro_batch = train.batch_size
-        if not any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in self.model.modules()):
+        if not mixes_examples(self.model):
             cached = max(CPU_MICRO_BATCH_STEPS // context, 1)
             self.micro_batch = train.micro_batch or (
                 cached if device.type == "cpu" else self.micro_batch

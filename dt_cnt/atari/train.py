@@ -1,15 +1,11 @@
 """Starting or resuming an Atari run: settings, data, the loop, the result."""
 
-import hashlib
-import json
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from dt_cnt import config
@@ -19,11 +15,11 @@ from dt_cnt.atari.settings import AtariSettings
 from dt_cnt.atari.task import AtariTask, check_model
 from dt_cnt.config import ADJUSTABLE, Layer
 from dt_cnt.data.store import Store, open_store
-from dt_cnt.engine.devices import choose_device, describe_machine, using_threads
-from dt_cnt.engine.loop import Loop
+from dt_cnt.engine import launch
+from dt_cnt.engine.devices import describe_machine, using_threads
 from dt_cnt.errors import UserError
 from dt_cnt.progress import say
-from dt_cnt.runs import RUNS, Run
+from dt_cnt.runs import Run
 
 
 @dataclass(frozen=True)
@@ -34,30 +30,12 @@ class Experiment:
     saved: dict[str, Any] | None  # config.json, when resuming
 
 
-def _chosen(layers: list[Layer], preset: str | None) -> Layer:
-    merged: Layer = {}
-    for layer in layers:
-        merged |= atari.for_preset(layer, preset)
-    return merged
-
-
-def _default_folder(settings: AtariSettings, chosen: Layer, custom: bool) -> Path:
-    """Name the run after what the user chose, so that the same command finds it again."""
-    values = config.flatten(settings.model_dump(mode="json"))
-    named = {"game", "preset", "data.path", "cnt.method", "train.seed"}
-    identity = {key: values[key] for key in named | set(chosen) - ADJUSTABLE}
-    digest = hashlib.sha256(json.dumps([identity, custom], sort_keys=True).encode()).hexdigest()
-    return RUNS / f"{settings.game}-{settings.cnt.method}-seed{settings.train.seed}-{digest[:6]}"
-
-
 def _resumed(run: Run, layers: list[Layer], custom: bool) -> Experiment:
-    saved = Run.read(run.config)
-    if saved.get("task") != "atari" or not {"settings", "data", "hardware"} <= set(saved):
-        raise UserError(f"{run.folder} does not hold an Atari run. Choose another --out.")
+    saved = launch.saved_config(run, "atari")
     if saved.get("custom_model") != custom:
         was = "the built-in model" if custom else "a model of your own"
         raise UserError(f"{run.folder} was started with {was}. Choose another --out.")
-    chosen = _chosen(layers, saved["settings"].get("preset"))
+    chosen = config.merged(layers, saved["settings"].get("preset"))
     # The data may have moved: its fingerprint decides whether it is the same.
     free = ADJUSTABLE | {"data.path"}
     settings = config.resumed(
@@ -74,18 +52,17 @@ def _resumed(run: Run, layers: list[Layer], custom: bool) -> Experiment:
 
 
 def _experiment(layers: list[Layer], custom: bool) -> Experiment:
-    chosen = _chosen(layers, None)
-    out = chosen.get("out")
-    layers = [{key: value for key, value in layer.items() if key != "out"} for layer in layers]
-    if out is not None and Run(str(out)).config.exists():
-        return _resumed(Run(str(out)), layers, custom)
+    out, layers = launch.split_out(layers)
+    if out and out.config.exists():
+        return _resumed(out, layers, custom)
+    chosen = config.merged(layers, None)
     first = atari.build({k: chosen[k] for k in ("game", "preset", "data.path") if k in chosen})
     plan = plan_data(first.game, first.data.path)
     preset = first.preset or ("paper" if plan.source == "dqn-replay" else "quick")
-    chosen = _chosen(layers, preset) | {"data.path": plan.path}
+    chosen = config.merged(layers, preset) | {"data.path": plan.path}
     size = {"data.transitions": atari.BUILTIN_TRANSITIONS[preset]} if plan.path == BUILTIN else {}
     settings = atari.resolve(plan.game, preset, size | chosen)
-    run = Run(_default_folder(settings, chosen, custom) if out is None else str(out))
+    run = out or launch.default_run(plan.game, settings, ["game", *chosen], custom)
     if run.config.exists():
         return _resumed(run, layers, custom)
     run.check_usable()
@@ -93,23 +70,11 @@ def _experiment(layers: list[Layer], custom: bool) -> Experiment:
 
 
 def _store(experiment: Experiment) -> Store:
-    saved = experiment.saved["data"] if experiment.saved else {}
     if experiment.plan is None:
-        return open_store(saved["store"])
+        return open_store((experiment.saved or {})["data"]["store"])
     store = experiment.plan.prepare(experiment.settings.data)
-    if saved and store.fingerprint != saved["fingerprint"]:
-        raise UserError(
-            f"{experiment.run.folder} was started on other data than {store.path}. Pass the same "
-            "--data to resume it, or another --out."
-        )
+    launch.check_same_data(experiment.run, experiment.saved, store.fingerprint, store.path)
     return store
-
-
-def _threads(experiment: Experiment) -> int:
-    """Resume with the recorded number of threads, since sums depend on how work is divided."""
-    recorded = experiment.saved["hardware"]["threads"] if experiment.saved else None
-    available = recorded and min(recorded, os.cpu_count() or recorded)
-    return int(experiment.settings.train.threads or available or torch.get_num_threads())
 
 
 def train_layers(layers: list[Layer], model: nn.Module | None = None) -> dict[str, Any]:
@@ -119,16 +84,12 @@ def train_layers(layers: list[Layer], model: nn.Module | None = None) -> dict[st
     if run.result.exists():
         if plan is not None:
             _store(experiment)
-        say(f"{run.folder} has finished already. Another --out starts a new run.")
-        return Run.read(run.result) | {"run": str(run.folder)}
+        return launch.finished(run)
     if model is not None:
         check_model(model, settings.cnt.method)
-    device, threads = choose_device(settings.train.device), _threads(experiment)
     source = plan.source if plan else (experiment.saved or {})["data"]["source"]
-    say(f"Data: {source} {settings.game} ({settings.data.path})")
-    say(f"Preset: {settings.preset}; method {settings.cnt.method}; seed {settings.train.seed}")
-    say(f"Device: {device}, {threads} threads")
-    say(f"Run folder: {run.folder}")
+    named = f"{source} {settings.game} ({settings.data.path})"
+    device, threads = launch.announce(run, settings, experiment.saved, named)
     store = _store(experiment)
     say(f"{store.path}: {store!r}")
     with using_threads(threads), run.claimed():
@@ -146,10 +107,7 @@ def train_layers(layers: list[Layer], model: nn.Module | None = None) -> dict[st
             about = {"task": "atari", "custom_model": model is not None, "updates": task.updates}
             about |= {"settings": settings.model_dump(mode="json"), "data": data}
             run.write(run.config, about | describe_machine(device))
-        figures = Loop(task, run, settings.train).train()
-        result = run.write(run.result, {"game": store.game, **figures})
-    say(f"Finished. The model is {run.model}.")
-    return result | {"run": str(run.folder)}
+        return launch.complete(task, run, settings.train, {"game": store.game})
 
 
 def train_atari(

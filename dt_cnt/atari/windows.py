@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dt_cnt.data.protocol import FRAME_SHAPE, FRAME_STACK
 from dt_cnt.data.store import Store
-from dt_cnt.engine.seeds import generator
+from dt_cnt.engine.seeds import Shuffle
 from dt_cnt.errors import UserError
 from dt_cnt.progress import Progress
 
@@ -64,7 +64,7 @@ class Windows:
                 self._actions.numpy()[rows] = episode.actions
                 self._returns.numpy()[rows] = episode.rewards[::-1].cumsum(dtype=np.float64)[::-1]
                 progress.advance(len(episode))
-        self._order: tuple[tuple[int, int], Tensor] | None = None
+        self._shuffle = Shuffle(steps, "windows")
 
     def __len__(self) -> int:
         return len(self._actions) - 1
@@ -85,9 +85,8 @@ class Windows:
         start, end = self._starts[episode], self._ends[episode]
         first = indices.minimum(end - self.context).maximum(start)
         rows = first[:, None] + torch.arange(-before, self.context)
-        return rows.where(
-            (rows >= start[:, None]) & (rows < end[:, None]), len(self)
-        ), first - start
+        inside = (rows >= start[:, None]) & (rows < end[:, None])
+        return rows.where(inside, len(self)), first - start
 
     def labels(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         """Return the actions and the mask alone, which costs next to nothing."""
@@ -109,15 +108,7 @@ class Windows:
 
     def indices(self, update: int, batch_size: int, seed: int = 0) -> Tensor:
         """Return the windows of an update. Each pass visits every window once, in a new order."""
-        place, stop, pieces = update * batch_size, (update + 1) * batch_size, []
-        while place < stop:
-            epoch, offset = divmod(place, len(self))
-            if self._order is None or self._order[0] != (seed, epoch):
-                order = torch.randperm(len(self), generator=generator(seed, "windows", epoch))
-                self._order = (seed, epoch), order
-            pieces.append(self._order[1][offset : offset + stop - place])
-            place += len(pieces[-1])
-        return torch.cat(pieces)
+        return self._shuffle.batch(update, batch_size, seed)
 
     def batch(
         self, update: int, batch_size: int, seed: int = 0, device: torch.device | str = "cpu"

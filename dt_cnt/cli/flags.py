@@ -88,6 +88,21 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     add("--out", type=path, metavar="DIR", help="the run folder; an existing run is resumed")
 
 
+def training_layers(
+    args: argparse.Namespace,
+    read_config: Callable[[Path], dict[str, Any]],
+    normalise: Callable[[dict[str, Any]], dict[str, Any]],
+) -> list[dict[str, Any]]:
+    """Return the settings of --config, of each --set and of the other flags, in that order."""
+    from dt_cnt.config import parse_assignment
+
+    given = {name: value for name, value in vars(args).items() if value is not None}
+    del given["execute"]
+    layers = [read_config(given.pop("config"))] if args.config else []
+    layers += [normalise(parse_assignment(text)) for text in given.pop("set")]
+    return [*layers, normalise(given)]
+
+
 def add_set_flag(parser: argparse.ArgumentParser, metavar: str) -> None:
     parser.add_argument(
         "--set", action="extend", nargs="+", default=[], metavar=metavar, help="any setting"

@@ -28,13 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> Outcome:
     from dt_cnt.atari import settings
-    from dt_cnt.config import parse_assignment
 
-    given = {name: value for name, value in vars(args).items() if value is not None}
-    del given["execute"]
-    layers = [settings.read_config(given.pop("config"))] if args.config else []
-    layers += [settings.normalise(parse_assignment(text)) for text in given.pop("set")]
-    layers.append(settings.normalise(given))
+    layers = flags.training_layers(args, settings.read_config, settings.normalise)
 
     from dt_cnt.atari.train import train_layers
 

@@ -28,6 +28,18 @@ class Modulation(nn.Module):
         return scale + (1 if gamma is None else gamma), shift
 
 
+def modulate(
+    x: Tensor, scale: Tensor, shift: Tensor | None, channel_axis: int, batch_axis: int = 0
+) -> Tensor:
+    """Apply scales and shifts (B, *C) to x, whose axes from `channel_axis` on have the shape C."""
+    shape, first = [1] * x.ndim, channel_axis % x.ndim
+    shape[batch_axis] = len(scale)
+    shape[first : first + scale.ndim - 1] = scale.shape[1:]
+    scale = scale.reshape(shape)
+    out = x * scale if shift is None else torch.addcmul(shift.reshape(shape), x, scale)
+    return out.to(x.dtype)
+
+
 def xavier_init(model: nn.Module) -> None:
     """Start every W_s and W_b in `model` from Xavier's distribution instead of zero."""
     for module in model.modules():
@@ -35,25 +47,77 @@ def xavier_init(model: nn.Module) -> None:
             nn.init.xavier_uniform_(module.weight)
 
 
-class ConditionalLayerNorm(nn.Module):
-    """LayerNorm over the last axis. With `embedding_size` 0 it is an ordinary one."""
+class ConditionalScaleShift(nn.Module):
+    """Scale and shift the channels of x (B, C, ...) by embeddings e (B, E), without normalising.
 
-    def __init__(self, width: int, embedding_size: int) -> None:
+    With `embedding_size` 0, this layer and each of its subclasses is the ordinary one.
+    """
+
+    def __init__(self, channels: int, embedding_size: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(width))
-        self.bias = nn.Parameter(torch.zeros(width))
-        self.modulation = Modulation(embedding_size, width) if embedding_size else None
+        self.weight = nn.Parameter(torch.ones(channels))
+        self.bias = nn.Parameter(torch.zeros(channels))
+        self.modulation = Modulation(embedding_size, channels) if embedding_size else None
+
+    def _normalise(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        return x if weight is None or bias is None else modulate(x, weight[None], bias[None], 1)
+
+    def _modulate(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        return modulate(x, scale, shift, 1)
 
     def forward(self, x: Tensor, e: Tensor | None = None) -> Tensor:
-        """Normalise tokens x (B, T, C).
-
-        e is (B, E), one embedding an example, or (B, G, E), one for each run of T / G tokens.
-        """
         if self.modulation is None:
-            return F.layer_norm(x, self.weight.shape, self.weight, self.bias)
+            return self._normalise(x, self.weight, self.bias)
         if e is None:
             raise ValueError("a conditional layer needs an embedding")
-        e = e.reshape(len(x), -1, 1, e.shape[-1])
-        scale, shift = self.modulation(e, self.weight, self.bias)  # (B, G, 1, C)
-        runs = F.layer_norm(x, self.weight.shape).reshape(len(x), e.shape[1], -1, x.shape[-1])
+        scale, shift = self.modulation(e, self.weight, self.bias)
+        return self._modulate(self._normalise(x, None, None), scale, shift)
+
+
+class ConditionalLayerNorm(ConditionalScaleShift):
+    """LayerNorm over the last axis of tokens x (B, T, C).
+
+    e is (B, E), one embedding an example, or (B, G, E), one for each run of T / G tokens.
+    """
+
+    def _normalise(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        return F.layer_norm(x, self.weight.shape, weight, bias)
+
+    def _modulate(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        scale, shift = (part.reshape(len(x), -1, 1, x.shape[-1]) for part in (scale, shift))
+        runs = x.reshape(len(x), scale.shape[1], -1, x.shape[-1])
         return torch.addcmul(shift, runs, scale).reshape(x.shape)
+
+
+class ConditionalBatchNorm(ConditionalScaleShift):
+    """BatchNorm of x (B, C, ...)."""
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, channels: int, embedding_size: int) -> None:
+        super().__init__(channels, embedding_size)
+        self.register_buffer("running_mean", torch.zeros(channels))
+        self.register_buffer("running_var", torch.ones(channels))
+
+    def _normalise(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        return F.batch_norm(x, self.running_mean, self.running_var, weight, bias, self.training)
+
+
+class ConditionalGroupNorm(ConditionalScaleShift):
+    """GroupNorm of x (B, C, ...)."""
+
+    def __init__(self, groups: int, channels: int, embedding_size: int) -> None:
+        super().__init__(channels, embedding_size)
+        if groups < 1 or channels % groups:
+            raise ValueError(f"{groups} groups do not divide {channels} channels")
+        self.groups = groups
+
+    def _normalise(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        return F.group_norm(x, self.groups, weight, bias)
+
+
+def mixes_examples(model: nn.Module) -> bool:
+    """Say whether the model has BatchNorm, so that splitting a batch would change its update."""
+    kinds = nn.modules.batchnorm._BatchNorm, ConditionalBatchNorm
+    return any(isinstance(module, kinds) for module in model.modules())

@@ -20,6 +20,7 @@ from dt_cnt.signals import stoppable, uninterrupted
 
 CHECKPOINT_SECONDS = 60
 ESTIMATE_AFTER_SECONDS = 10
+FIGURES_SHOWN = 3  # beside the progress bar; the metrics have all
 
 
 class Task(Protocol):
@@ -29,8 +30,10 @@ class Task(Protocol):
     optimiser: torch.optim.Optimizer
     device: torch.device
     updates: int
-    grad_clip: float
     evaluate_every: int | None
+
+    @property
+    def grad_clip(self) -> float | None: ...
 
     def rate(self, update: int) -> float:
         """Return the learning rate."""
@@ -120,7 +123,8 @@ class Loop:
             for loss in task.losses(state.update):
                 loss.backward()
                 self._loss_sum += loss.detach()
-        nn.utils.clip_grad_norm_(task.model.parameters(), task.grad_clip, foreach=True)
+        if task.grad_clip is not None:
+            nn.utils.clip_grad_norm_(task.model.parameters(), task.grad_clip, foreach=True)
         task.optimiser.step()
         task.optimiser.zero_grad()
         state.update += 1
@@ -156,9 +160,8 @@ class Loop:
             state.reported, state.report = state.update, report
             state.figures |= figures
             self._loss_sum.zero_()
-        progress.note = ", ".join(
-            f"{name} {round(value, 3):,}" for name, value in state.figures.items()
-        )
+        shown = list(state.figures.items())[:FIGURES_SHOWN]
+        progress.note = ", ".join(f"{name} {round(value, 3):,}" for name, value in shown)
 
     def _check_finite(self) -> None:
         weights = (p.isfinite().all() for p in self.task.model.parameters())

@@ -4,8 +4,9 @@ import io
 import json
 import pickle
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import safetensors.torch
 import torch
@@ -15,6 +16,7 @@ from dt_cnt.errors import UserError
 from dt_cnt.files import atomic, check_version
 
 FORMAT_VERSION = 1
+M = TypeVar("M", bound=nn.Module)
 
 
 def save_checkpoint(path: Path, content: dict[str, Any]) -> None:
@@ -68,6 +70,19 @@ def load_weights(model: nn.Module, weights: dict[str, Tensor], path: Path) -> No
     except RuntimeError as error:
         detail = str(error).splitlines()[-1].strip()[:200]
         raise UserError(f"The weights in {path} do not fit this model. {detail}") from None
+
+
+def restore(
+    build: Callable[[], M], weights: dict[str, Tensor], path: Path, device: torch.device
+) -> M:
+    """Build a model as its card describes it, and fill it with the weights."""
+    with torch.device("meta"):  # draws nothing, and allocates nothing on a damaged card's word
+        model = build()
+    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    if shapes != {name: tensor.shape for name, tensor in weights.items()}:
+        raise UserError(f"{path} is damaged: its weights do not fit its settings.")
+    load_weights(model.to_empty(device=device), weights, path)
+    return model.eval()
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

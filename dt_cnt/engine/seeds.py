@@ -27,3 +27,22 @@ def seeded(device: torch.device, *key: int | str) -> Iterator[None]:
             with torch.cuda.device(device):
                 torch.cuda.manual_seed(derive(*key))
         yield
+
+
+class Shuffle:
+    """Batches of the numbers below `size`. Each pass visits every one once, in a new order."""
+
+    def __init__(self, size: int, name: str) -> None:
+        self.size, self.name = size, name
+        self._order: tuple[tuple[int, int], torch.Tensor] | None = None
+
+    def batch(self, update: int, batch_size: int, seed: int) -> torch.Tensor:
+        place, stop, pieces = update * batch_size, (update + 1) * batch_size, []
+        while place < stop:
+            epoch, offset = divmod(place, self.size)
+            if self._order is None or self._order[0] != (seed, epoch):
+                order = torch.randperm(self.size, generator=generator(seed, self.name, epoch))
+                self._order = (seed, epoch), order
+            pieces.append(self._order[1][offset : offset + stop - place])
+            place += len(pieces[-1])
+        return torch.cat(pieces)

@@ -1,5 +1,8 @@
 """A pre-norm transformer whose every LayerNorm can be conditional."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -15,46 +18,55 @@ def gpt_linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
     return layer
 
 
+@dataclass(frozen=True)
+class Layout:
+    width: int
+    layers: int
+    heads: int
+    hidden: int  # of each block's MLP
+    dropout: float
+    causal: bool = True
+    activation: Callable[[Tensor], Tensor] = F.gelu
+
+
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int, dropout: float, embedding_size: int) -> None:
+    def __init__(self, layout: Layout, embedding_size: int) -> None:
         super().__init__()
-        self.heads, self.dropout = heads, dropout
+        width, self.heads, self.dropout = layout.width, layout.heads, layout.dropout
+        self.causal, self.activation = layout.causal, layout.activation
         self.attention_norm = ConditionalLayerNorm(width, embedding_size)
         self.query = gpt_linear(width, width)
         self.key_value = gpt_linear(width, 2 * width)
         self.attention_out = gpt_linear(width, width)
         self.mlp_norm = ConditionalLayerNorm(width, embedding_size)
-        self.mlp_in = gpt_linear(width, 4 * width)
-        self.mlp_out = gpt_linear(4 * width, width)
+        self.mlp_in = gpt_linear(width, layout.hidden)
+        self.mlp_out = gpt_linear(layout.hidden, width)
 
     def forward(
         self, x: Tensor, e: Tensor | None, rows: slice | None = None, rows_e: Tensor | None = None
     ) -> Tensor:
-        """Transform tokens x (B, T, C), causally. With `rows`, compute only those outputs."""
+        """Transform tokens x (B, T, C). With `rows`, compute only those outputs."""
         normed = self.attention_norm(x, e)
         k, v = self.key_value(normed).unflatten(-1, (2, self.heads, -1)).permute(2, 0, 3, 1, 4)
         visible = None
         if rows is not None:
             places = torch.arange(x.shape[1], device=x.device)
-            visible = places <= places[rows, None]  # (R, T)
+            visible = places <= places[rows, None] if self.causal else None  # (R, T)
             x, normed, e = x[:, rows], normed[:, rows], rows_e
         q = self.query(normed).unflatten(-1, (self.heads, -1)).transpose(1, 2)  # (B, H, R, C/H)
         rate = self.dropout if self.training else 0.0
-        mixed = F.scaled_dot_product_attention(q, k, v, visible, rate, is_causal=rows is None)
+        causal = self.causal and rows is None
+        mixed = F.scaled_dot_product_attention(q, k, v, visible, rate, is_causal=causal)
         x = x + F.dropout(self.attention_out(mixed.transpose(1, 2).flatten(2)), rate)
-        return x + F.dropout(self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x, e)))), rate)
+        return x + F.dropout(self.mlp_out(self.activation(self.mlp_in(self.mlp_norm(x, e)))), rate)
 
 
 class Transformer(nn.Module):
-    def __init__(
-        self, width: int, layers: int, heads: int, dropout: float, embedding_size: int
-    ) -> None:
+    def __init__(self, layout: Layout, embedding_size: int) -> None:
         super().__init__()
-        self.dropout = dropout
-        self.blocks = nn.ModuleList(
-            Block(width, heads, dropout, embedding_size) for _ in range(layers)
-        )
-        self.norm = ConditionalLayerNorm(width, embedding_size)
+        self.dropout = layout.dropout
+        self.blocks = nn.ModuleList(Block(layout, embedding_size) for _ in range(layout.layers))
+        self.norm = ConditionalLayerNorm(layout.width, embedding_size)
 
     def forward(self, x: Tensor, e: Tensor | None, rows: slice, rows_e: Tensor | None) -> Tensor:
         """Return the outputs (B, R, C) at `rows`, the only ones that the last block computes.

@@ -12,6 +12,7 @@ from torch import nn
 
 import dt_cnt
 from dt_cnt.atari import settings
+from dt_cnt.config import merged
 from tests.data.writers import write_dopamine
 from tests.helpers import TINY, as_flags, make_episodes
 
@@ -85,7 +86,7 @@ def test_settings_apply_in_order(store_path, cli, monkeypatch):
 
 @pytest.mark.parametrize("path", sorted(settings.CONFIGS.glob("*.toml")), ids=lambda p: p.name)
 def test_the_shipped_configs_keep_the_papers_context(path):
-    chosen = settings.for_preset(settings.read_config(Path(path.name)), "paper")
+    chosen = merged([settings.read_config(Path(path.name))], "paper")
     resolved = settings.resolve(path.stem.split("-")[0], "paper", chosen)
     expected = (50, 512) if path.stem == "Pong-K50" else (30, 128)
     assert (resolved.model.context, resolved.train.batch_size) == expected

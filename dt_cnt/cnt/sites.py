@@ -1,0 +1,153 @@
+"""Conditioning a layer of someone else's network, without replacing the layer.
+
+A norm layer's own `forward` runs, and its one call of torch's normalisation function is caught.
+That call says where the channels are, and comes before any activation that a subclass fuses.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from dt_cnt.cnt.norms import Modulation, modulate
+
+
+class Signature(NamedTuple):
+    weight: int  # place among the arguments; a bias comes next
+    has_bias: bool
+    channels_last: bool
+
+
+NORM_FUNCTIONS = {
+    F.batch_norm: Signature(3, True, False),
+    F.instance_norm: Signature(3, True, False),
+    F.group_norm: Signature(2, True, False),
+    F.layer_norm: Signature(2, True, True),
+    F.rms_norm: Signature(2, False, True),
+    torch.group_norm: Signature(2, True, False),
+    torch.layer_norm: Signature(2, True, True),
+    torch.rms_norm: Signature(2, False, True),
+}
+Affine = Callable[[Tensor, Tensor | None, Tensor | None, bool], Tensor]
+
+
+class Intercept(TorchFunctionMode):
+    """Normalise without weight and bias, then call `affine(x, weight, bias, channels_last)`."""
+
+    def __init__(self, affine: Affine) -> None:
+        super().__init__()
+        self.affine = affine
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = list(args), dict(kwargs or {})
+        if func not in NORM_FUNCTIONS:
+            return func(*args, **kwargs)
+        signature, terms = NORM_FUNCTIONS[func], [None, None]
+        for i, name in enumerate(("weight", "bias")[: 1 + signature.has_bias]):
+            if signature.weight + i < len(args):
+                terms[i], args[signature.weight + i] = args[signature.weight + i], None
+            else:
+                terms[i] = kwargs.pop(name, None)
+        return self.affine(func(*args, **kwargs), terms[0], terms[1], signature.channels_last)
+
+
+class Call:
+    """The embedding of the forward pass that is under way. All sites of a model share one."""
+
+    def __init__(self) -> None:
+        self.embed: Callable[[int], Tensor] | None = None
+        self.e: Tensor | None = None
+
+    def embedding(self, batch: int, name: str) -> Tensor:
+        """Only a layer knows the batch's size, so the first to run asks for the embedding."""
+        if self.embed is None:
+            raise RuntimeError(
+                f"Layer {name!r} ran outside a call of the CNT model. Call the model itself, "
+                "without gradient checkpointing, or fold it first."
+            )
+        if self.e is None:
+            self.e = self.embed(batch)
+        if len(self.e) not in (1, batch):
+            raise ValueError(
+                f"Layer {name!r} sees a batch of {batch}, but there are {len(self.e)} hints. If "
+                "its input is (T, B, C), name it in sequence_first; otherwise name it in skip."
+            )
+        return self.e
+
+
+class Site(nn.Module):
+    """W_s and W_b of one layer, and the way to apply them."""
+
+    def __init__(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        shift: bool,
+        sequence_first: bool,
+        channel_axis: int | None,
+        embedding_size: int,
+        call: Call,
+    ) -> None:
+        super().__init__()
+        self.name, self.shape, self.call = name, shape, call
+        self.sequence_first = sequence_first
+        self.channel_axis = channel_axis  # None for a norm layer, whose function says
+        self.modulation = Modulation(embedding_size, math.prod(shape), shift)
+
+    def extra_repr(self) -> str:
+        return repr(self.name)
+
+    def terms(
+        self, e: Tensor, weight: Tensor | None, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the scale and the shift, each (B, *shape)."""
+        flat = (None if term is None else term.flatten() for term in (weight, bias))
+        scale, shift = self.modulation(e, *flat)
+        shape = (len(e), *self.shape)
+        return scale.reshape(shape), None if shift is None else shift.reshape(shape)
+
+    def _condition(
+        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, axis: int
+    ) -> Tensor:
+        batch_axis = int(self.sequence_first and axis % x.ndim > 1)
+        if axis % x.ndim == 0:
+            raise ValueError(f"Layer {self.name!r} got shape {tuple(x.shape)}, with no batch axis.")
+        e = self.call.embedding(x.shape[batch_axis], self.name)
+        return modulate(x, *self.terms(e, weight, bias), axis, batch_axis)
+
+    def _affine(
+        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, channels_last: bool
+    ) -> Tensor:
+        return self._condition(x, weight, bias, -len(self.shape) if channels_last else 1)
+
+    def run_norm(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with Intercept(self._affine):
+            return type(layer).forward(layer, *args, **kwargs)
+
+    def run_place(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+        x, axis = type(layer).forward(layer, *args, **kwargs), self.channel_axis or 1
+        if not (isinstance(x, Tensor) and -x.ndim <= axis < x.ndim) or (
+            x.shape[axis] != self.shape[0]
+        ):
+            found = tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__
+            raise ValueError(
+                f"Place {self.name!r} should give {self.shape[0]} channels on axis {axis}, not "
+                f"{found}. Give it as places={{name: (channels, axis)}}."
+            )
+        return self._condition(x, None, None, axis)
+
+
+class FixedAffine(nn.Module):
+    """What a named place becomes when a model is folded."""
+
+    def __init__(self, weight: Tensor, bias: Tensor, channel_axis: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(weight), nn.Parameter(bias)
+        self.channel_axis = channel_axis
+
+    def forward(self, x: Tensor) -> Tensor:
+        return modulate(x, self.weight[None], self.bias[None], self.channel_axis)
