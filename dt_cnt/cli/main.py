@@ -6,12 +6,18 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
-from dt_cnt.cli import eval_rollout, prepare_data, train_atari
+from dt_cnt.cli import classify, eval_rollout, prepare_data, train_atari, train_vision
 from dt_cnt.cli.flags import Parser
 from dt_cnt.errors import DivergedError, UserError
 from dt_cnt.signals import Terminated, stoppable
 
-COMMANDS = {"train-atari": train_atari, "eval-rollout": eval_rollout, "prepare-data": prepare_data}
+COMMANDS = {
+    "train-atari": train_atari,
+    "eval-rollout": eval_rollout,
+    "prepare-data": prepare_data,
+    "train-vision": train_vision,
+    "classify": classify,
+}
 
 
 def _run(arguments: Sequence[str]) -> int:

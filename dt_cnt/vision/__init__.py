@@ -1,0 +1,1 @@
+"""The vision benchmarks: their data, networks and task."""

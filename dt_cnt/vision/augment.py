@@ -1,0 +1,28 @@
+"""Flips, shifts and mixup of whole batches, on the batch's device."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def shift_and_flip(images: Tensor, pad: int, flip: bool, generator: torch.Generator) -> Tensor:
+    """Move each image (B, C, H, W) by up to `pad` pixels over black, and mirror half of them."""
+    count, _, height, width = images.shape
+    if pad:
+        top, left = torch.randint(2 * pad + 1, (2, count), generator=generator).to(images.device)
+        crops = F.pad(images, (pad,) * 4).unfold(2, height, 1).unfold(3, width, 1)
+        images = crops[torch.arange(count, device=images.device), :, top, left]
+    if flip:
+        mirrored = (torch.rand(count, 1, 1, 1, generator=generator) < 0.5).to(images.device)
+        images = torch.where(mirrored, images.flip(-1), images)
+    return images
+
+
+def mixup(
+    images: Tensor, targets: Tensor, alpha: float, rng: np.random.Generator
+) -> tuple[Tensor, Tensor]:
+    """Blend each example with its neighbour in the batch, which is in random order."""
+    share = float(rng.beta(alpha, alpha))
+    images = images.float()
+    return images.roll(1, 0).lerp(images, share), targets.roll(1, 0).lerp(targets, share)

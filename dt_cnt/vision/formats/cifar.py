@@ -1,0 +1,188 @@
+"""CIFAR-10 and CIFAR-100: pickles or binary records, unpacked or in their archive, and parquet."""
+
+import gzip
+import io
+import json
+import tarfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dt_cnt.errors import UserError
+from dt_cnt.vision.formats import pickles
+from dt_cnt.vision.formats.search import locate
+from dt_cnt.vision.images import open_image
+from dt_cnt.vision.splits import Dataset, Resident
+
+SHAPE, PIXELS = (3, 32, 32), 3072
+MAX_BYTES = 1 << 30  # of a file, or of all that an archive holds; the real ones have under 0.2 GB
+
+
+class Variant(NamedTuple):
+    name: str
+    classes: int
+    train: tuple[str, ...]  # the pickles' names; the binary files add .bin
+    test: str
+    meta: str
+    names_file: str  # beside the binary files
+    prefix: str  # of the keys `labels` and `label_names`, and of parquet's `label`
+    md5: str  # of the Python archive
+
+
+VARIANTS = {
+    "cifar10": Variant(
+        *("CIFAR-10", 10, tuple(f"data_batch_{i}" for i in range(1, 6)), "test_batch"),
+        *("batches.meta", "batches.meta.txt", "", "c58f30108f718f92721af3b95e74349a"),
+    ),
+    "cifar100": Variant(
+        *("CIFAR-100", 100, ("train",), "test"),
+        *("meta", "fine_label_names.txt", "fine_", "eb9058c3a382ffc7106e4002c42a8d85"),
+    ),
+}
+Part = tuple[np.ndarray, np.ndarray]
+
+
+def _checked(images: Any, labels: Any, v: Variant, name: object) -> Part:
+    rows = isinstance(images, np.ndarray) and images.dtype == np.uint8 and images.ndim == 2
+    if not rows or images.shape[1] != PIXELS or not len(images):
+        raise UserError(f"{name} does not hold {v.name}'s images, of {PIXELS:,} bytes each.")
+    listed = labels.tolist() if isinstance(labels, np.ndarray) else labels
+    counted = isinstance(listed, list) and len(listed) == len(images)
+    if not counted or not all(label in range(v.classes) for label in listed):
+        raise UserError(f"{name} should hold {len(images):,} labels from 0 to {v.classes - 1}.")
+    return images.reshape(-1, *SHAPE), np.array(listed)
+
+
+def _dataset(train: list[Part], test: list[Part], names: Any, v: Variant) -> Dataset:
+    splits = [
+        Resident.of(*map(np.concatenate, zip(*parts, strict=True))) for parts in (train, test)
+    ]
+    named = isinstance(names, list) and len(set(map(str, names))) == len(names) == v.classes
+    return Dataset(splits[0], splits[1], tuple(map(str, names if named else range(v.classes))))
+
+
+def _from_files(get: Callable[[str], bytes | None], where: Path, v: Variant) -> Dataset:
+    binary = any(get(f"{name}.bin") is not None for name in (v.test, v.train[0]))
+
+    def part(name: str) -> Part:
+        name += ".bin" * binary
+        data, path, label_bytes = get(name), where / name, 1 + bool(v.prefix)
+        if data is None:
+            raise UserError(f"{path} is missing, so this is not a whole copy of {v.name}.")
+        if not binary:
+            content = pickles.load(data, path)
+            return _checked(content.get("data"), content.get(f"{v.prefix}labels"), v, path)
+        if len(data) % (label_bytes + PIXELS):
+            raise UserError(f"{path} is truncated, or not a file of {v.name}'s records.")
+        records = np.frombuffer(data, np.uint8).reshape(-1, label_bytes + PIXELS)
+        return _checked(records[:, label_bytes:], records[:, label_bytes - 1], v, path)
+
+    names: Any = None
+    if listed := get(v.names_file if binary else v.meta):
+        if binary:
+            names = listed.decode("utf-8-sig", "replace").split()
+        else:
+            names = pickles.load(listed, where / v.meta).get(f"{v.prefix}label_names")
+    return _dataset(list(map(part, v.train)), [part(v.test)], names, v)
+
+
+def _read_file(path: Path) -> bytes | None:
+    if not path.is_file():
+        return None
+    if path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path} is larger than the limit of {MAX_BYTES >> 30} GB.")
+    return path.read_bytes()
+
+
+def _from_archive(path: Path, v: Variant) -> Dataset:
+    """Read the members into memory. Nothing is unpacked to disk."""
+    members, total = {}, 0
+    try:
+        with gzip.open(path) as stream, tarfile.open(fileobj=stream, mode="r|") as archive:
+            for member in archive:
+                if (total := total + member.size + tarfile.BLOCKSIZE) > MAX_BYTES:
+                    raise UserError(f"{path} holds more than the limit of {MAX_BYTES >> 30} GB.")
+                if member.isfile() and (file := archive.extractfile(member)):
+                    members[PurePosixPath(member.name).name] = file.read()
+            stream.read(1 << 20)  # gzip's checksum follows tar's padding
+    except (OSError, EOFError, zlib.error, tarfile.TarError) as error:
+        raise UserError(f"{path} is truncated or damaged ({error}). Download it again.") from None
+    return _from_files(members.get, path, v)
+
+
+def _parquet_files(folder: Path, v: Variant) -> list[Path]:
+    """Return the folder's training shards, unless they are of the other CIFAR or another set."""
+    files = sorted(folder.glob("train*.parquet"))
+    if not files:
+        return []
+    columns = _parquet(files[0]).schema_arrow.names
+    return files if {"img", f"{v.prefix}label"} <= set(columns) else []
+
+
+def _parquet(path: Path) -> Any:
+    from pyarrow import ArrowException, parquet
+
+    try:
+        file = parquet.ParquetFile(path)
+    except (ArrowException, OSError) as error:
+        raise UserError(f"{path} is truncated, or not parquet: {error}") from None
+    sizes = (file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups))
+    if max(sum(sizes), file.metadata.num_rows * PIXELS) > MAX_BYTES:
+        raise UserError(f"{path} holds more than the limit of {MAX_BYTES >> 30} GB.")
+    return file
+
+
+def _from_parquet(folder: Path, v: Variant) -> Dataset:
+    from pyarrow import ArrowException
+
+    label, names = f"{v.prefix}label", []
+
+    def part(path: Path) -> Part:
+        try:
+            table, images = _parquet(path).read(["img", label]), []
+            for row, cell in enumerate(table["img"].to_pylist()):
+                image = open_image(io.BytesIO(cell["bytes"]), 3, f"in row {row} of {path}")
+                if image.size != SHAPE[1:]:
+                    raise UserError(f"The image in row {row} of {path} is not 32x32.")
+                images.append(np.asarray(image).transpose(2, 0, 1).ravel())
+            about = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
+            names[:] = about.get("info", {}).get("features", {}).get(label, {}).get("names", [])
+            return _checked(np.array(images), table[label].to_pylist(), v, path)
+        except (ArrowException, OSError, KeyError, TypeError, json.JSONDecodeError) as error:
+            raise UserError(f"{path} is damaged, or not {v.name}: {error!r}.") from None
+
+    tests = sorted(folder.glob("test*.parquet"))
+    if not tests:
+        raise UserError(f"{folder} has no test*.parquet beside its training files.")
+    return _dataset(list(map(part, _parquet_files(folder, v))), list(map(part, tests)), names, v)
+
+
+def read(task: str, given: Path | None) -> Dataset:
+    v = VARIANTS[task]
+    stem = v.name.lower()
+    if given and given.is_file() and given.name.lower().endswith((".gz", ".tgz")):
+        return _from_archive(given, v)
+
+    def unpacked(folder: Path) -> bool:
+        names = (name + suffix for name in (v.train[0], v.test) for suffix in ("", ".bin"))
+        return any((folder / name).is_file() for name in names)
+
+    def archives(folder: Path) -> list[Path]:
+        return sorted(folder.glob(f"{stem}-*.tar.gz"), reverse=True)
+
+    def holds(folder: Path) -> bool:
+        return unpacked(folder) or bool(archives(folder) or _parquet_files(folder, v))
+
+    advice = (
+        f"Put {stem}-python.tar.gz (MD5 {v.md5}) from https://www.cs.toronto.edu/~kriz/cifar.html "
+        "in ./data, or pass --data."
+    )
+    folder = locate(given, [Path("data")], holds, v.name, advice)
+    if unpacked(folder):
+        return _from_files(lambda name: _read_file(folder / name), folder, v)
+    if _parquet_files(folder, v):
+        return _from_parquet(folder, v)
+    return _from_archive(archives(folder)[0], v)

@@ -1,0 +1,70 @@
+"""From an image file, in whatever mode it was saved, to the pixels that a network takes."""
+
+import math
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from dt_cnt.errors import UserError
+
+# Pillow tells these apart by content. It reads others too, but EPS by running a program.
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".ppm",
+    ".pgm",
+)
+CROP_AREA, CROP_RATIO = (0.08, 1.0), 4 / 3  # of a training crop, as is usual for ImageNet
+
+
+def upright(image: Image.Image, channels: int) -> Image.Image:
+    """Return the picture as a viewer shows it, in grey or RGB."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
+        image = Image.fromarray((np.asarray(image).clip(0, 65_535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("L" if channels == 1 else "RGB")
+
+
+def open_image(source: Path | IO[bytes], channels: int, name: object = None) -> Image.Image:
+    try:
+        with Image.open(source, formats=FORMATS) as image:
+            return upright(image, channels)
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        unknown = isinstance(error, Image.UnidentifiedImageError)
+        reason = f"it is none of {', '.join(FORMATS)}" if unknown else str(error).rstrip(".")
+        reason = getattr(error, "strerror", None) or reason
+        raise UserError(f"Cannot read the image {name or source}: {reason}.") from None
+
+
+def _pixels(image: Image.Image, size: int, box: tuple[float, float, float, float]) -> np.ndarray:
+    resized = image.resize((size, size), Image.Resampling.BILINEAR, box)
+    return np.atleast_3d(np.asarray(resized)).transpose(2, 0, 1)
+
+
+def centre_crop(image: Image.Image, size: int, share: float = 1.0) -> np.ndarray:
+    """Return (C, size, size) from the central square, whose side is `share` of the shorter one."""
+    side = min(image.size) * share
+    left, top = (image.width - side) / 2, (image.height - side) / 2
+    return _pixels(image, size, (left, top, left + side, top + side))
+
+
+def random_crop(image: Image.Image, size: int, rng: np.random.Generator) -> np.ndarray:
+    area = image.width * image.height * rng.uniform(*CROP_AREA)
+    ratio = CROP_RATIO ** rng.uniform(-1, 1)
+    width = min(math.sqrt(area * ratio), image.width)
+    height = min(math.sqrt(area / ratio), image.height)
+    left, top = rng.uniform(0, image.width - width), rng.uniform(0, image.height - height)
+    right, bottom = min(left + width, image.width), min(top + height, image.height)
+    return _pixels(image, size, (left, top, right, bottom))

@@ -1,0 +1,93 @@
+"""The recipes: `paper` for each experiment, and `quick` for minutes on two cores."""
+
+from dt_cnt.config import Layer, merged
+from dt_cnt.vision.settings import VisionSettings, build
+
+_UNAUGMENTED = {"data.flip": False, "data.pad": 0}  # a flip would change Sort-of-CLEVR's answers
+_PHOTOGRAPHS = {"paper.data.mixup": 1.0, "paper.train.epochs": 2000}
+_LARGE = {
+    "paper.model.stem": "imagenet",
+    "paper.model.patch": 16,
+    "quick.data.size": 64,
+    "quick.model.stem": "stride2",
+    "quick.model.patch": 8,
+    "quick.train.steps": 2000,
+}
+
+COMMON: Layer = {
+    "model.patch": 4,
+    "paper.train.batch_size": 100,
+    "paper.cnt.width": 512,
+    "quick.model.name": "resnet9",
+    "quick.model.channels": 16,
+    "quick.model.dropout": 0.0,
+    "quick.cnt.width": 16,
+    "quick.optim.schedule": "cosine",
+    "quick.optim.warmup": 0.1,
+    "quick.optim.weight_decay": 5e-4,
+    "quick.train.batch_size": 64,
+    "quick.train.steps": 4000,
+    "quick.train.validate_every": 1000,
+}
+TASKS: dict[str, Layer] = {
+    "shapes": {
+        **_UNAUGMENTED,
+        "model.patch": 8,
+        "paper.train.epochs": 200,
+        "quick.model.channels": 8,
+        "quick.model.stem": "stride2",
+    },
+    "sort-of-clevr": {
+        **_UNAUGMENTED,
+        "model.patch": 15,
+        "paper.train.epochs": 100,
+        "quick.model.stem": "stride3",
+        "quick.model.pool": "flatten",
+        "quick.cnt.width": 32,
+        "quick.optim.weight_decay": 1e-4,
+        "quick.train.steps": 30_000,
+    },
+    "fashion-mnist": {"paper.train.epochs": 200, "data.pad": 2, "quick.data.pad": 1},
+    "cifar10": _PHOTOGRAPHS,
+    "cifar100": _PHOTOGRAPHS,
+    "tiny-imagenet": {
+        **_PHOTOGRAPHS,
+        "model.patch": 8,
+        "paper.train.epochs": 1000,
+        "quick.model.stem": "stride2",
+    },
+    "imagenet": _PHOTOGRAPHS | _LARGE,
+    "folder": _PHOTOGRAPHS | _LARGE | {"paper.train.epochs": 200},
+}
+CAFFENET: Layer = {"model.activation": "relu", "paper.model.channels": 32}
+TRANSFORMER: Layer = {
+    "optim.name": "adam",
+    "optim.weight_decay": 0.0,
+    "paper.optim.lr": 1e-4,
+    "paper.optim.schedule": "constant",
+    "paper.train.batch_size": 64,
+    "paper.cnt.width": 64,
+    "quick.optim.lr": 1e-3,
+    "quick.optim.grad_clip": 1.0,
+    "quick.model.width": 64,
+    "quick.model.hidden": 128,
+    "quick.model.layers": 3,
+}
+
+
+def resolve(layers: list[Layer]) -> VisionSettings:
+    """Apply the preset for the chosen task and model, then the user's layers."""
+    preset = build({k: v for k, v in merged(layers, None).items() if k == "preset"}).preset
+    task = build({k: v for k, v in merged(layers, preset).items() if k == "task"}).task
+    recipe = [COMMON, TASKS[task]]
+    first = build(merged([*recipe, *layers], preset))
+    if first.model.name == "vit":
+        recipe.append(TRANSFORMER)
+    elif first.model.name == "caffenet":
+        recipe.append(CAFFENET)
+    elif task == "sort-of-clevr":
+        recipe.append({"model.activation": "relu"})
+    low_capacity = first.model.name == "resnet9" or first.model.channels <= 8
+    if preset == "paper" and low_capacity and merged(recipe, preset).get("data.mixup"):
+        recipe.append({"data.mixup": 0.5})
+    return build(merged([*recipe, *layers, {"preset": preset}], preset))

@@ -1,0 +1,110 @@
+"""The vision task's settings. The defaults are the paper's common recipe."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from dt_cnt import config
+from dt_cnt.config import CntSettings, Fraction, Layer, Section, Seed, TrainSettings
+
+TaskName = Literal[
+    "shapes",
+    "sort-of-clevr",
+    "cifar10",
+    "cifar100",
+    "tiny-imagenet",
+    "imagenet",
+    "fashion-mnist",
+    "folder",
+]
+GENERATED = ("shapes", "sort-of-clevr")
+STREAMED = ("imagenet", "folder")
+MAX_GENERATED = 1_000_000
+MAX_PARAMETERS = 1_000_000_000
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class DataSettings(Section):
+    path: str | None = None
+    seed: Seed = 0  # of the generated tasks, and of the holdout
+    train_images: int | None = Field(default=None, ge=4, le=MAX_GENERATED)  # generated tasks
+    test_images: int | None = Field(default=None, ge=4, le=MAX_GENERATED)
+    holdout: float = Field(default=0.0, ge=0, le=0.5)  # test on this share of the training images
+    size: int = Field(default=224, ge=16, le=1024)  # ImageNet and folders are cropped to this
+    workers: int | None = Field(default=None, ge=1, le=256)  # that read them; unset, one a core
+    flip: bool = True
+    pad: int = Field(default=4, ge=0, le=64)  # pixels by which a small image may be shifted
+    mixup: float = Field(default=0.0, ge=0, le=100)  # alpha; 0 turns it off
+
+
+class ModelSettings(Section):
+    name: Literal["resnet18", "resnet9", "caffenet", "vit"] = "resnet18"
+    activation: Literal["mish", "relu"] = "mish"
+    dropout: Fraction = 0.1
+    # The convolutional networks.
+    channels: int = Field(default=64, ge=1, le=512)  # of the first stage
+    norm: Literal["batch", "group", "none"] = "batch"
+    stem: Literal["plain", "stride2", "stride3", "imagenet"] = "plain"
+    pool: Literal["average", "flatten"] = "average"
+    # The transformer.
+    patch: int = Field(default=15, ge=1, le=1024)
+    width: int = Field(default=256, ge=1, le=4096)
+    hidden: int = Field(default=512, ge=1, le=16_384)
+    layers: int = Field(default=4, ge=1, le=96)
+    heads: int = Field(default=4, ge=1)
+
+    @model_validator(mode="after")
+    def _buildable(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(f"model.heads ({self.heads}) must divide model.width ({self.width})")
+        if self.layers * self.width * (4 * self.width + 2 * self.hidden) > MAX_PARAMETERS:
+            raise ValueError(f"its width and layers make over {MAX_PARAMETERS:,} parameters")
+        return self
+
+
+class OptimSettings(Section):
+    name: Literal["sgd", "adam"] = "sgd"
+    lr: float = Field(default=0.1, gt=0)
+    momentum: Fraction = 0.9  # Adam's first beta
+    weight_decay: float = Field(default=1e-4, ge=0)
+    grad_clip: float | None = Field(default=None, gt=0)
+    schedule: Literal["steps", "cosine", "constant"] = "steps"  # steps: / 10 at 50% and at 80%
+    warmup: Fraction = 0.0  # share of the run
+
+
+class EvalSettings(Section):
+    levels: tuple[Share, ...] = (0.1, 0.25, 0.5, 0.75)  # of the hinted accuracies
+    examples: int = Field(default=1000, ge=1)  # measured during training; all are at the end
+
+
+class VisionSettings(Section):
+    task: TaskName = "shapes"
+    preset: Literal["quick", "paper"] = "quick"
+    data: DataSettings = DataSettings()
+    model: ModelSettings = ModelSettings()
+    cnt: CntSettings = CntSettings()
+    optim: OptimSettings = OptimSettings()
+    train: TrainSettings = TrainSettings()
+    eval: EvalSettings = EvalSettings()
+
+
+ALIASES = config.COMMON_ALIASES | {
+    "data": "data.path",
+    "model": "model.name",
+    "channels": "model.channels",
+    "epochs": "train.epochs",
+}
+
+
+def normalise(given: Mapping[str, Any], where: str = "") -> Layer:
+    return config.normalise(VisionSettings, given, ALIASES, where)
+
+
+def read_config(path: Path) -> Layer:
+    return normalise(config.read_toml(path), f" in {path}")
+
+
+def build(layer: Layer) -> VisionSettings:
+    return config.build(VisionSettings, layer, ALIASES)

@@ -1,0 +1,161 @@
+"""A split of a data set, in memory or in files, and how batches come out of it."""
+
+import hashlib
+import os
+from collections import deque
+from collections.abc import Generator, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dt_cnt.progress import Progress
+from dt_cnt.vision.images import centre_crop, open_image, random_crop
+
+TEST_CROP = 0.875  # of a streamed image's shorter side
+PREFETCH = 3  # batches
+
+
+class Examples(NamedTuple):
+    images: Tensor  # (B, C, H, W) uint8
+    labels: Tensor  # (B,) class indices, or (B, heads) of 0 and 1
+    questions: Tensor | None  # (B, Q)
+
+
+# The examples of a batch, and the seed of their random crops; None for the central crop.
+Order = tuple[Tensor, int | None]
+Batches = Generator[Examples, None, None]
+
+
+@dataclass(frozen=True)
+class Resident:
+    """Images that live on the device. Each has the same number of examples, in a row."""
+
+    images: Tensor
+    labels: Tensor
+    questions: Tensor | None = None
+
+    @classmethod
+    def of(
+        cls, images: np.ndarray, labels: np.ndarray, questions: np.ndarray | None = None
+    ) -> Self:
+        asked = None if questions is None else torch.from_numpy(questions)
+        pixels = torch.from_numpy(np.require(images, requirements="CW"))
+        return cls(pixels, torch.from_numpy(labels.astype(np.int64)), asked)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def num_images(self) -> int:
+        return len(self.images)
+
+    def to(self, device: torch.device) -> "Resident":
+        asked = None if self.questions is None else self.questions.to(device)
+        return Resident(self.images.to(device), self.labels.to(device), asked)
+
+    def subset(self, images: Tensor) -> "Resident":
+        def rows(column: Tensor) -> Tensor:
+            return column.unflatten(0, (self.num_images, -1))[images].flatten(0, 1)
+
+        asked = None if self.questions is None else rows(self.questions)
+        return Resident(self.images[images], rows(self.labels), asked)
+
+    def fingerprint(self) -> bytes:
+        digest = hashlib.sha256(self.images.numpy().data)
+        digest.update(self.labels.numpy().tobytes())
+        return digest.digest()
+
+    def batches(self, orders: Iterable[Order]) -> Batches:
+        for indices, _ in orders:
+            rows = indices.to(self.images.device)
+            images = self.images.index_select(0, rows // (len(self) // self.num_images))
+            asked = None if self.questions is None else self.questions[rows]
+            yield Examples(images, self.labels[rows], asked)
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """Image files, read ahead by threads: Pillow decodes and resizes outside Python's lock."""
+
+    paths: Sequence[str]
+    labels: Tensor
+    size: int
+    workers: int | None = None
+    device: torch.device | None = None
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    @property
+    def num_images(self) -> int:
+        return len(self.paths)
+
+    def to(self, device: torch.device) -> "Streamed":
+        return replace(self, device=device)
+
+    def subset(self, images: Tensor) -> "Streamed":
+        paths = [self.paths[index] for index in images.tolist()]
+        return replace(self, paths=paths, labels=self.labels[images])
+
+    def fingerprint(self) -> bytes:
+        """Hash names and labels, not pixels, so that a damaged file can be replaced in mid-run."""
+        names = b"/".join(os.fsencode(os.path.basename(path)) for path in self.paths)
+        return hashlib.sha256(names + self.labels.numpy().tobytes()).digest()
+
+    def _read(self, index: int, seed: int | None, place: int, share: float) -> np.ndarray:
+        image = open_image(Path(self.paths[index]), 3)
+        if seed is None:
+            return centre_crop(image, self.size, share)
+        return random_crop(image, self.size, np.random.default_rng([seed, place]))
+
+    def batches(self, orders: Iterable[Order], share: float = TEST_CROP) -> Batches:
+        ahead: deque[tuple[Tensor, list[Future[np.ndarray]]]] = deque()
+
+        def oldest() -> Examples:
+            indices, jobs = ahead.popleft()
+            images = torch.from_numpy(np.stack([job.result() for job in jobs]))
+            return Examples(images.to(self.device), self.labels[indices].to(self.device), None)
+
+        pool = ThreadPoolExecutor(self.workers or os.cpu_count())
+        try:
+            for indices, seed in orders:
+                places = enumerate(indices.tolist())
+                ahead.append(
+                    (indices, [pool.submit(self._read, i, seed, p, share) for p, i in places])
+                )
+                if len(ahead) > PREFETCH:
+                    yield oldest()
+            while ahead:
+                yield oldest()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _read_all(self, label: str) -> Batches:
+        orders = ((part, None) for part in torch.arange(len(self)).split(64))
+        with Progress(label, len(self), "images") as progress:
+            for batch in self.batches(orders, 1.0):
+                yield batch
+                progress.advance(len(batch.labels))
+
+    def check(self) -> None:
+        """Read every file once, so that a damaged one is named before training starts."""
+        deque(self._read_all("Checking"), maxlen=0)
+
+    def loaded(self) -> Resident:
+        return Resident(
+            torch.cat([batch.images for batch in self._read_all("Loading")]), self.labels
+        )
+
+
+Split = Resident | Streamed
+
+
+class Dataset(NamedTuple):
+    train: Split
+    test: Split | None  # None where the user's folder has no validation images
+    classes: tuple[str, ...]

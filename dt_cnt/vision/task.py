@@ -1,0 +1,175 @@
+"""What the training loop needs for vision: batches, hints, the loss and accuracies."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from dt_cnt.cnt.noise import Hint, corrupt, pure_noise, training_hint
+from dt_cnt.cnt.norms import mixes_examples
+from dt_cnt.engine.seeds import Shuffle, derive, generator, seeded
+from dt_cnt.errors import UserError
+from dt_cnt.progress import Progress, say
+from dt_cnt.vision import augment, clevr, optim
+from dt_cnt.vision.model import Card, VisionModel
+from dt_cnt.vision.settings import VisionSettings
+from dt_cnt.vision.splits import TEST_CROP, Batches, Resident, Split, Streamed
+
+STATISTICS_EXAMPLES = 512
+EVALUATION_BATCH = 100
+
+
+def _spread(split: Split, count: int) -> Tensor:
+    """Pick examples at random: even spacing would fall in step with a split's own order."""
+    return torch.randperm(len(split), generator=generator("spread"))[:count].sort().values
+
+
+class VisionTask:
+    def __init__(
+        self,
+        settings: VisionSettings,
+        train: Split,
+        test: Split,
+        classes: tuple[str, ...],
+        device: torch.device,
+    ) -> None:
+        self.settings, self.device = settings, device
+        [sample] = train.batches([(_spread(train, STATISTICS_EXAMPLES), None)])
+        self.about = Card.model_validate(
+            {
+                "dataset": settings.task,
+                "model": settings.model,
+                "cnt": settings.cnt,
+                "classes": classes,
+                "channels": sample.images.shape[1],
+                "size": sample.images.shape[2],
+                "crop": TEST_CROP if isinstance(train, Streamed) else 1.0,
+            }
+        )
+        with seeded(torch.device("cpu"), settings.train.seed, "init"):
+            model = VisionModel(self.about)
+        std, mean = torch.std_mean(sample.images.float(), (0, 2, 3), correction=0, keepdim=True)
+        model.mean, model.std = mean[0], std[0].clamp(min=1)
+        self.model: torch.nn.Module = model.to(device)
+        self.optimiser = optim.optimiser(model, settings.optim)
+        size, micro_batch = settings.train.batch_size, settings.train.micro_batch
+        if mixes_examples(model) and (size < 2 or micro_batch):
+            raise UserError(
+                "BatchNorm needs a --batch-size of at least 2, and no train.micro_batch. "
+                "--set model.norm=group has neither limit."
+            )
+        self.micro_batch = micro_batch or size
+        self.updates = settings.train.steps or math.ceil(settings.train.epochs * len(train) / size)
+        self.grad_clip = settings.optim.grad_clip
+        self.evaluate_every: int | None = None
+        self.guesses = self._question_only(train, test)
+        self.train, self.test = train.to(device), test.to(device)
+        self._stream: tuple[int, Batches] | None = None  # and the update that it gives next
+
+    def rate(self, update: int) -> float:
+        return optim.rate(update, self.updates, self.settings.optim)
+
+    def _batches(self, first: int) -> Batches:
+        s, order = self.settings.train, Shuffle(len(self.train), "examples")
+        return self.train.batches(
+            (order.batch(update, s.batch_size, s.seed), derive(s.seed, "crops", update))
+            for update in range(first, self.updates)
+        )
+
+    def _targets(self, labels: Tensor) -> Tensor:
+        return (labels if labels.ndim == 2 else F.one_hot(labels, self.about.outputs)).float()
+
+    def losses(self, update: int) -> Iterator[Tensor]:
+        data, cnt, seed = self.settings.data, self.settings.cnt, self.settings.train.seed
+        stream = self._stream[1] if self._stream and self._stream[0] == update else None
+        self._stream = update + 1, stream or self._batches(update)
+        images, labels, questions = next(self._stream[1])
+        targets = self._targets(labels)
+        pad = data.pad if isinstance(self.train, Resident) else 0  # the others come cropped
+        images = augment.shift_and_flip(images, pad, data.flip, generator(seed, "augment", update))
+        if data.mixup:
+            rng = np.random.default_rng(derive(seed, "mixup", update))
+            images, targets = augment.mixup(images, targets, data.mixup, rng)
+        stream_of_hints = torch.Generator(self.device).manual_seed(derive(seed, "hint", update))
+        hint = training_hint(targets, cnt.method, cnt.noise, stream_of_hints)
+        loss = F.binary_cross_entropy_with_logits if labels.ndim == 2 else F.cross_entropy
+        for first in range(0, len(images), self.micro_batch):
+            part = slice(first, first + self.micro_batch)
+            logits = self.model(
+                images[part],
+                None if questions is None else questions[part],
+                None if hint is None else Hint(hint.t[part], hint.y[part]),
+            )
+            yield loss(logits, targets[part], reduction="sum") / len(images)
+
+    def _scores(self, indices: Tensor, levels: tuple[float, ...]) -> dict[str, float]:
+        """Return the accuracy with pure noise as the hint, and with the label's at each level."""
+        noise, stream = self.settings.cnt.noise, generator("test")
+        right: dict[float | None, list[Tensor]] = {level: [] for level in (None, *levels)}
+        with Progress("Testing", len(indices), "examples") as progress:
+            orders = ((part, None) for part in indices.split(EVALUATION_BATCH))
+            for images, labels, questions in self.test.batches(orders):
+                for level, found in right.items():
+                    hint = pure_noise((len(images), self.about.outputs), noise, stream)
+                    if level is not None:
+                        t, clean = hint.t * level, 2 * self._targets(labels).cpu() - 1
+                        hint = Hint(t, corrupt(clean, t, noise, generator=stream))
+                    logits = self.model(images, questions, hint)
+                    found.append((logits > 0 if labels.ndim == 2 else logits.argmax(1)) == labels)
+                progress.advance(len(images))
+        results = {level: torch.cat(found).cpu().numpy() for level, found in right.items()}
+        scores = self._by_part(results.pop(None), self.test, indices)
+        for level, hits in results.items():
+            hinted = self._by_part(hits, self.test, indices)["accuracy"]
+            scores[f"hinted_accuracy@{level:g}"] = hinted
+        return scores
+
+    @staticmethod
+    def _by_part(right: np.ndarray, test: Split, indices: Tensor) -> dict[str, float]:
+        if right.ndim == 2:  # shapes: the equal-sides head is the score
+            parts = {"accuracy": right[:, 1], "accuracy_sides": right[:, 0]}
+        else:
+            parts = {"accuracy": right}
+        if isinstance(test, Resident) and test.questions is not None:
+            types = clevr.question_types(test.questions.cpu()[indices].numpy())
+            parts |= {f"accuracy_{name}": right[types == i] for i, name in enumerate(clevr.TYPES)}
+        return {name: float(hits.mean()) for name, hits in parts.items() if len(hits)}
+
+    def _question_only(self, train: Split, test: Split) -> dict[str, float]:
+        if not (isinstance(train, Resident) and isinstance(test, Resident)):
+            return {}
+        if train.questions is None or test.questions is None:
+            return {}
+        guess = clevr.guess(train.questions.numpy(), train.labels.numpy(), test.questions.numpy())
+        return self._by_part(guess == test.labels.numpy(), test, torch.arange(len(test)))
+
+    def _levels(self) -> tuple[float, ...]:
+        """Only a CNT network has ever seen a hint."""
+        return self.settings.eval.levels if self.settings.cnt.method == "cnt" else ()
+
+    def validate(self) -> dict[str, float]:
+        """Score a sample of the test set, which gives the curves by noise level."""
+        scores = self._scores(_spread(self.test, self.settings.eval.examples), self._levels())
+        return {(k if "hinted" in k else f"sample_{k}"): value for k, value in scores.items()}
+
+    def evaluate(self, update: int) -> tuple[dict[str, float], dict[str, Any]]:
+        scores = self._scores(torch.arange(len(self.test)), ())
+        say(f"On {len(self.test):,} unseen examples, with no hint:")
+        for name, value in scores.items():
+            guess = f" (from the question alone: {self.guesses[name]:.1%})" if self.guesses else ""
+            say(f"  {name.replace('_', ', ')}: {value:.2%}{guess}")
+        report: dict[str, Any] = {"test_examples": len(self.test)}
+        return scores, report | ({"question_only": self.guesses} if self.guesses else {})
+
+    def card(self, update: int) -> dict[str, Any]:
+        return self.about.model_dump(mode="json") | {"update": update}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}  # batches, crops and hints follow from the update's number
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
