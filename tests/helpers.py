@@ -3,6 +3,8 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import torch
+from safetensors.torch import load_file
 
 from dt_cnt.data.episode import Episode
 
@@ -65,3 +67,14 @@ def wait_until(condition, process):
         except subprocess.TimeoutExpired:
             continue
         raise AssertionError(f"the process ended early: {process.communicate()}")
+
+
+def assert_same_run(one, other):
+    weights = [load_file(Path(folder, "model.safetensors")) for folder in (one, other)]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+    assert Path(one, "metrics.jsonl").read_text() == Path(other, "metrics.jsonl").read_text()
+
+
+def lines(folder):
+    path = Path(folder, "metrics.jsonl")
+    return path.read_text().count("\n") if path.exists() else 0

@@ -90,8 +90,7 @@ def load_agent(run: str | Path, device: torch.device, model: nn.Module | None = 
                 f"{run} was trained with a model of your own. Play it from Python, with "
                 "dt_cnt.load_policy(run, model=...)."
             )
-        return Agent(
-            card, saving.restore(card.build_model, weights, model_file(run), device), device
-        )
-    saving.load_weights(model, weights, model_file(run))
+        model = saving.restore(card.build_model, weights, model_file(run), device)
+    else:
+        saving.load_weights(model, weights, model_file(run))
     return Agent(card, model.to(device).eval(), device)

@@ -46,7 +46,7 @@ class CntModel(nn.Module):
         for site in self._sites:
             layer = net.get_submodule(site.name)
             run = site.run_norm if site.channel_axis is None else site.run_place
-            layer.forward = partial(run, layer)  # type: ignore[method-assign]
+            layer.forward = partial(run, layer)
         self._hooks, self._nested = [], []
         for name, module in net.named_modules():
             if isinstance(module, nn.TransformerEncoderLayer):

@@ -44,7 +44,7 @@ class Resident:
         cls, images: np.ndarray, labels: np.ndarray, questions: np.ndarray | None = None
     ) -> Self:
         asked = None if questions is None else torch.from_numpy(questions)
-        pixels = torch.from_numpy(np.require(images, requirements="CW"))
+        pixels = torch.from_numpy(np.require(images, requirements=("C", "W")))
         return cls(pixels, torch.from_numpy(labels.astype(np.int64)), asked)
 
     def __len__(self) -> int:

@@ -13,20 +13,9 @@ import dt_cnt
 from dt_cnt.atari.task import AtariTask
 from dt_cnt.engine import saving
 from dt_cnt.runs import Run
-from tests.helpers import TINY, as_flags, start_script, wait_until
+from tests.helpers import TINY, as_flags, assert_same_run, lines, start_script, wait_until
 
 LONGER = TINY | {"method": "cnt", "steps": 150, "train.log_every": 4, "train.validate_every": 30}
-
-
-def assert_same_run(one, other):
-    weights = [load_file(Path(folder, "model.safetensors")) for folder in (one, other)]
-    torch.testing.assert_close(*weights, atol=0, rtol=0)
-    assert Path(one, "metrics.jsonl").read_text() == Path(other, "metrics.jsonl").read_text()
-
-
-def lines(folder):
-    path = Path(folder, "metrics.jsonl")
-    return path.read_text().count("\n") if path.exists() else 0
 
 
 def test_kill_9_ctrl_c_and_sigterm_all_resume_to_the_unbroken_run(store_path, cli):

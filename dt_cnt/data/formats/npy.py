@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
 from types import TracebackType
+from typing import Any
 
 import numpy as np
 from isal import igzip, isal_zlib
@@ -15,7 +16,7 @@ from numpy.lib import format as npy
 
 from dt_cnt.errors import UserError
 
-GZIP_ERRORS: tuple[type[Exception], ...] = (EOFError, OSError, zlib.error, isal_zlib.error)
+GZIP_ERRORS: Any = (EOFError, OSError, zlib.error, isal_zlib.error)  # isal mistypes its own
 MAX_ROWS = 50_000_000  # the published checkpoints have 1,000,000
 MAX_INFLATION = 1032  # deflate cannot compress by more
 _BLOCK = 4 << 20

@@ -138,7 +138,8 @@ def _parquet(path: Path) -> Any:
 def _from_parquet(folder: Path, v: Variant) -> Dataset:
     from pyarrow import ArrowException
 
-    label, names = f"{v.prefix}label", []
+    label = f"{v.prefix}label"
+    names: list[str] = []
 
     def part(path: Path) -> Part:
         try:
