@@ -66,7 +66,7 @@ class Resident:
         return Resident(self.images[images], rows(self.labels), asked)
 
     def fingerprint(self) -> bytes:
-        digest = hashlib.sha256(self.images.numpy().data)
+        digest = hashlib.sha256(self.images.contiguous().numpy().data)
         digest.update(self.labels.numpy().tobytes())
         return digest.digest()
 
