@@ -173,6 +173,7 @@ def test_what_cannot_be_conditioned_is_refused_by_name_and_can_be_skipped(norm):
     with pytest.raises(ValueError, match=rf"'1\.1' \({type(norm).__name__}\)"):
         add_cnt(net, 3)
     assert [site.name for site in add_cnt(net, 3, skip=["1"]).sites] == ["0"]
+    assert len(add_cnt(net, 3, skip=["1.1"], places={"1.1": 4}).sites) == 2
 
 
 @pytest.mark.parametrize(
