@@ -65,6 +65,8 @@ class VisionModel(nn.Module):
         )
         if cnt.init == "xavier":
             xavier_init(self)
+        # The weights decide the layout: that of an image with one channel is ambiguous.
+        self.net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(
         self, images: Tensor, question: Tensor | None = None, hint: Hint | None = None
