@@ -20,14 +20,15 @@ COMMON: Layer = {
     "paper.cnt.width": 512,
     "quick.model.name": "resnet9",
     "quick.model.channels": 16,
+    "quick.model.activation": "relu",  # on a CPU, Mish takes a quarter of an update
     "quick.model.dropout": 0.0,
     "quick.cnt.width": 16,
     "quick.optim.schedule": "cosine",
     "quick.optim.warmup": 0.1,
     "quick.optim.weight_decay": 5e-4,
     "quick.train.batch_size": 64,
-    "quick.train.steps": 4000,
-    "quick.train.validate_every": 1000,
+    "quick.train.steps": 3000,
+    "quick.train.validate_every": 500,
 }
 TASKS: dict[str, Layer] = {
     "shapes": {
@@ -35,7 +36,7 @@ TASKS: dict[str, Layer] = {
         "model.patch": 8,
         "paper.train.epochs": 200,
         "quick.model.channels": 8,
-        "quick.model.stem": "stride2",
+        "quick.model.stem": "stride3",
     },
     "sort-of-clevr": {
         **_UNAUGMENTED,
@@ -47,7 +48,13 @@ TASKS: dict[str, Layer] = {
         "quick.optim.weight_decay": 1e-4,
         "quick.train.steps": 30_000,
     },
-    "fashion-mnist": {"paper.train.epochs": 200, "data.pad": 2, "quick.data.pad": 1},
+    "fashion-mnist": {
+        "paper.train.epochs": 200,
+        "paper.data.pad": 2,
+        "quick.data.pad": 0,  # three passes are too few to overfit
+        "quick.data.flip": False,
+        "quick.train.validate_every": 1000,
+    },
     "cifar10": _PHOTOGRAPHS,
     "cifar100": _PHOTOGRAPHS,
     "tiny-imagenet": {
