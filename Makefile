@@ -18,9 +18,10 @@ test: .venv/.installed
 conformance: .venv-conformance/.installed
 	.venv-conformance/bin/pytest -q tests/conformance
 
-.venv/.installed: EXTRA = dev
-.venv-conformance/.installed: EXTRA = conformance
+.venv/.installed: WANTED = -c constraints.txt -e '.[dev]'
+# TensorFlow needs older versions of some tested libraries, so only torch is pinned.
+.venv-conformance/.installed: WANTED = $(shell grep '^torch==' constraints.txt) -e '.[conformance]'
 %/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $*
-	$*/bin/pip install -q -c constraints.txt -e '.[$(EXTRA)]'
+	$*/bin/pip install -q $(WANTED)
 	touch $@
