@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from dt_cnt.cnt.noise import MIN_LEVEL
 
 
-def mlp(inputs: int, width: int) -> nn.Module:
+def _mlp(inputs: int, width: int) -> nn.Module:
     return nn.Sequential(nn.Linear(inputs, width), nn.Mish(), nn.Linear(width, width), nn.Mish())
 
 
@@ -23,8 +23,8 @@ class HintEmbedding(nn.Module):
         super().__init__()
         self.size = 2 * width
         self.register_buffer("frequencies", torch.randn(features) * scale)
-        self.level = mlp(2 * features, width)
-        self.target = mlp(num_targets, width)
+        self.level = _mlp(2 * features, width)
+        self.target = _mlp(num_targets, width)
 
     def forward(self, t: Tensor, y: Tensor) -> Tensor:
         # Angles run into the thousands, so they need float32 whatever the weights' type.

@@ -6,15 +6,24 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from dt_cnt.cnt.embedding import HintEmbedding, mlp
+from dt_cnt.cnt.embedding import HintEmbedding
 from dt_cnt.cnt.noise import Hint, pure_noise
 from dt_cnt.cnt.norms import xavier_init
 from dt_cnt.config import CntSettings, Section
 from dt_cnt.vision import clevr, shapes
-from dt_cnt.vision.networks import CaffeNet, ResNet, VisionTransformer
+from dt_cnt.vision.networks import CaffeNet, ResNet, VisionTransformer, question_layer
 from dt_cnt.vision.settings import ModelSettings, TaskName
 
 QUESTION_WIDTH = 64
+
+
+def _question_embedding(inputs: int) -> nn.Module:
+    first, second = (
+        question_layer(inputs, QUESTION_WIDTH),
+        nn.Linear(QUESTION_WIDTH, QUESTION_WIDTH),
+    )
+    nn.init.kaiming_normal_(second.weight)
+    return nn.Sequential(first, nn.Mish(), second, nn.Mish())
 
 
 class Card(Section):
@@ -58,7 +67,7 @@ class VisionModel(nn.Module):
             self.net = VisionTransformer(s, *sizes, card.question_size)
         else:
             self.net = (CaffeNet if s.name == "caffenet" else ResNet)(s, *sizes)
-        self.question_embedding = mlp(card.question_size, QUESTION_WIDTH) if asked else None
+        self.question_embedding = _question_embedding(card.question_size) if asked else None
         # Drawn last, so that one seed starts all three methods from the same shared weights.
         self.hint_embedding = (
             HintEmbedding(card.outputs, cnt.width, cnt.features, cnt.scale) if conditional else None

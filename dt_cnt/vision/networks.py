@@ -28,6 +28,13 @@ def _conv(inputs: int, outputs: int, size: int, stride: int = 1, bias: bool = Fa
     return nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=bias)
 
 
+def question_layer(inputs: int, outputs: int) -> nn.Linear:
+    """A question has three or four ones. At torch's usual scale the network barely hears it."""
+    layer = nn.Linear(inputs, outputs)
+    nn.init.normal_(layer.weight, std=0.5)
+    return layer
+
+
 class PreActivationBlock(nn.Module):
     def __init__(
         self, s: ModelSettings, inputs: int, outputs: int, stride: int, embedding_size: int
@@ -114,10 +121,13 @@ class VisionTransformer(nn.Module):
         self.patches = nn.Linear(channels * s.patch**2, s.width)
         self.positions = nn.Parameter(torch.randn(math.ceil(size / s.patch) ** 2, s.width))
         self.class_token = nn.Parameter(torch.randn(1, 1, s.width))
-        self.question = nn.Linear(question_size, s.width) if question_size else None
+        self.question = question_layer(question_size, s.width) if question_size else None
         activation = ACTIVATIONS[s.activation]
         layout = Layout(s.width, s.layers, s.heads, s.hidden, s.dropout, False, activation)
         self.transformer = Transformer(layout, embedding_size)
+        for layer in self.transformer.modules():
+            if isinstance(layer, nn.Linear):  # as the Vision Transformer starts, and GPT does not
+                nn.init.xavier_uniform_(layer.weight)
         self.head = gpt_linear(s.width, outputs)
 
     def forward(self, x: Tensor, e: Tensor | None, question: Tensor | None) -> Tensor:

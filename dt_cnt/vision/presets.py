@@ -45,8 +45,11 @@ TASKS: dict[str, Layer] = {
         "quick.model.stem": "stride3",
         "quick.model.pool": "flatten",
         "quick.cnt.width": 32,
-        "quick.optim.weight_decay": 1e-4,
-        "quick.train.steps": 30_000,
+        "quick.optim.name": "adam",
+        "quick.optim.lr": 2e-3,
+        "quick.optim.warmup": 0.03,
+        "quick.train.steps": 16_000,
+        "quick.train.validate_every": 1000,
     },
     "fashion-mnist": {
         "paper.train.epochs": 200,

@@ -1,11 +1,12 @@
 """Against the real dopamine-rl. `make conformance` runs these, in an environment of their own."""
 
+import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from dopamine.discrete_domains import atari_lib
 from dopamine.tf.replay_memory.circular_replay_buffer import OutOfGraphReplayBuffer
 
 from dt_cnt import write_store
@@ -54,18 +55,23 @@ def test_its_buffer_loads_and_samples_our_export(capacity):
     row = 0
     for e in EPISODES:
         row += 3
-        rows = list(range(row, row + len(e)))
-        states, actions, rewards, *_, ends, _ = memory.sample_transition_batch(len(e), rows)
-        np.testing.assert_array_equal(states[..., -1], e.frames)
+        n = len(e) - (e is EPISODES[-1])  # Dopamine never samples its newest row
+        rows = list(range(row, row + n))
+        states, actions, rewards, *_, ends, _ = memory.sample_transition_batch(n, rows)
+        np.testing.assert_array_equal(states[..., -1], e.frames[:n])
         assert not states[0, ..., :3].any()
-        assert (actions.tolist(), rewards.tolist()) == (e.actions.tolist(), e.rewards.tolist())
-        assert ends.nonzero()[0].tolist() == [len(e) - 1]
+        np.testing.assert_array_equal([actions, rewards], [e.actions[:n], e.rewards[:n]])
+        np.testing.assert_array_equal(ends, np.arange(n) == len(e) - 1)
         row += len(e)
     assert memory.sample_transition_batch()[0].shape == (8, 84, 84, 4)
 
 
 @pytest.mark.parametrize("game", ["Breakout", "Pong", "Qbert", "Seaquest"])
-def test_its_preprocessing_gives_our_frames(game):
+def test_its_preprocessing_gives_our_frames(game, monkeypatch):
+    # dopamine-rl imports OpenAI's baselines without requiring it, and uses it only for PPO.
+    monkeypatch.setitem(sys.modules, "baselines.common", SimpleNamespace(atari_wrappers=None))
+    from dopamine.discrete_domains import atari_lib
+
     theirs = atari_lib.create_atari_environment(game, sticky_actions=False, use_legacy_gym=False)
     ours, rng = AtariEnv(game, Protocol(sticky=0)), np.random.default_rng(0)
     assert theirs.action_space.n == ours.action_space.n
