@@ -92,7 +92,7 @@ def resolve(layers: list[Layer]) -> VisionSettings:
     recipe = [COMMON, TASKS[task]]
     first = build(merged([*recipe, *layers], preset))
     if first.model.name == "vit":
-        recipe.append(TRANSFORMER)
+        recipe += [TRANSFORMER, {"quick.train.steps": 28_000} if task == "sort-of-clevr" else {}]
     elif first.model.name == "caffenet":
         recipe.append(CAFFENET)
     elif task == "sort-of-clevr":

@@ -48,7 +48,9 @@ def _read_manifest(folder: Path) -> Manifest | None:
     try:
         return Manifest.model_validate(content)
     except ValidationError as error:
-        raise UserError(f"{path} is damaged: {error.errors()[0]['msg']}.") from None
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise UserError(f"{path} is damaged at {where}: {first['msg'].rstrip('.')}.") from None
 
 
 def _run_number(folder: Path) -> int | None:

@@ -75,7 +75,7 @@ def _annotated(listing: Path) -> ByClass:
     """Read TinyImageNet's validation labels: a file, its class and a box on each line."""
     found: ByClass = {}
     for number, line in enumerate(read_text(listing).splitlines(), 1):
-        if fields := line.split():
+        if fields := [field.strip('"') for field in line.split()]:
             if len(fields) < 2 or not (listing.parent / "images" / Path(fields[0]).name).is_file():
                 raise UserError(f"Line {number} of {listing} does not name an image and its class.")
             image = listing.parent / "images" / Path(fields[0]).name

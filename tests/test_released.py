@@ -1,0 +1,46 @@
+"""Files that released versions wrote still open, and go on working. Never rewrite them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import dt_cnt
+from tests.helpers import ROOT, assert_same_episodes, make_episodes
+
+
+@pytest.fixture(autouse=True, params=["v1"])
+def expected(request, tmp_path):
+    shutil.copytree(ROOT / "tests/released" / request.param, tmp_path, dirs_exist_ok=True)
+    return json.loads((tmp_path / "expected.json").read_text())
+
+
+def test_a_store_and_its_export(cli):
+    store = dt_cnt.open_store("store.h5")
+    assert_same_episodes(store, make_episodes([9, 4, 7]))
+    assert cli("prepare-data", "import", "export", "--out=back.h5")[0] == 0
+    back = dt_cnt.open_store("back.h5")
+    assert (back.fingerprint, back.source) == (store.fingerprint, "other")
+
+
+def test_models_give_the_same_outputs(expected):
+    store = dt_cnt.open_store("store.h5")
+    window, hint = dt_cnt.Windows(store, 5).gather([0]), (torch.ones(1, 5), torch.ones(1, 5, 4))
+    logits = dt_cnt.load_policy("atari").model(*window[:4], hint)[0, -1]
+    assert logits.tolist() == pytest.approx(expected["logits"], abs=1e-5)
+    found = dt_cnt.load_classifier("vision").classify(store[0].frames[0], question="left red")
+    assert found.probabilities == pytest.approx(expected["probabilities"], abs=1e-4)
+
+
+@pytest.mark.parametrize("task", ["atari", "vision"])
+def test_an_unfinished_run_resumes(task, cli):
+    assert "Resuming from update 4 of 6" in cli(f"train-{task}", "--out", task)[1]
+    assert json.loads(Path(task, "result.json").read_text())["update"] == 6
+
+
+def test_a_collector_goes_on(cli):
+    options = "--game=Breakout", "--steps=600", "--out=collected.h5"
+    code, out, _ = cli("prepare-data", "collect", *options)
+    assert (code, "Resuming from update" in out) == (0, True)
