@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: quickstart test conformance
+.PHONY: quickstart test conformance benchmark
 
 quickstart: .venv/.installed
 	$(BIN)/python scripts/train_atari.py --game Breakout --cnt --data builtin
@@ -18,9 +19,14 @@ test: .venv/.installed
 conformance: .venv-conformance/.installed
 	.venv-conformance/bin/pytest -q tests/conformance
 
+# d3rlpy pins an old Gymnasium, so it too has an environment of its own.
+benchmark: .venv/.installed .venv-d3rlpy/.installed
+	$(BIN)/python scripts/benchmark.py
+
 .venv/.installed: WANTED = -c constraints.txt -e '.[dev]'
 # TensorFlow needs older versions of some tested libraries, so only torch is pinned.
-.venv-conformance/.installed: WANTED = $(shell grep '^torch==' constraints.txt) -e '.[conformance]'
+.venv-conformance/.installed: WANTED = $(TORCH) -e '.[conformance]'
+.venv-d3rlpy/.installed: WANTED = $(TORCH) d3rlpy==2.8.1
 %/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $*
 	$*/bin/pip install -q $(WANTED)

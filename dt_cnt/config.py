@@ -6,9 +6,9 @@ A layer is a flat mapping such as {"optim.lr": 1e-3}. Later layers win.
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from dt_cnt.errors import UserError, suggestion
 from dt_cnt.files import read_text
@@ -53,9 +53,19 @@ class TrainSettings(Section):
     micro_batch: int | None = Field(default=None, ge=1)  # unset: what suits the device
     device: str = "auto"
     threads: int | None = Field(default=None, ge=1, le=1024)
+    # These three have never run on a GPU, so they are off unless asked for.
+    bf16: bool = False
+    compile: bool = False
+    cuda_graphs: bool = False  # implies compile
     log_every: int = Field(default=50, ge=1)
     validate_every: int = Field(default=500, ge=1)
     checkpoint_every: int | None = Field(default=None, ge=1)  # updates; unset, once a minute
+
+    @model_validator(mode="after")
+    def _one_graph(self) -> Self:
+        if self.cuda_graphs and self.micro_batch:
+            raise ValueError("train.cuda_graphs cannot be combined with train.micro_batch")
+        return self
 
 
 # The names that flags, config files and Python callers may use for the commonest settings.
@@ -68,8 +78,11 @@ COMMON_ALIASES = {
 }
 # What a resumed run may change, since it leaves the experiment the same.
 ADJUSTABLE = frozenset(
-    f"train.{key}"
-    for key in ("device", "threads", "log_every", "validate_every", "checkpoint_every")
+    {
+        *(f"train.{key}" for key in ("device", "threads", "compile", "cuda_graphs")),
+        *(f"train.{key}_every" for key in ("log", "validate", "checkpoint")),
+        *(f"data.{key}" for key in ("frames", "prefetch", "workers")),
+    }
 )
 
 

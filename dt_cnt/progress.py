@@ -2,16 +2,30 @@
 
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import TracebackType
 
 from tqdm import tqdm
 
 LOG_SECONDS = 30
+_silent = False
+
+
+@contextmanager
+def silenced(silent: bool = True) -> Iterator[None]:
+    global _silent
+    before, _silent = _silent, silent
+    try:
+        yield
+    finally:
+        _silent = before
 
 
 def say(message: str) -> None:
-    tqdm.write(message, file=sys.stdout)
-    sys.stdout.flush()
+    if not _silent:
+        tqdm.write(message, file=sys.stdout)
+        sys.stdout.flush()
 
 
 def duration(seconds: float) -> str:
@@ -27,7 +41,12 @@ class Progress:
         self._first = self._done = done
         self._start = self._logged = time.monotonic()
         self._bar = tqdm(
-            desc=label, total=total, initial=done, unit=f" {unit}", leave=False, disable=None
+            desc=label,
+            total=total,
+            initial=done,
+            unit=f" {unit}",
+            leave=False,
+            disable=_silent or None,
         )
 
     def seconds_left(self) -> float:

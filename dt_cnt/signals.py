@@ -11,7 +11,7 @@ class Terminated(KeyboardInterrupt):
     """SIGTERM arrived."""
 
 
-def _stop(number: int, frame: FrameType | None = None) -> None:
+def stop(number: int, frame: FrameType | None = None) -> None:
     raise Terminated if number == signal.SIGTERM else KeyboardInterrupt
 
 
@@ -30,15 +30,15 @@ def _handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[No
 @contextmanager
 def stoppable() -> Iterator[None]:
     """Make SIGTERM raise, as Ctrl-C does, so that clean-up code runs."""
-    with _handled_by(_stop):
+    with _handled_by(stop):
         yield
 
 
 @contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Hold both signals back until the block has ended."""
+def uninterrupted() -> Iterator[list[int]]:
+    """Hold both signals back until the block has ended. Yield the list of those held."""
     held: list[int] = []
     with _handled_by(lambda number, frame: held.append(number)):
-        yield
+        yield held
     if held:
-        _stop(held[0])
+        signal.raise_signal(held[0])  # to the handler outside, which may hold it in turn

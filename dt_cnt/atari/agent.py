@@ -1,8 +1,9 @@
 """A trained agent: its network, and the card that says how to play with it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from pydantic import Field, ValidationError, field_validator
@@ -62,15 +63,16 @@ class Agent:
         actions: Tensor,
         first_step: Tensor,
         hint: Hint | None,
+        through: Callable[..., Any] | None = None,
     ) -> Tensor:
         """Call the model. A user's own need not take a hint unless the method gives one."""
         extra = {} if hint is None else {"hint": Hint(*(part.to(self.device) for part in hint))}
-        logits = self.model(returns_to_go, states, actions, first_step, **extra)
+        logits = (through or self.model)(returns_to_go, states, actions, first_step, **extra)
         expected = (*actions.shape, self.card.num_actions)
         if not isinstance(logits, Tensor) or logits.shape != expected:
             found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
             raise UserError(f"The model must return logits of shape {expected}, not {found}.")
-        return logits
+        return logits.float()
 
 
 def read_model(run: str | Path) -> tuple[dict[str, Tensor], Card]:

@@ -23,6 +23,9 @@ class DataSettings(Section):
     seed: Seed = 0
     top_fraction: float = Field(default=1.0, gt=0, le=1)  # of the steps, from the best episodes
     holdout: float = Field(default=0.02, ge=0, le=0.5)  # of the episodes
+    # Where the frames are kept. auto: in memory, unless they would take over half of it.
+    frames: Literal["auto", "memory", "disk", "device"] = "auto"
+    prefetch: bool = False  # gather the next batch in a thread, into pinned memory
 
 
 class ModelSettings(Section):

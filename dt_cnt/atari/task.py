@@ -13,13 +13,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dt_cnt.atari.agent import Agent, Card
+from dt_cnt.atari.feed import Feed
 from dt_cnt.atari.rules import rules_for
 from dt_cnt.atari.settings import AtariSettings, DataSettings
-from dt_cnt.atari.windows import Windows
-from dt_cnt.cnt.noise import Hint, pure_noise, training_hint
+from dt_cnt.atari.windows import Batch, Windows
+from dt_cnt.cnt.noise import Hint, pure_noise
 from dt_cnt.cnt.norms import mixes_examples
 from dt_cnt.data.store import Store
 from dt_cnt.engine.optim import adamw, cosine_rate
+from dt_cnt.engine.runner import Runner
 from dt_cnt.engine.saving import unwrapped
 from dt_cnt.engine.seeds import generator, seeded
 from dt_cnt.errors import UserError
@@ -67,8 +69,9 @@ class AtariTask:
         self.settings, self.run, self.device = settings, run, device
         context, train = settings.model.context, settings.train
         trained, held = split_episodes(store, settings.data)
-        self.windows = Windows(store, context, trained)
-        self.held_out = Windows(store, context, held) if held else None
+        on_disk = {"memory": False, "disk": True}.get(settings.data.frames)
+        self.windows = Windows(store, context, trained, on_disk=on_disk)
+        self.held_out = Windows(store, context, held, on_disk=True) if held else None
         card = Card(
             game=store.game,
             custom_model=model is not None,
@@ -89,6 +92,8 @@ class AtariTask:
                 built.encoder.mean_frame.copy_(self.windows.mean_frame())
         self.model: nn.Module = model.to(device)
         self.agent = Agent(card, self.model, device)
+        self.runner = Runner(self.model, train, device)
+        self.feed = Feed(self.windows, settings, card.num_actions, self.runner.share, device)
         self.optimiser = adamw(self.model, settings.optim)
         self.updates = train.steps or math.ceil(train.epochs * len(self.windows) / train.batch_size)
         self.grad_clip, self.evaluate_every = settings.optim.grad_clip, settings.eval.every
@@ -96,9 +101,8 @@ class AtariTask:
         self.micro_batch = train.batch_size
         if not mixes_examples(self.model):
             cached = max(CPU_MICRO_BATCH_STEPS // context, 1)
-            self.micro_batch = train.micro_batch or (
-                cached if device.type == "cpu" else self.micro_batch
-            )
+            usual = cached if device.type == "cpu" else train.batch_size
+            self.micro_batch = train.micro_batch or usual
         self.plays = settings.eval.episodes > 0
         if self.plays and not (find_spec("ale_py") and find_spec("gymnasium")):
             self.plays = False
@@ -108,26 +112,16 @@ class AtariTask:
         targets = self.settings.train.batch_size * self.settings.model.context
         return cosine_rate(update, self.updates, targets, self.settings.optim)
 
-    def _predictions(
-        self, windows: Windows, indices: Tensor, hint: Hint | None
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield logits (N, actions) and labels (N,) by micro-batch. Padding is labelled -1."""
-        for first in range(0, len(indices), self.micro_batch):
-            part = slice(first, first + self.micro_batch)
-            returns, states, actions, first_step, mask = windows.gather(indices[part], self.device)
-            part_hint = None if hint is None else Hint(hint.t[part], hint.y[part])
-            logits = self.agent.logits(returns, states, actions, first_step, part_hint)
-            yield logits.flatten(0, 1), actions.where(mask, -1).flatten()
+    def _predict(
+        self, batch: Batch, hint: Hint | None, through: Runner | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return logits (N, actions) and labels (N,). Padding is labelled -1."""
+        logits = self.agent.logits(*batch[:4], hint, through)
+        return logits.flatten(0, 1), batch.actions.where(batch.mask, -1).flatten()
 
     def losses(self, update: int) -> Iterator[Tensor]:
-        train, cnt = self.settings.train, self.settings.cnt
-        indices = self.windows.indices(update, train.batch_size, train.seed)
-        actions, mask = self.windows.labels(indices)
-        # Hints and the divisor belong to the whole batch, so micro-batches change nothing.
-        one_hot = F.one_hot(actions, self.agent.card.num_actions).float()
-        hint = training_hint(one_hot, cnt.method, cnt.noise, generator(train.seed, "hint", update))
-        count = int(mask.sum())
-        for logits, labels in self._predictions(self.windows, indices, hint):
+        for batch, hint, count in self.feed.parts(update, self.runner.parts(self.micro_batch)):
+            logits, labels = self._predict(batch, hint, self.runner)
             yield F.cross_entropy(logits, labels, ignore_index=-1, reduction="sum") / count
 
     def validate(self) -> dict[str, float]:
@@ -141,8 +135,14 @@ class AtariTask:
         if cnt.method != "baseline":
             shape = (count, context, self.agent.card.num_actions)
             hint = pure_noise(shape, cnt.noise, generator("held-out"))
-        predictions = zip(*self._predictions(self.held_out, indices, hint), strict=True)
-        logits, labels = (torch.cat(parts) for parts in predictions)
+        predictions = [
+            self._predict(
+                self.held_out.gather(indices[part], self.device),
+                None if hint is None else Hint(hint.t[part], hint.y[part]),
+            )
+            for part in torch.arange(count).split(self.micro_batch)
+        ]
+        logits, labels = (torch.cat(parts) for parts in zip(*predictions, strict=True))
         return {
             "heldout_loss": F.cross_entropy(logits, labels, ignore_index=-1).item(),
             "heldout_accuracy": (logits.argmax(-1) == labels)[labels >= 0].float().mean().item(),

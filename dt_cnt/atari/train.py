@@ -15,8 +15,8 @@ from dt_cnt.atari.settings import AtariSettings
 from dt_cnt.atari.task import AtariTask, check_model
 from dt_cnt.config import ADJUSTABLE, Layer
 from dt_cnt.data.store import Store, open_store
-from dt_cnt.engine import launch
-from dt_cnt.engine.devices import describe_machine, using_threads
+from dt_cnt.engine import launch, ranks
+from dt_cnt.engine.devices import using_threads
 from dt_cnt.errors import UserError
 from dt_cnt.progress import say
 from dt_cnt.runs import Run
@@ -77,37 +77,42 @@ def _store(experiment: Experiment) -> Store:
     return store
 
 
+def _describe(store: Store) -> dict[str, Any]:
+    return {
+        "store": str(store.path.resolve()),
+        "fingerprint": store.fingerprint,
+        "source": store.source,
+        "steps": len(store.actions),
+        "episodes": len(store),
+        "mean_return": store.returns.mean(),
+        "best_return": store.returns.max(),
+    }
+
+
 def train_layers(layers: list[Layer], model: nn.Module | None = None) -> dict[str, Any]:
     """Train with the user's layers of settings, of which later ones win."""
-    experiment = _experiment(layers, model is not None)
-    run, settings, plan = experiment.run, experiment.settings, experiment.plan
-    if run.result.exists():
-        if plan is not None:
-            _store(experiment)
-        return launch.finished(run)
-    if model is not None:
-        check_model(model, settings.cnt.method)
-    source = plan.source if plan else (experiment.saved or {})["data"]["source"]
-    named = f"{source} {settings.game} ({settings.data.path})"
-    device, threads = launch.announce(run, settings, experiment.saved, named)
-    store = _store(experiment)
-    say(f"{store.path}: {store!r}")
-    with using_threads(threads), run.claimed():
-        task = AtariTask(settings, store, run, device, model)
-        if experiment.saved is None:
-            data = {
-                "store": str(store.path.resolve()),
-                "fingerprint": store.fingerprint,
-                "source": store.source,
-                "steps": len(store.actions),
-                "episodes": len(store),
-                "mean_return": store.returns.mean(),
-                "best_return": store.returns.max(),
-            }
-            about = {"task": "atari", "custom_model": model is not None, "updates": task.updates}
-            about |= {"settings": settings.model_dump(mode="json"), "data": data}
-            run.write(run.config, about | describe_machine(device))
-        return launch.complete(task, run, settings.train, {"game": store.game})
+    with ranks.joined() as world:
+        with world.first_goes_first():
+            experiment = _experiment(layers, model is not None)
+            run, settings, plan = experiment.run, experiment.settings, experiment.plan
+            if run.result.exists():
+                if plan is not None:
+                    _store(experiment)
+                return launch.finished(run)
+            if model is not None:
+                check_model(model, settings.cnt.method)
+            source = plan.source if plan else (experiment.saved or {})["data"]["source"]
+            named = f"{source} {settings.game} ({settings.data.path})"
+            device, threads = launch.announce(run, settings, experiment.saved, named)
+            store = _store(experiment)
+        say(f"{store.path}: {store!r}")
+        with using_threads(threads), launch.claimed(run):
+            task = AtariTask(settings, store, run, device, model)
+            if experiment.saved is None:
+                about = {"task": "atari", "custom_model": model is not None}
+                about |= {"updates": task.updates, "data": _describe(store)}
+                launch.record(run, about, settings, device)
+            return launch.complete(task, run, settings.train, {"game": store.game})
 
 
 def train_atari(

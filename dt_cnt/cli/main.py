@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
-from dt_cnt.cli import classify, eval_rollout, prepare_data, train_atari, train_vision
+from dt_cnt.cli import benchmark, classify, eval_rollout, prepare_data, train_atari, train_vision
 from dt_cnt.cli.flags import Parser
 from dt_cnt.errors import DivergedError, UserError
 from dt_cnt.signals import Terminated, stoppable
@@ -17,6 +17,7 @@ COMMANDS = {
     "prepare-data": prepare_data,
     "train-vision": train_vision,
     "classify": classify,
+    "benchmark": benchmark,
 }
 
 

@@ -82,7 +82,7 @@ class Store:
                 raise self._damaged(f"its frames are {frames.dtype} {frames.shape}")
             steps = len(frames)
             self.actions = self._column(file, "actions", "iu", steps)
-            self.rewards = self._column(file, "rewards", "f", steps).astype(np.float32)
+            self.rewards = self._column(file, "rewards", "f", steps).astype("f4", copy=False)
             self.episode_ends = self._column(file, "episode_ends", "iu", None).astype(np.int64)
             self.terminated = self._column(file, "terminated", "biu", len(self)).astype(bool)
             self.origins = np.full(len(self), np.nan)
@@ -93,7 +93,8 @@ class Store:
             raise self._damaged(f"its episode_ends do not rise to its {steps:,} steps")
         check_length(self.lengths.max(), self.path)
         self.episode_starts = self.episode_ends - self.lengths
-        self.returns = np.add.reduceat(self.rewards.astype(np.float64), self.episode_starts)
+        by_episode = np.split(self.rewards, self.episode_starts[1:])
+        self.returns = np.array([rewards.sum(dtype=np.float64) for rewards in by_episode])
 
     def _damaged(self, how: str) -> UserError:
         return UserError(f"The store {self.path} is damaged: {how}.")

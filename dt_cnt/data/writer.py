@@ -20,6 +20,7 @@ from dt_cnt.files import atomic
 from dt_cnt.progress import Progress
 
 DATA = Path("data")
+CHUNK_STEPS = 4096
 CHUNK_FRAMES = 128  # gzip finds most of each frame in the one before
 
 
@@ -45,7 +46,7 @@ def save_episodes(
     expected_steps: int | None = None,
 ) -> Store:
     fingerprint = Fingerprint()
-    actions, rewards, ends, terminated, origins = [], [], [], [], []
+    ends, terminated, origins = [], [], []
     with (
         atomic(path) as temporary,
         # Through a Python file, a full disk is an OSError; HDF5's own driver can crash on one.
@@ -61,6 +62,10 @@ def save_episodes(
             chunks=(CHUNK_FRAMES, *FRAME_SHAPE),
             compression="gzip",
         )
+        actions, rewards = (
+            file.create_dataset(name, (0,), kind, maxshape=(None,), chunks=(CHUNK_STEPS,))
+            for name, kind in (("actions", "<i4"), ("rewards", "<f4"))
+        )
         for number, unchecked in enumerate(episodes):
             episode = checked(unchecked, provenance.game, f"Episode {number}")
             start = len(frames)
@@ -71,18 +76,17 @@ def save_episodes(
                     f"Episode {number} has a reward of {np.abs(episode.rewards).max():g}, so its "
                     "rewards are not clipped. On import, pass --rewards raw."
                 )
-            frames.resize(start + len(episode), axis=0)
-            frames[start:] = episode.frames
+            columns = episode.frames, episode.actions, episode.rewards
+            for column, values in zip((frames, actions, rewards), columns, strict=True):
+                column.resize(start + len(episode), axis=0)
+                column[start:] = values
             fingerprint.add(episode)
-            actions.append(episode.actions)
-            rewards.append(episode.rewards)
             ends.append(len(frames))
             terminated.append(episode.terminated)
             origins.append(episode.origin)
             progress.advance(len(episode))
         if not ends:
             raise UserError(f"There is no whole episode to write to {path}.")
-        file["actions"], file["rewards"] = np.concatenate(actions), np.concatenate(rewards)
         file["episode_ends"] = np.array(ends, np.int64)
         file["terminated"] = np.array(terminated, bool)
         file["origins"] = np.array(origins, np.float64)

@@ -4,13 +4,15 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import torch
 
 from dt_cnt.config import ADJUSTABLE, CntSettings, Layer, TrainSettings, flatten
-from dt_cnt.engine.devices import choose_device
+from dt_cnt.engine.devices import choose_device, describe_machine
 from dt_cnt.engine.loop import Loop, Task
+from dt_cnt.engine.ranks import world
 from dt_cnt.errors import UserError
 from dt_cnt.progress import say
 from dt_cnt.runs import RUNS, Run
@@ -64,25 +66,44 @@ def announce(
     run: Run, settings: Settings, saved: dict[str, Any] | None, data: str
 ) -> tuple[torch.device, int]:
     """Choose the device and the number of threads, and print a run's first lines."""
-    device = choose_device(settings.train.device)
+    device, processes = choose_device(settings.train.device), world().size
+    if processes > 1 and device.type == "cuda":
+        device = choose_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+        torch.cuda.set_device(device)
     # Resume with the recorded number of threads, since sums depend on how work is divided.
     recorded = saved["hardware"]["threads"] if saved else None
     available = recorded and min(recorded, os.cpu_count() or recorded)
     threads = int(settings.train.threads or available or torch.get_num_threads())
     say(f"Data: {data}")
     say(f"Preset: {settings.preset}; method {settings.cnt.method}; seed {settings.train.seed}")
-    say(f"Device: {device}, {threads} thread{'s' * (threads != 1)}")
+    several = f", in each of {processes} processes" * (processes > 1)
+    say(f"Device: {device}, {threads} thread{'s' * (threads != 1)}{several}")
     say(f"Run folder: {run.folder}")
     return device, threads
+
+
+def claimed(run: Run) -> AbstractContextManager[None]:
+    return run.claimed() if world().first else nullcontext()
+
+
+def record(run: Run, about: dict[str, Any], settings: Settings, device: torch.device) -> None:
+    """Write config.json."""
+    if world().first:
+        machine = describe_machine(device)
+        machine["hardware"]["processes"] = world().size
+        run.write(run.config, about | {"settings": settings.model_dump(mode="json")} | machine)
 
 
 def complete(
     task: Task, run: Run, settings: TrainSettings, about: dict[str, Any]
 ) -> dict[str, Any]:
     """Train to the end. Return result.json, with the run's folder under "run"."""
-    result = run.write(run.result, about | Loop(task, run, settings).train())
+    figures = Loop(task, run, settings).train()
+    if world().first:
+        run.write(run.result, about | figures)
+    world().wait()
     say(f"Finished. The model is {run.model}.")
-    return result | {"run": str(run.folder)}
+    return Run.read(run.result) | {"run": str(run.folder)}
 
 
 def finished(run: Run) -> dict[str, Any]:

@@ -3,20 +3,21 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from dt_cnt.config import TrainSettings
 from dt_cnt.engine import saving
+from dt_cnt.engine.ranks import world
 from dt_cnt.engine.seeds import seeded
 from dt_cnt.errors import DivergedError
 from dt_cnt.progress import Progress, duration, say
 from dt_cnt.runs import Run
-from dt_cnt.signals import stoppable, uninterrupted
+from dt_cnt.signals import stop, stoppable, uninterrupted
 
 CHECKPOINT_SECONDS = 60
 ESTIMATE_AFTER_SECONDS = 10
@@ -39,7 +40,7 @@ class Task(Protocol):
         """Return the learning rate."""
 
     def losses(self, update: int) -> Iterator[Tensor]:
-        """Yield a loss for each micro-batch, scaled so that they sum to the update's loss."""
+        """Yield a loss for each micro-batch. Those of all processes sum to the update's loss."""
 
     def validate(self) -> dict[str, float]:
         """Return figures that are cheap to measure."""
@@ -83,7 +84,7 @@ def evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
 class Loop:
     def __init__(self, task: Task, run: Run, settings: TrainSettings) -> None:
         self.task, self.run, self.settings = task, run, settings
-        self.state = State()
+        self.state, self.world = State(), world()
         self._loss_sum = torch.zeros((), device=task.device)  # read only when a line is due
         self._saved_at, self._saved_update = time.monotonic(), 0
 
@@ -93,12 +94,20 @@ class Loop:
         task, state = self.task, self.state
         task.model.train()
         started, first, estimated = time.monotonic(), state.update, False
-        with stoppable(), Progress("Training", task.updates, "updates", first) as progress:
+        together = self.world.size > 1  # then all must stop at the same update
+        held: AbstractContextManager[list[int]] = uninterrupted() if together else nullcontext([])
+        with (
+            stoppable(),
+            held as signals,
+            Progress("Training", task.updates, "updates", first) as progress,
+        ):
             try:
                 self._report(progress)  # a checkpoint comes before its update's evaluation
                 while state.update < task.updates:
+                    if together and (number := self.world.largest(max(signals, default=0))):
+                        stop(number)
                     with uninterrupted():
-                        self._update()
+                        self.update()
                         if self._checkpoint_due():
                             self._save()
                     progress.advance()
@@ -115,14 +124,18 @@ class Loop:
         summary = {"update": state.update, "training_seconds": round(state.seconds, 1)}
         return summary | state.figures | state.report
 
-    def _update(self) -> None:
+    def update(self) -> None:
         task, state, start = self.task, self.state, time.monotonic()
         for group in task.optimiser.param_groups:
             group["lr"] = task.rate(state.update)
-        with seeded(task.device, self.settings.seed, "dropout", state.update):
+        total, size = torch.zeros_like(self._loss_sum), self.world.size
+        with seeded(task.device, self.settings.seed, "dropout", state.update, *self.world.key):
             for loss in task.losses(state.update):
-                loss.backward()
-                self._loss_sum += loss.detach()
+                (loss * size).backward()  # DistributedDataParallel averages, and we want the sum
+                total += loss.detach()
+        if size > 1:
+            distributed.all_reduce(total)
+        self._loss_sum += total
         if task.grad_clip is not None:
             nn.utils.clip_grad_norm_(task.model.parameters(), task.grad_clip, foreach=True)
         task.optimiser.step()
@@ -146,6 +159,8 @@ class Loop:
         if state.reported == state.update or not (validate or self._due(self.settings.log_every)):
             return
         self._check_finite()
+        if not self.world.first:
+            return
         figures = {"loss": self._loss_sum.item() / (state.update - state.reported)}
         report: dict[str, Any] = {}
         with evaluating(task.model, task.device):
@@ -174,6 +189,8 @@ class Loop:
 
     def _save(self) -> None:
         task, state = self.task, self.state
+        if not self.world.first:
+            return
         self._check_finite()
         state.loss_sum = self._loss_sum.item()
         # The model goes first: a run that resumes at its last update does not save again.
@@ -197,4 +214,5 @@ class Loop:
             self._loss_sum.fill_(self.state.loss_sum)
             self._saved_update = self.state.update
             say(f"Resuming from update {self.state.update:,} of {self.task.updates:,}.")
-        self.run.rewind_metrics(self.state.metrics_bytes)
+        if self.world.first:
+            self.run.rewind_metrics(self.state.metrics_bytes)

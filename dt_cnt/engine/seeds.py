@@ -13,8 +13,8 @@ def derive(*key: int | str) -> int:
     return int.from_bytes(digest[:8], "little") >> 1
 
 
-def generator(*key: int | str) -> torch.Generator:
-    return torch.Generator().manual_seed(derive(*key))
+def generator(*key: int | str, device: torch.device | None = None) -> torch.Generator:
+    return torch.Generator(device).manual_seed(derive(*key))
 
 
 @contextmanager
@@ -32,8 +32,8 @@ def seeded(device: torch.device, *key: int | str) -> Iterator[None]:
 class Shuffle:
     """Batches of the numbers below `size`. Each pass visits every one once, in a new order."""
 
-    def __init__(self, size: int, name: str) -> None:
-        self.size, self.name = size, name
+    def __init__(self, size: int, name: str, device: torch.device | None = None) -> None:
+        self.size, self.name, self.device = size, name, device
         self._order: tuple[tuple[int, int], torch.Tensor] | None = None
 
     def batch(self, update: int, batch_size: int, seed: int) -> torch.Tensor:
@@ -42,7 +42,7 @@ class Shuffle:
             epoch, offset = divmod(place, self.size)
             if self._order is None or self._order[0] != (seed, epoch):
                 order = torch.randperm(self.size, generator=generator(seed, self.name, epoch))
-                self._order = (seed, epoch), order
+                self._order = (seed, epoch), order.to(self.device)
             pieces.append(self._order[1][offset : offset + stop - place])
             place += len(pieces[-1])
         return torch.cat(pieces)

@@ -8,13 +8,13 @@ from torch.nn import functional as F
 
 def shift_and_flip(images: Tensor, pad: int, flip: bool, generator: torch.Generator) -> Tensor:
     """Move each image (B, C, H, W) by up to `pad` pixels over black, and mirror half of them."""
-    count, _, height, width = images.shape
+    (count, _, height, width), device = images.shape, images.device
     if pad:
-        top, left = torch.randint(2 * pad + 1, (2, count), generator=generator).to(images.device)
+        top, left = torch.randint(2 * pad + 1, (2, count), generator=generator, device=device)
         crops = F.pad(images, (pad,) * 4).unfold(2, height, 1).unfold(3, width, 1)
-        images = crops[torch.arange(count, device=images.device), :, top, left]
+        images = crops[torch.arange(count, device=device), :, top, left]
     if flip:
-        mirrored = (torch.rand(count, 1, 1, 1, generator=generator) < 0.5).to(images.device)
+        mirrored = torch.rand(count, 1, 1, 1, generator=generator, device=device) < 0.5
         images = torch.where(mirrored, images.flip(-1), images)
     return images
 

@@ -113,13 +113,18 @@ class Streamed:
             return centre_crop(image, self.size, share)
         return random_crop(image, self.size, np.random.default_rng([seed, place]))
 
+    def _sent(self, tensor: Tensor) -> Tensor:
+        if self.device is None or self.device.type == "cpu":
+            return tensor
+        return tensor.pin_memory().to(self.device, non_blocking=True)
+
     def batches(self, orders: Iterable[Order], share: float = TEST_CROP) -> Batches:
         ahead: deque[tuple[Tensor, list[Future[np.ndarray]]]] = deque()
 
         def oldest() -> Examples:
             indices, jobs = ahead.popleft()
             images = torch.from_numpy(np.stack([job.result() for job in jobs]))
-            return Examples(images.to(self.device), self.labels[indices].to(self.device), None)
+            return Examples(self._sent(images), self._sent(self.labels[indices]), None)
 
         pool = ThreadPoolExecutor(self.workers or os.cpu_count())
         try:

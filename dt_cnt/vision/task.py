@@ -11,6 +11,8 @@ from torch.nn import functional as F
 
 from dt_cnt.cnt.noise import Hint, corrupt, pure_noise, training_hint
 from dt_cnt.cnt.norms import mixes_examples
+from dt_cnt.engine.ranks import world
+from dt_cnt.engine.runner import Runner
 from dt_cnt.engine.seeds import Shuffle, derive, generator, seeded
 from dt_cnt.errors import UserError
 from dt_cnt.progress import Progress, say
@@ -57,12 +59,13 @@ class VisionTask:
         self.model: torch.nn.Module = model.to(device)
         self.optimiser = optim.optimiser(model, settings.optim)
         size, micro_batch = settings.train.batch_size, settings.train.micro_batch
-        if mixes_examples(model) and (size < 2 or micro_batch):
+        if mixes_examples(model) and (size < 2 * world().size or micro_batch):
             raise UserError(
-                "BatchNorm needs a --batch-size of at least 2, and no train.micro_batch. "
-                "--set model.norm=group has neither limit."
+                "BatchNorm needs a --batch-size of at least 2 a process, and no "
+                "train.micro_batch. --set model.norm=group has neither limit."
             )
         self.micro_batch = micro_batch or size
+        self.runner = Runner(model, settings.train, device)
         self.updates = settings.train.steps or math.ceil(settings.train.epochs * len(train) / size)
         self.grad_clip = settings.optim.grad_clip
         self.evaluate_every: int | None = None
@@ -73,38 +76,45 @@ class VisionTask:
     def rate(self, update: int) -> float:
         return optim.rate(update, self.updates, self.settings.optim)
 
+    def _key(self, name: str, update: int) -> tuple[int | str, ...]:
+        return self.settings.train.seed, name, update, *world().key
+
     def _batches(self, first: int) -> Batches:
-        s, order = self.settings.train, Shuffle(len(self.train), "examples")
+        s, where = self.settings.train, self.device if isinstance(self.train, Resident) else None
+        order, share = Shuffle(len(self.train), "examples", where), self.runner.share
         return self.train.batches(
-            (order.batch(update, s.batch_size, s.seed), derive(s.seed, "crops", update))
+            (order.batch(update, s.batch_size, s.seed)[share], derive(*self._key("crops", update)))
             for update in range(first, self.updates)
         )
 
     def _targets(self, labels: Tensor) -> Tensor:
-        return (labels if labels.ndim == 2 else F.one_hot(labels, self.about.outputs)).float()
+        classes = torch.arange(self.about.outputs, device=labels.device)
+        return (labels if labels.ndim == 2 else labels[:, None] == classes).float()
 
     def losses(self, update: int) -> Iterator[Tensor]:
-        data, cnt, seed = self.settings.data, self.settings.cnt, self.settings.train.seed
+        data, cnt = self.settings.data, self.settings.cnt
         stream = self._stream[1] if self._stream and self._stream[0] == update else None
         self._stream = update + 1, stream or self._batches(update)
         images, labels, questions = next(self._stream[1])
         targets = self._targets(labels)
+        shifts, hints = (
+            generator(*self._key(name, update), device=self.device) for name in ("augment", "hint")
+        )
         pad = data.pad if isinstance(self.train, Resident) else 0  # the others come cropped
-        images = augment.shift_and_flip(images, pad, data.flip, generator(seed, "augment", update))
+        images = augment.shift_and_flip(images, pad, data.flip, shifts)
         if data.mixup:
-            rng = np.random.default_rng(derive(seed, "mixup", update))
+            rng = np.random.default_rng(derive(*self._key("mixup", update)))
             images, targets = augment.mixup(images, targets, data.mixup, rng)
-        stream_of_hints = torch.Generator(self.device).manual_seed(derive(seed, "hint", update))
-        hint = training_hint(targets, cnt.method, cnt.noise, stream_of_hints)
+        hint = training_hint(targets, cnt.method, cnt.noise, hints)
         loss = F.binary_cross_entropy_with_logits if labels.ndim == 2 else F.cross_entropy
-        for first in range(0, len(images), self.micro_batch):
-            part = slice(first, first + self.micro_batch)
-            logits = self.model(
+        for part in self.runner.parts(self.micro_batch):
+            logits = self.runner(
                 images[part],
                 None if questions is None else questions[part],
                 None if hint is None else Hint(hint.t[part], hint.y[part]),
             )
-            yield loss(logits, targets[part], reduction="sum") / len(images)
+            total = loss(logits.float(), targets[part], reduction="sum")
+            yield total / self.settings.train.batch_size
 
     def _scores(self, indices: Tensor, levels: tuple[float, ...]) -> dict[str, float]:
         """Return the accuracy with pure noise as the hint, and with the label's at each level."""

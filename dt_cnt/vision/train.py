@@ -7,8 +7,8 @@ from typing import Any
 
 from dt_cnt import config
 from dt_cnt.config import ADJUSTABLE, Layer
-from dt_cnt.engine import launch
-from dt_cnt.engine.devices import describe_machine, using_threads
+from dt_cnt.engine import launch, ranks
+from dt_cnt.engine.devices import using_threads
 from dt_cnt.progress import say
 from dt_cnt.runs import Run
 from dt_cnt.vision import datasets, presets
@@ -17,7 +17,7 @@ from dt_cnt.vision.settings import GENERATED, VisionSettings
 from dt_cnt.vision.splits import Streamed
 from dt_cnt.vision.task import VisionTask
 
-FREE = ADJUSTABLE | {"data.path", "data.workers"}  # the fingerprint says if the data is the same
+FREE = ADJUSTABLE | {"data.path"}  # the fingerprint says if the data is the same
 MAX_CHECKED = 50_000  # image files that are all read once before a run starts
 
 
@@ -32,7 +32,7 @@ def _experiment(layers: list[Layer]) -> tuple[Run, VisionSettings, dict[str, Any
     run, layers = launch.split_out([_absolute(layer) for layer in layers])
     if run is None or not run.config.exists():
         settings = presets.resolve(layers)
-        chosen = {"task", *config.merged(layers, settings.preset)} - {"data.workers"}
+        chosen = {"task", *config.merged(layers, settings.preset)}
         run = run or launch.default_run(f"{settings.task}-{settings.model.name}", settings, chosen)
         if not run.config.exists():
             run.check_usable()
@@ -45,9 +45,9 @@ def _experiment(layers: list[Layer]) -> tuple[Run, VisionSettings, dict[str, Any
     return run, resumed, saved
 
 
-def train_layers(layers: list[Layer]) -> dict[str, Any]:
-    """Train with the user's layers of settings, of which later ones win."""
+def _train(layers: list[Layer], world: ranks.World) -> dict[str, Any]:
     run, settings, saved = _experiment(layers)
+    world.wait()  # until all have seen the folder as it was
     datasets.check_settings(settings)
     where = settings.data.path or ("generated" if settings.task in GENERATED else "its usual place")
     if saved and run.result.exists() and saved["settings"]["data"]["path"] == settings.data.path:
@@ -60,19 +60,24 @@ def train_layers(layers: list[Layer]) -> dict[str, Any]:
         if run.result.exists():
             return launch.finished(run)
         say(f"{len(train):,} training and {len(test):,} test examples, {len(classes):,} classes")
-        for split in (train, test):
-            if isinstance(split, Streamed) and len(split) <= MAX_CHECKED and not saved:
+        for split in (train, test) if world.first and not saved else ():
+            if isinstance(split, Streamed) and len(split) <= MAX_CHECKED:
                 split.check()
         task = VisionTask(settings, train, test, classes, device)
         tested_on = {"split": "holdout" if held_out else "test"}
-        with run.claimed():
+        with launch.claimed(run):
             if saved is None:
                 data = {"fingerprint": fingerprint, "train": len(train), "test": len(test)}
                 about = {"task": "vision", "updates": task.updates, "data": data | tested_on}
-                about |= {"settings": settings.model_dump(mode="json")}
-                run.write(run.config, about | describe_machine(device))
+                launch.record(run, about, settings, device)
             named = {"dataset": settings.task, "method": settings.cnt.method, **tested_on}
             return launch.complete(task, run, settings.train, named)
+
+
+def train_layers(layers: list[Layer]) -> dict[str, Any]:
+    """Train with the user's layers of settings, of which later ones win."""
+    with ranks.joined() as world:
+        return _train(layers, world)
 
 
 def train_vision(config: Mapping[str, Any] | str | Path) -> dict[str, Any]:

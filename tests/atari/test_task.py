@@ -7,20 +7,15 @@ from torch.testing import assert_close
 
 from dt_cnt import open_store, write_store
 from dt_cnt.atari import settings
-from dt_cnt.atari.task import AtariTask, split_episodes
-from dt_cnt.runs import Run
-from tests.helpers import TINY, make_episodes
-
-
-def make_task(store, changes, model=None):
-    chosen = settings.resolve("Breakout", "quick", settings.normalise(TINY | changes))
-    return AtariTask(chosen, store, Run("run"), torch.device("cpu"), model)
+from dt_cnt.atari.task import split_episodes
+from tests.helpers import make_episodes
+from tests.tasks import atari_task
 
 
 def test_micro_batches_give_the_same_gradients(store_path):
     def gradients(size):
         changes = {"cnt": True, "cnt.init": "xavier", "model.dropout": 0, "batch_size": 124}
-        task = make_task(open_store(store_path), changes | {"train.micro_batch": size})
+        task = atari_task(open_store(store_path), changes | {"train.micro_batch": size})
         for loss in task.losses(3):
             loss.backward()
         return [parameter.grad for parameter in task.model.parameters()]
@@ -30,7 +25,7 @@ def test_micro_batches_give_the_same_gradients(store_path):
 
 def test_padding_takes_no_part_in_attention_or_the_loss():
     store = write_store("x.h5", make_episodes([2]), game="Breakout")
-    task = make_task(store, {"model.dropout": 0})
+    task = atari_task(store, {"model.dropout": 0})
     returns, states, actions, first_step, _ = task.windows.gather([0])
     unpadded = task.model(returns[:, :2], states[:, :2], actions[:, :2], first_step)
     assert_close(sum(task.losses(0)), F.cross_entropy(unpadded[0], actions[0, :2]))
@@ -52,7 +47,7 @@ class Copier(nn.Module):
 @pytest.mark.parametrize(("method", "agreement"), [("cnt", 1), ("only-noise", 0.25)])
 def test_only_training_with_cnt_sees_the_answer(method, agreement):
     store = write_store("x.h5", make_episodes([600] * 2), game="Breakout")
-    task = make_task(store, {"method": method, "batch_size": 500}, Copier())
+    task = atari_task(store, {"method": method, "batch_size": 500}, Copier())
     list(task.losses(0))
     t, y, actions = (torch.cat(x) for x in zip(*((*h, a) for h, a in task.model.seen), strict=True))
     clear = (t < 0.05) | (t == 1)
@@ -63,7 +58,7 @@ def test_only_training_with_cnt_sees_the_answer(method, agreement):
 def test_a_model_with_batchnorm_is_never_micro_batched(store_path):
     model = Copier()
     model.norm = nn.BatchNorm1d(3)
-    task = make_task(open_store(store_path), {"cnt": True, "train.micro_batch": 1}, model)
+    task = atari_task(open_store(store_path), {"cnt": True, "train.micro_batch": 1}, model)
     assert len(list(task.losses(0))) == 1
 
 

@@ -10,22 +10,14 @@ from torch.testing import assert_close
 
 from dt_cnt.cnt.noise import Hint
 from dt_cnt.engine.loop import evaluating
-from dt_cnt.vision import augment, datasets, optim, presets, settings
+from dt_cnt.vision import augment, optim
 from dt_cnt.vision.model import Card, VisionModel
 from dt_cnt.vision.splits import Resident
 from dt_cnt.vision.task import VisionTask
+from tests.tasks import vision_settings, vision_task
 from tests.vision.writers import TINY
 
 CPU = torch.device("cpu")
-
-
-def resolved(**given):
-    return presets.resolve([settings.normalise(given)])
-
-
-def make_task(**given):
-    chosen = resolved(**TINY | {"data.train_images": 20, "data.test_images": 8} | given)
-    return VisionTask(chosen, *datasets.load(chosen)[:3], CPU)
 
 
 @pytest.mark.parametrize("task", ["shapes", "sort-of-clevr"])
@@ -40,7 +32,7 @@ def make_task(**given):
     ids=lambda changes: changes["model"],
 )
 def test_cnt_starts_as_the_baseline_and_every_parameter_learns(task, changes):
-    baseline, cnt = (make_task(task=task, method=m, **changes) for m in ("baseline", "cnt"))
+    baseline, cnt = (vision_task(task=task, method=m, **changes) for m in ("baseline", "cnt"))
     assert_close(next(cnt.losses(0)), next(baseline.losses(0)))
     for update in range(2):  # the embeddings get a gradient once W has left zero
         next(cnt.losses(update)).backward()
@@ -49,7 +41,7 @@ def test_cnt_starts_as_the_baseline_and_every_parameter_learns(task, changes):
 
 
 def test_the_papers_resnet18_has_the_known_number_of_parameters():
-    s = resolved(task="cifar10", preset="paper")
+    s = vision_settings(task="cifar10", preset="paper")
     sizes = {"channels": 3, "size": 32, "crop": 1, "classes": tuple("0123456789")}
     model = VisionModel(Card(dataset=s.task, model=s.model, cnt=s.cnt, **sizes))
     assert sum(p.numel() for p in model.parameters()) == 11_172_170
@@ -57,7 +49,7 @@ def test_the_papers_resnet18_has_the_known_number_of_parameters():
 
 def test_the_papers_recipes():
     def recipe(**given):
-        s = resolved(preset="paper", **given)
+        s = vision_settings(preset="paper", **given)
         return s.train.epochs, s.train.batch_size, s.data.mixup, s.optim.lr, s.model.activation
 
     assert recipe(task="cifar100") == (2000, 100, 1, 0.1, "mish")
@@ -66,13 +58,16 @@ def test_the_papers_recipes():
     assert recipe(task="shapes", model="resnet9") == (200, 100, 0, 0.1, "mish")
     assert recipe(task="sort-of-clevr")[2:] == (0, 0.1, "relu")
     assert recipe(task="sort-of-clevr", model="vit") == (100, 64, 0, 1e-4, "mish")
-    rates = [optim.rate(update, 100, resolved(preset="paper").optim) for update in (49, 50, 79, 80)]
+    rates = [
+        optim.rate(update, 100, vision_settings(preset="paper").optim)
+        for update in (49, 50, 79, 80)
+    ]
     assert rates == pytest.approx([0.1, 0.01, 0.01, 0.001])
-    assert make_task(steps=None, epochs=2).updates == 10
+    assert vision_task(steps=None, epochs=2).updates == 10
 
 
 def test_evaluation_reads_no_label():
-    task, seen = make_task(method="cnt", **{"cnt.init": "xavier"}), []
+    task, seen = vision_task(method="cnt", **{"cnt.init": "xavier"}), []
     task.model.register_forward_hook(lambda model, inputs, logits: seen.append((inputs[2], logits)))
     with evaluating(task.model, CPU):
         scores = task.evaluate(0)[0]
@@ -88,7 +83,9 @@ def test_a_hint_at_low_noise_is_used_though_the_images_say_nothing(method):
     rng = np.random.default_rng(0)
     split = Resident.of(np.zeros((600, 1, 8, 8), np.uint8), rng.integers(4, size=600))
     chosen = {"task": "cifar10", "method": method, "batch_size": 64, "cnt.width": 16}
-    task = VisionTask(resolved(**TINY | chosen | {"steps": 150}), split, split, tuple("abcd"), CPU)
+    task = VisionTask(
+        vision_settings(**TINY | chosen | {"steps": 150}), split, split, tuple("abcd"), CPU
+    )
     adam = torch.optim.Adam(task.model.parameters(), 5e-3)
     for update in range(task.updates):
         next(task.losses(update)).backward()
@@ -111,7 +108,7 @@ def test_with_mixup_the_mixed_label_is_both_noised_and_scored(monkeypatch):
     labels = np.arange(8) % 2
     split = Resident.of(np.repeat(200 * labels, 64).reshape(8, 1, 8, 8).astype(np.uint8), labels)
     chosen = {"task": "cifar10", "cnt": True, "data.mixup": 5, "data.pad": 0, "batch_size": 8}
-    task, seen = VisionTask(resolved(**TINY | chosen), split, split, ("a", "b"), CPU), []
+    task, seen = VisionTask(vision_settings(**TINY | chosen), split, split, ("a", "b"), CPU), []
     task.model.register_forward_hook(lambda model, inputs, logits: seen.extend([*inputs, logits]))
     loss = next(task.losses(0))
     images, _, hint, logits = seen
@@ -123,7 +120,7 @@ def test_with_mixup_the_mixed_label_is_both_noised_and_scored(monkeypatch):
 
 
 def test_micro_batches_give_the_same_loss():
-    whole, parts = (make_task(model="vit", cnt=True, **{"train.micro_batch": n}) for n in (4, 3))
+    whole, parts = (vision_task(model="vit", cnt=True, **{"train.micro_batch": n}) for n in (4, 3))
     assert_close(sum(parts.losses(1)), next(whole.losses(1)))
 
 
@@ -137,7 +134,7 @@ def test_shifts_and_flips_are_each_images_own():
 
 
 def test_a_holdout_keeps_each_question_with_its_image():
-    whole, held = (make_task(task="sort-of-clevr", **{"data.holdout": h}) for h in (0, 0.25))
+    whole, held = (vision_task(task="sort-of-clevr", **{"data.holdout": h}) for h in (0, 0.25))
 
     def examples(*splits):
         batches = (next(split.batches([(torch.arange(len(split)), None)])) for split in splits)

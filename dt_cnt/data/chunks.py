@@ -1,0 +1,45 @@
+"""Reading scattered frames from a store's file, for data that is larger than memory."""
+
+import h5py
+import numpy as np
+from isal import isal_zlib
+
+from dt_cnt.data.formats.npy import GZIP_ERRORS
+from dt_cnt.data.protocol import FRAME_SHAPE
+from dt_cnt.data.store import Store
+from dt_cnt.errors import UserError
+
+FRAME_BYTES = FRAME_SHAPE[0] * FRAME_SHAPE[1]
+
+
+class FrameFile:
+    def __init__(self, store: Store) -> None:
+        self.path = store.path
+        self._frames = frames = h5py.File(store.path, "r", locking=False)["frames"]
+        self._chunk = frames.chunks[0] if frames.chunks else 1
+        # ISA-L inflates several times faster than HDF5's zlib, and can stop half-way.
+        only_gzip = (
+            frames.compression == "gzip" and frames.id.get_create_plist().get_nfilters() == 1
+        )
+        self._direct = only_gzip and frames.chunks[1:] == FRAME_SHAPE
+
+    def _start_of_chunk(self, first: int, count: int) -> np.ndarray:
+        if self._direct:
+            unfiltered, data = self._frames.id.read_direct_chunk((first, 0, 0))
+            if not unfiltered:
+                data = isal_zlib.decompressobj().decompress(data, count * FRAME_BYTES)
+                return np.frombuffer(data, np.uint8).reshape(count, *FRAME_SHAPE)
+        return np.asarray(self._frames[first : first + count])
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        """Return the frames (N, 84, 84) at the store's rows. A negative row gives zeros."""
+        found = np.zeros((len(rows), *FRAME_SHAPE), np.uint8)
+        chunks, offsets = np.divmod(rows, self._chunk)
+        order = np.argsort(chunks, kind="stable")[(rows < 0).sum() :]
+        for places in filter(len, np.split(order, np.diff(chunks[order]).nonzero()[0] + 1)):
+            first, wanted = int(chunks[places[0]]) * self._chunk, offsets[places]
+            try:
+                found[places] = self._start_of_chunk(first, int(wanted.max()) + 1)[wanted]
+            except (*GZIP_ERRORS, ValueError, RuntimeError) as error:
+                raise UserError(f"The store {self.path} is damaged: {error}.") from None
+        return found

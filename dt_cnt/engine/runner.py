@@ -1,0 +1,60 @@
+"""How training calls a model: in parts, in bf16, compiled, and across processes."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dt_cnt.config import TrainSettings
+from dt_cnt.engine.ranks import world
+
+
+class Runner:
+    """Evaluation and saving use the plain model; only updates come through here."""
+
+    def __init__(self, model: nn.Module, settings: TrainSettings, device: torch.device) -> None:
+        self.settings, self.device = settings, device
+        self.share = world().share(settings.batch_size)
+        self._parallel = nn.parallel.DistributedDataParallel(model) if world().size > 1 else None
+        self._call: Callable[..., Any] = self._parallel or model
+        if settings.compile or settings.cuda_graphs:
+            mode = "reduce-overhead" if settings.cuda_graphs else None
+            self._call = torch.compile(self._call, mode=mode, dynamic=False)
+
+    def parts(self, size: int) -> Iterator[slice]:
+        """Split this process's share. Gradients are exchanged after the last part alone."""
+        count = self.share.stop - self.share.start
+        for first in range(0, count, size):
+            more = first + size < count
+            with self._parallel.no_sync() if self._parallel and more else nullcontext():
+                yield slice(first, first + size)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.settings.cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.settings.bf16):
+            return self._call(*args, **kwargs)
+
+
+class Prefetcher:
+    """Make the next update's tensors in a thread, pinned, so that copying them blocks nothing."""
+
+    def __init__(self, make: Callable[[int], list[Tensor]], device: torch.device) -> None:
+        self.make, self.device = make, device
+        self._pool = ThreadPoolExecutor(1)
+        self._ahead: dict[int, Future[list[Tensor]]] = {}
+
+    def _pinned(self, update: int) -> list[Tensor]:
+        tensors = self.make(update)
+        if self.device.type != "cuda":
+            return tensors
+        with torch.cuda.device(self.device):
+            return [tensor.pin_memory() for tensor in tensors]
+
+    def __call__(self, update: int) -> list[Tensor]:
+        job = self._ahead.get(update) or self._pool.submit(self._pinned, update)
+        self._ahead = {update + 1: self._pool.submit(self._pinned, update + 1)}
+        return [tensor.to(self.device, non_blocking=True) for tensor in job.result()]

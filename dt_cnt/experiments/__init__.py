@@ -1,0 +1,1 @@
+"""What runs many trainings or plays, and compares them."""

@@ -1,0 +1,106 @@
+"""What of the GPU path a CPU can show: one graph, fixed shapes, bf16, and no wait for a result."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from dt_cnt import open_store
+from dt_cnt.atari.encoder import FrameEncoder
+from dt_cnt.engine.loop import Loop
+from dt_cnt.runs import Run
+from tests.tasks import atari_task, vision_task
+
+
+@pytest.fixture(params=["atari", "resnet9", "vit"])
+def make(request, store_path):
+    def task(device="cpu", **train):
+        chosen = {f"train.{key}": value for key, value in train.items()}
+        chosen |= {"cnt": True, "cnt.init": "xavier", "model.dropout": 0}
+        if request.param == "atari":
+            chosen |= {"data.frames": "device", "steps": 40}
+            return atari_task(open_store(store_path), chosen, device=device)
+        chosen |= {"data.flip": True, "data.pad": 2, "data.mixup": 1, "steps": 40}
+        return vision_task(device, model=request.param, **chosen)
+
+    return task
+
+
+def losses(task, updates=3):
+    loop, found = Loop(task, Run("run"), task.settings.train), []
+    for _ in range(updates):
+        loop.update()
+        found.append(loop._loss_sum.item())
+    return found
+
+
+def test_a_whole_pass_compiles_to_one_graph_with_the_same_losses(make, monkeypatch):
+    torch.compiler.reset()
+    counter, real = CompileCounterWithBackend("aot_eager"), torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda model, **kw: real(model, **kw, backend=counter, fullgraph=True)
+    )
+    compiled = losses(make(compile=True), 35)  # short episodes and a pass's end included
+    assert counter.frame_count == 1
+    assert compiled[:3] == pytest.approx(losses(make()), rel=1e-4)
+
+
+def test_bf16_is_close_and_leaves_the_weights_in_float32(make):
+    task, exact = make(bf16=True), losses(make())
+    rounded = losses(task)
+    assert rounded != exact
+    assert rounded == pytest.approx(exact, rel=0.05)
+    assert {parameter.dtype for parameter in task.model.parameters()} == {torch.float32}
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.waits = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if {torch.Tag.data_dependent_output} & set(func.tags) or "nonzero" in str(func):
+            self.waits.append(func)
+        return func(*args, **kwargs or {})
+
+
+def test_no_operation_of_an_update_needs_a_value_on_the_host(make, monkeypatch):
+    monkeypatch.setattr(FrameEncoder, "_may_skip", lambda *call: False)  # as on a GPU
+    task = make()
+    with Recorder() as recorder:
+        sum(task.losses(0)).backward()
+        assert recorder.waits == []
+        torch.ones(()).item()
+    assert len(recorder.waits) == 1
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"data.frames": "disk"},
+        {"data.frames": "device"},
+        {"data.prefetch": True},
+        {"data.frames": "disk", "data.prefetch": True},
+    ],
+    ids=str,
+)
+def test_where_the_frames_are_changes_nothing(changes, store_path):
+    chosen = {"cnt": True, "train.micro_batch": 3}
+    usual, other = (atari_task(open_store(store_path), chosen | c) for c in ({}, changes))
+    assert losses(other, 6) == losses(usual, 6)
+    assert_close(other.model.state_dict(), usual.model.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("options", [{"bf16": True}, {"compile": True}, {"cuda_graphs": True}])
+def test_on_a_gpu_the_fast_settings_agree_and_never_wait(options, make):
+    task = make("cuda", **options)
+    assert losses(task, 5) == pytest.approx(losses(make("cuda"), 5), rel=0.05)
+    loop = Loop(task, Run("run"), task.settings.train)
+    loop.update()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loop.update()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -1,0 +1,27 @@
+"""Tiny tasks, as the loop gets them."""
+
+import torch
+
+from dt_cnt.atari import settings as atari
+from dt_cnt.atari.task import AtariTask
+from dt_cnt.runs import Run
+from dt_cnt.vision import datasets, presets
+from dt_cnt.vision import settings as vision
+from dt_cnt.vision.task import VisionTask
+from tests import helpers
+from tests.vision import writers
+
+
+def atari_task(store, changes, model=None, device="cpu"):
+    chosen = atari.resolve("Breakout", "quick", atari.normalise(helpers.TINY | changes))
+    return AtariTask(chosen, store, Run("run"), torch.device(device), model)
+
+
+def vision_settings(**given):
+    return presets.resolve([vision.normalise(given)])
+
+
+def vision_task(device="cpu", **given):
+    few = {"data.train_images": 20, "data.test_images": 8}
+    chosen = vision_settings(**writers.TINY | few | given)
+    return VisionTask(chosen, *datasets.load(chosen)[:3], torch.device(device))
