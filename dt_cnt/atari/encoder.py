@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dt_cnt.data.protocol import FRAME_SHAPE, FRAME_STACK
+from dt_cnt.nn import linear
 
 MIN_STACKS = 16  # with fewer, finding the changes costs more than it saves
 MAX_CHANGED = 0.4  # and likewise when more than this share of the first layer's outputs changed
@@ -37,6 +38,11 @@ def _spread(changed: np.ndarray, kernel: int, stride: int) -> np.ndarray:
     return reduce(np.logical_or, (rows[:, i : i + reach : stride] for i in range(kernel)))
 
 
+def _padded_places(changed: np.ndarray) -> tuple[np.ndarray, ...]:
+    """List the changed outputs, padded to few different lengths: oneDNN compiles for each."""
+    return tuple(np.pad(axis, (0, -len(axis) % 512)) for axis in changed.nonzero())
+
+
 def _sources(changed: np.ndarray) -> np.ndarray:
     """Number the changed outputs, and give every other the number of the last change before it."""
     return changed.cumsum().reshape(changed.shape) - 1
@@ -54,7 +60,7 @@ class FrameEncoder(nn.Module):
         self.conv1 = nn.Conv2d(FRAME_STACK, channels[0], 8, 4)
         self.conv2 = nn.Conv2d(channels[0], channels[1], 4, 2)
         self.conv3 = nn.Conv2d(channels[1], channels[2], 3, 1)
-        self.linear = nn.Linear(7 * 7 * channels[2], width)  # reads (row, column, channel)
+        self.linear = linear.Linear(7 * 7 * channels[2], width)  # reads (row, column, channel)
 
     def forward(self, states: Tensor) -> Tensor:
         # Scaling the kernel spares a pass over the pixels.
@@ -81,8 +87,11 @@ class FrameEncoder(nn.Module):
         return self.conv3(self.conv2(x).relu_()).relu_().permute(0, 2, 3, 1)
 
     def _where_changed(self, stacks: np.ndarray, kernel: Tensor) -> Tensor | None:
+        wide = linear.WORTHWHILE and self.conv2.out_channels >= 64
+        places = _padded_places if wide else np.nonzero
+        product = linear.linear if wide else F.linear
         changed = _spread(_changed_cells(stacks), 2, 1)  # (20, 20, N): a patch is 2x2 cells
-        row, column, stack = changed.nonzero()
+        row, column, stack = places(changed)
         if len(stack) > MAX_CHANGED * changed.size:
             return None
         patches = sliding_window_view(stacks, (8, 8), axis=(3, 4))[:, :, :, ::4, ::4]
@@ -93,14 +102,14 @@ class FrameEncoder(nn.Module):
         if self.standardise:
             means = self.mean_frame.unfold(0, 8, 4).unfold(1, 8, 4).reshape(-1, 1, 64)
             x -= means.index_select(0, torch.from_numpy(row * 20 + column))
-        x = F.linear(x.flatten(1), kernel.flatten(1), self.conv1.bias).relu_()  # (U, channels)
+        x = product(x.flatten(1), kernel.flatten(1), self.conv1.bias).relu_()  # (U, channels)
 
         for conv in (self.conv2, self.conv3):
             size, stride = conv.kernel_size[0], conv.stride[0]
             fields = sliding_window_view(_sources(changed), (size, size), axis=(0, 1))
             changed = _spread(changed, size, stride)
-            inputs = torch.from_numpy(fields[::stride, ::stride][changed.nonzero()].ravel())
+            inputs = torch.from_numpy(fields[::stride, ::stride][places(changed)].ravel())
             weight = conv.weight.permute(0, 2, 3, 1).flatten(1)
-            x = F.linear(x.index_select(0, inputs).view(-1, weight.shape[1]), weight, conv.bias)
+            x = product(x.index_select(0, inputs).view(-1, weight.shape[1]), weight, conv.bias)
             x = x.relu_()
         return x.index_select(0, torch.from_numpy(_sources(changed).transpose(2, 0, 1).ravel()))

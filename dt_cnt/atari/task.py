@@ -28,7 +28,7 @@ from dt_cnt.errors import UserError
 from dt_cnt.progress import say
 from dt_cnt.runs import Run
 
-CPU_MICRO_BATCH_STEPS = 256  # about what stays in the cache
+CPU_MICRO_BATCH_STEPS = 480  # about what stays in the cache
 HELD_OUT_STEPS = 8192
 
 

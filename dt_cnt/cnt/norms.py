@@ -86,7 +86,7 @@ class ConditionalLayerNorm(ConditionalScaleShift):
     def _modulate(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
         scale, shift = (part.reshape(len(x), -1, 1, x.shape[-1]) for part in (scale, shift))
         runs = x.reshape(len(x), scale.shape[1], -1, x.shape[-1])
-        return torch.addcmul(shift, runs, scale).reshape(x.shape)
+        return (runs * scale).add_(shift).reshape(x.shape)  # addcmul's backward is slower
 
 
 class ConditionalBatchNorm(ConditionalScaleShift):

@@ -28,7 +28,7 @@ def add_dropped(x: Tensor, branch: Tensor, rate: float) -> Tensor:
     if not _cheap(branch, rate):
         return x + F.dropout(branch, rate)
     kept, factor = _mask(branch, rate)
-    return torch.addcmul(x, branch, kept.mul_(factor))
+    return x + branch * kept.mul_(factor)
 
 
 def attend(

@@ -9,10 +9,11 @@ from torch.nn import functional as F
 
 from dt_cnt.cnt.norms import ConditionalLayerNorm
 from dt_cnt.nn.dropout import add_dropped, attend
+from dt_cnt.nn.linear import Linear
 
 
 def gpt_linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs, bias)
+    layer = Linear(inputs, outputs, bias)
     nn.init.normal_(layer.weight, std=0.02)
     if bias:
         nn.init.zeros_(layer.bias)
