@@ -57,6 +57,7 @@ class TrainSettings(Section):
     bf16: bool = False
     compile: bool = False
     cuda_graphs: bool = False  # implies compile
+    wandb: bool = False
     log_every: int = Field(default=50, ge=1)
     validate_every: int = Field(default=500, ge=1)
     checkpoint_every: int | None = Field(default=None, ge=1)  # updates; unset, once a minute
@@ -72,14 +73,13 @@ class TrainSettings(Section):
 COMMON_ALIASES = {
     "method": "cnt.method",
     "noise": "cnt.noise",
-    **{
-        key: f"train.{key}" for key in ("steps", "batch_size", "seed", "checkpoint_every", "device")
-    },
+    **{key: f"train.{key}" for key in ("steps", "batch_size", "seed", "checkpoint_every")},
+    **{key: f"train.{key}" for key in ("device", "wandb")},
 }
 # What a resumed run may change, since it leaves the experiment the same.
 ADJUSTABLE = frozenset(
     {
-        *(f"train.{key}" for key in ("device", "threads", "compile", "cuda_graphs")),
+        *(f"train.{key}" for key in ("device", "threads", "compile", "cuda_graphs", "wandb")),
         *(f"train.{key}_every" for key in ("log", "validate", "checkpoint")),
         *(f"data.{key}" for key in ("frames", "prefetch", "workers")),
     }

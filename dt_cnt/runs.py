@@ -10,7 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from dt_cnt.errors import UserError
-from dt_cnt.files import check_version, read_json, write_json
+from dt_cnt.files import check_version, read_json, read_text, write_json
 
 FORMAT_VERSION = 1
 RUNS = Path("runs")
@@ -25,6 +25,7 @@ class Run:
         self.model = self.folder / "model.safetensors"
         self.result = self.folder / "result.json"
         self.evals = self.folder / "evals"
+        self.tracking = self.folder / "wandb.json"
 
     @staticmethod
     def read(path: Path) -> dict[str, Any]:
@@ -70,6 +71,14 @@ class Run:
             file.flush()
             os.fsync(file.fileno())  # a checkpoint will count on these bytes
             return file.tell()
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """Return the whole lines. A killed run may have left half of one at the end."""
+        lines = read_text(self.metrics).split("\n")[:-1] if self.metrics.exists() else []
+        try:
+            return [dict(json.loads(line)) for line in lines if line.strip()]
+        except (ValueError, TypeError):
+            raise UserError(f"{self.metrics} is damaged.") from None
 
     def rewind_metrics(self, length: int) -> None:
         """Drop the lines written after a checkpoint: resuming writes them again."""

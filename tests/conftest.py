@@ -3,6 +3,14 @@ from pathlib import Path
 
 # Tests run side by side, and sums depend on the number of threads.
 os.environ["OMP_NUM_THREADS"] = "1"
+# wandb must reach for no server: not its own, its error reports' or a cloud's metadata service.
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_X_DISABLE_STATS="true",
+    WANDB_X_DISABLE_META="true",
+    WANDB_X_DISABLE_MACHINE_INFO="true",
+)
 
 import pytest
 from hypothesis import settings

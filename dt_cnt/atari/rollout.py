@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ import numpy as np
 from dt_cnt.atari.agent import Agent, read_model
 from dt_cnt.atari.emulator import AtariEnv
 from dt_cnt.atari.policy import Histories, play_generator
-from dt_cnt.atari.rules import Rules, human_normalised, rules_for
+from dt_cnt.atari.published import human_normalised
+from dt_cnt.atari.rules import Rules, rules_for
 from dt_cnt.progress import Progress, say
 from dt_cnt.runs import Run
 
@@ -27,6 +28,9 @@ class Game:
     clipped_score: float = 0.0
     steps: int = 0
     cut: bool = False
+    # If it is to be filmed: each action, and the remaining target that it was chosen for.
+    filmed: bool = False
+    moves: list[tuple[int, float]] = field(default_factory=list)
 
 
 def make_env(
@@ -56,6 +60,8 @@ def _play_together(agent: Agent, rules: Rules, games: list[Game], progress: Prog
             game.score += reward
             game.clipped_score += max(-1, min(reward, 1))
             game.steps += 1
+            if game.filmed:
+                game.moves.append((action, float(histories.remaining[i])))
             if not (over or game.cut):
                 going.append(i)
         progress.note = f"step {histories.steps:,}"
@@ -80,22 +86,25 @@ def _summarise(name: str, games: list[Game]) -> dict[str, Any]:
     }
 
 
-def evaluate(
+def play(
     agent: Agent,
     rules: Rules,
     seeds: Sequence[int],
     targets: Sequence[float] = (),
     num_envs: int | None = None,
-) -> dict[str, Any]:
-    """Play one game for each target and seed, `num_envs` at a time."""
-    by_target = [[Game(t, seed) for seed in seeds] for t in targets or [rules.default_target]]
+) -> tuple[dict[str, Any], list[Game]]:
+    """Play one game for each target and seed. Return the report, and each target's first game."""
+    by_target = [
+        [Game(target, seed, filmed=seed == seeds[0]) for seed in seeds]
+        for target in targets or [rules.default_target]
+    ]
     games = [game for group in by_target for game in group]
     size = num_envs or DEFAULT_BATCH
     with Progress("Playing", len(games), "games") as progress:
         for first in range(0, len(games), size):
             _play_together(agent, rules, games[first : first + size], progress)
     card = agent.card
-    return {
+    report = {
         "game": card.game,
         "method": card.cnt.method,
         "source": card.source,
@@ -106,6 +115,7 @@ def evaluate(
         "seeds": list(seeds),
         "targets": [_summarise(card.game, group) for group in by_target],
     }
+    return report, [group[0] for group in by_target]
 
 
 def keep_report(where: Path, report: dict[str, Any]) -> None:

@@ -1,20 +1,12 @@
-"""The two evaluation protocols, and human-normalised scores."""
+"""The two evaluation protocols."""
 
 from dataclasses import dataclass
 
+from dt_cnt.atari import published
 from dt_cnt.atari.agent import Card
 from dt_cnt.config import build
 from dt_cnt.data.protocol import Protocol
 from dt_cnt.errors import UserError
-
-# From Chen et al. 2021, "Decision Transformer" (arXiv 2106.01345).
-PUBLISHED_TARGETS = {"Breakout": 90.0, "Qbert": 2500.0, "Pong": 20.0, "Seaquest": 1450.0}
-RANDOM_AND_HUMAN = {
-    "Breakout": (2, 30),
-    "Qbert": (164, 13_455),
-    "Pong": (-21, 15),
-    "Seaquest": (68, 42_055),
-}
 
 
 @dataclass(frozen=True)
@@ -35,15 +27,8 @@ def rules_for(
     emulator, target, clip = card.protocol.model_dump(), card.default_target, card.rewards_clipped
     if name == "published":
         emulator |= {"sticky": 0.0, "noop_max": 29}
-        if card.source == "dqn-replay" and card.game in PUBLISHED_TARGETS:
-            target, clip = PUBLISHED_TARGETS[card.game], False
+        if card.source == "dqn-replay" and card.game in published.TARGETS:
+            target, clip = published.TARGETS[card.game], False
     changes = {"sticky": sticky, "max_steps": max_steps}
     emulator |= {key: value for key, value in changes.items() if value is not None}
     return Rules(name, build(Protocol, emulator), target, clip)
-
-
-def human_normalised(game: str, score: float) -> float | None:
-    if game not in RANDOM_AND_HUMAN:
-        return None
-    random, human = RANDOM_AND_HUMAN[game]
-    return 100 * (score - random) / (human - random)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from dt_cnt.engine.optim import adamw, cosine_rate
 from dt_cnt.engine.runner import Runner
 from dt_cnt.engine.saving import unwrapped
 from dt_cnt.engine.seeds import generator, seeded
+from dt_cnt.engine.tracking import tracker
 from dt_cnt.errors import UserError
 from dt_cnt.progress import say
 from dt_cnt.runs import Run
@@ -166,7 +168,20 @@ class AtariTask:
         agent = replace(self.agent, card=Card.model_validate(self.card(update)))
         rules = rules_for(agent.card, chosen.protocol, max_steps=chosen.max_steps)
         seeds = range(chosen.first_seed, chosen.first_seed + chosen.episodes)
-        report = rollout.evaluate(agent, rules, seeds, chosen.targets)
+        report, firsts = rollout.play(agent, rules, seeds, chosen.targets)
         self.run.write(self.run.evals / f"train-{update:09d}.json", report)
         say(rollout.format_report(report))
+
+        def film(path: Path) -> None:
+            from dt_cnt.atari.video import write_video
+
+            write_video(path, agent.card, rules, firsts)
+
+        games = [
+            (row["target_return"], *game)
+            for row in report["targets"]
+            for game in zip(seeds, row["returns"], row["steps"], row["cut"], strict=True)
+        ]
+        tracker.table(update, ("target", "seed", "score", "steps", "cut"), games)
+        tracker.video(update, film)
         return {f"score@{row['target_return']:g}": row["mean"] for row in report["targets"]}, report

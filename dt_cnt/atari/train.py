@@ -17,6 +17,7 @@ from dt_cnt.config import ADJUSTABLE, Layer
 from dt_cnt.data.store import Store, open_store
 from dt_cnt.engine import launch, ranks
 from dt_cnt.engine.devices import using_threads
+from dt_cnt.engine.saving import unwrapped
 from dt_cnt.errors import UserError
 from dt_cnt.progress import say
 from dt_cnt.runs import Run
@@ -77,6 +78,14 @@ def _store(experiment: Experiment) -> Store:
     return store
 
 
+def check(layers: list[Layer]) -> launch.Checked:
+    """Refuse what can be refused without the data, and say how to prepare that."""
+    experiment = _experiment(layers, False)
+    settings = experiment.settings
+    data = settings.game, settings.data.path, settings.data.transitions, settings.data.seed
+    return launch.Checked(settings, data, lambda: _store(experiment))
+
+
 def _describe(store: Store) -> dict[str, Any]:
     return {
         "store": str(store.path.resolve()),
@@ -109,7 +118,10 @@ def train_layers(layers: list[Layer], model: nn.Module | None = None) -> dict[st
         with using_threads(threads), launch.claimed(run):
             task = AtariTask(settings, store, run, device, model)
             if experiment.saved is None:
-                about = {"task": "atari", "custom_model": model is not None}
+                about: dict[str, Any] = {"task": "atari", "custom_model": model is not None}
+                if model is not None:  # so that a report tells one such model from another
+                    size = sum(parameter.numel() for parameter in model.parameters())
+                    about |= {"model": f"{type(unwrapped(model)).__name__}, {size:,} parameters"}
                 about |= {"updates": task.updates, "data": _describe(store)}
                 launch.record(run, about, settings, device)
             return launch.complete(task, run, settings.train, {"game": store.game})

@@ -85,6 +85,7 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=SEED, metavar="N", help="seeds the training, never the data (default: 0)")
     add("--checkpoint-every", type=COUNT, metavar="N", help="updates (default: once a minute)")
     add("--device", help="auto, cpu, cuda or cuda:N")
+    add("--wandb", action="store_true", default=None, help="also log to Weights & Biases")
     add("--out", type=path, metavar="DIR", help="the run folder; an existing run is resumed")
 
 

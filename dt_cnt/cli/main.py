@@ -6,7 +6,16 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
-from dt_cnt.cli import benchmark, classify, eval_rollout, prepare_data, train_atari, train_vision
+from dt_cnt.cli import (
+    benchmark,
+    classify,
+    eval_rollout,
+    prepare_data,
+    report,
+    sweep,
+    train_atari,
+    train_vision,
+)
 from dt_cnt.cli.flags import Parser
 from dt_cnt.errors import DivergedError, UserError
 from dt_cnt.signals import Terminated, stoppable
@@ -17,6 +26,8 @@ COMMANDS = {
     "prepare-data": prepare_data,
     "train-vision": train_vision,
     "classify": classify,
+    "sweep": sweep,
+    "report": report,
     "benchmark": benchmark,
 }
 

@@ -3,9 +3,9 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -13,6 +13,7 @@ from dt_cnt.config import ADJUSTABLE, CntSettings, Layer, TrainSettings, flatten
 from dt_cnt.engine.devices import choose_device, describe_machine
 from dt_cnt.engine.loop import Loop, Task
 from dt_cnt.engine.ranks import world
+from dt_cnt.engine.tracking import tracked
 from dt_cnt.errors import UserError
 from dt_cnt.progress import say
 from dt_cnt.runs import RUNS, Run
@@ -29,6 +30,14 @@ class Settings(Protocol):
     def train(self) -> TrainSettings: ...
 
     def model_dump(self, *, mode: str) -> dict[str, Any]: ...
+
+
+class Checked(NamedTuple):
+    """A run whose settings have passed, as a study needs to know it."""
+
+    settings: Settings
+    data: Hashable  # runs with the same need `prepare` only once
+    prepare: Callable[[], object]
 
 
 def split_out(layers: list[Layer]) -> tuple[Run | None, list[Layer]]:
@@ -98,9 +107,10 @@ def complete(
     task: Task, run: Run, settings: TrainSettings, about: dict[str, Any]
 ) -> dict[str, Any]:
     """Train to the end. Return result.json, with the run's folder under "run"."""
-    figures = Loop(task, run, settings).train()
-    if world().first:
-        run.write(run.result, about | figures)
+    with tracked(run) if settings.wandb and world().first else nullcontext():
+        figures = Loop(task, run, settings).train()
+        if world().first:
+            run.write(run.result, about | figures)
     world().wait()
     say(f"Finished. The model is {run.model}.")
     return Run.read(run.result) | {"run": str(run.folder)}

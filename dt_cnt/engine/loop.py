@@ -14,6 +14,7 @@ from dt_cnt.config import TrainSettings
 from dt_cnt.engine import saving
 from dt_cnt.engine.ranks import world
 from dt_cnt.engine.seeds import seeded
+from dt_cnt.engine.tracking import tracker
 from dt_cnt.errors import DivergedError
 from dt_cnt.progress import Progress, duration, say
 from dt_cnt.runs import Run
@@ -175,6 +176,7 @@ class Loop:
             state.reported, state.report = state.update, report
             state.figures |= figures
             self._loss_sum.zero_()
+        tracker.log(line)
         shown = list(state.figures.items())[:FIGURES_SHOWN]
         progress.note = ", ".join(f"{name} {round(value, 3):,}" for name, value in shown)
 

@@ -14,6 +14,7 @@ from dt_cnt.cnt.norms import mixes_examples
 from dt_cnt.engine.ranks import world
 from dt_cnt.engine.runner import Runner
 from dt_cnt.engine.seeds import Shuffle, derive, generator, seeded
+from dt_cnt.engine.tracking import tracker
 from dt_cnt.errors import UserError
 from dt_cnt.progress import Progress, say
 from dt_cnt.vision import augment, clevr, optim
@@ -172,6 +173,8 @@ class VisionTask:
         for name, value in scores.items():
             guess = f" (from the question alone: {self.guesses[name]:.1%})" if self.guesses else ""
             say(f"  {name.replace('_', ', ')}: {value:.2%}{guess}")
+        rows = [(name, value, self.guesses.get(name)) for name, value in scores.items()]
+        tracker.table(update, ("measure", "value", "question only"), rows)
         report: dict[str, Any] = {"test_examples": len(self.test)}
         return scores, report | ({"question_only": self.guesses} if self.guesses else {})
 

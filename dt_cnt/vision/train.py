@@ -45,6 +45,13 @@ def _experiment(layers: list[Layer]) -> tuple[Run, VisionSettings, dict[str, Any
     return run, resumed, saved
 
 
+def check(layers: list[Layer]) -> launch.Checked:
+    """Refuse what can be refused without the data, and say how to try that."""
+    _, settings, _ = _experiment(layers)
+    datasets.check_settings(settings)
+    return launch.Checked(settings, (settings.task, settings.data), lambda: datasets.load(settings))
+
+
 def _train(layers: list[Layer], world: ranks.World) -> dict[str, Any]:
     run, settings, saved = _experiment(layers)
     world.wait()  # until all have seen the folder as it was

@@ -11,11 +11,12 @@ from gymnasium.utils.env_checker import check_env
 from torch.testing import assert_close
 
 import dt_cnt
+from dt_cnt.atari import rollout
 from dt_cnt.atari.agent import load_agent
 from dt_cnt.atari.emulator import AtariEnv
 from dt_cnt.atari.policy import Histories, play_generator
-from dt_cnt.atari.rollout import evaluate
-from dt_cnt.atari.rules import human_normalised, rules_for
+from dt_cnt.atari.published import human_normalised
+from dt_cnt.atari.rules import rules_for
 from dt_cnt.cnt.noise import Hint
 from dt_cnt.data.protocol import Protocol
 
@@ -129,7 +130,7 @@ def test_seeds_differ_and_a_seeds_game_is_the_same_alone_in_a_batch_and_in_ones_
 
 def test_a_policy_that_never_serves_is_cut_at_the_step_limit(agent):
     agent.model.head.register_forward_hook(lambda *call: call[2] + torch.tensor([1e6, 0, 0, 0]))
-    [row] = evaluate(agent, rules_for(agent.card, "data", max_steps=300), [0])["targets"]
+    [row] = rollout.play(agent, rules_for(agent.card, "data", max_steps=300), [0])[0]["targets"]
     assert (row["returns"], row["steps"], row["cut"]) == ([0], [300], [True])
 
 

@@ -1,0 +1,21 @@
+"""Turn run folders into tables, verdicts and figures."""
+
+import argparse
+from pathlib import Path
+
+from dt_cnt.cli import flags
+from dt_cnt.cli.outcome import Outcome
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folders", type=flags.path, nargs="+", metavar="DIR", help="runs, or folders of them")
+    out = Path("runs/report")
+    add("--out", type=flags.path, default=out, metavar="DIR", help=f"default: {out}")
+    parser.set_defaults(execute=execute)
+
+
+def execute(args: argparse.Namespace) -> Outcome:
+    from dt_cnt.experiments.report.write import write_report
+
+    return Outcome(write_report(args.folders, args.out))

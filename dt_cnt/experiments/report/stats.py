@@ -1,0 +1,114 @@
+"""The statistics. Every sample here has one value for each training seed."""
+
+import bisect
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+ALPHA, POWER = 0.05, 0.8
+RESAMPLES = 5000
+MAX_SEEDS = 10_000
+Sample = Sequence[float]
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float | None = None  # the 95% interval
+    high: float | None = None
+
+
+class Comparison(NamedTuple):
+    difference: Estimate
+    p: float | None  # after Holm's correction; None where no test is possible
+    seeds_needed: int | None  # of each method; None if unknown, or over MAX_SEEDS
+
+    @property
+    def detected(self) -> bool:
+        return self.p is not None and self.p < ALPHA
+
+
+def deviation(sample: Sample) -> float | None:
+    return float(np.std(sample, ddof=1)) if len(sample) > 1 else None
+
+
+def mean(sample: Sample) -> Estimate:
+    """Return the mean, with Student's interval."""
+    centre, spread = float(np.mean(sample)), deviation(sample)
+    if spread is None:
+        return Estimate(centre)
+    half = float(stats.t.isf(ALPHA / 2, len(sample) - 1)) * spread / math.sqrt(len(sample))
+    return Estimate(centre, centre - half, centre + half)
+
+
+def holm(ps: Sample) -> list[float]:
+    order = np.argsort(ps)
+    adjusted = np.empty(len(ps))
+    adjusted[order] = np.maximum.accumulate(np.sort(ps) * np.arange(len(ps), 0, -1))
+    return [float(p) for p in adjusted.clip(max=1)]
+
+
+def seeds_needed(difference: float, spread: float) -> int | None:
+    """Return how many seeds of each method let one t test find this difference 4 times in 5."""
+
+    def enough(seeds: int) -> bool:
+        freedom, shift = 2 * seeds - 2, abs(difference) / spread * math.sqrt(seeds / 2)
+        critical = stats.t.isf(ALPHA / 2, freedom)
+        return bool(stats.nct.sf(critical, freedom, min(shift, 20)) >= POWER)  # NaN far beyond 20
+
+    seeds = bisect.bisect_left(range(MAX_SEEDS + 1), True, lo=2, key=enough)
+    return seeds if seeds <= MAX_SEEDS else None
+
+
+def _welch(a: Sample, b: Sample) -> Comparison:
+    difference = float(np.mean(a) - np.mean(b))
+    if min(len(a), len(b)) < 2 or np.ptp(a) == np.ptp(b) == 0:
+        return Comparison(Estimate(difference), None, None)
+    spreads = [float(np.std(sample, ddof=1)) for sample in (a, b)]
+    errors = [s**2 / len(sample) for s, sample in zip(spreads, (a, b), strict=True)]
+    freedom = sum(errors) ** 2 / (errors[0] ** 2 / (len(a) - 1) + errors[1] ** 2 / (len(b) - 1))
+    error = math.sqrt(sum(errors))
+    half = error * float(stats.t.isf(ALPHA / 2, freedom))
+    return Comparison(
+        Estimate(difference, difference - half, difference + half),
+        2 * float(stats.t.sf(abs(difference) / error, freedom)),
+        seeds_needed(difference, math.hypot(*spreads) / math.sqrt(2)),
+    )
+
+
+def compare(pairs: Sequence[tuple[Sample, Sample]]) -> list[Comparison]:
+    """Test each pair with Welch's t, and correct for the number of tests."""
+    found = [_welch(*pair) for pair in pairs]
+    adjusted = iter(holm([one.p for one in found if one.p is not None]))
+    return [one if one.p is None else one._replace(p=next(adjusted)) for one in found]
+
+
+def _bootstrap(strata: Sequence[Sample], statistic: Callable[..., np.ndarray]) -> Estimate:
+    """Resample the seeds within each stratum."""
+    arrays = [np.asarray(stratum, float) for stratum in strata]
+    low, high = stats.bootstrap(
+        arrays, statistic, n_resamples=RESAMPLES, batch=500, method="percentile", rng=0
+    ).confidence_interval
+    return Estimate(float(statistic(*arrays, axis=-1)), float(low), float(high))
+
+
+def interquartile_mean(games: Sequence[Sample]) -> Estimate:
+    """Return the mean of the middle half of all scores. Each game must have as many."""
+
+    def middle(*samples: np.ndarray, axis: int) -> np.ndarray:
+        return np.asarray(stats.trim_mean(np.concatenate(samples, axis), 0.25, axis))
+
+    return _bootstrap(games, middle)
+
+
+def probability_of_improvement(games: Sequence[tuple[Sample, Sample]]) -> Estimate:
+    """Return the chance that in a random game a run of the first beats one of the second."""
+
+    def chance(*samples: np.ndarray, axis: int) -> np.ndarray:
+        pairs = zip(samples[::2], samples[1::2], strict=True)
+        signs = [np.sign(a[..., None] - b[..., None, :]).mean((-2, -1)) for a, b in pairs]
+        return np.asarray((1 + np.mean(signs, axis=0)) / 2)
+
+    return _bootstrap([sample for pair in games for sample in pair], chance)

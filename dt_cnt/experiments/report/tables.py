@@ -1,0 +1,102 @@
+"""A table, and its Markdown, CSV and LaTeX. In each, text stays text."""
+
+import csv
+import io
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+_LATEX = str.maketrans(
+    {char: "\\" + char for char in "&%$#_{}"}
+    | {char: f"{{{char}}}" for char in "[]*-`'"}  # no option of the \\ before, and no ligature
+    | {
+        char: f"\\text{name}{{}}"
+        for char, name in {
+            "\\": "backslash",
+            "~": "asciitilde",
+            "^": "asciicircum",
+            "<": "less",
+            ">": "greater",
+            "|": "bar",
+        }.items()
+    }
+)
+
+
+class Number(NamedTuple):
+    value: float
+    style: str  # how people see it; CSV has every digit
+
+
+Cell = str | int | Number | None
+
+
+def shown(cell: Cell) -> str:
+    if isinstance(cell, Number):
+        return format(cell.value, cell.style)
+    text = "" if cell is None else str(cell)
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def markdown_text(cell: Cell) -> str:
+    return re.sub(r"[\\`*_\[\]<>|~&$#]", r"\\\g<0>", shown(cell))
+
+
+def _csv_cell(cell: Cell) -> object:
+    if isinstance(cell, Number):
+        return cell.value
+    text = shown(cell)
+    formula = isinstance(cell, str) and text.lstrip().startswith(("=", "+", "-", "@"))
+    return "'" * formula + text
+
+
+@dataclass
+class Table:
+    name: str  # of its CSV file
+    title: str
+    caption: str
+    columns: list[str]
+    rows: list[list[Cell]] = field(default_factory=list)
+
+    def visible(self) -> list[tuple[str, bool, list[Cell]]]:
+        """Return each column that is not empty: its name, whether it has numbers, its cells."""
+        return [
+            (name, not any(isinstance(cell, str) for cell in cells), cells)
+            for name, *cells in zip(self.columns, *self.rows, strict=True)
+            if any(cell is not None for cell in cells)
+        ]
+
+    def markdown(self) -> str:
+        columns = [
+            [markdown_text(name), "---:" if numeric else "---", *map(markdown_text, cells)]
+            for name, numeric, cells in self.visible()
+        ]
+        lines = [f"| {' | '.join(row)} |" for row in zip(*columns, strict=True)]
+        return "\n".join([f"## {self.title}", "", self.caption, "", *lines, ""])
+
+    def csv(self) -> str:
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows(
+            [self.columns, *(map(_csv_cell, row) for row in self.rows)]
+        )
+        return text.getvalue()
+
+    def latex(self) -> str:
+        def text(cell: Cell) -> str:
+            if isinstance(cell, Number):
+                return shown(cell).replace("-", "$-$")
+            return shown(cell).translate(_LATEX)
+
+        visible = self.visible()
+        columns = [[text(name), *map(text, cells)] for name, _, cells in visible]
+        head, *rows = (" & ".join(row) + r" \\" for row in zip(*columns, strict=True))
+        return "\n".join(
+            [
+                r"\begin{table}\centering\footnotesize",
+                rf"\caption{{{text(self.title)}. {text(self.caption)}}}",
+                rf"\begin{{tabular}}{{{''.join('lr'[numeric] for _, numeric, _ in visible)}}}",
+                *(r"\hline", head, r"\hline", *rows, r"\hline"),
+                r"\end{tabular}",
+                "\\end{table}\n",
+            ]
+        )

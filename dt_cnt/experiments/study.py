@@ -1,0 +1,186 @@
+"""A study file: settings, and a grid whose every point is a run."""
+
+import hashlib
+import itertools
+import json
+import math
+import re
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from dt_cnt import config
+from dt_cnt.atari import settings as atari
+from dt_cnt.config import PRESET_NAMES, Layer, Section
+from dt_cnt.errors import UserError, suggestion
+from dt_cnt.runs import RUNS, Run
+from dt_cnt.vision import settings as vision
+
+STUDIES = atari.CONFIGS / "studies"
+TASKS: dict[str, ModuleType] = {"train-atari": atari, "train-vision": vision}
+TABLES = ("settings", "grid", "slurm")
+MAX_POINTS = 10_000
+MAX_NAME = 150
+# No space or line break, which would end a value in the batch script.
+Word = Annotated[str, Field(pattern=r"^[\w.,:&|*@=+()\[\]-]+$")]
+
+
+class SlurmSettings(Section):
+    """Each is the sbatch option of its name."""
+
+    time: int = Field(default=1440, ge=1)  # minutes
+    cpus_per_task: int = Field(default=4, ge=1)
+    gpus_per_node: int = Field(default=0, ge=0)
+    mem: Word = "16G"
+    partition: Word | None = None
+    account: Word | None = None
+    qos: Word | None = None
+    constraint: Word | None = None
+    gres: Word | None = None
+    exclude: Word | None = None
+
+
+class _Cluster(Section):
+    slurm: SlurmSettings = SlurmSettings()
+
+
+@dataclass(frozen=True)
+class Point:
+    command: str
+    run: Run
+    layers: list[Layer]
+
+    @property
+    def name(self) -> str:
+        return self.run.folder.name
+
+    @property
+    def log(self) -> Path:
+        return self.run.folder / "output.log"
+
+    @property
+    def state(self) -> str:
+        started = "interrupted" if self.run.config.exists() else "new"
+        return "finished" if self.run.result.exists() else started
+
+    def arguments(self) -> list[str]:
+        """Return the command that trains it. No shell ever reads this."""
+        words = [sys.executable, "-P", "-m", "dt_cnt", self.command, f"--out={self.run.folder}"]
+        for layer in self.layers:
+            # Each --set is a layer, so what would win within one comes last.
+            for key in sorted(layer, key=lambda k: (k.split(".")[0] in PRESET_NAMES, k)):
+                value = "none" if layer[key] is None else json.dumps(layer[key], ensure_ascii=False)
+                words.append(f"--set={key}={value}")
+        return words
+
+
+@dataclass(frozen=True)
+class Study:
+    folder: Path
+    points: list[Point]
+    slurm: SlurmSettings
+
+    @property
+    def unfinished(self) -> list[Point]:
+        return [point for point in self.points if point.state != "finished"]
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict):
+        return str(value.get("name") or "+".join(map(_text, config.flatten(value).values())))
+    return "+".join(map(_text, value)) if isinstance(value, list) else str(value)
+
+
+def _name(choice: dict[str, Any]) -> str:
+    """Name a point's folder. What is not safe in a name gives way to a digest of it."""
+    whole = ",".join(f"{axis}={_text(value)}" for axis, value in choice.items()) or "run"
+    safe = re.sub(r"[^A-Za-z0-9_.,=+-]", "_", whole)[:MAX_NAME]
+    return (
+        safe if safe == whole else f"{safe}-{hashlib.sha256(ascii(whole).encode()).hexdigest()[:8]}"
+    )
+
+
+def _layers(task: ModuleType, given: Layer, path: Path) -> list[Layer]:
+    if "out" in given:
+        raise UserError(f"{path} sets `out`, but each run gets its own folder. Pass --out instead.")
+    layers = [task.normalise({k: v for k, v in given.items() if k != "config"}, f" in {path}")]
+    if "config" in given:
+        beside = path.parent / str(given["config"])
+        layers.insert(
+            0, task.read_config(beside if beside.exists() else Path(str(given["config"])))
+        )
+    return layers
+
+
+def _chosen(choice: dict[str, Any], settings: Layer, path: Path) -> Layer:
+    """Add a point's values to the settings. A table sets several at once."""
+    given = dict(settings)
+    for axis, value in choice.items():
+        several = config.flatten(value) if isinstance(value, dict) else {axis: value}
+        if isinstance(value, dict) and several.pop("name", None) and not several:
+            raise UserError(f"In {path}, a table of {axis} has only a name, and so sets nothing.")
+        for key in several:
+            if key in given:
+                raise UserError(f"{path} sets {key} twice. Keep it in one place.")
+            given[key] = several[key]
+    return given
+
+
+def _tables(path: Path) -> tuple[str, Layer, Layer, Layer]:
+    content = config.read_toml(path)
+    command = str(content.pop("command", "")).replace("_", "-").removesuffix(".py")
+    if command not in TASKS:
+        raise UserError(f'{path} must start with command = "train-atari" or "train-vision".')
+    tables: dict[str, Layer] = {name: {} for name in TABLES}
+    for key, value in content.items():
+        table, _, rest = key.partition(".")
+        if table not in tables or not rest:
+            advice = suggestion(table, set(TABLES) - {table}) or " Put it in [settings] or [grid]."
+            raise UserError(f"Unknown key {table!r} in {path}.{advice}")
+        tables[table][rest] = value
+    return command, tables["settings"], tables["grid"], tables["slurm"]
+
+
+def read_study(path: Path, out: Path | None = None, assignments: Sequence[str] = ()) -> Study:
+    """An assignment replaces the grid's axis of that name, or else applies to every run."""
+    if not path.exists() and len(path.parts) == 1:
+        known = {file.stem: file for file in STUDIES.glob("*.toml")}
+        if path.stem not in known:
+            raise UserError(f"{path} does not exist.{suggestion(path.stem, known)}")
+        path = known[path.stem]
+    command, settings, grid, slurm = _tables(path)
+    task, folder, overrides = TASKS[command], out or RUNS / path.stem, []
+    if folder.exists() and (not folder.is_dir() or Run(folder).config.exists()):
+        raise UserError(f"--out {folder} is a file or a single run. Name a folder for the study.")
+    axes = {axis: values if isinstance(values, list) else [values] for axis, values in grid.items()}
+    for assignment in map(config.parse_assignment, assignments):
+        for key, value in assignment.items():
+            if key in axes:
+                named = {_text(known): known for known in axes[key]}
+                values = value if isinstance(value, list) else [value]
+                axes[key] = [named.get(_text(one), one) for one in values]
+            elif key.startswith("slurm."):
+                slurm[key.removeprefix("slurm.")] = value
+            else:
+                overrides += _layers(task, {key: value}, Path("--set"))
+    if empty := [axis for axis, values in axes.items() if not values]:
+        raise UserError(f"The grid of {path} has no value for {empty[0]}.")
+    if (count := math.prod(map(len, axes.values()))) > MAX_POINTS:
+        raise UserError(f"The grid of {path} has {count:,} points; the limit is {MAX_POINTS:,}.")
+    points = []
+    for combination in itertools.product(*axes.values()):
+        choice = dict(zip(axes, combination, strict=True))
+        layers = _layers(task, _chosen(choice, settings, path), path)
+        points.append(Point(command, Run(folder / _name(choice)), layers + overrides))
+    [(name, times)] = Counter(point.name.lower() for point in points).most_common(1)
+    if times > 1:
+        raise UserError(f"The grid of {path} has the point {name} {times} times.")
+    cluster = {f"slurm.{key}": value for key, value in slurm.items()}
+    config.check_names(cluster, config.setting_names(_Cluster), f" in {path}")
+    return Study(folder, points, config.build(_Cluster, cluster).slurm)
