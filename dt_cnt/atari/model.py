@@ -48,32 +48,23 @@ class DecisionTransformer(nn.Module):
 
         Padding follows the real steps, so causal attention already hides it from them.
         """
-        return self.decide(returns_to_go, self.encoder(states), actions, first_step, hint)
+        x, e = self.tokens(returns_to_go, self.encoder(states), actions, first_step), None
+        if self.hint_embedding is not None:
+            shape = (*actions.shape, self.num_actions)
+            # (B, K, E): a step's tokens get its own hint and no other.
+            e = self.hint_embedding(*(hint or pure_noise(shape, self.noise, device=x.device)))
+        state_rows = slice(self.tokens_per_step - 2, None, self.tokens_per_step)
+        return self.head(self.transformer(x, e, state_rows, e))
 
-    def decide(
-        self,
-        returns_to_go: Tensor,
-        features: Tensor,
-        actions: Tensor,
-        first_step: Tensor,
-        hint: Hint | None,
-        last_only: bool = False,
+    def tokens(
+        self, returns_to_go: Tensor, features: Tensor, actions: Tensor, first_step: Tensor
     ) -> Tensor:
-        """Like `forward`, from the encoder's features (B, K, width), which play keeps."""
+        """Return tokens (B, 3K, width), from the encoder's features (B, K, width)."""
         tokens = [features, F.embedding(actions, self.action_table)]
         if self.return_layer is not None:
             if self.settings.returns == "log":
                 returns_to_go = returns_to_go.sign() * returns_to_go.abs().log1p()
             tokens.insert(0, self.return_layer(returns_to_go.unsqueeze(-1)))
-        x = torch.stack(tokens, dim=2).flatten(1, 2).tanh()  # (B, 3K, width)
+        x = torch.stack(tokens, dim=2).flatten(1, 2).tanh()
         time = F.embedding(first_step.clamp(max=len(self.times) - 1), self.times)
-        x = x + self.slots[: x.shape[1]] + time.unsqueeze(1)
-
-        first = actions.shape[1] - 1 if last_only else 0
-        state_rows = slice((first + 1) * len(tokens) - 2, None, len(tokens))
-        e = rows_e = None
-        if self.hint_embedding is not None:
-            shape = (*actions.shape, self.num_actions)
-            e = self.hint_embedding(*(hint or pure_noise(shape, self.noise, device=x.device)))
-            rows_e = e[:, first:]  # (B, K, E): a step's tokens get its own hint and no other
-        return self.head(self.transformer(x, e, state_rows, rows_e))
+        return x + self.slots[: x.shape[1]] + time.unsqueeze(1)

@@ -16,6 +16,7 @@ from dt_cnt.data.protocol import FRAME_SHAPE, FRAME_STACK
 from dt_cnt.engine.devices import choose_device
 from dt_cnt.engine.seeds import generator
 from dt_cnt.errors import UserError
+from dt_cnt.nn.frozen import FrozenTransformer
 
 
 class Histories:
@@ -36,20 +37,33 @@ class Histories:
         self.remaining = np.array(targets, np.float64)
         self.steps = 0
         self.stacks = torch.zeros(len(targets), FRAME_STACK, *FRAME_SHAPE, dtype=torch.uint8)
-        self.window: dict[str, Tensor] = {}  # each (games, up to K, ...)
+        self._past: dict[str, Tensor] = {}  # each (games, 2K, ...), so that it is seldom moved
+        self._newest = -1  # the place there of the present step
+        self.frozen = None
+        if isinstance(agent.model, DecisionTransformer) and not agent.card.custom_model:
+            self.frozen = FrozenTransformer(agent.model.transformer)
 
     def keep(self, games: list[int]) -> None:
         """Forget all games but these."""
         self.generators = [self.generators[game] for game in games]
         self.remaining, self.stacks = self.remaining[games], self.stacks[games]
-        self.window = {name: past[games] for name, past in self.window.items()}
+        self._past = {name: past[games] for name, past in self._past.items()}
 
     def _push(self, name: str, newest: Tensor) -> Tensor:
-        steps = newest.to(self.agent.device).unsqueeze(1)
-        if name in self.window:
-            steps = torch.cat([self.window[name], steps], dim=1)
-        self.window[name] = steps[:, -self.agent.card.model.context :]
-        return self.window[name]
+        context = self.agent.card.model.context
+        if name not in self._past:
+            shape = (len(newest), 2 * context, *newest.shape[1:])
+            self._past[name] = newest.new_zeros(shape, device=self.agent.device)
+        past = self._past[name]
+        if self._newest == context and self.steps > 2 * context:  # it has just run full
+            past[:, :context] = past[:, context:]
+        past[:, self._newest] = newest
+        return self.window(name)
+
+    def window(self, name: str) -> Tensor:
+        """Return the last steps (games, up to K, ...) of "returns", "actions" or "noise"."""
+        end = self._newest + 1
+        return self._past[name][:, max(end - self.agent.card.model.context, 0) : end]
 
     @torch.no_grad()
     def observe(self, frames: np.ndarray, rewards: np.ndarray) -> Tensor:
@@ -60,6 +74,8 @@ class Histories:
             self.remaining = self.remaining.clip(min=card.lowest_target)
         self.stacks = torch.cat([self.stacks[:, 1:], torch.tensor(frames).unsqueeze(1)], dim=1)
         self.steps += 1
+        full = self._newest + 1 == 2 * card.model.context
+        self._newest = card.model.context if full else self._newest + 1
 
         returns = self._push("returns", torch.from_numpy(self.remaining).float())
         # The newest action is a placeholder, which no logit of this step can see.
@@ -69,11 +85,20 @@ class Histories:
         if card.cnt.method != "baseline":
             z = [draw((card.num_actions,), card.cnt.noise, stream) for stream in self.generators]
             hint = Hint(torch.ones_like(returns), self._push("noise", torch.stack(z)))
-        if card.custom_model or not isinstance(agent.model, DecisionTransformer):
+        model = agent.model
+        if self.frozen is None or not isinstance(model, DecisionTransformer):
             states = self._push("states", self.stacks)
+            returns, states, actions = (past.contiguous() for past in (returns, states, actions))
+            hint = hint and Hint(hint.t.contiguous(), hint.y.contiguous())
             return agent.logits(returns, states, actions, first_step, hint)[:, -1]
-        features = self._push("features", agent.model.encoder(self.stacks.to(agent.device)))
-        return agent.model.decide(returns, features, actions, first_step, hint, True)[:, -1]
+        # A step's features, scales and shifts stay the same while it is in the window.
+        features = self._push("features", model.encoder(self.stacks.to(agent.device)))
+        affines = None
+        if hint is not None and model.hint_embedding is not None:
+            e = model.hint_embedding(hint.t[:, -1], hint.y[:, -1])
+            affines = self._push("affines", self.frozen.affines(e))
+        tokens = model.tokens(returns, features, actions, first_step)
+        return model.head(self.frozen(tokens, affines, row=tokens.shape[1] - 2))
 
     def sample(self, logits: Tensor) -> list[int]:
         cumulative = (
@@ -84,7 +109,7 @@ class Histories:
 
     def record(self, actions: list[int]) -> None:
         """Note the actions that were taken."""
-        self.window["actions"][:, -1] = torch.tensor(actions)
+        self._past["actions"][:, self._newest] = torch.tensor(actions)
 
     def act(self, frames: np.ndarray, rewards: np.ndarray) -> list[int]:
         actions = self.sample(self.observe(frames, rewards))

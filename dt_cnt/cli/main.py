@@ -64,6 +64,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if error.name not in ("ale_py", "gymnasium"):
             raise
         return _fail("This needs the emulator: pip install ale-py gymnasium.", 2)
+    except BrokenPipeError:  # as under `| head`, which is no mistake
+        return 141
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         return _fail(f"{where}{error.strerror or error}.", 1 if error.errno == errno.ENOSPC else 2)

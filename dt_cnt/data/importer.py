@@ -73,9 +73,9 @@ class Import:
         store = save_episodes(
             path, self._episodes(), self.provenance, "Importing", self.transitions
         )
-        if len(store.actions) < self.transitions:
+        if (steps := store.episode_ends[-1]) < self.transitions:
             say(
-                f"{self.where} has only {len(store.actions):,} transitions in whole episodes, "
+                f"{self.where} has only {steps:,} transitions in whole episodes, "
                 f"fewer than {self.transitions:,}; took them all."
             )
         return store

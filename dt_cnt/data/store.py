@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import h5py
@@ -71,7 +72,7 @@ def dataset(file: h5py.File, name: str, kinds: str) -> h5py.Dataset:
 
 
 class Store:
-    """A sequence of episodes. All but the frames is in memory; those are read on demand."""
+    """A sequence of episodes. Its frames are read on demand."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
@@ -81,20 +82,31 @@ class Store:
             if frames.shape[1:] != FRAME_SHAPE or frames.dtype != np.uint8:
                 raise self._damaged(f"its frames are {frames.dtype} {frames.shape}")
             steps = len(frames)
-            self.actions = self._column(file, "actions", "iu", steps)
-            self.rewards = self._column(file, "rewards", "f", steps).astype("f4", copy=False)
-            self.episode_ends = self._column(file, "episode_ends", "iu", None).astype(np.int64)
-            self.terminated = self._column(file, "terminated", "biu", len(self)).astype(bool)
+            self._column(file, "actions", "iu", steps)
+            rewards = self._column(file, "rewards", "f", steps).astype("f4")
+            self.episode_ends = self._column(file, "episode_ends", "iu", None)[:].astype(np.int64)
+            self.terminated = self._column(file, "terminated", "biu", len(self))[:].astype(bool)
             self.origins = np.full(len(self), np.nan)
             if "origins" in file:
-                self.origins = self._column(file, "origins", "f", len(self))
-        self.lengths = np.diff(self.episode_ends, prepend=0)
-        if not len(self) or self.lengths.min() < 1 or self.episode_ends[-1] != steps:
-            raise self._damaged(f"its episode_ends do not rise to its {steps:,} steps")
-        check_length(self.lengths.max(), self.path)
-        self.episode_starts = self.episode_ends - self.lengths
-        by_episode = np.split(self.rewards, self.episode_starts[1:])
-        self.returns = np.array([rewards.sum(dtype=np.float64) for rewards in by_episode])
+                self.origins = self._column(file, "origins", "f", len(self))[:]
+            self.lengths = np.diff(self.episode_ends, prepend=0)
+            if not len(self) or self.lengths.min() < 1 or self.episode_ends[-1] != steps:
+                raise self._damaged(f"its episode_ends do not rise to its {steps:,} steps")
+            check_length(self.lengths.max(), self.path)
+            self.episode_starts = self.episode_ends - self.lengths
+            spans = zip(self.episode_starts, self.episode_ends, strict=True)
+            self.returns = np.array([rewards[a:b].sum(dtype=np.float64) for a, b in spans])
+
+    # Read on first use, so that writing a store takes the same memory at any size.
+    @cached_property
+    def actions(self) -> np.ndarray:
+        with open_hdf5(self.path) as file:
+            return np.asarray(file["actions"][:])
+
+    @cached_property
+    def rewards(self) -> np.ndarray:
+        with open_hdf5(self.path) as file:
+            return np.asarray(file["rewards"][:], np.float32)
 
     def _damaged(self, how: str) -> UserError:
         return UserError(f"The store {self.path} is damaged: {how}.")
@@ -119,11 +131,11 @@ class Store:
         self.rewards_clipped = self.provenance.rewards_clipped
         self.protocol = self.provenance.protocol
 
-    def _column(self, file: h5py.File, name: str, kinds: str, length: int | None) -> np.ndarray:
+    def _column(self, file: h5py.File, name: str, kinds: str, length: int | None) -> h5py.Dataset:
         column = dataset(file, name, kinds)
         if column.ndim != 1 or length not in (None, len(column)):
             raise self._damaged(f"{name!r} has shape {column.shape}, not ({length or 'episodes'},)")
-        return np.asarray(column[:])
+        return column
 
     def check_against_game(self) -> None:
         check_steps(self.actions, self.rewards, self.game, self.path)
@@ -149,7 +161,7 @@ class Store:
 
     def __repr__(self) -> str:
         return (
-            f"{self.source} {self.game}, {len(self.actions):,} steps in {len(self):,} episodes, "
+            f"{self.source} {self.game}, {self.lengths.sum():,} steps in {len(self):,} episodes, "
             f"mean return {self.returns.mean():,.1f}, best {self.returns.max():,g}"
         )
 

@@ -42,7 +42,7 @@ def test_the_same_history_gives_the_same_logits_in_training_and_in_play(agent, s
         reward = episode.rewards[step - 1 : step] if step else np.zeros(1)
         played = histories.observe(episode.frames[step : step + 1], reward)
         histories.record([episode.actions[step]])
-        noise.append(histories.window["noise"][0, -1])
+        noise.append(histories.window("noise")[0, -1].clone())
         first = max(step - 4, 0)
         y = torch.stack(noise[first:] + [torch.zeros(4)] * (4 - step + first))
         batched = agent.model(*windows.gather([first])[:4], Hint(torch.ones(1, 5), y[None]))
@@ -96,7 +96,7 @@ def test_the_target_falls_in_the_protocols_unit(clip, clamp, left, agent):
     histories = Histories(agent, rules, [10], [play_generator(0)])
     for reward in (0.0, 25.0):
         histories.act(np.zeros((1, 84, 84), np.uint8), np.array([reward]))
-    assert histories.window["returns"].tolist() == [[10, left]]
+    assert histories.window("returns").tolist() == [[10, left]]
 
 
 def test_actions_are_sampled_from_the_softmax(agent):

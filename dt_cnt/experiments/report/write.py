@@ -51,5 +51,5 @@ def write_report(folders: Sequence[Path], out: Path) -> str:
             temporary.write_bytes(content)
     notices = [f"Left out {shown(run)}: {shown(reason)}" for run, reason in left_out.rows]
     counted = len({record.run for record in records}) - len(repeats)
-    wrote = f"Wrote {out / 'report.html'} from {counted:,} runs, with Markdown, LaTeX and CSV."
+    wrote = f"Wrote {out / 'report.html'} with Markdown, LaTeX and CSV. Runs counted: {counted:,}."
     return "\n".join([*notices, shown(verdict), wrote])
