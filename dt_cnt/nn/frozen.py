@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from dt_cnt.nn.linear import FrozenLinear
 from dt_cnt.nn.transformer import Block, Transformer
 
 KEY_MULTIPLE = 16  # the CPU's attention is a third faster on whole vectors of keys
@@ -22,12 +23,14 @@ class FrozenTransformer:
         self.blocks = cast(list[Block], list(transformer.blocks))
         self.norms = [n for block in self.blocks for n in (block.attention_norm, block.mlp_norm)]
         self.norms.append(transformer.norm)
-        self.weights = []  # transposed, as the matrix product reads them fastest
+        self.layers = []
         for b in self.blocks:
-            joined = torch.cat([b.query.weight, b.key_value.weight])
-            matrices = joined, b.attention_out.weight, b.mlp_in.weight, b.mlp_out.weight
-            bias = torch.cat([b.query.bias, b.key_value.bias])
-            self.weights.append((bias, *(matrix.t().contiguous() for matrix in matrices)))
+            joined = FrozenLinear(
+                torch.cat([b.query.weight, b.key_value.weight]),
+                torch.cat([b.query.bias, b.key_value.bias]),
+            )
+            rest = b.attention_out, b.mlp_in, b.mlp_out
+            self.layers.append((joined, *(FrozenLinear(one.weight, one.bias) for one in rest)))
         self._room = transformer.norm.weight.new_empty(0)
         if modulations := [norm.modulation.weight for norm in self.norms if norm.modulation]:
             self.modulation = (
@@ -63,19 +66,16 @@ class FrozenTransformer:
             (3, count, heads, length + spare, width // heads),
             (width, length * 3 * width, width // heads, 3 * width, 1),
         )
-        for i, (block, weights) in enumerate(zip(self.blocks, self.weights, strict=True)):
-            bias, joined, attention_out, mlp_in, mlp_out = weights
-            torch.addmm(bias, self._norm(2 * i, x, affines), joined, out=projected)
-            if block is self.blocks[-1]:
+        for i, (joined, attention_out, mlp_in, mlp_out) in enumerate(self.layers):
+            projected.copy_(joined(self._norm(2 * i, x, affines), projected))
+            if i == len(self.layers) - 1:
                 seen = q[:, :, row : row + 1], k[:, :, : row + 1], v[:, :, : row + 1]
                 mixed = F.scaled_dot_product_attention(*seen)
                 x, hidden = x.view(count, length, width)[:, row].contiguous(), hidden[:count]
                 affines = None if affines is None else affines[:, -1:]
             else:
                 mixed = F.scaled_dot_product_attention(q[:, :, :length], k, v, is_causal=True)
-            x.addmm_(mixed.transpose(1, 2).reshape(x.shape), attention_out)
-            x += block.attention_out.bias
-            torch.addmm(block.mlp_in.bias, self._norm(2 * i + 1, x, affines), mlp_in, out=hidden)
-            x.addmm_(torch.ops.aten.gelu_(hidden), mlp_out)
-            x += block.mlp_out.bias
+            attention_out.add_to(x, mixed.transpose(1, 2).reshape(x.shape))
+            units = mlp_in(self._norm(2 * i + 1, x, affines), hidden)
+            mlp_out.add_to(x, torch.ops.aten.gelu_(units))
         return self._norm(-1, x, affines)
