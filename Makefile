@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: quickstart test conformance benchmark
+.PHONY: quickstart test conformance benchmark results
 
 quickstart: .venv/.installed
 	$(BIN)/python scripts/train_atari.py --game Breakout --cnt --data builtin
@@ -22,6 +22,14 @@ conformance: .venv-conformance/.installed
 # d3rlpy pins an old Gymnasium, so it too has an environment of its own.
 benchmark: .venv/.installed .venv-d3rlpy/.installed
 	$(BIN)/python scripts/benchmark.py
+
+# Rewrites the generated part of docs/results.md from the runs in results/.
+results: .venv/.installed
+	$(BIN)/python scripts/report.py results --out runs/results
+	sed '/^<!-- make results/q' docs/results.md > runs/results/page.md
+	(echo; cat runs/results/report.md) >> runs/results/page.md
+	cp runs/results/page.md docs/results.md
+	cp runs/results/report-*.png docs/
 
 .venv/.installed: WANTED = -c constraints.txt -e '.[dev]'
 # TensorFlow needs older versions of some tested libraries, so only torch is pinned.
