@@ -21,6 +21,7 @@ from dt_cnt.progress import Progress
 
 DATA = Path("data")
 CHUNK_STEPS = 4096
+COLUMN_CACHE = 4 * 4 * CHUNK_STEPS  # bytes; HDF5's default would keep millions of finished steps
 CHUNK_FRAMES = 128  # gzip finds most of each frame in the one before
 
 
@@ -63,7 +64,9 @@ def save_episodes(
             compression="gzip",
         )
         actions, rewards = (
-            file.create_dataset(name, (0,), kind, maxshape=(None,), chunks=(CHUNK_STEPS,))
+            file.create_dataset(
+                name, (0,), kind, maxshape=(None,), chunks=(CHUNK_STEPS,), rdcc_nbytes=COLUMN_CACHE
+            )
             for name, kind in (("actions", "<i4"), ("rewards", "<f4"))
         )
         for number, unchecked in enumerate(episodes):
