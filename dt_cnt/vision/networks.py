@@ -35,6 +35,19 @@ def question_layer(inputs: int, outputs: int) -> nn.Linear:
     return layer
 
 
+class Shortcut(nn.Conv2d):
+    """A strided 1x1 convolution.
+
+    With under 8 channels, oneDNN's AVX2 kernel for its gradient writes out of bounds (torch 2.13).
+    Taking the stride first gives the same result through another kernel.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.in_channels >= 8:
+            return super().forward(input)
+        return F.conv2d(F.avg_pool2d(input, 1, self.stride[0]), self.weight)
+
+
 class PreActivationBlock(nn.Module):
     def __init__(
         self, s: ModelSettings, inputs: int, outputs: int, stride: int, embedding_size: int
@@ -43,7 +56,7 @@ class PreActivationBlock(nn.Module):
         self.activation, self.dropout = ACTIVATIONS[s.activation], s.dropout
         self.norm1, self.conv1 = _norm(s, inputs, embedding_size), _conv(inputs, outputs, 3, stride)
         self.norm2, self.conv2 = _norm(s, outputs, embedding_size), _conv(outputs, outputs, 3)
-        self.shortcut = _conv(inputs, outputs, 1, stride) if stride > 1 else None
+        self.shortcut = Shortcut(inputs, outputs, 1, stride, bias=False) if stride > 1 else None
 
     def forward(self, x: Tensor, e: Tensor | None) -> Tensor:
         active = self.activation(self.norm1(x, e))
