@@ -1,14 +1,17 @@
 """Playing whole games in the emulator, and the report of their scores."""
 
+import itertools
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from dt_cnt.atari import workers
 from dt_cnt.atari.agent import Agent, read_model
 from dt_cnt.atari.emulator import AtariEnv
 from dt_cnt.atari.policy import Histories, play_generator
@@ -18,6 +21,7 @@ from dt_cnt.progress import Progress, say
 from dt_cnt.runs import Run
 
 DEFAULT_BATCH = 50
+ROUND_STEPS = 30  # between reports of progress
 
 
 @dataclass
@@ -45,7 +49,9 @@ def make_env(
     return AtariEnv(card.game, rules_for(card, protocol, sticky, max_steps).emulator)
 
 
-def _play_together(agent: Agent, rules: Rules, games: list[Game], progress: Progress) -> None:
+def _play_share(agent: Agent, rules: Rules, games: Sequence[Game]) -> Iterator[list[Game]]:
+    """Play the games in one batch. After each round, yield those that have ended in it."""
+    ended = []
     live = [(game, AtariEnv(agent.card.game, rules.emulator)) for game in games]
     frames = np.stack([env.reset(seed=game.seed)[0] for game, env in live])
     rewards = np.zeros(len(live))
@@ -62,13 +68,27 @@ def _play_together(agent: Agent, rules: Rules, games: list[Game], progress: Prog
             game.steps += 1
             if game.filmed:
                 game.moves.append((action, float(histories.remaining[i])))
-            if not (over or game.cut):
+            if over or game.cut:
+                ended.append(game)
+            else:
                 going.append(i)
-        progress.note = f"step {histories.steps:,}"
-        progress.advance(len(live) - len(going))
         if len(going) < len(live):
             live, frames, rewards = [live[i] for i in going], frames[going], rewards[going]
             histories.keep(going)
+        if not live or histories.steps % ROUND_STEPS == 0:
+            yield ended
+            ended = []
+
+
+def _play_together(
+    agent: Agent, rules: Rules, games: list[Game], progress: Progress
+) -> Iterator[Game]:
+    jobs = [_play_share(agent, rules, share) for share in workers.shares(agent, games)]
+    with closing(workers.in_rounds(jobs)) as rounds:
+        for number, by_share in enumerate(rounds, 1):
+            progress.note = f"step {number * ROUND_STEPS:,}"
+            progress.advance(sum(map(len, by_share)))
+            yield from itertools.chain(*by_share)
 
 
 def _summarise(name: str, games: list[Game]) -> dict[str, Any]:
@@ -94,15 +114,14 @@ def play(
     num_envs: int | None = None,
 ) -> tuple[dict[str, Any], list[Game]]:
     """Play one game for each target and seed. Return the report, and each target's first game."""
-    by_target = [
-        [Game(target, seed, filmed=seed == seeds[0]) for seed in seeds]
-        for target in targets or [rules.default_target]
-    ]
-    games = [game for group in by_target for game in group]
-    size = num_envs or DEFAULT_BATCH
+    targets = targets or [rules.default_target]
+    games = [Game(target, seed, filmed=seed == seeds[0]) for target in targets for seed in seeds]
+    size, played = num_envs or DEFAULT_BATCH, {}
     with Progress("Playing", len(games), "games") as progress:
         for first in range(0, len(games), size):
-            _play_together(agent, rules, games[first : first + size], progress)
+            for game in _play_together(agent, rules, games[first : first + size], progress):
+                played[game.target, game.seed] = game
+    by_target = [[played[target, seed] for seed in seeds] for target in targets]
     card = agent.card
     report = {
         "game": card.game,

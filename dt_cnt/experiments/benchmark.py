@@ -125,7 +125,7 @@ def benchmark(
             "CNT update": contenders.update(ours, cnt.train),
             "baseline update": contenders.update(plain, baseline.train),
             "gathering": contenders.gather(ours),
-            "play": contenders.our_play(ours, store),
+            "play": stack.enter_context(contenders.our_play(ours, store)),
             "ResNet18 CNT update": contenders.resnet18_update("cnt", cnt.train, device),
             "ResNet18 baseline update": contenders.resnet18_update("baseline", cnt.train, device),
             "matrix product": contenders.matrix_product(device),

@@ -5,8 +5,8 @@ import itertools
 import json
 import runpy
 import subprocess
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,10 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
+from dt_cnt.atari import workers
 from dt_cnt.atari.emulator import AtariEnv
 from dt_cnt.atari.policy import Histories, play_generator
+from dt_cnt.atari.rollout import ROUND_STEPS
 from dt_cnt.atari.rules import rules_for
 from dt_cnt.atari.task import AtariTask
 from dt_cnt.cnt.noise import Hint
@@ -30,7 +32,7 @@ from dt_cnt.vision.task import VisionTask
 
 Work = Callable[[], object]
 Act = Callable[[np.ndarray, np.ndarray], list[int]]
-GAMES, PLAY_STEPS = 10, 30  # a round of play
+GAMES, PLAY_STEPS = 10, ROUND_STEPS  # a round of play
 MATRIX_SIDE = 2048
 PEER_STEPS = 20_000  # of the data; d3rlpy's speed does not depend on more
 ORACLE = Path(__file__).parents[2] / "tests/atari/oracle.py"  # only a checkout has it
@@ -77,11 +79,11 @@ def matrix_product(device: torch.device) -> Work:
     return lambda: matrix @ matrix
 
 
-def play(store: Store, act: Act) -> Work:
-    """Step ten emulators. They are loaded beforehand, and a game that ends starts again."""
-    envs = [AtariEnv(store.game, store.protocol) for _ in range(GAMES)]
-    frames = np.stack([env.reset(seed=1000 + i)[0] for i, env in enumerate(envs)])
-    rewards = np.zeros(GAMES)
+def play(store: Store, act: Act, games: Sequence[int] = range(GAMES)) -> Work:
+    """Step the emulators. They are loaded beforehand, and a game that ends starts again."""
+    envs = [AtariEnv(store.game, store.protocol) for _ in games]
+    frames = np.stack([env.reset(seed=1000 + i)[0] for i, env in zip(games, envs, strict=True)])
+    rewards = np.zeros(len(games))
 
     def work() -> None:
         for _ in range(PLAY_STEPS):
@@ -93,16 +95,21 @@ def play(store: Store, act: Act) -> Work:
     return work
 
 
-def our_play(task: AtariTask, store: Store) -> Work:
-    generators = [play_generator(seed) for seed in range(GAMES)]
-    histories = Histories(task.agent, rules_for(task.agent.card, "data"), [90] * GAMES, generators)
-    steps = play(store, histories.act)
+@contextmanager
+def our_play(task: AtariTask, store: Store) -> Iterator[Work]:
+    """The games are shared among processes as in `rollout`, but never end."""
 
-    def work() -> None:
-        with evaluating(task.model, task.device):
-            steps()
+    def endless(games: Sequence[int]) -> Iterator[None]:
+        rules, generators = rules_for(task.agent.card, "data"), list(map(play_generator, games))
+        steps = play(store, Histories(task.agent, rules, [90] * len(games), generators).act, games)
+        while True:
+            with evaluating(task.model, task.device):
+                steps()
+            yield
 
-    return work
+    jobs = [endless(share) for share in workers.shares(task.agent, range(GAMES))]
+    with closing(workers.in_rounds(jobs)) as rounds:
+        yield lambda: next(rounds)
 
 
 class Peer:
