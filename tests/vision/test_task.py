@@ -81,7 +81,8 @@ def test_evaluation_reads_no_label():
 @pytest.mark.parametrize("method", ["cnt", "only-noise"])
 def test_a_hint_at_low_noise_is_used_though_the_images_say_nothing(method):
     rng = np.random.default_rng(0)
-    split = Resident.of(np.zeros((600, 1, 8, 8), np.uint8), rng.integers(4, size=600))
+    image = rng.integers(256, size=(1, 1, 8, 8), dtype=np.uint8)  # a blank leaves every ReLU at 0
+    split = Resident.of(image.repeat(600, axis=0), rng.integers(4, size=600))
     chosen = {"task": "cifar10", "method": method, "batch_size": 64, "cnt.width": 16}
     task = VisionTask(
         vision_settings(**TINY | chosen | {"steps": 150}), split, split, tuple("abcd"), CPU
