@@ -10,12 +10,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dt_cnt.cnt.noise import Hint, corrupt, pure_noise, training_hint
-from dt_cnt.cnt.norms import mixes_examples
 from dt_cnt.engine.ranks import world
 from dt_cnt.engine.runner import Runner
 from dt_cnt.engine.seeds import Shuffle, derive, generator, seeded
 from dt_cnt.engine.tracking import tracker
-from dt_cnt.errors import UserError
 from dt_cnt.progress import Progress, say
 from dt_cnt.vision import augment, clevr, optim
 from dt_cnt.vision.model import Card, VisionModel
@@ -60,11 +58,6 @@ class VisionTask:
         self.model: torch.nn.Module = model.to(device)
         self.optimiser = optim.optimiser(model, settings.optim)
         size, micro_batch = settings.train.batch_size, settings.train.micro_batch
-        if mixes_examples(model) and (size < 2 * world().size or micro_batch):
-            raise UserError(
-                "BatchNorm needs a --batch-size of at least 2 a process, and no "
-                "train.micro_batch. --set model.norm=group has neither limit."
-            )
         self.micro_batch = micro_batch or size
         self.runner = Runner(model, settings.train, device)
         self.updates = settings.train.steps or math.ceil(settings.train.epochs * len(train) / size)

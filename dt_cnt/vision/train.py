@@ -9,6 +9,7 @@ from dt_cnt import config
 from dt_cnt.config import ADJUSTABLE, Layer
 from dt_cnt.engine import launch, ranks
 from dt_cnt.engine.devices import using_threads
+from dt_cnt.errors import UserError
 from dt_cnt.progress import say
 from dt_cnt.runs import Run
 from dt_cnt.vision import datasets, presets
@@ -45,17 +46,28 @@ def _experiment(layers: list[Layer]) -> tuple[Run, VisionSettings, dict[str, Any
     return run, resumed, saved
 
 
+def _check_settings(settings: VisionSettings) -> None:
+    datasets.check_settings(settings)
+    model, train = settings.model, settings.train
+    too_small = train.batch_size < 2 * ranks.world().size
+    if model.name != "vit" and model.norm == "batch" and (too_small or train.micro_batch):
+        raise UserError(
+            "BatchNorm needs a --batch-size of at least 2 a process, and no "
+            "train.micro_batch. --set model.norm=group has neither limit."
+        )
+
+
 def check(layers: list[Layer]) -> launch.Checked:
     """Refuse what can be refused without the data, and say how to try that."""
     _, settings, _ = _experiment(layers)
-    datasets.check_settings(settings)
+    _check_settings(settings)
     return launch.Checked(settings, (settings.task, settings.data), lambda: datasets.load(settings))
 
 
 def _train(layers: list[Layer], world: ranks.World) -> dict[str, Any]:
     run, settings, saved = _experiment(layers)
     world.wait()  # until all have seen the folder as it was
-    datasets.check_settings(settings)
+    _check_settings(settings)
     where = settings.data.path or ("generated" if settings.task in GENERATED else "its usual place")
     if saved and run.result.exists() and saved["settings"]["data"]["path"] == settings.data.path:
         return launch.finished(run)

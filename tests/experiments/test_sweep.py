@@ -120,6 +120,13 @@ def test_a_bad_point_is_refused_before_any_starts(grid, message, study, refused)
     assert not Path("runs").exists()
 
 
+def test_a_batch_too_small_for_batchnorm_is_refused_before_any_starts(refused):
+    Path("v.toml").write_text(
+        'command = "train-vision"\n[grid]\nmodel = ["vit", "resnet9"]\nbatch_size = [2, 1]'
+    )
+    assert "run model=resnet9,batch_size=1: BatchNorm" in refused("sweep", "v.toml", "--dry-run")
+
+
 def test_cores_and_gpus_are_divided(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
