@@ -1,6 +1,8 @@
 import csv
 import json
 import re
+import shutil
+import subprocess
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -178,6 +180,23 @@ def test_names_stay_text(report):
     assert r"a\_b\%" in latex
     assert r"\textless{}b\textgreater{}x" in latex
     assert r"{[}x{]}(y)\textbar{}\textbackslash{}input\{z\}" in latex
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+@pytest.mark.parametrize("preamble", [r"\usepackage{graphicx}", ""])
+def test_the_latex_compiles_and_fits_the_page(preamble, report):
+    arm("baseline", range(40))
+    arm("cnt", range(40))
+    for seed, name in enumerate(NAMES):
+        fake(name, seed, seed, "Pong")
+    report()
+    body = r"\begin{document}\input{runs/report/report}\end{document}"
+    Path("paper.tex").write_text(r"\documentclass{article}" + preamble + body)
+    done = subprocess.run(["pdflatex", "-halt-on-error", "paper"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    assert "Float too large" not in done.stdout
+    assert ("Overfull" in done.stdout) == (not preamble)
+    assert Path("runs/report/report.tex").read_text().count("study/") == 85
 
 
 def test_real_runs_of_both_tasks_and_of_the_first_release(trained, report, cli):

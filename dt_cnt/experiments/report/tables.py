@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+PAGE_ROWS = 45  # of a LaTeX table, which cannot break across pages
 _LATEX = str.maketrans(
     {char: "\\" + char for char in "&%$#_{}"}
     | {char: f"{{{char}}}" for char in "[]*-`'"}  # no option of the \\ before, and no ligature
@@ -90,13 +91,20 @@ class Table:
         visible = self.visible()
         columns = [[text(name), *map(text, cells)] for name, _, cells in visible]
         head, *rows = (" & ".join(row) + r" \\" for row in zip(*columns, strict=True))
-        return "\n".join(
-            [
-                r"\begin{table}\centering\footnotesize",
-                rf"\caption{{{text(self.title)}. {text(self.caption)}}}",
-                rf"\begin{{tabular}}{{{''.join('lr'[numeric] for _, numeric, _ in visible)}}}",
-                *(r"\hline", head, r"\hline", *rows, r"\hline"),
-                r"\end{tabular}",
+        title = text(self.title)
+        captions = f"{title}{'.' * title[-1].isalnum()} {text(self.caption)}", f"{title}, continued"
+        alignment = "".join("lr"[numeric] for _, numeric, _ in visible)
+        lines = []
+        for first in range(0, len(rows), PAGE_ROWS):
+            lines += [
+                *[r"\clearpage"] * bool(first),  # LaTeX holds only so many unplaced tables
+                r"\begin{table}[htbp]\centering\footnotesize",
+                r"\providecommand{\resizebox}[3]{#3}% graphicx shrinks a wide table to fit",
+                rf"\caption{{{captions[bool(first)]}}}\smallskip",
+                r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+                rf"\begin{{tabular}}{{{alignment}}}",
+                *(r"\hline", head, r"\hline", *rows[first : first + PAGE_ROWS], r"\hline"),
+                r"\end{tabular}}",
                 "\\end{table}\n",
             ]
-        )
+        return "\n".join(lines)
