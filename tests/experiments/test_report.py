@@ -11,6 +11,7 @@ import pytest
 import dt_cnt
 from dt_cnt.atari import settings
 from dt_cnt.data.protocol import Protocol
+from dt_cnt.experiments.report.records import read_runs
 from dt_cnt.runs import Run
 
 NAMES = ["=1+1", "<b>x</b>", "a_b%", "[x](y)|\\input{z}", "two\nlines"]
@@ -139,6 +140,16 @@ def test_only_the_final_models_first_evaluation_counts(report):
         ("data", "5.0"),
         ("published", "6.0"),
     ]
+
+
+def test_scores_from_training_are_not_drawn_under_another_protocol():
+    run = fake("a", 5)
+    run.write(run.evals / "rollout-1.json", evaluation({90: 6}, "published"))
+    records, _ = read_runs([run.folder])
+    assert {r.conditions["protocol"]: len(r.metrics) for r in records} == {
+        "data": 2,
+        "published": 0,
+    }
 
 
 def test_runs_that_do_not_count_are_listed(report):

@@ -16,6 +16,7 @@ from dt_cnt.experiments.report.pooling import METHODS, Arm, Group
 from dt_cnt.experiments.report.tables import shown
 
 COLUMNS, PANELS = 3, 12  # of one picture
+LEGEND_WIDTH = 60  # characters
 COLOURS = ("#0072B2", "#999999", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 STYLE = {
     "text.parse_math": False,
@@ -114,17 +115,25 @@ def _levels(groups: Iterable[Group]) -> Iterator[Panel]:
                 yield f"{group.name}: {arm.name}", partial(draw, arm, keys)
 
 
+def _legend(axes: Axes) -> None:
+    """Put it below the panel, where it covers no curve, in as many columns as fit."""
+    if labels := axes.get_legend_handles_labels()[1]:
+        columns = max(LEGEND_WIDTH // (max(map(len, labels)) + 8), 1)
+        axes.legend(
+            loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=columns, frameon=False, fontsize=7
+        )
+
+
 def _png(panels: Sequence[Panel]) -> bytes:
     columns = 2 if len(panels) == 4 else min(len(panels), COLUMNS)
     rows, file = -(-len(panels) // columns), io.BytesIO()
     with mpl.rc_context(STYLE):  # type: ignore[arg-type]
-        figure = Figure((3.8 * columns, 2.9 * rows), layout="constrained")
+        figure = Figure((3.8 * columns, 3.3 * rows), layout="constrained")
         for place, (title, draw) in enumerate(panels, 1):
             axes = figure.add_subplot(rows, columns, place)
             draw(axes)
             axes.set_title(textwrap.fill(shown(title), 44, max_lines=4), fontsize=9)
-            if axes.get_legend_handles_labels()[0]:
-                axes.legend(frameon=False, fontsize=7)
+            _legend(axes)
         figure.savefig(file, format="png", dpi=110, metadata={"Software": None})
     return file.getvalue()
 

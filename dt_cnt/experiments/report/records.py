@@ -135,11 +135,12 @@ def _records(run: Run) -> list[Record]:
     if saved["custom_model"]:
         arm["model"] = str(saved.get("model"))
     conditions |= {"source": str(data["source"]), "own model": saved["custom_model"]}
-    records = []
+    records: list[Record] = []
     for how, scores in _played(run, result):
         target, score = next(iter(scores.items()))  # the first asked for, not the best
         played = conditions | how | {"target": target}
-        records.append(Record(*common, arm, played, score, metrics, scores, {}))
+        curves = [] if records else metrics  # training played under the first rules alone
+        records.append(Record(*common, arm, played, score, curves, scores, {}))
     if not records:
         raise UserError("its final model has not been played; `dt-cnt eval-rollout` does that")
     return records
