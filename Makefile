@@ -13,7 +13,7 @@ test: .venv/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 # dopamine-rl brings TensorFlow and JAX (3.6 GB), so it has an environment of its own.
 conformance: .venv-conformance/.installed

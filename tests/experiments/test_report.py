@@ -194,19 +194,18 @@ def test_names_stay_text(report):
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
-@pytest.mark.parametrize("preamble", [r"\usepackage{graphicx}", ""])
-def test_the_latex_compiles_and_fits_the_page(preamble, report):
+def test_the_latex_compiles_and_fits_the_page(report):
     arm("baseline", range(40))
     arm("cnt", range(40))
     for seed, name in enumerate(NAMES):
         fake(name, seed, seed, "Pong")
     report()
     body = r"\begin{document}\input{runs/report/report}\end{document}"
-    Path("paper.tex").write_text(r"\documentclass{article}" + preamble + body)
-    done = subprocess.run(["pdflatex", "-halt-on-error", "paper"], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout
-    assert "Float too large" not in done.stdout
-    assert ("Overfull" in done.stdout) == (not preamble)
+    for preamble in (r"\usepackage{graphicx}", ""):
+        Path("paper.tex").write_text(r"\documentclass{article}" + preamble + body)
+        log = subprocess.check_output(["pdflatex", "-halt-on-error", "paper"], text=True)
+        assert "Float too large" not in log
+        assert ("Overfull" in log) == (not preamble)
     assert Path("runs/report/report.tex").read_text().count("study/") == 85
 
 

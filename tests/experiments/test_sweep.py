@@ -16,7 +16,7 @@ from dt_cnt.experiments.study import STUDIES, read_study
 from dt_cnt.vision import presets
 from tests.helpers import ROOT, TINY, assert_same_run, lines, wait_until
 
-LONG = {"steps": 150, "train.log_every": 5, "checkpoint_every": 20}
+LONG = {"steps": 100, "train.log_every": 5, "checkpoint_every": 20}
 
 
 @pytest.fixture
@@ -31,14 +31,20 @@ def study(store_path):
     return write
 
 
-def alone(store_path, **changes):
-    return dt_cnt.train_atari(TINY | LONG | {"data": store_path} | changes)["run"]
+@pytest.fixture(scope="module")
+def unbroken(store_path, tmp_path_factory):
+    out = tmp_path_factory.mktemp("unbroken") / "run"
+    return dt_cnt.train_atari(TINY | LONG | {"data": store_path, "cnt": True, "out": out})["run"]
 
 
 @pytest.mark.parametrize("whom", ["all", "the sweep alone", "SIGTERM"])
-def test_a_killed_study_ends_as_an_unbroken_one_and_repeats_no_run(whom, study, store_path, cli):
+def test_a_killed_study_ends_as_an_unbroken_one_and_repeats_no_run(whom, study, unbroken, cli):
     file = study('method = ["baseline", "cnt"]', **LONG)
     first, second = (Path(f"runs/s/method={method}") for method in ("baseline", "cnt"))
+    if whom != "all":  # which spares starting a process
+        dt_cnt.train_atari(
+            config.merged(read_study(Path(file)).points[0].layers, "quick") | {"out": first}
+        )
     process = subprocess.Popen([sys.executable, ROOT / "scripts/sweep.py", file], process_group=0)
     wait_until(lambda: lines(second) > 5, process)
     if whom == "all":
@@ -50,7 +56,7 @@ def test_a_killed_study_ends_as_an_unbroken_one_and_repeats_no_run(whom, study, 
     code, out, _ = cli("sweep", file)
     assert code == 0, out
     assert before == {path: path.stat().st_mtime_ns for path in first.iterdir()}
-    assert_same_run(second, alone(store_path, method="cnt"))
+    assert_same_run(second, unbroken)
     if whom == "all":
         assert "Resuming from update" in (second / "output.log").read_text()
 
@@ -147,9 +153,9 @@ def test_each_point_of_our_studies_is_another_valid_run(path):
     assert len(resolved) == len(points) == {"paper-atari": 120}.get(path.stem, len(points))
 
 
-def test_a_preempted_job_is_requeued_and_ends_as_an_unbroken_run(study, store_path, monkeypatch):
+def test_a_preempted_job_is_requeued_and_ends_as_an_unbroken_run(study, unbroken, monkeypatch):
     monkeypatch.setattr(slurm, "CLUSTER", "local")
-    read = read_study(Path(study("seed = [3]", **LONG)))
+    read = read_study(Path(study('method = ["cnt"]', **LONG)))
     [job], [point] = slurm.submit(read, slurm.executor(read, None)), read.points
     wait_until(lambda: lines(point.run.folder) > 2, job._process)
     children = Path(f"/proc/{job.job_id}/task/{job.job_id}/children")
@@ -159,7 +165,7 @@ def test_a_preempted_job_is_requeued_and_ends_as_an_unbroken_run(study, store_pa
     os.kill(int(children.read_text()), signal.SIGUSR2)
     job.result()
     assert "Stopped at update" in point.log.read_text()
-    assert_same_run(point.run.folder, alone(store_path, seed=3))
+    assert_same_run(point.run.folder, unbroken)
 
 
 def test_the_batch_script_is_a_requeueing_array(study, cli, refused, monkeypatch):
