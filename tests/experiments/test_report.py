@@ -92,6 +92,17 @@ def test_scores_verdicts_and_aggregates(report):
     assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 2
 
 
+def test_one_sentence_names_every_control_that_a_claim_holds_against(report):
+    for game, ours in (("Breakout", 100), ("Qbert", 10)):
+        arm("baseline", [10, 11, 12], game)
+        arm("only-noise", [9, 11, 12], game)
+        arm("cnt", [ours, ours + 1, ours + 2], game)
+    assert report().startswith(
+        "On Breakout, cnt is better than baseline and only-noise. "
+        "There is no detectable difference in 2 of the 4 comparisons"
+    )
+
+
 @pytest.mark.parametrize(
     ("other", "label"),
     [

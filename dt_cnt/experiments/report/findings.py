@@ -93,12 +93,12 @@ def comparisons(groups: Sequence[Group]) -> tuple[Table, str]:
     table = Table("comparisons", "Does CNT help?", caption, columns)
     pairs = [(group, *pair) for group in groups for pair in contrasts(group)]
     found = stats.compare([(arm.scores, control.scores) for _, arm, control in pairs])
-    claims = []
+    claims: dict[str, list[str]] = {}  # the controls that each holds against
     for (group, arm, control), one in zip(pairs, found, strict=True):
         verdict, needed = _verdict(one, arm, control), None
         if one.detected:
             way = "better" if one.difference.value > 0 else "worse"
-            claims.append(f"On {group.name}, {arm.name} is {way} than {control.name}.")
+            claims.setdefault(f"On {group.name}, {arm.name} is {way}", []).append(control.name)
         elif one.p is not None:
             needed = one.seeds_needed
             verdict += "" if needed else f", nor with {stats.MAX_SEEDS:,} seeds at this size"
@@ -107,12 +107,13 @@ def comparisons(groups: Sequence[Group]) -> tuple[Table, str]:
     tested = sum(one.p is not None for one in found)
     if not tested:
         return table, "Nothing could be tested: that takes two seeds each of CNT and of a control."
-    if rest := tested - len(claims):
-        claims.append(
+    said = [f"{claim} than {' and '.join(controls)}." for claim, controls in claims.items()]
+    if rest := tested - sum(one.detected for one in found):
+        said.append(
             f"There is no detectable difference in {rest} of the {tested} comparisons of CNT with "
             "a control. That does not show that the methods are equal."
         )
-    return table, " ".join(claims)
+    return table, " ".join(said)
 
 
 def _normalised(group: Group, arm: Arm, seeds: int) -> list[float]:
