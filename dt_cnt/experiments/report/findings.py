@@ -109,9 +109,10 @@ def comparisons(groups: Sequence[Group]) -> tuple[Table, str]:
         return table, "Nothing could be tested: that takes two seeds each of CNT and of a control."
     said = [f"{claim} than {' and '.join(controls)}." for claim, controls in claims.items()]
     if rest := tested - sum(one.detected for one in found):
+        where = f"{rest} of the {tested} comparisons" if tested > 1 else "the one comparison"
         said.append(
-            f"There is no detectable difference in {rest} of the {tested} comparisons of CNT with "
-            "a control. That does not show that the methods are equal."
+            f"There is no detectable difference in {where} of CNT with a control. "
+            "That does not show that the methods are equal."
         )
     return table, " ".join(said)
 
