@@ -140,8 +140,9 @@ def _png(panels: Sequence[Panel]) -> bytes:
 
 def draw_all(groups: Sequence[Group]) -> Iterator[Picture]:
     seeds = "Faint lines are seeds, and bold ones their mean."
+    measured = "Measured with no hint. Accuracy is on a sample, so it can differ from the table's."
     kinds = [
-        ("learning", "Learning curves", f"Measured with no hint. {seeds}", _learning),
+        ("learning", "Learning curves", f"{measured} {seeds}", _learning),
         ("targets", "Achieved against target return", f"The final models. {seeds}", _targets),
         (
             "noise-levels",

@@ -142,9 +142,10 @@ def _aggregates(suite: list[Group]) -> Iterator[tuple[str, int, Estimate, str]]:
 
 def across_games(groups: Sequence[Group]) -> Table:
     caption = (
-        "IQM is the interquartile mean of human-normalised scores, with as many seeds from each "
-        "game. P is the probability of improvement in a random game. The intervals come from a "
-        "stratified bootstrap, which is far too narrow with few seeds, so no verdict rests on them."
+        "Seeds is the fewest that a game has. IQM is the interquartile mean of human-normalised "
+        "scores, over that many from each game. P is the probability of improvement in a random "
+        "game, over all seeds. The intervals come from a stratified bootstrap, which is far too "
+        "narrow with few seeds, so no verdict rests on them."
     )
     columns = ["games", "data", "protocol", "measure", "seeds", "value", *INTERVAL]
     table = Table("across-games", "Across games", caption, columns)
