@@ -78,7 +78,8 @@ def test_scores_verdicts_and_aggregates(report):
         "CNT is worse",
         "no detectable difference",
     ]
-    assert [row["seeds needed"] for row in rows] == ["", "", "96"]
+    # At 5% / 3, the normal formula gives (2.394 + 0.842)² (108 + 324) / 6² = 126, and t adds two.
+    assert [row["seeds needed"] for row in rows] == ["", "", "128"]
     assert "cnt is worse than only-noise" in out
     across = {row["measure"]: float(row["value"]) for row in table("across-games")}
     assert across == pytest.approx(

@@ -40,11 +40,28 @@ def test_what_cannot_be_tested_gets_no_p_and_costs_the_others_nothing():
 
 @pytest.mark.parametrize(("effect", "seeds"), [(0.2, 394), (0.5, 64), (0.8, 26), (10 / 27.3, 118)])
 def test_seeds_needed_are_the_textbook_sample_sizes(effect, seeds):
-    assert stats.seeds_needed(-3 * effect, 3) == seeds
+    assert stats.seeds_needed(-3 * effect, [3, 3]) == seeds
 
 
 def test_no_difference_needs_no_end_of_seeds_and_a_huge_one_two():
-    assert [stats.seeds_needed(size, 1) for size in (0, 50, 1e9)] == [None, 2, 2]
+    assert [stats.seeds_needed(size, [1, 1]) for size in (0, 50, 1e9)] == [None, 2, 2]
+
+
+def test_the_seeds_needed_bring_the_corrected_verdict_four_times_in_five():
+    pair = [-3, 2, 7], [-1, 0, 1]  # a difference of 2, with deviations of 5 and 1
+    untestable = [1], [2]
+    seeds = stats.compare([pair] * 12 + [untestable] * 30)[0].seeds_needed
+    draws = np.random.default_rng(0).normal([2, 0], [5, 1], size=(4000, seeds, 2))
+    ps = ttest_ind(draws[..., 0], draws[..., 1], axis=1, equal_var=False).pvalue
+    assert np.mean(12 * ps < 0.05) == pytest.approx(0.8, abs=0.03)
+
+
+def test_a_difference_that_was_missed_needs_more_seeds_than_it_had():
+    rng = np.random.default_rng(0)
+    pairs = [(rng.normal(gain, 1, 3), rng.normal(0, 0.2, 3)) for gain in np.linspace(1, 9, 30)]
+    needed = [one.seeds_needed for one in stats.compare(pairs) if not one.detected]
+    assert len(needed) > 10
+    assert min(needed) > 3
 
 
 @pytest.mark.parametrize("seeds", [3, 10])

@@ -87,7 +87,7 @@ def comparisons(groups: Sequence[Group]) -> tuple[Table, str]:
     caption = (
         "CNT minus its control, by Welch's t. The p value has Holm's correction for all the tests "
         "in this table; the interval has none. Seeds needed is a rough guide: with that many for "
-        "each method, a single test would find a difference of this size four times in five."
+        "each method, this table would find a difference of this size four times in five."
     )
     columns = ["on", "method", "against", "difference", *INTERVAL, "p", "verdict", "seeds needed"]
     table = Table("comparisons", "Does CNT help?", caption, columns)

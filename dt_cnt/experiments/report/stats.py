@@ -50,37 +50,50 @@ def holm(ps: Sample) -> list[float]:
     return [float(p) for p in adjusted.clip(max=1)]
 
 
-def seeds_needed(difference: float, spread: float) -> int | None:
-    """Return how many seeds of each method let one t test find this difference 4 times in 5."""
+def _welch_error(spreads: Sample, seeds: Sequence[int]) -> tuple[float, float]:
+    """Return the standard error of a difference of means, and its degrees of freedom."""
+    a, b = (spread**2 / count for spread, count in zip(spreads, seeds, strict=True))
+    return math.sqrt(a + b), (a + b) ** 2 / (a**2 / (seeds[0] - 1) + b**2 / (seeds[1] - 1))
+
+
+def seeds_needed(difference: float, spreads: Sample, tests: int = 1) -> int | None:
+    """Return how many seeds of each method let the verdict find this difference 4 times in 5.
+
+    The level is Holm's strictest, as when none of the other tests finds anything.
+    """
 
     def enough(seeds: int) -> bool:
-        freedom, shift = 2 * seeds - 2, abs(difference) / spread * math.sqrt(seeds / 2)
-        critical = stats.t.isf(ALPHA / 2, freedom)
-        return bool(stats.nct.sf(critical, freedom, min(shift, 20)) >= POWER)  # NaN far beyond 20
+        error, freedom = _welch_error(spreads, [seeds, seeds])
+        critical = stats.t.isf(ALPHA / tests / 2, freedom)
+        shift = min(abs(difference) / error, 20)  # the power is NaN far beyond 20
+        return bool(stats.nct.sf(critical, freedom, shift) >= POWER)
 
     seeds = bisect.bisect_left(range(MAX_SEEDS + 1), True, lo=2, key=enough)
     return seeds if seeds <= MAX_SEEDS else None
 
 
-def _welch(a: Sample, b: Sample) -> Comparison:
+def _testable(a: Sample, b: Sample) -> bool:
+    return min(len(a), len(b)) > 1 and bool(np.ptp(a) or np.ptp(b))
+
+
+def _welch(a: Sample, b: Sample, tests: int) -> Comparison:
     difference = float(np.mean(a) - np.mean(b))
-    if min(len(a), len(b)) < 2 or np.ptp(a) == np.ptp(b) == 0:
+    if not _testable(a, b):
         return Comparison(Estimate(difference), None, None)
     spreads = [float(np.std(sample, ddof=1)) for sample in (a, b)]
-    errors = [s**2 / len(sample) for s, sample in zip(spreads, (a, b), strict=True)]
-    freedom = sum(errors) ** 2 / (errors[0] ** 2 / (len(a) - 1) + errors[1] ** 2 / (len(b) - 1))
-    error = math.sqrt(sum(errors))
+    error, freedom = _welch_error(spreads, [len(a), len(b)])
     half = error * float(stats.t.isf(ALPHA / 2, freedom))
     return Comparison(
         Estimate(difference, difference - half, difference + half),
         2 * float(stats.t.sf(abs(difference) / error, freedom)),
-        seeds_needed(difference, math.hypot(*spreads) / math.sqrt(2)),
+        seeds_needed(difference, spreads, tests),
     )
 
 
 def compare(pairs: Sequence[tuple[Sample, Sample]]) -> list[Comparison]:
     """Test each pair with Welch's t, and correct for the number of tests."""
-    found = [_welch(*pair) for pair in pairs]
+    tests = sum(_testable(*pair) for pair in pairs)
+    found = [_welch(*pair, tests) for pair in pairs]
     adjusted = iter(holm([one.p for one in found if one.p is not None]))
     return [one if one.p is None else one._replace(p=next(adjusted)) for one in found]
 
