@@ -5,11 +5,13 @@ A layer is a flat mapping such as {"optim.lr": 1e-3}. Later layers win.
 
 import tomllib
 from collections.abc import Iterable, Mapping
+from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from dt_cnt.cnt.recipe import CNT_PLUS
 from dt_cnt.errors import UserError, suggestion
 from dt_cnt.files import read_text
 
@@ -17,6 +19,7 @@ PRESET_NAMES = ("quick", "paper")
 Layer = dict[str, Any]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(min_length=1, max_length=200, coerce_numbers_to_str=True)]
 
 
 class Section(BaseModel):
@@ -24,15 +27,6 @@ class Section(BaseModel):
 
 
 S = TypeVar("S", bound=BaseModel)
-
-
-class CntSettings(Section):
-    method: Literal["baseline", "only-noise", "cnt"] = "baseline"
-    noise: Literal["gaussian", "laplace"] = "gaussian"
-    width: int = Field(default=64, ge=1, le=8192)  # outputs of each of the embedding's two branches
-    features: int = Field(default=32, ge=1, le=8192)  # Fourier frequencies for the noise level
-    scale: float = Field(default=16.0, gt=0)  # their standard deviation
-    init: Literal["zero", "xavier"] = "zero"
 
 
 class OptimSettings(Section):
@@ -79,6 +73,7 @@ COMMON_ALIASES = {
 # What a resumed run may change, since it leaves the experiment the same.
 ADJUSTABLE = frozenset(
     {
+        "name",
         *(f"train.{key}" for key in ("device", "threads", "compile", "cuda_graphs", "wandb")),
         *(f"train.{key}_every" for key in ("log", "validate", "checkpoint")),
         *(f"data.{key}" for key in ("frames", "prefetch", "workers")),
@@ -118,6 +113,8 @@ def setting_names(schema: type[BaseModel]) -> list[str]:
         inner = field.annotation
         if isinstance(inner, type) and issubclass(inner, BaseModel):
             names += [f"{name}.{key}" for key in setting_names(inner)]
+        elif is_dataclass(inner):
+            names += [f"{name}.{part.name}" for part in fields(inner)]
         else:
             names.append(name)
     return names
@@ -165,6 +162,12 @@ def merged(layers: Iterable[Layer], preset: str | None) -> Layer:
             result.pop("train.steps", None)
         result |= keys
     return result
+
+
+def method_layer(chosen: Layer) -> Layer:
+    """Return the settings that the chosen method stands for. They go under the user's own."""
+    bundle = CNT_PLUS if chosen.get("cnt.method") == "cnt-plus" else {}
+    return {f"cnt.{key}": value for key, value in bundle.items()}
 
 
 def _label(key: str, aliases: Mapping[str, str] | None) -> str:

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from dt_cnt.atari.model import DecisionTransformer
 from dt_cnt.atari.settings import EvalSettings, ModelSettings
 from dt_cnt.cnt.noise import Hint
-from dt_cnt.config import CntSettings, Section
+from dt_cnt.cnt.recipe import Recipe
+from dt_cnt.config import Section
 from dt_cnt.data.episode import MAX_EPISODE_STEPS
 from dt_cnt.data.games import NUM_ACTIONS, canonical_game
 from dt_cnt.data.protocol import Protocol
@@ -30,7 +31,7 @@ class Card(Section):
     update: int = 0
     custom_model: bool
     model: ModelSettings
-    cnt: CntSettings
+    cnt: Recipe
     eval: EvalSettings
     # Facts about the training data.
     source: SourceName

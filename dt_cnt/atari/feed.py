@@ -21,7 +21,9 @@ class Feed:
         num_actions: int,
         share: slice,
         device: torch.device,
+        updates: int,
     ) -> None:
+        self.updates = updates
         self.windows, self.settings, self.share, self.device = windows, settings, share, device
         prefetch = settings.data.prefetch
         if settings.data.frames == "device":
@@ -40,7 +42,7 @@ class Feed:
         indices = self.windows.indices(update, train.batch_size, train.seed)
         actions, mask = self.windows._labels(indices)
         stream = generator(train.seed, "hint", update, device=self.windows.device)
-        hint = training_hint(self._one_hot[actions], cnt.method, cnt.noise, stream)
+        hint = training_hint(self._one_hot[actions], cnt, update / self.updates, stream)
         return mask.sum(), indices[self.share], [part[self.share] for part in hint or ()]
 
     def _whole(self, update: int) -> list[Tensor]:

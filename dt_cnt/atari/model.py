@@ -6,20 +6,20 @@ from torch.nn import functional as F
 
 from dt_cnt.atari.encoder import FrameEncoder
 from dt_cnt.atari.settings import ModelSettings
-from dt_cnt.cnt.embedding import HintEmbedding
+from dt_cnt.cnt.embedding import embedding_for
 from dt_cnt.cnt.noise import Hint, pure_noise
-from dt_cnt.cnt.norms import xavier_init
-from dt_cnt.config import CntSettings
+from dt_cnt.cnt.norms import apply_recipe
+from dt_cnt.cnt.recipe import Recipe
 from dt_cnt.nn.transformer import Layout, Transformer, gpt_linear
 
 
 class DecisionTransformer(nn.Module):
     def __init__(
-        self, settings: ModelSettings, cnt: CntSettings, num_actions: int, max_timestep: int
+        self, settings: ModelSettings, cnt: Recipe, num_actions: int, max_timestep: int
     ) -> None:
         super().__init__()
         self.settings, self.noise, self.num_actions = settings, cnt.noise, num_actions
-        width, conditional = settings.width, cnt.method != "baseline"
+        width = settings.width
         self.encoder = FrameEncoder(settings.channels, width, settings.frames == "standardised")
         self.return_layer = nn.Linear(1, width) if settings.policy == "dt" else None
         self.action_table = nn.Parameter(torch.randn(num_actions, width) * 0.02)
@@ -27,14 +27,11 @@ class DecisionTransformer(nn.Module):
         self.slots = nn.Parameter(torch.zeros(self.tokens_per_step * settings.context, width))
         self.times = nn.Parameter(torch.zeros(max_timestep + 1 if settings.timesteps else 1, width))
         layout = Layout(width, settings.layers, settings.heads, 4 * width, settings.dropout)
-        self.transformer = Transformer(layout, 2 * cnt.width * conditional)
+        self.transformer = Transformer(layout, 2 * cnt.width if cnt.conditional else 0)
         self.head = gpt_linear(width, num_actions, bias=False)
-        # Drawn last, so that one seed starts all three methods from the same shared weights.
-        self.hint_embedding = (
-            HintEmbedding(num_actions, cnt.width, cnt.features, cnt.scale) if conditional else None
-        )
-        if cnt.init == "xavier":
-            xavier_init(self)
+        # Drawn last, so that one seed starts all methods from the same shared weights.
+        self.hint_embedding = embedding_for(cnt, num_actions) if cnt.conditional else None
+        apply_recipe(self, cnt)
 
     def forward(
         self,

@@ -82,7 +82,7 @@ class Histories:
         actions = self._push("actions", torch.zeros(len(frames), dtype=torch.int64))
         first_step = torch.full((len(frames),), self.steps - actions.shape[1], device=agent.device)
         hint = None
-        if card.cnt.method != "baseline":
+        if card.cnt.conditional:
             z = [draw((card.num_actions,), card.cnt.noise, stream) for stream in self.generators]
             hint = Hint(torch.ones_like(returns), self._push("noise", torch.stack(z)))
         model = agent.model

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from dt_cnt import config
-from dt_cnt.config import CntSettings, Layer, OptimSettings, Section, Seed, TrainSettings
+from dt_cnt.cnt.recipe import Recipe
+from dt_cnt.config import Layer, Name, OptimSettings, Section, Seed, TrainSettings
 from dt_cnt.data.games import canonical_game
 
 MAX_TRANSITIONS = 100_000_000
@@ -67,11 +68,12 @@ class EvalSettings(Section):
 
 
 class AtariSettings(Section):
+    name: Name | None = None  # its label in reports
     game: str | None = None
     preset: Literal["quick", "paper"] | None = None
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
-    cnt: CntSettings = CntSettings()
+    cnt: Recipe = Recipe()
     optim: OptimSettings = OptimSettings()
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
@@ -140,5 +142,6 @@ def resolve(game: str, preset: str, chosen: Layer) -> AtariSettings:
     """Apply the preset, then the game's file, then what the user chose."""
     game_file = CONFIGS / f"{game}.toml"
     game_layer = config.merged([read_config(game_file)], preset) if game_file.exists() else {}
-    layers = [PRESETS[preset], game_layer, chosen, {"game": game, "preset": preset}]
+    method = config.method_layer(chosen)
+    layers = [PRESETS[preset], game_layer, method, chosen, {"game": game, "preset": preset}]
     return build(config.merged(layers, preset))

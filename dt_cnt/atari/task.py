@@ -18,8 +18,10 @@ from dt_cnt.atari.feed import Feed
 from dt_cnt.atari.rules import rules_for
 from dt_cnt.atari.settings import AtariSettings, DataSettings
 from dt_cnt.atari.windows import Batch, Windows
+from dt_cnt.cnt.embedding import HintEmbedding
 from dt_cnt.cnt.noise import Hint, pure_noise
 from dt_cnt.cnt.norms import mixes_examples
+from dt_cnt.cnt.recipe import Recipe
 from dt_cnt.data.store import Store
 from dt_cnt.engine.optim import adamw, cosine_rate
 from dt_cnt.engine.runner import Runner
@@ -45,18 +47,24 @@ def split_episodes(store: Store, settings: DataSettings) -> tuple[list[int], lis
     return np.setdiff1d(kept, held).tolist(), sorted(held.tolist())
 
 
-def check_model(model: nn.Module, method: str) -> None:
+def check_model(model: nn.Module, cnt: Recipe) -> None:
     """Refuse a user's model that cannot be called as the task will call it."""
     if not isinstance(model, nn.Module):
         raise UserError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
-    hint = {} if method == "baseline" else {"hint": None}
+    hint = {"hint": None} if cnt.conditional else {}
     try:
         inspect.signature(unwrapped(model).forward).bind(None, None, None, None, **hint)
     except TypeError:
         raise UserError(
-            f"With method {method}, the model's forward must take (returns_to_go, states, "
+            f"With method {cnt.method}, the model's forward must take (returns_to_go, states, "
             f"actions, first_step{', hint' * len(hint)})."
         ) from None
+    embeddings = [module for module in model.modules() if isinstance(module, HintEmbedding)]
+    if cnt.gate and any(not e.gate or tuple(e.betas) != cnt.betas for e in embeddings):
+        raise UserError(
+            f"This run has cnt.gate, so build the model's HintEmbedding with gate=True and "
+            f"betas={cnt.betas}, or set cnt.gate=false."
+        )
 
 
 class AtariTask:
@@ -95,9 +103,10 @@ class AtariTask:
         self.model: nn.Module = model.to(device)
         self.agent = Agent(card, self.model, device)
         self.runner = Runner(self.model, train, device)
-        self.feed = Feed(self.windows, settings, card.num_actions, self.runner.share, device)
         self.optimiser = adamw(self.model, settings.optim)
         self.updates = train.steps or math.ceil(train.epochs * len(self.windows) / train.batch_size)
+        share = self.runner.share
+        self.feed = Feed(self.windows, settings, card.num_actions, share, device, self.updates)
         self.grad_clip, self.evaluate_every = settings.optim.grad_clip, settings.eval.every
 
         self.micro_batch = train.batch_size
@@ -126,25 +135,38 @@ class AtariTask:
             logits, labels = self._predict(batch, hint, self.runner)
             yield F.cross_entropy(logits, labels, ignore_index=-1, reduction="sum") / count
 
-    def validate(self) -> dict[str, float]:
-        """Measure on held-out episodes with pure noise: the training loss has seen the answer."""
-        if self.held_out is None:
-            return {}
+    def _predict_sample(self, windows: Windows, stream: str) -> tuple[Tensor, Tensor]:
+        """Predict evenly spaced windows, with pure noise from the stream of that name."""
         cnt, context = self.settings.cnt, self.settings.model.context
-        count = max(min(HELD_OUT_STEPS, len(self.held_out)) // context, 1)
-        indices = torch.arange(count) * len(self.held_out) // count
+        count = max(min(HELD_OUT_STEPS, len(windows)) // context, 1)
+        indices = torch.arange(count) * len(windows) // count
         hint = None
-        if cnt.method != "baseline":
+        if cnt.conditional:
             shape = (count, context, self.agent.card.num_actions)
-            hint = pure_noise(shape, cnt.noise, generator("held-out"))
+            hint = pure_noise(shape, cnt.noise, generator(stream))
         predictions = [
             self._predict(
-                self.held_out.gather(indices[part], self.device),
+                windows.gather(indices[part], self.device),
                 None if hint is None else Hint(hint.t[part], hint.y[part]),
             )
             for part in torch.arange(count).split(self.micro_batch)
         ]
         logits, labels = (torch.cat(parts) for parts in zip(*predictions, strict=True))
+        return logits, labels
+
+    def _noise_sensitivity(self) -> dict[str, float]:
+        """Return the share of likeliest actions that differ between two draws of pure noise."""
+        windows = self.windows if self.held_out is None else self.held_out
+        first, labels = self._predict_sample(windows, "held-out")
+        second, _ = self._predict_sample(windows, "second draw")
+        differ = first.argmax(-1) != second.argmax(-1)
+        return {"noise_sensitivity": differ[labels >= 0].float().mean().item()}
+
+    def validate(self) -> dict[str, float]:
+        """Measure on held-out episodes with pure noise: the training loss has seen the answer."""
+        if self.held_out is None:
+            return {}
+        logits, labels = self._predict_sample(self.held_out, "held-out")
         return {
             "heldout_loss": F.cross_entropy(logits, labels, ignore_index=-1).item(),
             "heldout_accuracy": (logits.argmax(-1) == labels)[labels >= 0].float().mean().item(),
@@ -160,8 +182,11 @@ class AtariTask:
         pass
 
     def evaluate(self, update: int) -> tuple[dict[str, float], dict[str, Any]]:
-        if not self.plays:
-            return {}, {}
+        figures = self._noise_sensitivity() if self.settings.cnt.conditional else {}
+        scores, report = self._play(update) if self.plays else ({}, {})
+        return scores | figures, report
+
+    def _play(self, update: int) -> tuple[dict[str, float], dict[str, Any]]:
         from dt_cnt.atari import rollout  # imports the emulator
 
         chosen = self.settings.eval

@@ -109,7 +109,7 @@ def train_layers(layers: list[Layer], model: nn.Module | None = None) -> dict[st
                     _store(experiment)
                 return launch.finished(run)
             if model is not None:
-                check_model(model, settings.cnt.method)
+                check_model(model, settings.cnt)
             source = plan.source if plan else (experiment.saved or {})["data"]["source"]
             named = f"{source} {settings.game} ({settings.data.path})"
             device, threads = launch.announce(run, settings, experiment.saved, named)

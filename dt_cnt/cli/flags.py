@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from dt_cnt.cnt.recipe import METHODS
 from dt_cnt.errors import UserError, suggestion
 
 
@@ -75,7 +76,7 @@ TRANSITIONS = whole(1, 100_000_000)
 def add_training_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--cnt", action="store_true", default=None, help="short for --method cnt")
-    add("--method", choices=["baseline", "only-noise", "cnt"], help="default: baseline")
+    add("--method", choices=METHODS, help="default: baseline")
     add("--noise", choices=["gaussian", "laplace"], help="default: gaussian")
     add("--preset", choices=["quick", "paper"], help="minutes on a laptop, or the paper's recipe")
     add("--config", type=path, metavar="FILE.toml", help="settings; flags override them")
@@ -85,6 +86,7 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=SEED, metavar="N", help="seeds the training, never the data (default: 0)")
     add("--checkpoint-every", type=COUNT, metavar="N", help="updates (default: once a minute)")
     add("--device", help="auto, cpu, cuda or cuda:N")
+    add("--name", metavar="TEXT", help="the run's label in reports")
     add("--wandb", action="store_true", default=None, help="also log to Weights & Biases")
     add("--out", type=path, metavar="DIR", help="the run folder; an existing run is resumed")
 

@@ -5,7 +5,9 @@ import argparse
 from dt_cnt.cli import flags
 from dt_cnt.cli.outcome import Outcome
 
-TASKS = "shapes sort-of-clevr cifar10 cifar100 tiny-imagenet imagenet fashion-mnist folder"
+TASKS = (
+    "shapes hard-shapes sort-of-clevr cifar10 cifar100 tiny-imagenet imagenet fashion-mnist folder"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,15 +4,16 @@ import copy
 import warnings
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, Literal, get_args
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dt_cnt.cnt.embedding import HintEmbedding
-from dt_cnt.cnt.noise import Hint, Noise, pure_noise, training_hint
+from dt_cnt.cnt.embedding import embedding_for
+from dt_cnt.cnt.noise import Hint, pure_noise, training_hint
 from dt_cnt.cnt.norms import xavier_init
+from dt_cnt.cnt.recipe import CNT_PLUS, METHODS, Method, Recipe
 from dt_cnt.cnt.sites import Call, FixedAffine, Site
 from dt_cnt.cnt.survey import Places, Target, survey
 
@@ -27,19 +28,16 @@ class CntModel(nn.Module):
     """A network whose layers are scaled and shifted by a hint. `add_cnt` makes one."""
 
     def __init__(
-        self,
-        net: nn.Module,
-        targets: list[Target],
-        num_targets: int,
-        method: Literal["cnt", "only-noise"],
-        noise: Noise,
-        width: int,
+        self, net: nn.Module, targets: list[Target], num_targets: int, recipe: Recipe
     ) -> None:
         super().__init__()
-        self.net, self.num_targets, self.method, self.noise = net, num_targets, method, noise
+        self.net, self.num_targets, self.recipe = net, num_targets, recipe
+        self.method, self.noise = recipe.method, recipe.noise
+        # A tensor, since torch.compile would compile again for each value of a float.
+        self._progress, self._progress_set = torch.zeros((), device="cpu"), False
         self.training = net.training
         like = next((p for p in net.parameters() if p.is_floating_point()), torch.zeros(()))
-        self.embedding = HintEmbedding(num_targets, width).to(like)
+        self.embedding = embedding_for(recipe, num_targets).to(like)
         self._call = Call()
         self._sites = [Site(*target, self.embedding.size, self._call) for target in targets]
         self.sites = nn.ModuleList(self._sites).to(like)
@@ -54,6 +52,20 @@ class CntModel(nn.Module):
             if isinstance(module, nn.TransformerEncoder) and module.use_nested_tensor:
                 module.use_nested_tensor = False
                 self._nested.append(name)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Give a model that was pickled without a recipe the one that it had."""
+        super().__setstate__(state)
+        if "recipe" not in state:
+            self.recipe = Recipe(self.method, self.noise, width=self.embedding.size // 2)
+            self._progress, self._progress_set = torch.zeros(()), False
+
+    def set_progress(self, fraction: float) -> None:
+        """Say what share of training is done, from 0 to 1. A recipe that anneals needs it."""
+        if not 0 <= fraction <= 1:
+            raise ValueError(f"set_progress takes a fraction from 0 to 1, not {fraction}")
+        self._progress.fill_(fraction)
+        self._progress_set = True
 
     def _soft(self, target: Tensor) -> Tensor:
         size, checking = self.num_targets, not torch.compiler.is_compiling()
@@ -94,8 +106,13 @@ class CntModel(nn.Module):
         shown = None if hint is None else self.checked(hint)
         if self.training and shown is None:
             if target is not None:
-                shown = training_hint(self._soft(target), self.method, self.noise)
-            elif self.method == "cnt" and torch.is_grad_enabled():
+                if self.recipe.anneal and self.recipe.hinted and not self._progress_set:
+                    raise RuntimeError(
+                        "This recipe anneals its hints. Call model.set_progress(step / steps) "
+                        "before each update, or pass anneal=0 to add_cnt."
+                    )
+                shown = training_hint(self._soft(target), self.recipe, self._progress)
+            elif self.recipe.hinted and torch.is_grad_enabled():
                 warnings.warn("Training without target= shows pure noise, not CNT.", stacklevel=2)
         if not torch.compiler.is_compiling():
             for site in self._sites:
@@ -144,32 +161,28 @@ def add_cnt(
     places: Places = (),
     skip: Iterable[str] = (),
     sequence_first: Iterable[str] = (),
-    method: Literal["cnt", "only-noise"] = "cnt",
-    noise: Noise = "gaussian",
-    width: int = 64,
-    init: Literal["zero", "xavier"] = "zero",
+    method: Method = "cnt",
+    **settings: Any,
 ) -> CntModel:
     """Return a copy of `net` whose norm layers are conditioned on a noisy target.
 
     Call it as `model(x, target=labels)` in training and `model(x)` in evaluation. The layers named
     in `places` get a scale and shift after them; those in `skip` are left alone; those in
-    `sequence_first` take (T, B, C). Names are those of `net.named_modules()`.
+    `sequence_first` take (T, B, C). Names are those of `net.named_modules()`. `settings` are a
+    run's `cnt.*` settings, such as `noise`, `width` or `gate`.
     """
     if not isinstance(net, nn.Module):
         raise ValueError(f"net must be a torch.nn.Module, not {type(net).__name__}")
-    for name, size in (("num_targets", num_targets), ("width", width)):
-        if not 1 <= size <= 1_000_000:
-            raise ValueError(f"{name} must be from 1 to 1,000,000, not {size}")
-    for name, value, allowed in (
-        ("method", method, ("cnt", "only-noise")),
-        ("noise", noise, get_args(Noise)),
-        ("init", init, ("zero", "xavier")),
-    ):
-        if value not in allowed:
-            raise ValueError(f"{name} must be one of {allowed}, not {value!r}")
-    targets = survey(net, places, skip, sequence_first)
-    model = CntModel(copy.deepcopy(net), targets, num_targets, method, noise, width)
-    if init == "xavier":
+    if not 1 <= num_targets <= 1_000_000:
+        raise ValueError(f"num_targets must be from 1 to 1,000,000, not {num_targets}")
+    if method not in METHODS[1:]:
+        raise ValueError(f"method must be one of {METHODS[1:]}, not {method!r}")
+    recipe = Recipe(method, **(CNT_PLUS | settings if method == "cnt-plus" else settings))
+    found = survey(net, places, skip, sequence_first)
+    norms = [target for target in found if target.channel_axis is None]
+    targets = [norms[place] for place in recipe.conditioned(len(norms))] if norms else []
+    model = CntModel(copy.deepcopy(net), targets + found[len(norms) :], num_targets, recipe)
+    if recipe.init == "xavier":
         xavier_init(model)
     return model
 

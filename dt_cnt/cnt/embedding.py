@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from dt_cnt.cnt.noise import MIN_LEVEL
+from dt_cnt.cnt.noise import MIN_LEVEL, schedule
+from dt_cnt.cnt.recipe import BETAS, Recipe
 
 
 def _mlp(inputs: int, width: int) -> nn.Module:
@@ -13,15 +14,26 @@ def _mlp(inputs: int, width: int) -> nn.Module:
 
 
 class HintEmbedding(nn.Module):
-    """Map noise levels (...,) and noisy targets (..., D) to embeddings (..., 2 * width)."""
+    """Map noise levels (...,) and noisy targets (..., D) to embeddings (..., 2 * width).
+
+    With `gate` it reads a(t) y, by the schedule of `betas`, so that pure noise hardly moves it.
+    """
 
     frequencies: Tensor
+    gate = False  # for a module that was pickled without it
 
     def __init__(
-        self, num_targets: int, width: int = 64, features: int = 32, scale: float = 16.0
+        self,
+        num_targets: int,
+        width: int = 64,
+        features: int = 32,
+        scale: float = 16.0,
+        *,
+        gate: bool = False,
+        betas: tuple[float, float] = BETAS,
     ) -> None:
         super().__init__()
-        self.size = 2 * width
+        self.size, self.gate, self.betas = 2 * width, gate, betas
         self.register_buffer("frequencies", torch.randn(features) * scale)
         self.level = _mlp(2 * features, width)
         self.target = _mlp(num_targets, width)
@@ -31,4 +43,11 @@ class HintEmbedding(nn.Module):
         log_t = (999 * t.float().clamp(min=MIN_LEVEL)).log()
         angles = 2 * math.pi * log_t.unsqueeze(-1) * self.frequencies.float()
         fourier = torch.cat([angles.sin(), angles.cos()], dim=-1).to(self.frequencies.dtype)
+        if self.gate:
+            y = schedule(t.float().unsqueeze(-1), self.betas)[0] * y
         return torch.cat([self.level(fourier), self.target(y.to(fourier.dtype))], dim=-1)
+
+
+def embedding_for(recipe: Recipe, num_targets: int) -> HintEmbedding:
+    sizes = recipe.width, recipe.features, recipe.scale
+    return HintEmbedding(num_targets, *sizes, gate=recipe.gate, betas=recipe.betas)

@@ -1,15 +1,13 @@
 """The noise schedule, and the hints that each method shows the network."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-Noise = Literal["gaussian", "laplace"]
-Method = Literal["baseline", "only-noise", "cnt"]
+from dt_cnt.cnt.recipe import BETAS, Noise, Recipe
 
-BETA_MIN, BETA_MAX = 0.2, 20.0
 MIN_LEVEL = 1e-5
 
 
@@ -18,9 +16,9 @@ class Hint(NamedTuple):
     y: Tensor  # (..., D) noisy target
 
 
-def schedule(t: Tensor) -> tuple[Tensor, Tensor]:
+def schedule(t: Tensor, betas: tuple[float, float] = BETAS) -> tuple[Tensor, Tensor]:
     """Return a(t) and s(t), the weights of the target and of the noise."""
-    log_a = -(t**2) * (BETA_MAX - BETA_MIN) / 4 - t * BETA_MIN / 2
+    log_a = -(t**2) * (betas[1] - betas[0]) / 4 - t * betas[0] / 2
     return log_a.exp(), (-torch.expm1(2 * log_a)).sqrt()  # 1 - a**2 would cancel near t = 0
 
 
@@ -39,20 +37,25 @@ def draw(
     raise ValueError(f"noise must be 'gaussian' or 'laplace', not {noise!r}")
 
 
-def _mix(y: Tensor, t: Tensor, noise: Noise, generator: torch.Generator | None) -> Tensor:
-    a, s = schedule(t.unsqueeze(-1))
-    return a * y + s * draw(y.shape, noise, generator, y.device)
+def _mix(y: Tensor, t: Tensor, z: Tensor, betas: tuple[float, float]) -> Tensor:
+    a, s = schedule(t.unsqueeze(-1), betas)
+    return a * y + s * z
 
 
 def corrupt(
-    y: Tensor, t: Tensor, noise: Noise = "gaussian", *, generator: torch.Generator | None = None
+    y: Tensor,
+    t: Tensor,
+    noise: Noise = "gaussian",
+    *,
+    generator: torch.Generator | None = None,
+    betas: tuple[float, float] = BETAS,
 ) -> Tensor:
     """Return a(t) y + s(t) z for targets y (B, D) and noise levels t (B,) from 0 to 1."""
     if y.ndim < 2 or t.shape != y.shape[:-1]:
         raise ValueError(f"expected y (B, D) and t (B,), not {tuple(y.shape)} and {tuple(t.shape)}")
     if not torch.compiler.is_compiling() and not ((t >= 0) & (t <= 1)).all():
         raise ValueError("noise levels t must lie between 0 and 1")
-    return _mix(y, t, noise, generator)
+    return _mix(y, t, draw(y.shape, noise, generator, y.device), betas)
 
 
 def pure_noise(
@@ -65,17 +68,37 @@ def pure_noise(
     return Hint(torch.ones(shape[:-1], device=device), draw(shape, noise, generator, device))
 
 
-def training_hint(
-    target: Tensor, method: Method, noise: Noise, generator: torch.Generator | None = None
-) -> Hint | None:
-    """Return what `method` shows the network in training.
+def hint_at(
+    target: Tensor, t: Tensor, recipe: Recipe, generator: torch.Generator | None = None
+) -> Hint:
+    """Return the hint at levels t (...,) for a target (..., D) that runs from 0 to 1.
 
-    `target` (..., D) is one-hot, multi-hot or soft, from 0 to 1; it is rescaled to -1 to 1.
+    At t = 1 it is pure noise, as at inference, however much the schedule would leave there.
     """
-    if method == "baseline":
+    clean = 2 * target - 1 if recipe.coding == "signed" else target
+    z = draw(target.shape, recipe.noise, generator, target.device)
+    return Hint(t, torch.where(t.unsqueeze(-1) < 1, _mix(clean, t, z, recipe.betas), z))
+
+
+def training_hint(
+    target: Tensor,
+    recipe: Recipe,
+    progress: float | Tensor = 0.0,
+    generator: torch.Generator | None = None,
+) -> Hint | None:
+    """Return what the network is shown when the share `progress` of training is done.
+
+    `target` (..., D) is one-hot, multi-hot or soft.
+    """
+    if not recipe.conditional:
         return None
-    if method == "only-noise":
-        return pure_noise(target.shape, noise, generator, target.device)
+    if not recipe.hinted:
+        return pure_noise(target.shape, recipe.noise, generator, target.device)
     t = torch.empty(target.shape[:-1], device=target.device)
-    t.uniform_(MIN_LEVEL, 1, generator=generator)
-    return Hint(t, _mix(2 * target - 1, t, noise, generator))
+    t = t.uniform_(MIN_LEVEL, 1, generator=generator) ** recipe.level_power
+    if recipe.anneal:
+        t = (1 - (1 - t) * (1 - progress / recipe.anneal)).clamp(max=1)
+    if recipe.hint_share < 1:
+        hinted = torch.rand(t.shape, generator=generator, device=t.device) < recipe.hint_share
+        t = t.where(hinted, 1)
+    return hint_at(target, t, recipe, generator)

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from dt_cnt.cnt.recipe import Recipe
+
 
 class Modulation(nn.Module):
     """W_s and W_b: the one mechanism behind every conditional layer.
@@ -11,6 +13,8 @@ class Modulation(nn.Module):
     Both start at zero, and use no random numbers, so a conditional network starts out equal to the
     plain one built from the same seed.
     """
+
+    unread = 0  # how many of the embedding's first values it passes over
 
     def __init__(self, embedding_size: int, channels: int, shift: bool = True) -> None:
         super().__init__()
@@ -21,7 +25,7 @@ class Modulation(nn.Module):
         self, e: Tensor, gamma: Tensor | None, beta: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """Return the scale and shift (..., C) for embeddings e (..., E)."""
-        change = F.linear(e, self.weight)
+        change = F.linear(e[..., self.unread :] if self.unread else e, self.weight)
         scale, shift = change.chunk(2, dim=-1) if self.shift else (change, None)
         if shift is not None and beta is not None:
             shift = shift + beta
@@ -115,6 +119,23 @@ class ConditionalGroupNorm(ConditionalScaleShift):
 
     def _normalise(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         return F.group_norm(x, self.groups, weight, bias)
+
+
+def apply_recipe(model: nn.Module, recipe: Recipe) -> None:
+    """Hide the hint from the layers that the recipe leaves out, and initialise the others.
+
+    The hint comes first in an embedding. Whatever follows it, such as a question, is still read.
+    """
+    layers = [m for m in model.modules() if isinstance(m, ConditionalScaleShift)]
+    for place, layer in enumerate(layers):
+        if recipe.conditional and layer.modulation and place not in recipe.conditioned(len(layers)):
+            if rest := layer.modulation.weight.shape[1] - 2 * recipe.width:
+                layer.modulation = Modulation(rest, len(layer.weight))
+                layer.modulation.unread = 2 * recipe.width
+            else:
+                layer.modulation = None
+    if recipe.init == "xavier":
+        xavier_init(model)
 
 
 def mixes_examples(model: nn.Module) -> bool:

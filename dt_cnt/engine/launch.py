@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from dt_cnt.config import ADJUSTABLE, CntSettings, Layer, TrainSettings, flatten
+from dt_cnt.cnt.recipe import Recipe
+from dt_cnt.config import ADJUSTABLE, Layer, TrainSettings, flatten
 from dt_cnt.engine.devices import choose_device, describe_machine
 from dt_cnt.engine.loop import Loop, Task
 from dt_cnt.engine.ranks import world
@@ -24,7 +25,7 @@ class Settings(Protocol):
     def preset(self) -> str | None: ...
 
     @property
-    def cnt(self) -> CntSettings: ...
+    def cnt(self) -> Recipe: ...
 
     @property
     def train(self) -> TrainSettings: ...

@@ -32,9 +32,10 @@ class FrozenTransformer:
             rest = b.attention_out, b.mlp_in, b.mlp_out
             self.layers.append((joined, *(FrozenLinear(one.weight, one.bias) for one in rest)))
         self._room = transformer.norm.weight.new_empty(0)
-        if modulations := [norm.modulation.weight for norm in self.norms if norm.modulation]:
+        if read := next((norm.modulation for norm in self.norms if norm.modulation), None):
+            nothing = torch.zeros_like(read.weight)
             self.modulation = (
-                torch.cat(tuple(modulations)),
+                torch.cat([n.modulation.weight if n.modulation else nothing for n in self.norms]),
                 torch.cat([part for norm in self.norms for part in (norm.weight, norm.bias)]),
             )
 

@@ -21,6 +21,7 @@ from dt_cnt.vision import clevr
 from dt_cnt.vision.formats.folders import images_under
 from dt_cnt.vision.images import centre_crop, open_image, upright
 from dt_cnt.vision.model import Card, VisionModel
+from dt_cnt.vision.settings import SHAPES
 
 Picture = str | Path | Image.Image | np.ndarray
 
@@ -67,7 +68,7 @@ class Classifier:
         pixels = torch.tensor(self._pixels(image), device=device)[None]
         hint = pure_noise((1, card.outputs), card.cnt.noise, generator(seed, "classify"))
         [logits] = self.model(pixels, None if asked is None else asked.to(device), hint)
-        if card.dataset == "shapes":  # the two heads' four combinations
+        if card.dataset in SHAPES:  # the two heads' four combinations
             four_sides, equal = torch.stack([-logits, logits], dim=1).sigmoid()
             chances = four_sides.outer(equal).flatten().tolist()
         else:

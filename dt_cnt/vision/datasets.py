@@ -1,5 +1,6 @@
 """From a task's name, and the path that the user gave, to training and test images."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,16 +11,16 @@ from dt_cnt.errors import UserError
 from dt_cnt.progress import say
 from dt_cnt.vision import clevr, shapes
 from dt_cnt.vision.formats import cifar, fashion, folders
-from dt_cnt.vision.settings import GENERATED, DataSettings, VisionSettings
+from dt_cnt.vision.settings import GENERATED, SHAPES, DataSettings, VisionSettings
 from dt_cnt.vision.splits import Dataset, Resident, Split
 
 DEFAULT_HOLDOUT = 0.1  # of a folder without validation images
-SIZES = {"shapes": (50_000, 10_000), "sort-of-clevr": (9800, 200)}
+SIZES = dict.fromkeys(SHAPES, (50_000, 10_000)) | {"sort-of-clevr": (9800, 200)}
 
 
 def _generate(task: str, count: int, rng: np.random.Generator) -> Resident:
-    if task == "shapes":
-        return Resident.of(*shapes.generate(count, rng))
+    if task in SHAPES:
+        return Resident.of(*shapes.generate(count, rng, task))
     scenes = clevr.make_scenes(count, rng)
     questions, answers = clevr.ask(scenes, rng)
     return Resident.of(clevr.render(scenes), answers.ravel(), questions.reshape(answers.size, -1))
@@ -29,8 +30,8 @@ def check_settings(settings: VisionSettings) -> None:
     task, data = settings.task, settings.data
     if task in GENERATED and data.path is not None:
         raise UserError(f"--task {task} is generated, and takes no --data. Name the data's --task.")
-    if task not in GENERATED and (data.train_images or data.test_images):
-        raise UserError(f"data.train_images and data.test_images do not apply to --task {task}.")
+    if task not in GENERATED and data.test_images:
+        raise UserError(f"data.test_images does not apply to --task {task}.")
     if task == "sort-of-clevr" and (data.flip or data.pad or data.mixup):
         raise UserError("data.flip, data.pad and data.mixup would falsify Sort-of-CLEVR's answers.")
     if data.path is not None and not data.path.strip():
@@ -44,7 +45,7 @@ def _read(task: str, data: DataSettings) -> Dataset:
             _generate(task, count, np.random.default_rng([data.seed, part]))
             for part, count in enumerate(counts)
         )
-        return Dataset(train, test, shapes.CLASSES if task == "shapes" else clevr.ANSWERS)
+        return Dataset(train, test, shapes.CLASSES if task in SHAPES else clevr.ANSWERS)
     given = None if data.path is None else Path(data.path)
     if task == "fashion-mnist":
         return fashion.read(given)
@@ -53,16 +54,39 @@ def _read(task: str, data: DataSettings) -> Dataset:
     return folders.read(task, given, data.size, data.workers)
 
 
+def _divide(split: Split, count: int, seed: int, purpose: str) -> tuple[Split, Split]:
+    """Return `count` images picked at random, and the rest."""
+    order = torch.randperm(split.num_images, generator=generator(seed, purpose))
+    return split.subset(order[:count].sort().values), split.subset(order[count:].sort().values)
+
+
+def _mislabelled(split: Split, classes: int, data: DataSettings) -> Split:
+    """Give a share of the examples another class, each equally likely. Flip that of each head."""
+    labels, stream = split.labels.flatten().clone(), generator(data.seed, "label noise")
+    choices = 2 if split.labels.ndim == 2 else classes
+    wrong = torch.randperm(len(labels), generator=stream)[: round(data.label_noise * len(labels))]
+    labels[wrong] += torch.randint(1, choices, wrong.shape, generator=stream)
+    return replace(split, labels=(labels % choices).view_as(split.labels))
+
+
 def load(settings: VisionSettings) -> tuple[Split, Split, tuple[str, ...], bool]:
     """Return the splits, the classes' names, and whether the test split is a holdout."""
     data = settings.data
     train, test, classes = _read(settings.task, data)
-    if test is not None and not data.holdout:
-        return train, test, classes, False
-    count = max(round((data.holdout or DEFAULT_HOLDOUT) * train.num_images), 1)
-    if count >= train.num_images:
-        raise UserError("There are too few training images to hold any out.")
-    say(f"Testing on {count:,} of the {train.num_images:,} training images, held out at random.")
-    order = torch.randperm(train.num_images, generator=generator(data.seed, "holdout"))
-    kept, held = order[count:].sort().values, order[:count].sort().values
-    return train.subset(kept), train.subset(held), classes, True
+    held_out = test is None or bool(data.holdout)
+    if test is None or data.holdout:
+        count = max(round((data.holdout or DEFAULT_HOLDOUT) * train.num_images), 1)
+        if count >= train.num_images:
+            raise UserError("There are too few training images to hold any out.")
+        say(f"Testing on {count:,} of {train.num_images:,} training images, held out at random.")
+        test, train = _divide(train, count, data.seed, "holdout")
+    if data.train_images and settings.task not in GENERATED:
+        if data.train_images > train.num_images:
+            raise UserError(
+                f"data.train_images is {data.train_images:,}, but there are only "
+                f"{train.num_images:,} images to train on."
+            )
+        train, _ = _divide(train, data.train_images, data.seed, "subset")
+    if data.label_noise:
+        train = _mislabelled(train, len(classes), data)
+    return train, test, classes, held_out

@@ -6,13 +6,14 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from dt_cnt.cnt.embedding import HintEmbedding
+from dt_cnt.cnt.embedding import embedding_for
 from dt_cnt.cnt.noise import Hint, pure_noise
-from dt_cnt.cnt.norms import xavier_init
-from dt_cnt.config import CntSettings, Section
+from dt_cnt.cnt.norms import apply_recipe
+from dt_cnt.cnt.recipe import Recipe
+from dt_cnt.config import Section
 from dt_cnt.vision import clevr, shapes
 from dt_cnt.vision.networks import CaffeNet, ResNet, VisionTransformer, question_layer
-from dt_cnt.vision.settings import ModelSettings, TaskName
+from dt_cnt.vision.settings import SHAPES, ModelSettings, TaskName
 
 QUESTION_WIDTH = 64
 
@@ -33,7 +34,7 @@ class Card(Section):
     dataset: TaskName
     update: int = 0
     model: ModelSettings
-    cnt: CntSettings
+    cnt: Recipe
     classes: tuple[str, ...]
     channels: Literal[1, 3]
     size: int = Field(ge=1, le=1024)
@@ -41,7 +42,7 @@ class Card(Section):
 
     @property
     def outputs(self) -> int:
-        return len(shapes.HEADS if self.dataset == "shapes" else self.classes)
+        return len(shapes.HEADS if self.dataset in SHAPES else self.classes)
 
     @property
     def question_size(self) -> int:
@@ -55,12 +56,14 @@ class VisionModel(nn.Module):
     def __init__(self, card: Card) -> None:
         super().__init__()
         s, cnt = card.model, card.cnt
-        self.outputs, self.noise, conditional = card.outputs, cnt.noise, cnt.method != "baseline"
+        self.outputs, self.noise = card.outputs, cnt.noise
         self.register_buffer("mean", torch.zeros(card.channels, 1, 1))
         self.register_buffer("std", torch.ones(card.channels, 1, 1))
-        # A convolutional network meets the question in its norm layers, in all three methods.
+        # A convolutional network meets the question in its norm layers, in every method.
         asked = bool(card.question_size) and s.name != "vit"
-        embedding_size = 2 * cnt.width * conditional + QUESTION_WIDTH * asked
+        embedding_size = (2 * cnt.width if cnt.conditional else 0) + (
+            QUESTION_WIDTH if asked else 0
+        )
         sizes = card.channels, card.size, card.outputs, embedding_size
         self.net: nn.Module
         if s.name == "vit":
@@ -68,12 +71,9 @@ class VisionModel(nn.Module):
         else:
             self.net = (CaffeNet if s.name == "caffenet" else ResNet)(s, *sizes)
         self.question_embedding = _question_embedding(card.question_size) if asked else None
-        # Drawn last, so that one seed starts all three methods from the same shared weights.
-        self.hint_embedding = (
-            HintEmbedding(card.outputs, cnt.width, cnt.features, cnt.scale) if conditional else None
-        )
-        if cnt.init == "xavier":
-            xavier_init(self)
+        # Drawn last, so that one seed starts all methods from the same shared weights.
+        self.hint_embedding = embedding_for(cnt, card.outputs) if cnt.conditional else None
+        apply_recipe(self, cnt)
         # The weights decide the layout: that of an image with one channel is ambiguous.
         self.net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 

@@ -1,9 +1,16 @@
 """The recipes: `paper` for each experiment, and `quick` for minutes on two cores."""
 
-from dt_cnt.config import Layer, merged
+from dt_cnt.config import Layer, merged, method_layer
 from dt_cnt.vision.settings import VisionSettings, build
 
 _UNAUGMENTED = {"data.flip": False, "data.pad": 0}  # a flip would change Sort-of-CLEVR's answers
+_SHAPES = {
+    **_UNAUGMENTED,
+    "model.patch": 8,
+    "paper.train.epochs": 200,
+    "quick.model.channels": 8,
+    "quick.model.stem": "stride3",
+}
 _PHOTOGRAPHS = {"paper.data.mixup": 1.0, "paper.train.epochs": 2000}
 _LARGE = {
     "paper.model.stem": "imagenet",
@@ -31,13 +38,8 @@ COMMON: Layer = {
     "quick.train.validate_every": 500,
 }
 TASKS: dict[str, Layer] = {
-    "shapes": {
-        **_UNAUGMENTED,
-        "model.patch": 8,
-        "paper.train.epochs": 200,
-        "quick.model.channels": 8,
-        "quick.model.stem": "stride3",
-    },
+    "shapes": _SHAPES,
+    "hard-shapes": _SHAPES,
     "sort-of-clevr": {
         **_UNAUGMENTED,
         "model.patch": 15,
@@ -100,4 +102,5 @@ def resolve(layers: list[Layer]) -> VisionSettings:
     low_capacity = first.model.name == "resnet9" or first.model.channels <= 8
     if preset == "paper" and low_capacity and merged(recipe, preset).get("data.mixup"):
         recipe.append({"data.mixup": 0.5})
+    recipe.append(method_layer(merged(layers, preset)))
     return build(merged([*recipe, *layers, {"preset": preset}], preset))

@@ -7,10 +7,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from dt_cnt import config
-from dt_cnt.config import CntSettings, Fraction, Layer, Section, Seed, TrainSettings
+from dt_cnt.cnt.recipe import Recipe
+from dt_cnt.config import Fraction, Layer, Name, Section, Seed, TrainSettings
 
 TaskName = Literal[
     "shapes",
+    "hard-shapes",
     "sort-of-clevr",
     "cifar10",
     "cifar100",
@@ -19,7 +21,8 @@ TaskName = Literal[
     "fashion-mnist",
     "folder",
 ]
-GENERATED = ("shapes", "sort-of-clevr")
+SHAPES = ("shapes", "hard-shapes")
+GENERATED = (*SHAPES, "sort-of-clevr")
 STREAMED = ("imagenet", "folder")
 MAX_GENERATED = 1_000_000
 MAX_PARAMETERS = 1_000_000_000
@@ -28,9 +31,11 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 class DataSettings(Section):
     path: str | None = None
-    seed: Seed = 0  # of the generated tasks, and of the holdout
-    train_images: int | None = Field(default=None, ge=4, le=MAX_GENERATED)  # generated tasks
-    test_images: int | None = Field(default=None, ge=4, le=MAX_GENERATED)
+    seed: Seed = 0  # of the generated tasks, the holdout, the subset and the wrong labels
+    # How many to generate. Of files, how many to keep, at random, after the holdout.
+    train_images: int | None = Field(default=None, ge=4, le=MAX_GENERATED)
+    test_images: int | None = Field(default=None, ge=4, le=MAX_GENERATED)  # generated tasks
+    label_noise: Share = 0.0  # of the training labels are replaced by wrong ones, once
     holdout: float = Field(default=0.0, ge=0, le=0.5)  # test on this share of the training images
     size: int = Field(default=224, ge=16, le=1024)  # ImageNet and folders are cropped to this
     workers: int | None = Field(default=None, ge=1, le=256)  # that read them; unset, one a core
@@ -80,11 +85,12 @@ class EvalSettings(Section):
 
 
 class VisionSettings(Section):
+    name: Name | None = None  # its label in reports
     task: TaskName = "shapes"
     preset: Literal["quick", "paper"] = "quick"
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
-    cnt: CntSettings = CntSettings()
+    cnt: Recipe = Recipe()
     optim: OptimSettings = OptimSettings()
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()

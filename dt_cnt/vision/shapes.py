@@ -5,16 +5,17 @@ import numpy as np
 SIZE = 64
 HEADS = ("four sides", "equal sides")
 CLASSES = ("unequal triangle", "equilateral triangle", "rectangle", "square")
-UNEQUAL = (1.3, 2.0)  # the longest side over the shortest; the gap from 1 is the margin
+# The longest side over the shortest, in an unequal shape. The gap from 1 is the margin.
+UNEQUAL = {"shapes": (1.3, 2.0), "hard-shapes": (1.05, 1.35)}
 MIN_ANGLE = np.radians(25)
 RADIUS = (10.0, 18.0)  # root mean square distance of the corners from their centre, in pixels
 POINTS, SPREAD, REACH = 8, 0.8, 2.0  # of a cluster: count, deviation, and limit along each axis
 
 
-def _triangles(count: int, rng: np.random.Generator) -> np.ndarray:
+def _triangles(count: int, rng: np.random.Generator, task: str) -> np.ndarray:
     found = np.empty((0, 3), complex)
     while len(found) < count:
-        longest = rng.uniform(*UNEQUAL, count)
+        longest = rng.uniform(*UNEQUAL[task], count)
         middle = rng.uniform(1, longest)
         angle = np.arccos((longest**2 + middle**2 - 1) / (2 * longest * middle))  # the smallest
         apex = middle * np.exp(1j * angle * rng.choice([-1, 1], count))
@@ -22,17 +23,17 @@ def _triangles(count: int, rng: np.random.Generator) -> np.ndarray:
     return found[:count]
 
 
-def corners(kind: int, count: int, rng: np.random.Generator) -> np.ndarray:
+def corners(kind: int, count: int, rng: np.random.Generator, task: str = "shapes") -> np.ndarray:
     """Return corners (count, 3 or 4), as x + iy, of shapes of one of the CLASSES.
 
     Size, place and rotation are drawn in the same way for each class.
     """
     if kind == 0:
-        points = _triangles(count, rng)
+        points = _triangles(count, rng, task)
     elif kind == 1:
         points = np.tile(np.exp(2j * np.pi * np.arange(3) / 3), (count, 1))
     else:
-        length = rng.uniform(*UNEQUAL, (count, 1)) if kind == 2 else np.ones((count, 1))
+        length = rng.uniform(*UNEQUAL[task], (count, 1)) if kind == 2 else np.ones((count, 1))
         points = length * np.array([0, 1, 1, 0]) + 1j * np.array([0, 0, 1, 1])
     points = points - points.mean(1, keepdims=True)
     radius = rng.uniform(*RADIUS, (count, 1))
@@ -44,13 +45,15 @@ def corners(kind: int, count: int, rng: np.random.Generator) -> np.ndarray:
     return np.asarray(points + x + 1j * y)
 
 
-def generate(count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def generate(
+    count: int, rng: np.random.Generator, task: str = "shapes"
+) -> tuple[np.ndarray, np.ndarray]:
     """Return images (count, 1, 64, 64) and labels (count, 2), one for each of the HEADS."""
     kinds = rng.permutation(count) % len(CLASSES)
     images = np.zeros((count, 1, SIZE, SIZE), np.uint8)
     for kind in range(len(CLASSES)):
         chosen = np.flatnonzero(kinds == kind)
-        centres = corners(kind, len(chosen), rng).repeat(POINTS, axis=1)
+        centres = corners(kind, len(chosen), rng, task).repeat(POINTS, axis=1)
         scatter = rng.normal(0, SPREAD, (2, *centres.shape)).clip(-REACH, REACH)
         x, y = (np.stack([centres.real, centres.imag]) + scatter).round().astype(int)
         images[chosen[:, None], 0, y, x] = 255

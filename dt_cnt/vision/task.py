@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dt_cnt.cnt.noise import Hint, corrupt, pure_noise, training_hint
+from dt_cnt.cnt.noise import Hint, hint_at, pure_noise, training_hint
 from dt_cnt.engine.ranks import world
 from dt_cnt.engine.runner import Runner
 from dt_cnt.engine.seeds import Shuffle, derive, generator, seeded
@@ -99,7 +99,7 @@ class VisionTask:
         if data.mixup:
             rng = np.random.default_rng(derive(*self._key("mixup", update)))
             images, targets = augment.mixup(images, targets, data.mixup, rng)
-        hint = training_hint(targets, cnt.method, cnt.noise, hints)
+        hint = training_hint(targets, cnt, update / self.updates, hints)
         loss = F.binary_cross_entropy_with_logits if labels.ndim == 2 else F.cross_entropy
         for part in self.runner.parts(self.micro_batch):
             logits = self.runner(
@@ -110,27 +110,25 @@ class VisionTask:
             total = loss(logits.float(), targets[part], reduction="sum")
             yield total / self.settings.train.batch_size
 
-    def _scores(self, indices: Tensor, levels: tuple[float, ...]) -> dict[str, float]:
-        """Return the accuracy with pure noise as the hint, and with the label's at each level."""
-        noise, stream = self.settings.cnt.noise, generator("test")
-        right: dict[float | None, list[Tensor]] = {level: [] for level in (None, *levels)}
+    def _predictions(
+        self, indices: Tensor, levels: tuple[float, ...], stream_name: str
+    ) -> tuple[np.ndarray, dict[float | None, np.ndarray]]:
+        """Return labels, and predictions by the hint's level. None stands for pure noise."""
+        cnt, stream, truth = self.settings.cnt, generator(stream_name), []
+        predicted: dict[float | None, list[Tensor]] = {level: [] for level in (None, *levels)}
         with Progress("Testing", len(indices), "examples") as progress:
             orders = ((part, None) for part in indices.split(EVALUATION_BATCH))
             for images, labels, questions in self.test.batches(orders):
-                for level, found in right.items():
-                    hint = pure_noise((len(images), self.about.outputs), noise, stream)
+                for level, found in predicted.items():
+                    hint = pure_noise((len(images), self.about.outputs), cnt.noise, stream)
                     if level is not None:
-                        t, clean = hint.t * level, 2 * self._targets(labels).cpu() - 1
-                        hint = Hint(t, corrupt(clean, t, noise, generator=stream))
+                        hint = hint_at(self._targets(labels).cpu(), hint.t * level, cnt, stream)
                     logits = self.model(images, questions, hint)
-                    found.append((logits > 0 if labels.ndim == 2 else logits.argmax(1)) == labels)
+                    found.append(logits > 0 if labels.ndim == 2 else logits.argmax(1))
+                truth.append(labels)
                 progress.advance(len(images))
-        results = {level: torch.cat(found).cpu().numpy() for level, found in right.items()}
-        scores = self._by_part(results.pop(None), self.test, indices)
-        for level, hits in results.items():
-            hinted = self._by_part(hits, self.test, indices)["accuracy"]
-            scores[f"hinted_accuracy@{level:g}"] = hinted
-        return scores
+        by_level = {level: torch.cat(found).cpu().numpy() for level, found in predicted.items()}
+        return torch.cat(truth).cpu().numpy(), by_level
 
     @staticmethod
     def _by_part(right: np.ndarray, test: Split, indices: Tensor) -> dict[str, float]:
@@ -153,21 +151,33 @@ class VisionTask:
 
     def _levels(self) -> tuple[float, ...]:
         """Only a CNT network has ever seen a hint."""
-        return self.settings.eval.levels if self.settings.cnt.method == "cnt" else ()
+        return self.settings.eval.levels if self.settings.cnt.hinted else ()
 
     def validate(self) -> dict[str, float]:
         """Score a sample of the test set, which gives the curves by noise level."""
-        scores = self._scores(_spread(self.test, self.settings.eval.examples), self._levels())
-        return {(k if "hinted" in k else f"sample_{k}"): value for k, value in scores.items()}
+        indices = _spread(self.test, self.settings.eval.examples)
+        labels, predicted = self._predictions(indices, self._levels(), "test")
+        unhinted = self._by_part(predicted.pop(None) == labels, self.test, indices)
+        scores = {f"sample_{name}": value for name, value in unhinted.items()}
+        for level, found in predicted.items():
+            hinted = self._by_part(found == labels, self.test, indices)["accuracy"]
+            scores[f"hinted_accuracy@{level:g}"] = hinted
+        return scores
 
     def evaluate(self, update: int) -> tuple[dict[str, float], dict[str, Any]]:
-        scores = self._scores(torch.arange(len(self.test)), ())
+        everything = torch.arange(len(self.test))
+        labels, predicted = self._predictions(everything, (), "test")
+        scores = self._by_part(predicted[None] == labels, self.test, everything)
         say(f"On {len(self.test):,} unseen examples, with no hint:")
         for name, value in scores.items():
             guess = f" (from the question alone: {self.guesses[name]:.1%})" if self.guesses else ""
             say(f"  {name.replace('_', ', ')}: {value:.2%}{guess}")
         rows = [(name, value, self.guesses.get(name)) for name, value in scores.items()]
         tracker.table(update, ("measure", "value", "question only"), rows)
+        if self.settings.cnt.conditional:
+            differ = self._predictions(everything, (), "second draw")[1][None] != predicted[None]
+            scores["noise_sensitivity"] = float(differ.reshape(len(differ), -1).any(1).mean())
+            say(f"  {scores['noise_sensitivity']:.2%} of the predictions change with the noise")
         report: dict[str, Any] = {"test_examples": len(self.test)}
         return scores, report | ({"question_only": self.guesses} if self.guesses else {})
 

@@ -9,7 +9,7 @@ from dt_cnt.atari.encoder import FrameEncoder
 from dt_cnt.atari.model import DecisionTransformer
 from dt_cnt.atari.settings import ModelSettings
 from dt_cnt.cnt.noise import Hint
-from dt_cnt.config import CntSettings
+from dt_cnt.cnt.recipe import Recipe
 from tests.atari.oracle import oracle_logits
 
 SMALL = {"context": 6, "layers": 3, "heads": 2, "width": 16, "channels": (4, 6, 8), "dropout": 0}
@@ -17,7 +17,7 @@ SMALL = {"context": 6, "layers": 3, "heads": 2, "width": 16, "channels": (4, 6, 
 
 def make_model(method="cnt", shaken=True, **changes):
     torch.manual_seed(0)
-    model = DecisionTransformer(ModelSettings(**SMALL | changes), CntSettings(method=method), 4, 20)
+    model = DecisionTransformer(ModelSettings(**SMALL | changes), Recipe(method=method), 4, 20)
     if shaken:  # so that what starts at zero matters too
         with torch.no_grad():
             for parameter in model.parameters():
@@ -74,14 +74,12 @@ def test_cnt_equals_the_baseline_at_initialisation(method, inputs):
 
 
 def test_xavier_starts_away_from_the_baseline(inputs):
-    model = DecisionTransformer(
-        ModelSettings(**SMALL), CntSettings(method="cnt", init="xavier"), 4, 20
-    )
+    model = DecisionTransformer(ModelSettings(**SMALL), Recipe(method="cnt", init="xavier"), 4, 20)
     assert not torch.allclose(model(*inputs), model(*inputs[:4]), atol=1e-3)
 
 
 def test_the_paper_model_has_two_million_parameters():
-    model = DecisionTransformer(ModelSettings(), CntSettings(), 4, 2654)
+    model = DecisionTransformer(ModelSettings(), Recipe(), 4, 2654)
     assert sum(p.numel() for p in model.parameters()) == pytest.approx(2.0e6, rel=0.02)
 
 

@@ -2,7 +2,8 @@ import pytest
 
 from dt_cnt.atari.model import DecisionTransformer
 from dt_cnt.atari.settings import ModelSettings
-from dt_cnt.config import CntSettings, OptimSettings
+from dt_cnt.cnt.recipe import Recipe
+from dt_cnt.config import OptimSettings
 from dt_cnt.engine.optim import adamw, cosine_rate
 
 
@@ -15,7 +16,7 @@ def test_the_rate_warms_up_falls_and_stays_at_its_floor():
 
 
 def test_only_linear_and_convolution_weights_decay():
-    model = DecisionTransformer(ModelSettings(layers=1), CntSettings(), 4, 9)
+    model = DecisionTransformer(ModelSettings(layers=1), Recipe(), 4, 9)
     decayed, spared = adamw(model, OptimSettings()).param_groups
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     assert (decayed["weight_decay"], spared["weight_decay"]) == (0.1, 0)
