@@ -5,14 +5,13 @@ import argparse
 from dt_cnt.cli import flags
 from dt_cnt.cli.outcome import Outcome
 
-TASKS = (
-    "shapes hard-shapes sort-of-clevr cifar10 cifar100 tiny-imagenet imagenet fashion-mnist folder"
-)
+GENERATED = "shapes", "hard-shapes", "sort-of-clevr"
+ON_DISK = "cifar10", "cifar100", "tiny-imagenet", "imagenet", "fashion-mnist", "folder"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--task", choices=TASKS.split(), help="default: shapes")
+    add("--task", choices=GENERATED + ON_DISK, help="default: shapes")
     add("--model", choices=["resnet18", "resnet9", "caffenet", "vit"], help="default: the preset's")
     add("--channels", type=flags.whole(1, 512), metavar="N", help="of the first stage")
     add("--data", metavar="PATH", help="where the task's files are (default: under ./data)")

@@ -119,17 +119,20 @@ def _layers(task: ModuleType, given: Layer, path: Path) -> list[Layer]:
 
 
 def _chosen(choice: dict[str, Any], settings: Layer, path: Path) -> Layer:
-    """Add a point's values to the settings. A table sets several at once."""
+    """Add a point's values to the settings. A table sets several at once, and names are joined."""
     given = dict(settings)
+    names = [given.pop("name")] if "name" in given else []
     for axis, value in choice.items():
         several = config.flatten(value) if isinstance(value, dict) else {axis: value}
-        if isinstance(value, dict) and several.pop("name", None) and not several:
-            raise UserError(f"In {path}, a table of {axis} has only a name, and so sets nothing.")
+        if "name" in several:
+            names.append(several.pop("name"))
+            if isinstance(value, dict) and not several:
+                raise UserError(f"In {path}, a table of {axis} has only a name, so sets nothing.")
         for key in several:
             if key in given:
                 raise UserError(f"{path} sets {key} twice. Keep it in one place.")
             given[key] = several[key]
-    return given
+    return given | ({"name": ", ".join(map(str, names))} if names else {})
 
 
 def _tables(path: Path) -> tuple[str, Layer, Layer, Layer]:
