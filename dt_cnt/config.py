@@ -7,11 +7,11 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from dt_cnt.cnt.recipe import CNT_PLUS
+from dt_cnt.cnt.recipe import CNT_PLUS, Recipe
 from dt_cnt.errors import UserError, suggestion
 from dt_cnt.files import read_text
 
@@ -63,6 +63,15 @@ class TrainSettings(Section):
         return self
 
 
+class RunSettings(Section):
+    """What the settings of every task have."""
+
+    name: Name | None = None  # the run's label in reports
+    preset: Literal["quick", "paper"] | None = None
+    cnt: Recipe = Recipe()
+    train: TrainSettings = TrainSettings()
+
+
 # The names that flags, config files and Python callers may use for the commonest settings.
 COMMON_ALIASES = {
     "method": "cnt.method",
@@ -70,15 +79,6 @@ COMMON_ALIASES = {
     **{key: f"train.{key}" for key in ("steps", "batch_size", "seed", "checkpoint_every")},
     **{key: f"train.{key}" for key in ("device", "wandb")},
 }
-# What a resumed run may change, since it leaves the experiment the same.
-ADJUSTABLE = frozenset(
-    {
-        "name",
-        *(f"train.{key}" for key in ("device", "threads", "compile", "cuda_graphs", "wandb")),
-        *(f"train.{key}_every" for key in ("log", "validate", "checkpoint")),
-        *(f"data.{key}" for key in ("frames", "prefetch", "workers")),
-    }
-)
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> Layer:

@@ -8,6 +8,10 @@ class UserError(ValueError):
     """Bad input. The message names the file or setting, and the remedy where there is one."""
 
 
+class MissingDataError(UserError):
+    """The data is not there at all. A finished run can do without it."""
+
+
 class DivergedError(RuntimeError):
     """Training produced a loss or a weight that is not finite."""
 

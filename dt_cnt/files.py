@@ -40,10 +40,10 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
         temporary.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     try:
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise UserError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MB.")
+        if path.stat().st_size > limit:
+            raise UserError(f"{path} is larger than the limit of {limit >> 20} MB.")
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
@@ -61,7 +61,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def check_version(path: Path, found: object, newest: int) -> None:
+def check_version(path: Path | str, found: object, newest: int) -> None:
     """Refuse a file whose format this release does not know."""
     if not isinstance(found, int) or found < 1:
         raise UserError(f"{path} has no format version, so dt-cnt did not write it.")

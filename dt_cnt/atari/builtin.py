@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,6 +14,10 @@ from dt_cnt.data.provenance import Provenance
 from dt_cnt.data.store import Store
 from dt_cnt.data.writer import save_episodes
 from dt_cnt.errors import UserError
+from dt_cnt.progress import say
+
+if TYPE_CHECKING:
+    from dt_cnt.atari.emulator import AtariEnv
 
 RECIPE = 1  # rises when a player or ladder changes, so that older recordings are not reused
 
@@ -36,14 +41,23 @@ def builtin_name(game: str, transitions: int, seed: int) -> str:
     return f"{game}-scripted-v{RECIPE}-{transitions}-seed{seed}.h5"
 
 
-def scripted_episodes(game: str, transitions: int, seed: int) -> Iterator[Episode]:
-    """Play whole games, each on the next rung of the ladder, until there are enough steps."""
+def recorder(game: str, seed: int) -> tuple["AtariEnv", np.random.Generator]:
+    """Return the emulator as a recording starts, and the stream of its random actions.
+
+    The seed decides when each action sticks, so `verify` can repeat a recording exactly.
+    """
     from dt_cnt.atari.emulator import AtariEnv  # training on a store must not need the emulator
 
     # A stream of its own, so that no evaluation seed replays a game of the data.
     rng = np.random.default_rng([seed, *b"builtin"])
     env = AtariEnv(game, Protocol())
     env.reset(seed=int(rng.integers(2**32, 2**62)))
+    return env, rng
+
+
+def scripted_episodes(game: str, transitions: int, seed: int) -> Iterator[Episode]:
+    """Play whole games, each on the next rung of the ladder, until there are enough steps."""
+    env, rng = recorder(game, seed)
     ram, steps = np.zeros(128, np.uint8), 0
     for epsilon in itertools.cycle(LADDERS[game]):
         player, frame, action = PLAYERS[game](), env.reset()[0], 0
@@ -66,4 +80,11 @@ def scripted_episodes(game: str, transitions: int, seed: int) -> Iterator[Episod
 def record_builtin(path: Path, game: str, transitions: int, seed: int) -> Store:
     provenance = builtin_provenance(game, transitions, seed)
     episodes = scripted_episodes(game, transitions, seed)
-    return save_episodes(path, episodes, provenance, "Recording", transitions)
+    store = save_episodes(path, episodes, provenance, "Recording", transitions)
+    if len(store) < len(LADDERS[game]):
+        say(
+            f"{path} has {len(store)} of the {len(LADDERS[game])} games that lead from novice to "
+            f"good play, so it holds {'no' if len(store) == 1 else 'little'} spread of returns for "
+            "a target to choose from. Raise --transitions."
+        )
+    return store

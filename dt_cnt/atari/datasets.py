@@ -45,12 +45,16 @@ def default_store(game: str) -> Path | None:
     return found[0] if found else None
 
 
+def builtin_path(game: str, settings: DataSettings) -> Path:
+    return DATA / builtin_name(game, settings.transitions or DEFAULT_TRANSITIONS, settings.seed)
+
+
 def _builtin(game: str) -> DataPlan:
     builtin_provenance(game, 1, 0)  # refuses a game without a player
 
     def prepare(settings: DataSettings) -> Store:
         transitions = settings.transitions or DEFAULT_TRANSITIONS
-        path = DATA / builtin_name(game, transitions, settings.seed)
+        path = builtin_path(game, settings)
         if path.exists():
             return open_store(path)
         say(f"Recording {transitions:,} steps of scripted play, once, to {path}.")

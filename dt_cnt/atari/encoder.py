@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from dt_cnt.data.protocol import FRAME_SHAPE, FRAME_STACK
 from dt_cnt.nn import linear
+from dt_cnt.nn.tracing import being_traced
 
 MIN_STACKS = 16  # with fewer, finding the changes costs more than it saves
 MAX_CHANGED = 0.4  # and likewise when more than this share of the first layer's outputs changed
@@ -49,15 +50,22 @@ def _sources(changed: np.ndarray) -> np.ndarray:
 
 
 class FrameEncoder(nn.Module):
-    """Map uint8 stacks (..., 4, 84, 84) to features (..., width)."""
+    """Map uint8 stacks (..., 4, 84, 84) to features (..., width), from their newest frames."""
 
     mean_frame: Tensor
 
-    def __init__(self, channels: tuple[int, int, int], width: int, standardise: bool) -> None:
+    def __init__(
+        self,
+        channels: tuple[int, int, int],
+        width: int,
+        standardise: bool,
+        stack: int = FRAME_STACK,
+        hidden_rows: int = 0,
+    ) -> None:
         super().__init__()
-        self.standardise = standardise
+        self.standardise, self.stack, self.hidden_rows = standardise, stack, hidden_rows
         self.register_buffer("mean_frame", torch.zeros(FRAME_SHAPE))
-        self.conv1 = nn.Conv2d(FRAME_STACK, channels[0], 8, 4)
+        self.conv1 = nn.Conv2d(stack, channels[0], 8, 4)
         self.conv2 = nn.Conv2d(channels[0], channels[1], 4, 2)
         self.conv3 = nn.Conv2d(channels[1], channels[2], 3, 1)
         self.linear = linear.Linear(7 * 7 * channels[2], width)  # reads (row, column, channel)
@@ -66,8 +74,11 @@ class FrameEncoder(nn.Module):
         # Scaling the kernel spares a pass over the pixels.
         kernel = self.conv1.weight / (32 if self.standardise else 255)
         stacks = states if states.ndim == 5 else states.reshape(1, -1, *states.shape[-3:])
-        x = None
-        if not torch.compiler.is_compiling() and self._may_skip(stacks):
+        stacks, x = stacks[:, :, -self.stack :], None
+        if self.hidden_rows:
+            stacks = stacks.clone(memory_format=torch.contiguous_format)
+            stacks[..., : self.hidden_rows, :] = self.mean_frame[: self.hidden_rows].round()
+        if not being_traced() and self._may_skip(stacks):
             x = self._where_changed(stacks.numpy(), kernel)
         if x is None:
             x = self._everywhere(stacks, kernel)
@@ -80,9 +91,9 @@ class FrameEncoder(nn.Module):
     def _everywhere(self, stacks: Tensor, kernel: Tensor) -> Tensor:
         # Channels last, in which convolutions run twice as fast.
         pixels = torch.stack([frames.flatten(-2) for frames in stacks.unbind(2)], dim=-1)
-        x = pixels.flatten().to(kernel.dtype).view(-1, *FRAME_SHAPE, FRAME_STACK)
+        x = pixels.flatten().to(kernel.dtype).view(-1, *FRAME_SHAPE, self.stack)
         if self.standardise:
-            x = x - self.mean_frame.unsqueeze(-1).repeat(1, 1, FRAME_STACK)
+            x = x - self.mean_frame.unsqueeze(-1).repeat(1, 1, self.stack)
         x = F.conv2d(x.permute(0, 3, 1, 2), kernel, self.conv1.bias, self.conv1.stride).relu_()
         return self.conv3(self.conv2(x).relu_()).relu_().permute(0, 2, 3, 1)
 

@@ -41,7 +41,7 @@ class Feed:
         train, cnt = self.settings.train, self.settings.cnt
         indices = self.windows.indices(update, train.batch_size, train.seed)
         actions, mask = self.windows._labels(indices)
-        stream = generator(train.seed, "hint", update, device=self.windows.device)
+        stream = generator(train.seed, "hint", update)
         hint = training_hint(self._one_hot[actions], cnt, update / self.updates, stream)
         return mask.sum(), indices[self.share], [part[self.share] for part in hint or ()]
 

@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from dt_cnt import config
-from dt_cnt.cnt.recipe import Recipe
-from dt_cnt.config import Layer, Name, OptimSettings, Section, Seed, TrainSettings
+from dt_cnt.config import Layer, OptimSettings, RunSettings, Section, Seed
 from dt_cnt.data.games import canonical_game
 
 MAX_TRANSITIONS = 100_000_000
@@ -38,6 +37,8 @@ class ModelSettings(Section):
     channels: tuple[Channels, Channels, Channels] = (32, 64, 64)
     dropout: float = Field(default=0.1, ge=0, lt=1)
     frames: Literal["scaled", "standardised"] = "scaled"  # x / 255, or (x - the mean frame) / 32
+    stack: int = Field(default=4, ge=1, le=4)  # how many of a state's newest frames it reads
+    hidden_rows: int = Field(default=0, ge=0, le=42)  # at the top of a frame, where the score is
     returns: Literal["raw", "log"] = "raw"  # log: the signed logarithm of 1 + the return-to-go
     timesteps: bool = True  # a learned vector for the episode time of a window's first step
 
@@ -67,15 +68,11 @@ class EvalSettings(Section):
         return [value] if isinstance(value, int | float) else value
 
 
-class AtariSettings(Section):
-    name: Name | None = None  # its label in reports
+class AtariSettings(RunSettings):
     game: str | None = None
-    preset: Literal["quick", "paper"] | None = None
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
-    cnt: Recipe = Recipe()
     optim: OptimSettings = OptimSettings()
-    train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
 
 

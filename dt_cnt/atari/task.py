@@ -49,8 +49,6 @@ def split_episodes(store: Store, settings: DataSettings) -> tuple[list[int], lis
 
 def check_model(model: nn.Module, cnt: Recipe) -> None:
     """Refuse a user's model that cannot be called as the task will call it."""
-    if not isinstance(model, nn.Module):
-        raise UserError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     hint = {"hint": None} if cnt.conditional else {}
     try:
         inspect.signature(unwrapped(model).forward).bind(None, None, None, None, **hint)

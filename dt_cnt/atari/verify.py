@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from dt_cnt.atari.builtin import recorder
 from dt_cnt.atari.replayer import UNKNOWN, Replayed, Replayer
 from dt_cnt.data.episode import Episode
+from dt_cnt.data.protocol import Protocol
 from dt_cnt.data.store import Fingerprint, Store
 from dt_cnt.errors import UserError
 from dt_cnt.progress import Progress
@@ -87,8 +89,40 @@ def _judge(
     return False, f"the search gave up after {result.tries:,} tries"
 
 
+def _repeat(store: Store, seed: int, count: int) -> int:
+    """Play our own recording's first `count` games again. Return how many came out the same."""
+    env, _ = recorder(store.game, seed)
+    with Progress("Replaying", int(store.episode_ends[count - 1]), "steps") as progress:
+        for index in range(count):
+            episode, frame, over, cut = store[index], env.reset()[0], False, False
+            for step, action in enumerate(episode.actions.tolist()):
+                if over or cut or not np.array_equal(frame, episode.frames[step]):
+                    return index
+                frame, reward, over, cut, _ = env.step(action)
+                if reward != episode.rewards[step]:
+                    return index
+                progress.advance()
+            if not (over or cut) or over != episode.terminated:
+                return index
+    return count
+
+
 def _replay(store: Store, episodes: int, max_steps: int) -> dict[str, Any]:
     chosen = np.linspace(0, len(store) - 1, min(episodes, len(store))).round().astype(int).tolist()
+    seed = store.provenance.origin.get("seed")
+    ours = store.provenance.origin.get("format") == "builtin" and store.protocol == Protocol()
+    if ours and isinstance(seed, int) and seed >= 0:
+        same = _repeat(store, seed, chosen[-1] + 1)
+        if same > chosen[-1]:
+            return {"steps_verified": int(store.episode_ends[same - 1]), "episodes_verified": same}
+        # The search names the cause. It starts at that game, and goes through all of it.
+        found = _search(store, [same], int(store.lengths[same]))
+        if "mismatch" in found or found["undecided"]:
+            return found
+    return _search(store, chosen, max_steps)
+
+
+def _search(store: Store, chosen: list[int], max_steps: int) -> dict[str, Any]:
     replayer = Replayer(store.game, store.protocol, store.rewards_clipped)
     found: dict[str, Any] = {"steps_verified": 0, "episodes_verified": 0, "undecided": []}
     suspect = True
@@ -106,7 +140,11 @@ def _replay(store: Store, episodes: int, max_steps: int) -> dict[str, Any]:
             found["episodes_verified"] += result.fault is None
             if result.fault is not None:
                 proven, cause = _judge(store, replayer, episode, result)
-                place = {"episode": index, "step": result.steps, "kind": result.fault}
+                place: dict[str, Any] = {
+                    "episode": index,
+                    "step": result.steps,
+                    "kind": result.fault,
+                }
                 place |= {"detail": result.detail, "cause": cause}
                 if proven:
                     return found | {"mismatch": place}
@@ -116,7 +154,10 @@ def _replay(store: Store, episodes: int, max_steps: int) -> dict[str, Any]:
 
 
 def verify(path: Path, episodes: int = 10, max_steps: int = 3000) -> dict[str, Any]:
-    """Replay `max_steps`, or past the first reward, of each of `episodes` evenly spaced ones."""
+    """Replay `max_steps`, or past the first reward, of each of `episodes` evenly spaced ones.
+
+    A built-in recording is repeated from its seed instead, whole, up to the last of those.
+    """
     store = Store(path)
     problems = _contents(store)
     verdict: dict[str, Any] = {

@@ -1,7 +1,6 @@
 """Batches of context-K windows, gathered from unstacked frames."""
 
 import math
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from torch import Tensor
 from dt_cnt.data.chunks import FRAME_BYTES, FrameFile
 from dt_cnt.data.protocol import FRAME_SHAPE, FRAME_STACK
 from dt_cnt.data.store import Store
+from dt_cnt.engine import limits
 from dt_cnt.engine.seeds import Shuffle
 from dt_cnt.errors import UserError
 from dt_cnt.progress import Progress, say
@@ -30,14 +30,6 @@ class Batch(NamedTuple):
 def stacked(returns: Tensor, frames: Tensor, *rest: Tensor) -> Batch:
     """Make a batch of fields whose frames are (B, K + 3, 84, 84). Its stacks are views of them."""
     return Batch(returns, frames.unfold(1, FRAME_STACK, 1).permute(0, 1, 4, 2, 3), *rest)
-
-
-def _memory_each() -> float:
-    """Return this machine's memory, divided among the run's processes on it."""
-    if not hasattr(os, "sysconf"):
-        return math.inf
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 class Windows:
@@ -76,14 +68,14 @@ class Windows:
             self._returns.numpy()[rows] = store.rewards[stored][::-1].cumsum(dtype=np.float64)[::-1]
 
         size = f"The frames of {store.path} take {steps * FRAME_BYTES / 1e9:.0f} GB"
-        if on_disk is None and (on_disk := steps * FRAME_BYTES > _memory_each() / 2):
+        if on_disk is None and (on_disk := steps * FRAME_BYTES > limits.memory() / 2):
             say(f"{size}, so they are read from disk.")
         self._frames: Tensor | FrameFile
         if on_disk:
             self._frames = FrameFile(store)
             return
-        if steps * FRAME_BYTES > _memory_each():
-            raise UserError(f"{size}, more than the memory. Leave them on disk.")
+        if steps * FRAME_BYTES > limits.memory():
+            raise UserError(f"{size}, more than this run's memory. Leave them on disk.")
         frames = np.zeros((steps + 1, *FRAME_SHAPE), np.uint8)
         with Progress("Loading", steps, "steps") as progress:
             for index, rows in zip(chosen, spans, strict=True):

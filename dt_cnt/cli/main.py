@@ -18,7 +18,7 @@ from dt_cnt.cli import (
 )
 from dt_cnt.cli.flags import Parser
 from dt_cnt.errors import DivergedError, UserError
-from dt_cnt.signals import Terminated, stoppable
+from dt_cnt.signals import Terminated, stoppable, watched
 
 COMMANDS = {
     "train-atari": train_atari,
@@ -30,6 +30,7 @@ COMMANDS = {
     "report": report,
     "benchmark": benchmark,
 }
+FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM
 
 
 def _run(arguments: Sequence[str]) -> int:
@@ -54,7 +55,7 @@ def _fail(message: object, code: int) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        with stoppable():
+        with stoppable(), watched():
             return _run(sys.argv[1:] if arguments is None else arguments)
     except UserError as error:
         return _fail(error, 2)
@@ -68,8 +69,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
-        return _fail(f"{where}{error.strerror or error}.", 1 if error.errno == errno.ENOSPC else 2)
-    except MemoryError as error:
-        return _fail(f"Out of memory. {error}", 1)
+        return _fail(f"{where}{error.strerror or error}.", 1 if error.errno in FULL else 2)
+    except (MemoryError, RuntimeError) as error:
+        from dt_cnt.engine.limits import ran_out
+
+        if not ran_out(error):
+            raise
+        return _fail(f"Out of memory. {' '.join(str(error).split())}", 1)
     except KeyboardInterrupt as stop:
         return _fail("Stopped.", 143 if isinstance(stop, Terminated) else 130)

@@ -9,7 +9,19 @@ from dt_cnt.cli.outcome import Outcome
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folders", type=flags.path, nargs="+", metavar="DIR", help="runs, or folders of them")
+    add(
+        "folders",
+        type=flags.path,
+        nargs="+",
+        metavar="DIR",
+        help="runs, results files, or folders of them",
+    )
+    add(
+        "--control",
+        metavar="NAME",
+        help="test every other arm against this name, method or KEY=VALUE",
+    )
+    add("--by", action="append", default=[], metavar="KEY", help="plot the score against a setting")
     out = Path("runs/report")
     add("--out", type=flags.path, default=out, metavar="DIR", help=f"default: {out}")
     parser.set_defaults(execute=execute)
@@ -18,4 +30,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> Outcome:
     from dt_cnt.experiments.report.write import write_report
 
-    return Outcome(write_report(args.folders, args.out))
+    return Outcome(write_report(args.folders, args.out, args.control, args.by))

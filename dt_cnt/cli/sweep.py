@@ -10,6 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("study", type=flags.path, metavar="FILE.toml", help="or a name in atari_configs/studies")
     add("--out", type=flags.path, metavar="DIR", help="default: runs/ and the file's name")
+    add("--results", type=flags.path, metavar="FILE.jsonl", help="default: results.jsonl in --out")
     add("--jobs", type=flags.whole(1, 10_000), metavar="N", help="runs at a time (default: 1)")
     add("--slurm", action="store_true", help="submit the runs as a job array, all at a time")
     add("--dry-run", action="store_true", help="check and list the runs")
@@ -21,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> Outcome:
     from dt_cnt.experiments.study import read_study
 
-    study = read_study(args.study, args.out, [*args.set, *["wandb=true"] * args.wandb])
+    assignments = [*args.set, "wandb=true"] if args.wandb else args.set
+    study = read_study(args.study, args.out, assignments, args.results)
 
     from dt_cnt.experiments import sweep
 

@@ -31,7 +31,8 @@ def execute(args: argparse.Namespace) -> Outcome:
 
     layers = flags.training_layers(args, settings.read_config, settings.normalise)
 
-    from dt_cnt.atari.train import train_layers
+    from dt_cnt.atari.train import KIND
+    from dt_cnt.engine.launch import train
 
-    train_layers(layers)
+    train(KIND, layers)
     return Outcome()

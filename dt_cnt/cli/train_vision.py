@@ -25,7 +25,8 @@ def execute(args: argparse.Namespace) -> Outcome:
 
     layers = flags.training_layers(args, settings.read_config, settings.normalise)
 
-    from dt_cnt.vision.train import train_layers
+    from dt_cnt.engine.launch import train
+    from dt_cnt.vision.train import KIND
 
-    train_layers(layers)
+    train(KIND, layers)
     return Outcome()

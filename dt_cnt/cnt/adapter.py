@@ -1,6 +1,5 @@
 """CNT for any network, and the way back to the plain one."""
 
-import copy
 import warnings
 from collections.abc import Iterable
 from functools import partial
@@ -14,14 +13,26 @@ from dt_cnt.cnt.embedding import embedding_for
 from dt_cnt.cnt.noise import Hint, pure_noise, training_hint
 from dt_cnt.cnt.norms import xavier_init
 from dt_cnt.cnt.recipe import CNT_PLUS, METHODS, Method, Recipe
-from dt_cnt.cnt.sites import Call, FixedAffine, Site
+from dt_cnt.cnt.sites import Call, FixedAffine, Site, copied
 from dt_cnt.cnt.survey import Places, Target, survey
 
 GivenHint = tuple[Tensor | float, Tensor]
+ROUNDING = 1e-3  # by which a mixed or smoothed label may pass its range
+IGNORED = (
+    "An ignore index such as -100 makes no hint: leave those examples out, or pass soft labels "
+    "with 1 / num_targets all along their rows. The loss can still ignore them."
+)
 
 
 def _slow_path(module: nn.Module, arguments: Any) -> None:
     """A hook's presence keeps nn.TransformerEncoderLayer from bypassing its norm layers."""
+
+
+def _require(holds: Tensor, message: str) -> None:
+    if torch.compiler.is_compiling():
+        torch._assert_async(holds.all(), message)  # a branch on a value would break the graph
+    elif not holds.all():
+        raise ValueError(message)
 
 
 class CntModel(nn.Module):
@@ -42,9 +53,7 @@ class CntModel(nn.Module):
         self._sites = [Site(*target, self.embedding.size, self._call) for target in targets]
         self.sites = nn.ModuleList(self._sites).to(like)
         for site in self._sites:
-            layer = net.get_submodule(site.name)
-            run = site.run_norm if site.channel_axis is None else site.run_place
-            layer.forward = partial(run, layer)
+            site.attach(net.get_submodule(site.name))
         self._hooks, self._nested = [], []
         for name, module in net.named_modules():
             if isinstance(module, nn.TransformerEncoderLayer):
@@ -60,6 +69,17 @@ class CntModel(nn.Module):
             self.recipe = Recipe(self.method, self.noise, width=self.embedding.size // 2)
             self._progress, self._progress_set = torch.zeros(()), False
 
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        """convert_sync_batchnorm calls this once it has replaced the layers. Condition the new."""
+        super().add_module(name, module)
+        for site in self._sites:
+            if type(layer := self.net.get_submodule(site.name)) is nn.SyncBatchNorm:
+                site.attach(layer)
+
+    def _check_layers(self) -> None:
+        for site in self._sites:
+            site.check(self.net.get_submodule(site.name))
+
     def set_progress(self, fraction: float) -> None:
         """Say what share of training is done, from 0 to 1. A recipe that anneals needs it."""
         if not 0 <= fraction <= 1:
@@ -68,10 +88,10 @@ class CntModel(nn.Module):
         self._progress_set = True
 
     def _soft(self, target: Tensor) -> Tensor:
-        size, checking = self.num_targets, not torch.compiler.is_compiling()
+        size = self.num_targets
         if target.ndim == 1 and size > 1 and not target.is_floating_point():
-            if checking and not ((target >= 0) & (target < size)).all():
-                raise ValueError(f"class indices must lie between 0 and {size - 1}")
+            inside = (target >= 0) & (target < size)
+            _require(inside, f"class indices must lie between 0 and {size - 1}. {IGNORED}")
             return F.one_hot(target.long(), size).float()
         soft = target.unsqueeze(1) if target.ndim == 1 else target
         if soft.ndim != 2 or soft.shape[1] != size:
@@ -79,6 +99,8 @@ class CntModel(nn.Module):
                 f"target must be class indices (B,) or soft labels (B, {size}), not "
                 f"{target.dtype} {tuple(target.shape)}"
             )
+        inside = (soft >= -ROUNDING) & (soft <= 1 + ROUNDING)
+        _require(inside, f"soft and multi-hot labels must lie between 0 and 1. {IGNORED}")
         return soft.float()
 
     def checked(self, hint: GivenHint) -> Hint:
@@ -91,6 +113,7 @@ class CntModel(nn.Module):
                 f"a hint is t (B,) and y (B, {self.num_targets}), not {tuple(t.shape)} and "
                 f"{tuple(y.shape)}"
             )
+        _require((t >= 0) & (t <= 1), "a hint's noise levels t must lie between 0 and 1")
         count = max(len(t), len(y))
         return Hint(t.expand(count), y.expand(count, -1))
 
@@ -114,10 +137,7 @@ class CntModel(nn.Module):
                 shown = training_hint(self._soft(target), self.recipe, self._progress)
             elif self.recipe.hinted and torch.is_grad_enabled():
                 warnings.warn("Training without target= shows pure noise, not CNT.", stacklevel=2)
-        if not torch.compiler.is_compiling():
-            for site in self._sites:
-                if "forward" not in vars(self.net.get_submodule(site.name)):
-                    raise RuntimeError(f"Layer {site.name!r} was replaced after add_cnt.")
+        self._check_layers()
         self._call.embed = partial(self._embed, shown)
         try:
             return self.net(*args, **kwargs)
@@ -126,7 +146,8 @@ class CntModel(nn.Module):
 
     @torch.no_grad()
     def folded(self, hint: Hint) -> nn.Module:
-        model = copy.deepcopy(self)
+        self._check_layers()
+        model = copied(self)
         net, e = model.net, model._embed(hint, 1)
         places: dict[nn.Module, nn.Module] = {}
         for site in model._sites:
@@ -181,7 +202,7 @@ def add_cnt(
     found = survey(net, places, skip, sequence_first)
     norms = [target for target in found if target.channel_axis is None]
     targets = [norms[place] for place in recipe.conditioned(len(norms))] if norms else []
-    model = CntModel(copy.deepcopy(net), targets + found[len(norms) :], num_targets, recipe)
+    model = CntModel(copied(net), targets + found[len(norms) :], num_targets, recipe)
     if recipe.init == "xavier":
         xavier_init(model)
     return model

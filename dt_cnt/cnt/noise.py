@@ -28,13 +28,23 @@ def draw(
     generator: torch.Generator | None = None,
     device: torch.device | None = None,
 ) -> Tensor:
-    """Draw noise of mean 0 and variance 1."""
+    """Draw noise of mean 0 and variance 1.
+
+    It is drawn where the generator is, so one on the CPU gives the same draws for every device.
+    """
+    where = generator.device if generator else device
     if noise == "gaussian":
-        return torch.randn(shape, generator=generator, device=device)
-    if noise == "laplace":
-        pair = torch.empty((2, *shape), device=device).exponential_(generator=generator)
-        return (pair[0] - pair[1]) / math.sqrt(2)
-    raise ValueError(f"noise must be 'gaussian' or 'laplace', not {noise!r}")
+        z = torch.randn(shape, generator=generator, device=where)
+    elif noise == "laplace":
+        pair = torch.empty((2, *shape), device=where).exponential_(generator=generator)
+        z = (pair[0] - pair[1]) / math.sqrt(2)
+    else:
+        raise ValueError(f"noise must be 'gaussian' or 'laplace', not {noise!r}")
+    return _sent(z, device)
+
+
+def _sent(drawn: Tensor, device: torch.device | None) -> Tensor:
+    return drawn if device is None else drawn.to(device, non_blocking=drawn.is_cpu)
 
 
 def _mix(y: Tensor, t: Tensor, z: Tensor, betas: tuple[float, float]) -> Tensor:
@@ -94,11 +104,11 @@ def training_hint(
         return None
     if not recipe.hinted:
         return pure_noise(target.shape, recipe.noise, generator, target.device)
-    t = torch.empty(target.shape[:-1], device=target.device)
+    t = torch.empty(target.shape[:-1], device=generator.device if generator else target.device)
     t = t.uniform_(MIN_LEVEL, 1, generator=generator) ** recipe.level_power
     if recipe.anneal:
         t = (1 - (1 - t) * (1 - progress / recipe.anneal)).clamp(max=1)
     if recipe.hint_share < 1:
         hinted = torch.rand(t.shape, generator=generator, device=t.device) < recipe.hint_share
         t = t.where(hinted, 1)
-    return hint_at(target, t, recipe, generator)
+    return hint_at(target, _sent(t, target.device), recipe, generator)

@@ -4,9 +4,11 @@ A norm layer's own `forward` runs, and its one call of torch's normalisation fun
 That call says where the channels are, and comes before any activation that a subclass fuses.
 """
 
+import copy
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +16,8 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from dt_cnt.cnt.norms import Modulation, modulate
+
+M = TypeVar("M", bound=nn.Module)
 
 
 class Signature(NamedTuple):
@@ -53,6 +57,36 @@ class Intercept(TorchFunctionMode):
             else:
                 terms[i] = kwargs.pop(name, None)
         return self.affine(func(*args, **kwargs), terms[0], terms[1], signature.channels_last)
+
+
+class _Unscaled:
+    """A norm layer as it would be without a weight and a bias."""
+
+    weight = bias = None
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.layer = layer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.layer, name)
+
+
+def copied(module: M) -> M:
+    """Deep-copy a module, even one with a weight that a hook computes.
+
+    spectral_norm, weight_norm and prune leave such a weight on the layer, and deepcopy refuses it.
+    """
+    values = (value for layer in module.modules() for value in vars(layer).values())
+    computed = (value for value in values if isinstance(value, Tensor) and not value.is_leaf)
+    return copy.deepcopy(module, {id(value): value.detach().clone() for value in computed})
+
+
+def has_computed_terms(layer: nn.Module) -> bool:
+    """Say whether a norm's weight or bias has stopped being a parameter of its own."""
+    return any(
+        name not in layer._parameters and getattr(layer, name, None) is not None
+        for name in ("weight", "bias")
+    )
 
 
 class Call:
@@ -98,6 +132,20 @@ class Site(nn.Module):
         self.channel_axis = channel_axis  # None for a norm layer, whose function says
         self.modulation = Modulation(embedding_size, math.prod(shape), shift)
 
+    def attach(self, layer: nn.Module) -> None:
+        layer.forward = partial(
+            self.run_norm if self.channel_axis is None else self.run_place, layer
+        )
+
+    def check(self, layer: nn.Module) -> None:
+        """Refuse a layer that has lost its conditioning, or that `fold` could not write to."""
+        if "forward" not in layer.__dict__:
+            raise RuntimeError(f"Layer {self.name!r} was replaced after add_cnt.")
+        if self.channel_axis is None and has_computed_terms(layer):
+            raise RuntimeError(
+                f"Layer {self.name!r} is conditioned, so it cannot be pruned or parametrised."
+            )
+
     def extra_repr(self) -> str:
         return repr(self.name)
 
@@ -125,6 +173,9 @@ class Site(nn.Module):
         return self._condition(x, weight, bias, -len(self.shape) if channels_last else 1)
 
     def run_norm(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if type(layer) is nn.SyncBatchNorm:  # across processes it calls none of those functions
+            x = nn.SyncBatchNorm.forward(_Unscaled(layer), *args, **kwargs)  # type: ignore[arg-type]
+            return self._condition(x, layer.weight, layer.bias, 1)
         with Intercept(self._affine):
             return type(layer).forward(layer, *args, **kwargs)
 

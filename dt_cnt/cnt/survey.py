@@ -1,6 +1,5 @@
 """Finding the layers of a network that can be conditioned, and refusing those that cannot."""
 
-import copy
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dt_cnt.cnt.norms import Modulation
-from dt_cnt.cnt.sites import Intercept
+from dt_cnt.cnt.sites import Intercept, copied, has_computed_terms
 
 # BatchNorm and InstanceNorm share the first.
 NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
@@ -52,7 +51,7 @@ def _sequence_first(net: nn.Module) -> set[nn.Module]:
 
 def _calls_torch_once(layer: nn.Module, weight: Tensor) -> bool:
     """Try a copy of the layer: does it hand its own weight and bias to one of torch's norms?"""
-    probe = copy.deepcopy(layer).eval()
+    probe = copied(layer).eval()
     calls: list[bool] = []
 
     def affine(x: Tensor, gamma: Tensor | None, beta: Tensor | None, last: bool) -> Tensor:
@@ -96,10 +95,10 @@ def _obstacle(layer: nn.Module, skipped: set[nn.Module]) -> str:
         return "it is none of torch's norm layers" if named and weighted and not wraps else ""
     if layer.weight is None:
         return ""
-    if isinstance(layer, nn.SyncBatchNorm):
+    if has_computed_terms(layer) or "forward" in vars(layer):
+        return "its weight, bias or forward has been replaced, as pruning does"
+    if isinstance(layer, nn.SyncBatchNorm) and type(layer) is not nn.SyncBatchNorm:
         return "across processes it bypasses torch's norm functions"
-    if "weight" not in own or "forward" in vars(layer):
-        return "its weight or its forward has been replaced"
     if not _calls_torch_once(layer, own["weight"]):
         return "its forward does not pass its weight and bias to one of torch's norm functions"
     return ""

@@ -16,6 +16,7 @@ MAX_DEPTH = 6
 MAX_FOLDERS = 30_000  # all of d4rl-atari has about 15,000
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 FORMATS = "Dopamine, d4rl-atari, RL Unplugged, TFDS, Minari or d3rlpy data, or a dt-cnt store"
+_PART = re.compile(r"-of-\d+|(observation|action|reward|terminal)_ckpt")
 _READERS = {
     "dopamine": dopamine.read,
     "d4rl-atari": dopamine.read,
@@ -42,8 +43,8 @@ def _in_folder(folder: Path, names: list[str]) -> Iterator[Found]:
         yield from reader.find(folder, names)
 
 
-def _below(top: Path) -> Iterator[Found]:
-    damaged, seen, any_found = [], set(), False
+def _below(top: Path, damaged: list[str]) -> Iterator[Found]:
+    seen, any_found = set(), False
     for folder, folders, names in os.walk(top, followlinks=True):
         here = Path(folder)
         again = here.resolve() in seen
@@ -59,12 +60,12 @@ def _below(top: Path) -> Iterator[Found]:
             if name.lower().endswith(HDF5_SUFFIXES) and name != minari.MAIN_FILE:
                 try:
                     found += _in_hdf5(here / name)
-                except UserError as error:  # it matters only if nothing else is here
-                    damaged.append(error)
+                except UserError as error:  # a notice, unless nothing else is here
+                    damaged.append(str(error))
         any_found |= bool(found)
         yield from found
     if damaged and not any_found:
-        raise damaged[0]
+        raise UserError(damaged[0])
 
 
 def _at_file(path: Path) -> list[Found]:
@@ -89,15 +90,35 @@ def _joined(found: list[Found]) -> list[Found]:
     sets: dict[tuple[str, Path, int | None], Found] = {}
     for one in found:
         key = one.format, one.path, one.run
-        sets[key] = replace(one, files=sets[key].files | one.files) if key in sets else one
+        if key in sets:
+            twice = sets[key].files.keys() & one.files.keys()
+            clash = f"two folders hold checkpoint {min(twice)}" if twice else sets[key].clash
+            one = replace(one, files=sets[key].files | one.files, clash=clash)
+        sets[key] = one
     return list(sets.values())
+
+
+def _passed_over(found: Found) -> tuple[str, ...]:
+    """Name what looks like a part of the data set, and is not read: a copy, or a renamed file."""
+    if found.format not in ("dopamine", "rl-unplugged", "tfds"):
+        return ()
+    entries = found.files.values()
+    used = {path for one in entries for path in (one.values() if isinstance(one, dict) else [one])}
+    rest = [
+        path
+        for path in sorted(found.path.iterdir())
+        if _PART.search(path.name) and path not in used and not path.name.startswith(".")
+        if not re.match(rf"run_(?!{found.run}-)\d+-", path.name)
+    ]
+    return (f"Files that are not read: {len(rest):,}, such as {rest[0]}.",) if rest else ()
 
 
 def locate(path: Path, request: Request) -> Found:
     if not path.exists():
         raise UserError(f"{path} does not exist.")
+    damaged: list[str] = []
     found = _joined(
-        list(_below(path)) if path.is_dir() else _at_file(path) if path.is_file() else []
+        list(_below(path, damaged)) if path.is_dir() else _at_file(path) if path.is_file() else []
     )
     if not found:
         archive = path.name.endswith((".zip", ".tar", ".tar.gz", ".tgz"))
@@ -126,7 +147,13 @@ def locate(path: Path, request: Request) -> Found:
             f"{path} holds {len(found)} data sets: {listed}{'; ...' * (len(found) > 4)}. "
             "Name one by its path, --game or --run."
         )
-    return found[0]
+    [chosen] = found
+    if chosen.clash:
+        raise UserError(f"In {chosen.path}, {chosen.clash}. Move one away.")
+    notices = _passed_over(chosen) if path.is_dir() else ()
+    if request.run is None and chosen.run is not None and len(runs) > 1:
+        notices += (f"{path} has {len(runs)} runs. Reading run {chosen.run}; --run picks another.",)
+    return replace(chosen, notices=(*chosen.notices, *notices, *damaged))
 
 
 def open_source(found: Found, request: Request) -> Source:
@@ -138,4 +165,5 @@ def open_source(found: Found, request: Request) -> Source:
         changes["source"] = request.source
     if request.rewards:
         changes["rewards_clipped"] = request.rewards == "clipped"
-    return replace(source, provenance=source.provenance.model_copy(update=changes))
+    provenance = source.provenance.model_copy(update=changes)
+    return replace(source, provenance=provenance, notices=found.notices + source.notices)

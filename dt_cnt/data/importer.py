@@ -70,6 +70,8 @@ class Import:
             raise UserError(f"{self.where} holds no whole episode{within}.")
 
     def write(self, path: Path) -> Store:
+        for notice in self.source.notices:
+            say(notice)
         store = save_episodes(
             path, self._episodes(), self.provenance, "Importing", self.transitions
         )

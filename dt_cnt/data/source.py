@@ -1,9 +1,11 @@
 """What a reader hands to the sampler: parts that list whole episodes lazily, in file order."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Hashable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from dt_cnt.data.episode import Episode
 from dt_cnt.data.games import canonical_game, recognise_game
@@ -38,6 +40,7 @@ class Source:
     format: str
     provenance: Provenance
     parts: list[Part]
+    notices: tuple[str, ...] = ()  # for whoever imports it
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,8 @@ class Found:
     game: str | None
     run: int | None = None
     files: dict[int, Any] = field(default_factory=dict)  # by checkpoint or shard number
+    clash: str = ""  # why its files cannot all be one data set
+    notices: tuple[str, ...] = ()  # of files that are passed over, or missing
 
     def chosen_files(self, request: Request) -> list[tuple[int, Any]]:
         chosen = [item for item in sorted(self.files.items()) if request.wants_checkpoint(item[0])]
@@ -83,6 +88,24 @@ class Found:
                 "--checkpoints names."
             )
         return chosen
+
+
+def clash(claims: Iterable[tuple[Hashable, str]]) -> str:
+    """Name two files that claim one place, unless one is merely the other's gzip."""
+    first: dict[Hashable, str] = {}
+    for place, name in claims:
+        if first.setdefault(place, name).removesuffix(".gz") != name.removesuffix(".gz"):
+            return f"{first[place]} and {name} are not of one data set"
+    return ""
+
+
+def reward_notices(rewards: np.ndarray, where: object) -> tuple[str, ...]:
+    if np.array_equal(rewards, np.round(rewards)):
+        return ()
+    return (
+        f"{where} has rewards that are not whole numbers, so they were rescaled. In play the "
+        "target falls by the game's own rewards, so a Decision Transformer will misjudge it.",
+    )
 
 
 def game_in_path(folder: Path, levels: int = 3) -> str | None:

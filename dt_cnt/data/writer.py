@@ -1,8 +1,9 @@
 """Writing a store, one episode at a time."""
 
+import io
 import json
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,43 @@ def check_free(path: Path, provenance: Provenance, ignoring: tuple[str, ...] = (
     raise UserError(f"{path} holds other data. Choose another --out, or pass --overwrite.")
 
 
+class _Sink(io.FileIO):
+    """A file that keeps a failed write to itself. HDF5 can crash once it has seen one."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data).cast("B")
+        try:
+            while len(rest) and self.error is None:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = error
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            super().truncate(size)
+        except OSError as error:
+            self.error = self.error or error
+        return size or 0
+
+    def check(self) -> None:
+        if self.error:
+            raise self.error
+
+
+@contextmanager
+def _new_hdf5(path: Path) -> Iterator[tuple[h5py.File, _Sink]]:
+    with atomic(path) as temporary, _Sink(temporary, "w+") as sink:
+        try:
+            with h5py.File(sink, "w") as file:
+                yield file, sink
+        finally:
+            if sink.error:  # which is the cause of whatever else went wrong
+                raise OSError(sink.error.errno, sink.error.strerror, str(path)) from None
+
+
 def save_episodes(
     path: Path,
     episodes: Iterable[Episode],
@@ -48,13 +86,7 @@ def save_episodes(
 ) -> Store:
     fingerprint = Fingerprint()
     ends, terminated, origins = [], [], []
-    with (
-        atomic(path) as temporary,
-        # Through a Python file, a full disk is an OSError; HDF5's own driver can crash on one.
-        temporary.open("wb+") as raw,
-        h5py.File(raw, "w") as file,
-        Progress(label, expected_steps, "steps") as progress,
-    ):
+    with _new_hdf5(path) as (file, sink), Progress(label, expected_steps, "steps") as progress:
         frames = file.create_dataset(
             "frames",
             (0, *FRAME_SHAPE),
@@ -83,6 +115,7 @@ def save_episodes(
             for column, values in zip((frames, actions, rewards), columns, strict=True):
                 column.resize(start + len(episode), axis=0)
                 column[start:] = values
+            sink.check()
             fingerprint.add(episode)
             ends.append(len(frames))
             terminated.append(episode.terminated)

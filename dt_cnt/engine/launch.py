@@ -1,122 +1,250 @@
-"""What starting, resuming and finishing a run means for every task."""
+"""The life cycle of a run, for every task: name it, claim it, record or resume it, finish it."""
 
-import hashlib
-import json
 import os
-from collections.abc import Callable, Hashable, Iterable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
+from torch import nn
 
-from dt_cnt.cnt.recipe import Recipe
-from dt_cnt.config import ADJUSTABLE, Layer, TrainSettings, flatten
-from dt_cnt.engine.devices import choose_device, describe_machine
+from dt_cnt import config, identity
+from dt_cnt.config import Layer, RunSettings
+from dt_cnt.engine import ranks, saving
+from dt_cnt.engine.devices import choose_device, describe_machine, using_threads
+from dt_cnt.engine.limits import cores
 from dt_cnt.engine.loop import Loop, Task
+from dt_cnt.engine.models import describe_model
 from dt_cnt.engine.ranks import world
 from dt_cnt.engine.tracking import tracked
-from dt_cnt.errors import UserError
+from dt_cnt.errors import MissingDataError, UserError
+from dt_cnt.identity import ADJUSTABLE, Identity
 from dt_cnt.progress import say
 from dt_cnt.runs import RUNS, Run
 
-
-class Settings(Protocol):
-    @property
-    def preset(self) -> str | None: ...
-
-    @property
-    def cnt(self) -> Recipe: ...
-
-    @property
-    def train(self) -> TrainSettings: ...
-
-    def model_dump(self, *, mode: str) -> dict[str, Any]: ...
+S = TypeVar("S", bound=RunSettings)
 
 
-class Checked(NamedTuple):
-    """A run whose settings have passed, as a study needs to know it."""
+class Data(NamedTuple):
+    """A task's data, read and ready."""
 
-    settings: Settings
-    data: Hashable  # runs with the same need `prepare` only once
-    prepare: Callable[[], object]
-
-
-def split_out(layers: list[Layer]) -> tuple[Run | None, list[Layer]]:
-    """Return the folder that the user named, if any, and the layers without it."""
-    named = [layer["out"] for layer in layers if layer.get("out") is not None]
-    rest = [{key: value for key, value in layer.items() if key != "out"} for layer in layers]
-    return Run(str(named[-1])) if named else None, rest
+    facts: dict[str, Any]  # what config.json says of it, with its "fingerprint"
+    headline: dict[str, Any]  # what result.json starts with
+    make_task: Callable[[Run, torch.device, nn.Module | None], Task]
+    older_fingerprint: str | None = None  # as format 1 took it, where that differs
 
 
-def default_run(name: str, settings: Settings, chosen: Iterable[str], custom: bool = False) -> Run:
+@dataclass(frozen=True)
+class Kind(Generic[S]):
+    """What the life cycle needs to know of a task."""
+
+    name: str
+    schema: type[S]
+    aliases: Mapping[str, str]
+    # Apply the preset. Return the settings, the start of a folder's name, and the keys chosen.
+    resolve: Callable[[list[Layer]], tuple[S, str, Iterable[str]]]
+    check: Callable[[S, nn.Module | None], None]  # refuse what can be refused without the data
+    data_key: Callable[[S], Hashable]  # runs with the same have the same data
+    data_name: Callable[["Experiment[S]"], str]
+    load: Callable[["Experiment[S]"], Data]
+
+
+@dataclass(frozen=True)
+class Experiment(Generic[S]):
+    kind: Kind[S]
+    run: Run
+    settings: S
+    about: dict[str, Any] = field(default_factory=dict)  # for config.json
+    saved: dict[str, Any] | None = None  # config.json, if it has been started
+    finished: bool = False
+
+    def described(self, data: dict[str, Any] | None = None) -> dict[str, Any]:
+        content = {"task": self.kind.name, **self.about}
+        content |= {"settings": self.settings.model_dump(mode="json")}
+        return content if data is None else content | {"data": data}
+
+    def identity(self, data: dict[str, Any] | None = None) -> Identity:
+        return Identity.of(self.described(data), self.kind.schema)
+
+
+def _saved_identity(kind: Kind[S], saved: dict[str, Any], where: object) -> Identity:
+    if saved.get("task") != kind.name or not {"settings", "data", "hardware"} <= set(saved):
+        raise UserError(f"{where} holds no {kind.name} run. Choose another --out.")
+    config.check_names(
+        config.flatten(saved["settings"]), config.setting_names(kind.schema), f" in {where}"
+    )
+    return Identity.of(saved, kind.schema)
+
+
+def _default_run(new: Experiment[S], title: str, keys: Iterable[str]) -> Run:
     """Name the run after what the user chose, so that the same command finds it again."""
-    values = flatten(settings.model_dump(mode="json"))
-    keys = {"preset", "data.path", "cnt.method", "train.seed", *chosen} - ADJUSTABLE
-    identity = json.dumps([{key: values[key] for key in keys}, custom], sort_keys=True)
-    digest = hashlib.sha256(identity.encode()).hexdigest()[:6]
-    return Run(RUNS / f"{name}-{settings.cnt.method}-seed{settings.train.seed}-{digest}")
+    settings, asked = new.settings, new.identity()
+    start = f"{title}-{settings.cnt.method}-seed{settings.train.seed}"
+    path = settings.model_dump()["data"]["path"]
+    run = Run(RUNS / f"{start}-{asked.digest(keys, path)}")
+    # Format 1 gave one name to every model of the user's own.
+    older = Run(RUNS / f"{start}-{asked.without_fingerprint().digest(keys, path)}")
+    if run.config.exists() or not older.config.exists():
+        return run
+    started = _saved_identity(new.kind, Run.read(older.config), older.folder)
+    return older if started.same_model(asked) else run
 
 
-def saved_config(run: Run, task: str) -> dict[str, Any]:
-    saved = Run.read(run.config)
-    if saved.get("task") != task or not {"settings", "data", "hardware"} <= set(saved):
-        raise UserError(f"{run.folder} holds no {task} run. Choose another --out.")
-    return saved
+def resume(
+    kind: Kind[S], run: Run, saved: dict[str, Any], layers: list[Layer], about: dict[str, Any]
+) -> Experiment[S]:
+    """Return a saved run with its saved settings. Refuse layers that contradict them."""
+    started = _saved_identity(kind, saved, run.folder)
+    chosen = config.merged(layers, saved["settings"].get("preset"))
+    settings = config.resumed(
+        kind.schema, saved["settings"], chosen, run.folder, ADJUSTABLE, kind.aliases
+    )
+    experiment = Experiment(kind, run, settings, about, saved, run.result.exists())
+    started.require(experiment.identity(), run.folder)
+    return experiment
 
 
-def check_same_data(run: Run, saved: dict[str, Any] | None, fingerprint: str, name: object) -> None:
-    if saved and saved["data"]["fingerprint"] != fingerprint:
-        raise UserError(
-            f"{run.folder} was started on other data than {name}. Pass the same --data to "
-            "resume it, or another --out."
-        )
+def find(kind: Kind[S], layers: list[Layer], model: nn.Module | None = None) -> Experiment[S]:
+    """Return the run that the layers ask for, new or saved. Nothing is written."""
+    named = [layer["out"] for layer in layers if layer.get("out") is not None]
+    layers = [{key: value for key, value in layer.items() if key != "out"} for layer in layers]
+    run, about = Run(str(named[-1])) if named else None, describe_model(model)
+    if run is None or not run.config.exists():
+        settings, title, chosen = kind.resolve(layers)
+        keys = sorted({"preset", "cnt.method", "train.seed", *chosen} - ADJUSTABLE)
+        new = Experiment(kind, Run(RUNS), settings, about | {"chosen": keys})
+        run = run or _default_run(new, title, keys)
+        if not run.config.exists():
+            run.check_usable()
+            return Experiment(kind, run, settings, new.about)
+    return resume(kind, run, Run.read(run.config), layers, about)
 
 
-def announce(
-    run: Run, settings: Settings, saved: dict[str, Any] | None, data: str
-) -> tuple[torch.device, int]:
+def require_data(experiment: Experiment[S], saved: dict[str, Any] | None, data: Data) -> None:
+    if saved is not None:
+        known = [data.facts["fingerprint"], data.older_fingerprint]
+        same_source = saved["data"].get("source") == data.facts.get("source")
+        if saved["data"]["fingerprint"] not in known or not same_source:
+            where = experiment.kind.data_name(experiment)
+            raise identity.other_data(experiment.run.folder, f"it was not {where} as that is now.")
+
+
+def load(experiments: Sequence[Experiment[S]]) -> Data | None:
+    """Read the data that the experiments share, and refuse any that was started on other data.
+
+    Finished runs need no data. If theirs is gone, return None.
+    """
+    first = min(experiments, key=lambda one: (one.finished, one.saved is not None))
+    try:
+        data = first.kind.load(first)
+    except MissingDataError:
+        if first.finished:
+            return None
+        raise
+    for experiment in experiments:
+        require_data(experiment, experiment.saved, data)
+    return data
+
+
+def _announce(experiment: Experiment[S]) -> tuple[torch.device, int]:
     """Choose the device and the number of threads, and print a run's first lines."""
+    settings, saved = experiment.settings, experiment.saved
     device, processes = choose_device(settings.train.device), world().size
     if processes > 1 and device.type == "cuda":
         device = choose_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
         torch.cuda.set_device(device)
     # Resume with the recorded number of threads, since sums depend on how work is divided.
-    recorded = saved["hardware"]["threads"] if saved else None
-    available = recorded and min(recorded, os.cpu_count() or recorded)
-    threads = int(settings.train.threads or available or torch.get_num_threads())
-    say(f"Data: {data}")
+    recorded = min(saved["hardware"]["threads"], cores()) if saved else None
+    threads = int(settings.train.threads or recorded or torch.get_num_threads())
+    say(f"Data: {experiment.kind.data_name(experiment)}")
     say(f"Preset: {settings.preset}; method {settings.cnt.method}; seed {settings.train.seed}")
-    several = f", in each of {processes} processes" * (processes > 1)
-    say(f"Device: {device}, {threads} thread{'s' * (threads != 1)}{several}")
-    say(f"Run folder: {run.folder}")
+    several = f", in each of {processes} processes" if processes > 1 else ""
+    say(f"Device: {device}, {threads} thread{'' if threads == 1 else 's'}{several}")
+    say(f"Run folder: {experiment.run.folder}")
     return device, threads
 
 
-def claimed(run: Run) -> AbstractContextManager[None]:
-    return run.claimed() if world().first else nullcontext()
+def _record(experiment: Experiment[S], data: Data, task: Task) -> None:
+    """Write config.json, or check the one that is there. Call it with the folder's lock held.
+
+    Another process may have started a run here while this one was reading its data.
+    """
+    run = experiment.run
+    if run.config.exists():
+        saved = Run.read(run.config)
+        _saved_identity(experiment.kind, saved, run.folder).require(
+            experiment.identity(), run.folder
+        )
+        require_data(experiment, saved, data)
+        return
+    run.check_usable()
+    machine = describe_machine(task.device)
+    machine["hardware"]["processes"] = world().size
+    run.write(run.config, experiment.described(data.facts) | {"updates": task.updates} | machine)
 
 
-def record(run: Run, about: dict[str, Any], settings: Settings, device: torch.device) -> None:
-    """Write config.json."""
-    if world().first:
-        machine = describe_machine(device)
-        machine["hardware"]["processes"] = world().size
-        run.write(run.config, about | {"settings": settings.model_dump(mode="json")} | machine)
+def rename(experiment: Experiment[S]) -> None:
+    """Give a saved run the name that it is now asked for by."""
+    run, name = experiment.run, experiment.settings.name
+    if world().first and experiment.saved and experiment.saved["settings"].get("name") != name:
+        with run.claimed():
+            saved = Run.read(run.config)
+            run.write(run.config, saved | {"settings": saved["settings"] | {"name": name}})
+        say(f"The run in {run.folder} is now named {name}.")
 
 
-def complete(
-    task: Task, run: Run, settings: TrainSettings, about: dict[str, Any]
-) -> dict[str, Any]:
-    """Train to the end. Return result.json, with the run's folder under "run"."""
-    with tracked(run) if settings.wandb and world().first else nullcontext():
-        figures = Loop(task, run, settings).train()
-        if world().first:
-            run.write(run.result, about | figures)
-    world().wait()
-    say(f"Finished. The model is {run.model}.")
+def _has_model(run: Run) -> bool:
+    with suppress(UserError, FileNotFoundError):
+        return bool(saving.load_model(run.model))
+    return False
+
+
+def _finished(run: Run, model: nn.Module | None) -> dict[str, Any]:
+    say(f"{run.folder} has finished already. Another --out starts a new run.")
+    if _has_model(run):
+        if model is not None:  # as training would have left it
+            saving.load_weights(model, saving.load_model(run.model)[0], run.model)
+    else:
+        lost = f"{run.model} is missing or damaged. Writing it again takes the checkpoint and data."
+        if model is not None:
+            raise UserError(lost)
+        say(lost)
     return Run.read(run.result) | {"run": str(run.folder)}
 
 
-def finished(run: Run) -> dict[str, Any]:
-    say(f"{run.folder} has finished already. Another --out starts a new run.")
+def train(kind: Kind[S], layers: list[Layer], model: nn.Module | None = None) -> dict[str, Any]:
+    """Train with the user's layers of settings, of which later ones win.
+
+    Return result.json, with the run's folder under "run".
+    """
+    with ranks.joined() as together:
+        with together.first_goes_first():
+            if model is not None and not isinstance(model, nn.Module):
+                raise UserError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+            experiment = find(kind, layers, model)
+            run, settings = experiment.run, experiment.settings
+            kind.check(settings, model)
+            whole = experiment.finished and (_has_model(run) or not run.checkpoint.exists())
+            device, threads = (torch.device("cpu"), 1) if whole else _announce(experiment)
+            data = load([experiment])
+            rename(experiment)
+        if whole or data is None:
+            return _finished(run, model)
+        with using_threads(threads), run.claimed() if together.first else nullcontext():
+            task = data.make_task(run, device, model)
+            loop = Loop(task, run, settings.train)
+            if together.first:
+                _record(experiment, data, task)
+            together.wait()
+            if run.result.exists():
+                loop.restore()  # which writes the model file
+                together.wait()
+                return _finished(run, model)
+            with tracked(run) if settings.train.wandb and together.first else nullcontext():
+                figures = loop.train()
+                if together.first:
+                    run.write(run.result, data.headline | figures)
+            together.wait()
+    say(f"Finished. The model is {run.model}.")
     return Run.read(run.result) | {"run": str(run.folder)}

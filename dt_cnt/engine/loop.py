@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from dt_cnt.config import TrainSettings
-from dt_cnt.engine import saving
+from dt_cnt.engine import limits, saving
 from dt_cnt.engine.ranks import world
 from dt_cnt.engine.seeds import seeded
 from dt_cnt.engine.tracking import tracker
@@ -122,6 +122,13 @@ class Loop:
                     self._save()
                 say(f"Stopped at update {state.update:,}. The same command resumes the run.")
                 raise
+            except (RuntimeError, MemoryError) as error:
+                if not limits.ran_out(error):
+                    raise
+                raise MemoryError(
+                    f"A --batch-size of {self.settings.batch_size:,} does not fit this model on "
+                    f"{task.device}. Try a smaller one, or train.micro_batch, in a new run."
+                ) from None
         summary = {"update": state.update, "training_seconds": round(state.seconds, 1)}
         return summary | state.figures | state.report
 
@@ -195,7 +202,6 @@ class Loop:
             return
         self._check_finite()
         state.loss_sum = self._loss_sum.item()
-        # The model goes first: a run that resumes at its last update does not save again.
         saving.save_model(self.run.model, task.model, task.card(state.update))
         content = {
             "model": saving.unwrapped(task.model).state_dict(),
@@ -206,15 +212,21 @@ class Loop:
         saving.save_checkpoint(self.run.checkpoint, content)
         self._saved_at, self._saved_update = time.monotonic(), state.update
 
+    def restore(self) -> None:
+        """Go back to the checkpoint, and write its model file, which may have been lost."""
+        content = saving.load_checkpoint(self.run.checkpoint)
+        saving.load_weights(self.task.model, content["model"], self.run.checkpoint)
+        self.task.optimiser.load_state_dict(content["optimiser"])
+        self.task.load_state_dict(content["task"])
+        self.state = State(**content["state"])
+        self._loss_sum.fill_(self.state.loss_sum)
+        self._saved_update = self.state.update
+        if self.world.first:
+            saving.save_model(self.run.model, self.task.model, self.task.card(self.state.update))
+
     def _resume(self) -> None:
         if self.run.checkpoint.exists():
-            content = saving.load_checkpoint(self.run.checkpoint)
-            saving.load_weights(self.task.model, content["model"], self.run.checkpoint)
-            self.task.optimiser.load_state_dict(content["optimiser"])
-            self.task.load_state_dict(content["task"])
-            self.state = State(**content["state"])
-            self._loss_sum.fill_(self.state.loss_sum)
-            self._saved_update = self.state.update
+            self.restore()
             say(f"Resuming from update {self.state.update:,} of {self.task.updates:,}.")
         if self.world.first:
             self.run.rewind_metrics(self.state.metrics_bytes)

@@ -1,5 +1,6 @@
 """Checkpoints and model files. Both are written atomically, and neither can run code."""
 
+import hashlib
 import io
 import json
 import pickle
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from dt_cnt.errors import UserError
 from dt_cnt.files import atomic, check_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -40,6 +41,14 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     return content
 
 
+def _checksum(weights: dict[str, Tensor], card: str) -> str:
+    digest = hashlib.sha256(card.encode())
+    for name, tensor in sorted(weights.items()):
+        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
 def save_model(path: Path, model: nn.Module, card: dict[str, Any]) -> None:
     """Save the weights with `card`, which says all else that using them takes."""
     weights = {
@@ -47,6 +56,7 @@ def save_model(path: Path, model: nn.Module, card: dict[str, Any]) -> None:
         for name, tensor in unwrapped(model).state_dict().items()
     }
     header = {"format_version": str(FORMAT_VERSION), "card": json.dumps(card)}
+    header["sha256"] = _checksum(weights, header["card"])
     with atomic(path) as temporary:
         temporary.write_bytes(safetensors.torch.save(weights, header))
 
@@ -59,7 +69,14 @@ def load_model(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
             version = header.get("format_version", "")
             check_version(path, int(version) if version.isdecimal() else None, FORMAT_VERSION)
             names = file.keys()
-            return {name: file.get_tensor(name) for name in names}, json.loads(header["card"])
+            weights = {name: file.get_tensor(name) for name in names}
+        # Format 1 has no checksum.
+        if version != "1" and header["sha256"] != _checksum(weights, header["card"]):
+            raise UserError(
+                f"{path} is damaged: its checksum does not match. Copy it again, or repeat the "
+                "training command, which writes it from the checkpoint."
+            )
+        return weights, json.loads(header["card"])
     except (safetensors.SafetensorError, KeyError, json.JSONDecodeError) as error:
         raise UserError(f"{path} is damaged: {error}.") from None
 

@@ -1,6 +1,7 @@
 """A copy of a run's figures in Weights & Biases. Whatever goes wrong here, training goes on."""
 
 import os
+import re
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +21,11 @@ def _harmless(what: str) -> Iterator[None]:
         yield
     except Exception as error:
         say(f"wandb could not {what}: {error}. The run folder still gets everything.")
+
+
+def metric_name(name: str) -> str:
+    """wandb sorts and filters only names of letters, digits and underscores."""
+    return re.sub(r"\W", "_", name.replace("@", "_at_").replace("-", "minus_").replace("+", ""))
 
 
 class Tracker:
@@ -58,7 +64,7 @@ class Tracker:
         if self._remote:
             remote, self._remote = self._remote, None  # after a failure it stays off
             with _harmless("log, and is now off"):
-                remote.log({key: value for key, value in line.items() if key != "format_version"})
+                remote.log({metric_name(k): v for k, v in line.items() if k != "format_version"})
                 self._remote = remote
 
     def table(self, update: int, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:

@@ -1,19 +1,22 @@
 """A study as a Slurm job array, through submitit."""
 
+import io
+import math
 import shutil
 import signal
 import subprocess
 import time
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from pathlib import Path
 from typing import Any
 
 from dt_cnt.errors import UserError
-from dt_cnt.experiments import sweep
+from dt_cnt.experiments import results, sweep
 from dt_cnt.experiments.study import Point, Study
 
 try:
     import submitit
+    from submitit.core.utils import FailedJobError, FailedSubmissionError
 except ModuleNotFoundError:
     raise UserError("--slurm needs submitit: pip install submitit.") from None
 
@@ -36,6 +39,7 @@ class Job:
             time.sleep(GRACE_SECONDS)
         if code:
             raise RuntimeError(sweep.failure(point, code))
+        results.keep(point.results, [point.run])
 
     def checkpoint(self, point: Point) -> Any:
         """submitit calls this on pre-emption and at the time limit, and requeues the result."""
@@ -60,11 +64,14 @@ def executor(study: Study, jobs: int | None) -> submitit.Executor:
     made = submitit.AutoExecutor(
         study.folder / "slurm", CLUSTER, slurm_max_num_timeout=MAX_TIMEOUTS
     )
-    options = study.slurm.model_dump(exclude={"time"})
+    options = study.slurm.model_dump(exclude={"time", "max_array_size"})
+    arrays = max(math.ceil(len(study.unfinished) / study.slurm.max_array_size), 1)
     made.update_parameters(
         name="dt-cnt",
         timeout_min=study.slurm.time,
-        slurm_array_parallelism=jobs or len(study.points),
+        slurm_array_parallelism=max(jobs // arrays, 1) if jobs else len(study.points),
+        # From Slurm 22.05 on, srun may not inherit it from sbatch.
+        slurm_srun_args=[f"--cpus-per-task={study.slurm.cpus_per_task}"],
         slurm_additional_parameters={"requeue": True},
         **{f"slurm_{key}": value for key, value in options.items() if value},
     )
@@ -72,13 +79,28 @@ def executor(study: Study, jobs: int | None) -> submitit.Executor:
 
 
 def submit(study: Study, through: submitit.Executor) -> list[submitit.Job[None]]:
-    return through.map_array(Job(), study.unfinished) if study.unfinished else []
+    waiting, size = study.unfinished, study.slurm.max_array_size
+    jobs: list[submitit.Job[None]] = []
+    for first in range(0, len(waiting), size):
+        try:
+            with redirect_stderr(io.StringIO()):  # submitit prints the reason, and raises it too
+                jobs += through.map_array(Job(), waiting[first : first + size])
+        except (FailedJobError, FailedSubmissionError) as error:
+            before = f" {len(jobs):,} runs were submitted before, as {_ids(jobs)}." if jobs else ""
+            reason = " ".join(str(error).split()).rstrip(".")
+            raise UserError(f"sbatch refused the job: {reason}.{before}") from None
+    return jobs
+
+
+def _ids(jobs: list[submitit.Job[None]]) -> str:
+    ids = list(dict.fromkeys(job.job_id.partition("_")[0] for job in jobs))
+    return f"job {ids[0]}" if len(ids) == 1 else f"jobs {', '.join(ids)}"
 
 
 def describe(study: Study, jobs: list[submitit.Job[None]]) -> str:
     if not jobs:
         return sweep.summary(study, [])
     return (
-        f"Submitted {len(jobs):,} runs as job {jobs[0].job_id.partition('_')[0]}. "
+        f"Submitted {len(jobs):,} runs as {_ids(jobs)}. "
         "--dry-run shows which have finished, and the same command submits the rest again."
     )

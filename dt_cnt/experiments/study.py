@@ -19,6 +19,7 @@ from dt_cnt import config
 from dt_cnt.atari import settings as atari
 from dt_cnt.config import PRESET_NAMES, Layer, Section
 from dt_cnt.errors import UserError, suggestion
+from dt_cnt.experiments import results
 from dt_cnt.runs import RUNS, Run
 from dt_cnt.vision import settings as vision
 
@@ -32,7 +33,7 @@ Word = Annotated[str, Field(pattern=r"^[\w.,:&|*@=+()\[\]-]+$")]
 
 
 class SlurmSettings(Section):
-    """Each is the sbatch option of its name."""
+    """Each but the last is the sbatch option of its name."""
 
     time: int = Field(default=1440, ge=1)  # minutes
     cpus_per_task: int = Field(default=4, ge=1)
@@ -44,6 +45,7 @@ class SlurmSettings(Section):
     constraint: Word | None = None
     gres: Word | None = None
     exclude: Word | None = None
+    max_array_size: int = Field(default=1001, ge=1)  # the cluster's; a larger study takes several
 
 
 class _Cluster(Section):
@@ -55,6 +57,8 @@ class Point:
     command: str
     run: Run
     layers: list[Layer]
+    results: Path  # the study's file
+    held: dict[str, Any] | None = None  # its config.json, if that file has the run
 
     @property
     def name(self) -> str:
@@ -67,7 +71,7 @@ class Point:
     @property
     def state(self) -> str:
         started = "interrupted" if self.run.config.exists() else "new"
-        return "finished" if self.run.result.exists() else started
+        return "finished" if self.held or self.run.result.exists() else started
 
     def arguments(self) -> list[str]:
         """Return the command that trains it. No shell ever reads this."""
@@ -83,6 +87,7 @@ class Point:
 @dataclass(frozen=True)
 class Study:
     folder: Path
+    results: Path
     points: list[Point]
     slurm: SlurmSettings
 
@@ -150,8 +155,38 @@ def _tables(path: Path) -> tuple[str, Layer, Layer, Layer]:
     return command, tables["settings"], tables["grid"], tables["slurm"]
 
 
-def read_study(path: Path, out: Path | None = None, assignments: Sequence[str] = ()) -> Study:
-    """An assignment replaces the grid's axis of that name, or else applies to every run."""
+def _setting(task: ModuleType, key: str) -> str:
+    """Return a setting's one name, whichever way it is spelt."""
+    key = key.partition(".")[2] if key.partition(".")[0] in PRESET_NAMES else key
+    return str(task.ALIASES.get("method" if key == "cnt" else key, key))
+
+
+def _check_axes(task: ModuleType, axes: dict[str, list[Any]], others: Layer, late: Layer) -> None:
+    """Refuse a setting that would overrule an axis, since folders would be named for the axis.
+
+    `late` settings overrule all. Of the `others`, a preset's own do, and steps overrule epochs.
+    """
+    prefixed = [key for key in others if key.partition(".")[0] in PRESET_NAMES]
+    winners = {_setting(task, key): key for key in [*prefixed, *late]}
+    for one, other in (("train.steps", "train.epochs"), ("train.epochs", "train.steps")):
+        for key in late if one == "train.epochs" else [*others, *late]:
+            if _setting(task, key) == one:
+                winners.setdefault(other, key)
+    for axis, values in axes.items():
+        for value in values:
+            for key in config.flatten(value) if isinstance(value, dict) else [axis]:
+                winner = winners.get(_setting(task, key)) if key != "name" else None
+                if winner and (winner in late or key.partition(".")[0] not in PRESET_NAMES):
+                    raise UserError(
+                        f"{winner} would overrule {key}, which the grid's axis {axis} sets. "
+                        f"Leave it out, or replace the axis with --set {axis}=..."
+                    )
+
+
+def read_study(
+    path: Path, out: Path | None = None, assignments: Sequence[str] = (), file: Path | None = None
+) -> Study:
+    """An assignment replaces the grid's axis for that setting, or else applies to every run."""
     if not path.exists() and len(path.parts) == 1:
         known = {file.stem: file for file in STUDIES.glob("*.toml")}
         if path.stem not in known:
@@ -164,10 +199,13 @@ def read_study(path: Path, out: Path | None = None, assignments: Sequence[str] =
     axes = {axis: values if isinstance(values, list) else [values] for axis, values in grid.items()}
     for assignment in map(config.parse_assignment, assignments):
         for key, value in assignment.items():
-            if key in axes:
-                named = {_text(known): known for known in axes[key]}
+            alike = [axis for axis in axes if _setting(task, axis) == _setting(task, key)]
+            if axis := key if key in axes else next(iter(alike), None):
+                named = {_text(known): known for known in axes[axis]}
                 values = value if isinstance(value, list) else [value]
-                axes[key] = [named.get(_text(one), one) for one in values]
+                if "cnt" in (key, axis) and key != axis:  # one takes true, the other a method
+                    values = [{"method": "cnt" if v is True else v or "baseline"} for v in values]
+                axes[axis] = [named.get(_text(one), one) for one in values]
             elif key.startswith("slurm."):
                 slurm[key.removeprefix("slurm.")] = value
             else:
@@ -176,14 +214,20 @@ def read_study(path: Path, out: Path | None = None, assignments: Sequence[str] =
         raise UserError(f"The grid of {path} has no value for {empty[0]}.")
     if (count := math.prod(map(len, axes.values()))) > MAX_POINTS:
         raise UserError(f"The grid of {path} has {count:,} points; the limit is {MAX_POINTS:,}.")
-    points = []
+    _check_axes(task, axes, settings, {key: None for layer in overrides for key in layer})
+    file = file or folder / results.NAME
+    if file.suffix != ".jsonl" or file.is_dir():
+        raise UserError(f"--results {file} must name a file that ends in .jsonl.")
+    held, points = results.read_results(file), []
     for combination in itertools.product(*axes.values()):
         choice = dict(zip(axes, combination, strict=True))
         layers = _layers(task, _chosen(choice, settings, path), path)
-        points.append(Point(command, Run(folder / _name(choice)), layers + overrides))
+        name = _name(choice)
+        saved = held[name]["config"] if name in held else None
+        points.append(Point(command, Run(folder / name), layers + overrides, file, saved))
     [(name, times)] = Counter(point.name.lower() for point in points).most_common(1)
     if times > 1:
         raise UserError(f"The grid of {path} has the point {name} {times} times.")
     cluster = {f"slurm.{key}": value for key, value in slurm.items()}
     config.check_names(cluster, config.setting_names(_Cluster), f" in {path}")
-    return Study(folder, points, config.build(_Cluster, cluster).slurm)
+    return Study(folder, file, points, config.build(_Cluster, cluster).slurm)

@@ -1,38 +1,59 @@
 """Checking a study, preparing its data, and running it on this machine."""
 
+import copy
 import fcntl
 import os
 import subprocess
 import time
-from collections import deque
+from collections import defaultdict, deque
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from dt_cnt import config
 from dt_cnt.atari import train as atari
+from dt_cnt.engine import launch, limits
 from dt_cnt.engine.devices import choose_device
-from dt_cnt.engine.launch import Checked
 from dt_cnt.errors import UserError
+from dt_cnt.experiments import results
 from dt_cnt.experiments.study import Point, Study
 from dt_cnt.progress import Progress, say
+from dt_cnt.runs import Run
 from dt_cnt.vision import train as vision
 
-CHECKS = {"train-atari": atari.check, "train-vision": vision.check}
+KINDS: dict[str, launch.Kind[Any]] = {"train-atari": atari.KIND, "train-vision": vision.KIND}
 POLL_SECONDS = 0.1
 Process = subprocess.Popen[bytes]
+Experiment = launch.Experiment[Any]
 
 
-def check(study: Study, here: bool) -> list[Checked]:
-    """Check every point. Return what the unfinished ones need."""
+def _experiment(point: Point) -> Experiment:
+    kind = KINDS[point.command]
+    if point.held is not None:
+        # Its line stands for its folder, but names no path: the data is where this machine has it.
+        path = config.merged(point.layers, point.held["settings"].get("preset")).get("data.path")
+        path = path if path in (None, "builtin") else str(Path(str(path)).expanduser().resolve())
+        saved = copy.deepcopy(point.held)
+        saved["settings"]["data"]["path"] = path or saved["settings"]["data"]["path"]
+        held = launch.resume(kind, Run(point.results), saved, point.layers, {})
+        if not point.run.result.exists():
+            return replace(held, finished=True)
+    return launch.find(kind, [*point.layers, {"out": str(point.run.folder)}])
+
+
+def check(study: Study, here: bool) -> list[Experiment]:
+    """Check every point's settings, against those that it was started with too."""
     found = []
     for point in study.points:
         try:
-            checked = CHECKS[point.command]([*point.layers, {"out": str(point.run.folder)}])
-            if point.state != "finished":
-                found.append(checked)
-                if here:
-                    choose_device(checked.settings.train.device)
+            experiment = _experiment(point)
+            experiment.kind.check(experiment.settings, None)
+            if here and not experiment.finished:
+                choose_device(experiment.settings.train.device)
+            found.append(experiment)
         except UserError as error:
             raise UserError(f"In the run {point.name}: {error}") from None
     return found
@@ -43,10 +64,18 @@ def listing(study: Study) -> str:
     return "\n".join([*lines, f"{len(lines):,} runs, {len(study.unfinished):,} of them to do."])
 
 
-def prepare(study: Study, checked: list[Checked]) -> None:
-    say(f"{study.folder}: {len(study.points):,} runs, {len(checked):,} of them to do.")
-    for prepare_one in {one.data: one.prepare for one in checked}.values():
-        prepare_one()
+def prepare(study: Study, experiments: list[Experiment]) -> None:
+    """Read each data set once, check it against the runs started on it, and keep their results."""
+    say(f"{study.folder}: {len(study.points):,} runs, {len(study.unfinished):,} of them to do.")
+    by_data = defaultdict(list)
+    for experiment in experiments:
+        by_data[experiment.kind.data_key(experiment.settings)].append(experiment)
+    for sharing in by_data.values():
+        launch.load(sharing)
+    for experiment in experiments:
+        if experiment.run.result.exists():
+            launch.rename(experiment)
+    results.keep(study.results, [point.run for point in study.points])
 
 
 def start(point: Point, environment: dict[str, str]) -> Process | None:
@@ -76,13 +105,14 @@ def failure(point: Point, code: int) -> str:
 
 
 def shares(jobs: int) -> list[dict[str, str]]:
-    """Divide the cores and GPUs: return each job's environment."""
+    """Divide the cores, memory and GPUs: return each job's environment."""
     threads = max(torch.get_num_threads() // jobs, 1)
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     count = torch.cuda.device_count()
     gpus = listed.split(",")[:count] if listed else list(map(str, range(count)))
     return [
         dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
+        | {limits.JOBS: str(jobs)}
         | ({"CUDA_VISIBLE_DEVICES": gpus[job % len(gpus)]} if gpus else {})
         for job in range(jobs)
     ]
@@ -120,6 +150,7 @@ def run_here(study: Study, jobs: int) -> list[str]:
                             processes[job] = process
                     elif (code := processes[job].poll()) is not None:
                         point, _ = points.pop(job), processes.pop(job)
+                        results.keep(point.results, [point.run])
                         failures += [failure(point, code)] if code else []
                         say(failures[-1] if code else f"Finished {point.name}.")
                         progress.advance()
@@ -134,4 +165,4 @@ def run_here(study: Study, jobs: int) -> list[str]:
 def summary(study: Study, failures: list[str]) -> str:
     if failures:
         return "\n".join([f"{len(failures):,} of {len(study.points):,} runs failed:", *failures])
-    return f"All {len(study.points):,} runs have finished. `dt-cnt report` reads {study.folder}."
+    return f"All {len(study.points):,} runs have finished. `dt-cnt report` reads {study.results}."

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from dt_cnt.nn.tracing import being_traced
+
 LEVELS = 1 << 16  # each element gets 16 random bits of its own
 
 
 def _cheap(x: Tensor, rate: float) -> bool:
-    return rate > 0 and x.is_cpu and not torch.compiler.is_compiling()
+    return rate > 0 and x.is_cpu and not being_traced()
 
 
 def _mask(like: Tensor, rate: float) -> tuple[Tensor, float]:

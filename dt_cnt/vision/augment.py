@@ -6,16 +6,22 @@ from torch import Tensor
 from torch.nn import functional as F
 
 
-def shift_and_flip(images: Tensor, pad: int, flip: bool, generator: torch.Generator) -> Tensor:
-    """Move each image (B, C, H, W) by up to `pad` pixels over black, and mirror half of them."""
+def shift_and_flip(
+    images: Tensor, pad: int, flip: bool, generator: torch.Generator, places: Tensor, total: int
+) -> Tensor:
+    """Move each image (B, C, H, W) by up to `pad` pixels over black, and mirror half of them.
+
+    The images stand at `places` in a batch of `total`, and the draws are made for all of that.
+    """
     (count, _, height, width), device = images.shape, images.device
     if pad:
-        top, left = torch.randint(2 * pad + 1, (2, count), generator=generator, device=device)
+        corners = torch.randint(2 * pad + 1, (2, total), generator=generator)
+        top, left = corners[:, places].to(device, non_blocking=True)
         crops = F.pad(images, (pad,) * 4).unfold(2, height, 1).unfold(3, width, 1)
         images = crops[torch.arange(count, device=device), :, top, left]
     if flip:
-        mirrored = torch.rand(count, 1, 1, 1, generator=generator, device=device) < 0.5
-        images = torch.where(mirrored, images.flip(-1), images)
+        mirrored = torch.rand(total, 1, 1, 1, generator=generator)[places] < 0.5
+        images = torch.where(mirrored.to(device, non_blocking=True), images.flip(-1), images)
     return images
 
 

@@ -1,11 +1,12 @@
 """From an image file, in whatever mode it was saved, to the pixels that a network takes."""
 
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from dt_cnt.errors import UserError
 
@@ -27,9 +28,30 @@ SUFFIXES = (
 CROP_AREA, CROP_RATIO = (0.08, 1.0), 4 / 3  # of a training crop, as is usual for ImageNet
 
 
+# What shows a photo upright, by its EXIF orientation.
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
 def upright(image: Image.Image, channels: int) -> Image.Image:
     """Return the picture as a viewer shows it, in grey or RGB."""
-    image = ImageOps.exif_transpose(image)
+    if image.mode == "F" or (image.mode == "I" and image.format not in ("PPM", "PNG")):
+        kind = "floating-point" if image.mode == "F" else "signed or 32-bit"
+        raise UserError(
+            f"Its pixels are {kind} numbers, which do not say what is black and what is white. "
+            "Save the images with 8 or 16 bits, unsigned."
+        )
+    image.load()  # which turns a TIFF, and drops its tag
+    # Pillow's exif_transpose also writes the tags again, and fails on one of the wrong type.
+    with suppress(Exception):  # no orientation, or EXIF that a viewer would pass over too
+        image = image.transpose(TURNS[image.getexif()[ExifTags.Base.Orientation]])
     if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
         image = Image.fromarray((np.asarray(image).clip(0, 65_535) >> 8).astype(np.uint8))
     if image.has_transparency_data:
@@ -41,7 +63,9 @@ def open_image(source: Path | IO[bytes], channels: int, name: object = None) -> 
     try:
         with Image.open(source, formats=FORMATS) as image:
             return upright(image, channels)
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # on a damaged file, Pillow's decoders raise almost any kind
         unknown = isinstance(error, Image.UnidentifiedImageError)
         reason = f"it is none of {', '.join(FORMATS)}" if unknown else str(error).rstrip(".")
         reason = getattr(error, "strerror", None) or reason

@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from dt_cnt import config
-from dt_cnt.cnt.recipe import Recipe
-from dt_cnt.config import Fraction, Layer, Name, Section, Seed, TrainSettings
+from dt_cnt.config import Fraction, Layer, RunSettings, Section, Seed
 
 TaskName = Literal[
     "shapes",
@@ -84,15 +83,12 @@ class EvalSettings(Section):
     examples: int = Field(default=1000, ge=1)  # measured during training; all are at the end
 
 
-class VisionSettings(Section):
-    name: Name | None = None  # its label in reports
+class VisionSettings(RunSettings):
     task: TaskName = "shapes"
     preset: Literal["quick", "paper"] = "quick"
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
-    cnt: Recipe = Recipe()
     optim: OptimSettings = OptimSettings()
-    train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
 
 

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -13,11 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dt_cnt.engine.limits import cores
 from dt_cnt.progress import Progress
 from dt_cnt.vision.images import centre_crop, open_image, random_crop
 
 TEST_CROP = 0.875  # of a streamed image's shorter side
 PREFETCH = 3  # batches
+MAX_CHECKED, SAMPLE_CHECKED = 50_000, 5000  # files of a split: all up to that many, else a sample
 
 
 class Examples(NamedTuple):
@@ -26,8 +29,8 @@ class Examples(NamedTuple):
     questions: Tensor | None  # (B, Q)
 
 
-# The examples of a batch, and the seed of their random crops; None for the central crop.
-Order = tuple[Tensor, int | None]
+# The examples of a batch, and a seed for each one's random crop; None for the central crop.
+Order = tuple[Tensor, Sequence[tuple[int, int]] | None]
 Batches = Generator[Examples, None, None]
 
 
@@ -72,7 +75,7 @@ class Resident:
 
     def batches(self, orders: Iterable[Order]) -> Batches:
         for indices, _ in orders:
-            rows = indices.to(self.images.device)
+            rows = indices.to(self.images.device, non_blocking=True)
             images = self.images.index_select(0, rows // (len(self) // self.num_images))
             asked = None if self.questions is None else self.questions[rows]
             yield Examples(images, self.labels[rows], asked)
@@ -103,15 +106,29 @@ class Streamed:
         return replace(self, paths=paths, labels=self.labels[images])
 
     def fingerprint(self) -> bytes:
-        """Hash names and labels, not pixels, so that a damaged file can be replaced in mid-run."""
+        """Hash the labels, and the bytes of the files that `check` reads."""
+        chosen, total = self._checked().tolist(), hashlib.sha256(self.names_fingerprint())
+        with Progress("Reading", len(chosen), "images") as progress:
+            for index in chosen:
+                with open(self.paths[index], "rb") as file:
+                    total.update(hashlib.file_digest(file, "sha256").digest())
+                progress.advance()
+        return total.digest()
+
+    def _checked(self) -> Tensor:
+        """Return every file, or an even sample of a set like ImageNet, so that it starts soon."""
+        count = len(self) if len(self) <= MAX_CHECKED else SAMPLE_CHECKED
+        return torch.arange(count) * len(self) // count
+
+    def names_fingerprint(self) -> bytes:
         names = b"/".join(os.fsencode(os.path.basename(path)) for path in self.paths)
         return hashlib.sha256(names + self.labels.numpy().tobytes()).digest()
 
-    def _read(self, index: int, seed: int | None, place: int, share: float) -> np.ndarray:
+    def _read(self, index: int, seed: tuple[int, int] | None, share: float) -> np.ndarray:
         image = open_image(Path(self.paths[index]), 3)
         if seed is None:
             return centre_crop(image, self.size, share)
-        return random_crop(image, self.size, np.random.default_rng([seed, place]))
+        return random_crop(image, self.size, np.random.default_rng(seed))
 
     def _sent(self, tensor: Tensor) -> Tensor:
         if self.device is None or self.device.type == "cpu":
@@ -126,13 +143,11 @@ class Streamed:
             images = torch.from_numpy(np.stack([job.result() for job in jobs]))
             return Examples(self._sent(images), self._sent(self.labels[indices]), None)
 
-        pool = ThreadPoolExecutor(self.workers or os.cpu_count())
+        pool = ThreadPoolExecutor(self.workers or cores())
         try:
-            for indices, seed in orders:
-                places = enumerate(indices.tolist())
-                ahead.append(
-                    (indices, [pool.submit(self._read, i, seed, p, share) for p, i in places])
-                )
+            for indices, seeds in orders:
+                pairs = zip_longest(indices.tolist(), seeds or ())
+                ahead.append((indices, [pool.submit(self._read, *pair, share) for pair in pairs]))
                 if len(ahead) > PREFETCH:
                     yield oldest()
             while ahead:
@@ -140,21 +155,20 @@ class Streamed:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _read_all(self, label: str) -> Batches:
-        orders = ((part, None) for part in torch.arange(len(self)).split(64))
-        with Progress(label, len(self), "images") as progress:
+    def _read_all(self, label: str, indices: Tensor) -> Batches:
+        orders = ((part, None) for part in indices.split(64))
+        with Progress(label, len(indices), "images") as progress:
             for batch in self.batches(orders, 1.0):
                 yield batch
                 progress.advance(len(batch.labels))
 
     def check(self) -> None:
-        """Read every file once, so that a damaged one is named before training starts."""
-        deque(self._read_all("Checking"), maxlen=0)
+        """Read the files once, so that a damaged one is named before training starts."""
+        deque(self._read_all("Checking", self._checked()), maxlen=0)
 
     def loaded(self) -> Resident:
-        return Resident(
-            torch.cat([batch.images for batch in self._read_all("Loading")]), self.labels
-        )
+        batches = self._read_all("Loading", torch.arange(len(self)))
+        return Resident(torch.cat([batch.images for batch in batches]), self.labels)
 
 
 Split = Resident | Streamed
@@ -164,3 +178,10 @@ class Dataset(NamedTuple):
     train: Split
     test: Split | None  # None where the user's folder has no validation images
     classes: tuple[str, ...]
+
+
+def class_names(names: object, count: int) -> tuple[str, ...]:
+    """Return the names that a data set's file gave, or numbers if they are missing or repeat."""
+    if isinstance(names, list) and len(set(map(str, names))) == len(names) == count:
+        return tuple(map(str, names))
+    return tuple(map(str, range(count)))

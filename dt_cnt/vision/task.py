@@ -10,15 +10,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dt_cnt.cnt.noise import Hint, hint_at, pure_noise, training_hint
-from dt_cnt.engine.ranks import world
 from dt_cnt.engine.runner import Runner
 from dt_cnt.engine.seeds import Shuffle, derive, generator, seeded
 from dt_cnt.engine.tracking import tracker
+from dt_cnt.errors import UserError
 from dt_cnt.progress import Progress, say
 from dt_cnt.vision import augment, clevr, optim
 from dt_cnt.vision.model import Card, VisionModel
 from dt_cnt.vision.settings import VisionSettings
-from dt_cnt.vision.splits import TEST_CROP, Batches, Resident, Split, Streamed
+from dt_cnt.vision.splits import TEST_CROP, Batches, Order, Resident, Split, Streamed
 
 STATISTICS_EXAMPLES = 512
 EVALUATION_BATCH = 100
@@ -40,6 +40,11 @@ class VisionTask:
     ) -> None:
         self.settings, self.device = settings, device
         [sample] = train.batches([(_spread(train, STATISTICS_EXAMPLES), None)])
+        if not sample.images.any():
+            raise UserError(
+                "The training images are all black. 16-bit ones are read with 65,535 as white: "
+                "stretch them to that range, or save them with 8 bits."
+            )
         self.about = Card.model_validate(
             {
                 "dataset": settings.task,
@@ -71,35 +76,48 @@ class VisionTask:
         return optim.rate(update, self.updates, self.settings.optim)
 
     def _key(self, name: str, update: int) -> tuple[int | str, ...]:
-        return self.settings.train.seed, name, update, *world().key
+        return self.settings.train.seed, name, update
+
+    def _places(self) -> Tensor:
+        """Return the places in the global batch that this process reads.
+
+        Mixup blends each example with the one before, so a share needs that one too.
+        """
+        size, share = self.settings.train.batch_size, self.runner.share
+        neighbour = self.settings.data.mixup and share.stop - share.start < size
+        return torch.arange(share.start - 1 if neighbour else share.start, share.stop) % size
 
     def _batches(self, first: int) -> Batches:
-        s, where = self.settings.train, self.device if isinstance(self.train, Resident) else None
-        order, share = Shuffle(len(self.train), "examples", where), self.runner.share
-        return self.train.batches(
-            (order.batch(update, s.batch_size, s.seed)[share], derive(*self._key("crops", update)))
-            for update in range(first, self.updates)
-        )
+        s, order, places = self.settings.train, Shuffle(len(self.train), "examples"), self._places()
+
+        def ordered(update: int) -> Order:
+            seed = derive(*self._key("crops", update))
+            return order.batch(update, s.batch_size, s.seed)[places], [(seed, p) for p in listed]
+
+        listed = places.tolist()
+        return self.train.batches(map(ordered, range(first, self.updates)))
 
     def _targets(self, labels: Tensor) -> Tensor:
         classes = torch.arange(self.about.outputs, device=labels.device)
         return (labels if labels.ndim == 2 else labels[:, None] == classes).float()
 
     def losses(self, update: int) -> Iterator[Tensor]:
-        data, cnt = self.settings.data, self.settings.cnt
+        """Every draw is made on the CPU for the global batch, whatever the device or processes."""
+        data, size, share = self.settings.data, self.settings.train.batch_size, self.runner.share
         stream = self._stream[1] if self._stream and self._stream[0] == update else None
         self._stream = update + 1, stream or self._batches(update)
         images, labels, questions = next(self._stream[1])
         targets = self._targets(labels)
-        shifts, hints = (
-            generator(*self._key(name, update), device=self.device) for name in ("augment", "hint")
-        )
+        shifts, hints = (generator(*self._key(name, update)) for name in ("augment", "hint"))
         pad = data.pad if isinstance(self.train, Resident) else 0  # the others come cropped
-        images = augment.shift_and_flip(images, pad, data.flip, shifts)
+        images = augment.shift_and_flip(images, pad, data.flip, shifts, self._places(), size)
         if data.mixup:
             rng = np.random.default_rng(derive(*self._key("mixup", update)))
-            images, targets = augment.mixup(images, targets, data.mixup, rng)
-        hint = training_hint(targets, cnt, update / self.updates, hints)
+            mixed = augment.mixup(images, targets, data.mixup, rng)
+            images, targets = (part[share.start - share.stop :] for part in mixed)
+        everyones = F.pad(targets, (0, 0, share.start, size - share.stop))
+        hint = training_hint(everyones, self.settings.cnt, update / self.updates, hints)
+        hint = hint and Hint(hint.t[share], hint.y[share])
         loss = F.binary_cross_entropy_with_logits if labels.ndim == 2 else F.cross_entropy
         for part in self.runner.parts(self.micro_batch):
             logits = self.runner(

@@ -1,15 +1,17 @@
-"""Starting or resuming a vision run: settings, data, the loop, the result."""
+"""The vision task as a kind of run: its presets and its data."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import nn
+
 from dt_cnt import config
-from dt_cnt.config import ADJUSTABLE, Layer
+from dt_cnt.config import Layer
 from dt_cnt.engine import launch, ranks
-from dt_cnt.engine.devices import using_threads
-from dt_cnt.errors import UserError
+from dt_cnt.errors import MissingDataError, UserError
 from dt_cnt.progress import say
 from dt_cnt.runs import Run
 from dt_cnt.vision import datasets, presets
@@ -18,35 +20,24 @@ from dt_cnt.vision.settings import GENERATED, VisionSettings
 from dt_cnt.vision.splits import Streamed
 from dt_cnt.vision.task import VisionTask
 
-FREE = ADJUSTABLE | {"data.path"}  # the fingerprint says if the data is the same
-MAX_CHECKED = 50_000  # image files that are all read once before a run starts
+Experiment = launch.Experiment[VisionSettings]
 
 
-def _absolute(layer: Layer) -> Layer:
-    path = layer.get("data.path")
-    if isinstance(path, str) and path.strip():
-        return layer | {"data.path": str(Path(path).expanduser().resolve())}
-    return layer
+def _absolute(path: object) -> object:
+    given = isinstance(path, str) and path.strip()
+    return str(Path(str(path)).expanduser().resolve()) if given else path
 
 
-def _experiment(layers: list[Layer]) -> tuple[Run, VisionSettings, dict[str, Any] | None]:
-    run, layers = launch.split_out([_absolute(layer) for layer in layers])
-    if run is None or not run.config.exists():
-        settings = presets.resolve(layers)
-        chosen = {"task", *config.merged(layers, settings.preset)}
-        run = run or launch.default_run(f"{settings.task}-{settings.model.name}", settings, chosen)
-        if not run.config.exists():
-            run.check_usable()
-            return run, settings, None
-    saved = launch.saved_config(run, "vision")
-    asked = config.merged(layers, saved["settings"].get("preset"))
-    resumed = config.resumed(
-        VisionSettings, saved["settings"], asked, run.folder, FREE, vision.ALIASES
-    )
-    return run, resumed, saved
+def _resolve(layers: list[Layer]) -> tuple[VisionSettings, str, Iterable[str]]:
+    layers = [
+        {k: _absolute(v) if k == "data.path" else v for k, v in one.items()} for one in layers
+    ]
+    settings = presets.resolve(layers)
+    chosen = {"task", *config.merged(layers, settings.preset)}
+    return settings, f"{settings.task}-{settings.model.name}", chosen
 
 
-def _check_settings(settings: VisionSettings) -> None:
+def _check(settings: VisionSettings, _: nn.Module | None) -> None:
     datasets.check_settings(settings)
     model, train = settings.model, settings.train
     too_small = train.batch_size < 2 * ranks.world().size
@@ -57,46 +48,47 @@ def _check_settings(settings: VisionSettings) -> None:
         )
 
 
-def check(layers: list[Layer]) -> launch.Checked:
-    """Refuse what can be refused without the data, and say how to try that."""
-    _, settings, _ = _experiment(layers)
-    _check_settings(settings)
-    return launch.Checked(settings, (settings.task, settings.data), lambda: datasets.load(settings))
+def _data_name(experiment: Experiment) -> str:
+    task, path = experiment.settings.task, experiment.settings.data.path
+    return f"{task} ({path or ('generated' if task in GENERATED else 'its usual place')})"
 
 
-def _train(layers: list[Layer], world: ranks.World) -> dict[str, Any]:
-    run, settings, saved = _experiment(layers)
-    world.wait()  # until all have seen the folder as it was
-    _check_settings(settings)
-    where = settings.data.path or ("generated" if settings.task in GENERATED else "its usual place")
-    if saved and run.result.exists() and saved["settings"]["data"]["path"] == settings.data.path:
-        return launch.finished(run)
-    device, threads = launch.announce(run, settings, saved, f"{settings.task} ({where})")
-    with using_threads(threads):
+def _load(experiment: Experiment) -> launch.Data:
+    settings, saved = experiment.settings, experiment.saved
+    try:
         train, test, classes, held_out = datasets.load(settings)
-        fingerprint = hashlib.sha256(train.fingerprint() + test.fingerprint()).hexdigest()
-        launch.check_same_data(run, saved, fingerprint, where)
-        if run.result.exists():
-            return launch.finished(run)
-        say(f"{len(train):,} training and {len(test):,} test examples, {len(classes):,} classes")
-        for split in (train, test) if world.first and not saved else ():
-            if isinstance(split, Streamed) and len(split) <= MAX_CHECKED:
-                split.check()
-        task = VisionTask(settings, train, test, classes, device)
-        tested_on = {"split": "holdout" if held_out else "test"}
-        with launch.claimed(run):
-            if saved is None:
-                data = {"fingerprint": fingerprint, "train": len(train), "test": len(test)}
-                about = {"task": "vision", "updates": task.updates, "data": data | tested_on}
-                launch.record(run, about, settings, device)
-            named = {"dataset": settings.task, "method": settings.cnt.method, **tested_on}
-            return launch.complete(task, run, settings.train, named)
+    except MissingDataError as error:
+        if saved and saved["settings"]["data"]["path"] != _absolute(settings.data.path):
+            raise UserError(str(error)) from None  # a mistaken --data, and not data that is gone
+        raise
+    say(f"{len(train):,} training and {len(test):,} test examples, {len(classes):,} classes")
+    content, older = train.fingerprint() + test.fingerprint(), None
+    if isinstance(train, Streamed) and isinstance(test, Streamed):
+        content += ascii(classes).encode()
+        older = hashlib.sha256(train.names_fingerprint() + test.names_fingerprint()).hexdigest()
+
+    def make_task(run: Run, device: torch.device, model: nn.Module | None) -> VisionTask:
+        return VisionTask(settings, train, test, classes, device)
+
+    for split in (train, test) if ranks.world().first and not saved else ():
+        if isinstance(split, Streamed):
+            split.check()
+    tested_on = {"split": "holdout" if held_out else "test"}
+    facts = {"fingerprint": hashlib.sha256(content).hexdigest(), "train": len(train)}
+    headline = {"dataset": settings.task, "method": settings.cnt.method, **tested_on}
+    return launch.Data(facts | {"test": len(test)} | tested_on, headline, make_task, older)
 
 
-def train_layers(layers: list[Layer]) -> dict[str, Any]:
-    """Train with the user's layers of settings, of which later ones win."""
-    with ranks.joined() as world:
-        return _train(layers, world)
+KIND = launch.Kind(
+    "vision",
+    VisionSettings,
+    vision.ALIASES,
+    _resolve,
+    _check,
+    lambda s: (s.task, s.data),
+    _data_name,
+    _load,
+)
 
 
 def train_vision(config: Mapping[str, Any] | str | Path) -> dict[str, Any]:
@@ -105,5 +97,5 @@ def train_vision(config: Mapping[str, Any] | str | Path) -> dict[str, Any]:
     `config` is a TOML file, or a mapping of flag names, dotted settings or whole sections.
     """
     if isinstance(config, str | Path):
-        return train_layers([vision.read_config(Path(config))])
-    return train_layers([vision.normalise(config)])
+        return launch.train(KIND, [vision.read_config(Path(config))])
+    return launch.train(KIND, [vision.normalise(config)])

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import prune
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -162,12 +163,16 @@ class Offset(nn.LayerNorm):
         return F.layer_norm(x, self.normalized_shape, 1 + self.weight, self.bias)
 
 
+class FusedSync(nn.SyncBatchNorm):
+    pass
+
+
 class ByHand(nn.LayerNorm):
     def forward(self, x):
         return (x - x.mean(-1, keepdim=True)) * self.weight + self.bias
 
 
-@pytest.mark.parametrize("norm", [HandWrittenRMSNorm(), Offset(4), ByHand(4), nn.SyncBatchNorm(4)])
+@pytest.mark.parametrize("norm", [HandWrittenRMSNorm(), Offset(4), ByHand(4), FusedSync(4)])
 def test_what_cannot_be_conditioned_is_refused_by_name_and_can_be_skipped(norm):
     net = nn.Sequential(nn.GroupNorm(1, 2), convolutional(norm))
     with pytest.raises(ValueError, match=rf"'1\.1' \({type(norm).__name__}\)"):
@@ -217,5 +222,84 @@ def test_ways_to_lose_the_conditioning_are_noticed():
         checkpoint(model.net, x, use_reentrant=False)
     with pytest.raises(ValueError, match="one hint"):
         fold(model, hints())
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_replaced_layer_is_noticed(compiled):
+    torch.compiler.reset()
+    _, model, x = make("BatchNorm")
+    call = torch.compile(model, backend="eager") if compiled else model
+    call(x, target=LABELS)
+    model.net[1] = nn.BatchNorm2d(4)
     with pytest.raises(RuntimeError, match="replaced after"):
-        nn.SyncBatchNorm.convert_sync_batchnorm(model)(torch.randn(IMAGES), target=LABELS)
+        call(x, target=LABELS)
+
+
+@pytest.mark.parametrize("convert_last", [True, False])
+def test_sync_batchnorm_stays_conditioned_when_compiled(convert_last):
+    torch.compiler.reset()
+    net, model, _ = make("BatchNorm")
+    x, hint, convert = torch.randn(IMAGES), hints(), nn.SyncBatchNorm.convert_sync_batchnorm
+    synced = convert(copy.deepcopy(model)) if convert_last else add_cnt(convert(net), 3)
+    synced.load_state_dict(shake(model).state_dict())
+    for one in (model, torch.compile(synced, backend="aot_eager")):
+        one(x, hint=hint).square().sum().backward()
+    assert synced.sites[0].modulation.weight.grad.any()
+    assert_close(*([p.grad for p in m.parameters()] for m in (model, synced)), atol=1e-4, rtol=1e-4)
+    one_hint = 1, hint[1][0]
+    assert_close(fold(synced.eval(), one_hint)(x), model.eval()(x, hint=one_hint))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    "target",
+    [
+        torch.tensor([0, 1, -100, 1, 0]),
+        2 * F.one_hot(LABELS) - 1.0,
+        3 * F.one_hot(LABELS),
+        torch.full((5, 3), torch.nan),
+    ],
+    ids=["ignore index", "signed", "counts", "nan"],
+)
+def test_targets_outside_their_range_are_refused(target, compiled):
+    torch.compiler.reset()
+    _, model, x = make("BatchNorm")
+    call = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
+    with pytest.raises(RuntimeError if compiled else ValueError, match="ignore index"):
+        call(x, target=target)
+
+
+def test_one_target_takes_no_class_index_above_one():
+    with pytest.raises(ValueError, match="between 0 and 1"):
+        add_cnt(on_tokens(nn.LayerNorm(8)), 1)(torch.randn(TOKENS), target=LABELS)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+@pytest.mark.parametrize("before", [True, False])
+@pytest.mark.parametrize(
+    "change",
+    [
+        nn.utils.spectral_norm,
+        nn.utils.weight_norm,
+        nn.utils.parametrizations.spectral_norm,
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.3),
+    ],
+)
+def test_computed_weights_train_and_fold(change, before):
+    net, model, x = make("BatchNorm")
+    change(net[0] if before else model.net[0])
+    model = shake(add_cnt(net, 3) if before else model)
+    model(x, target=LABELS).sum().backward()
+    hint = 0.5, torch.randn(3)
+    assert_close(fold(model.eval(), hint)(x), model(x, hint=hint), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("term", ["weight", "bias"])
+def test_a_pruned_norm_is_refused_at_once_by_name(term):
+    net, model, x = make("BatchNorm")
+    for layer in (net[1], model.net[1]):
+        prune.l1_unstructured(layer, term, 0.5)
+    with pytest.raises(ValueError, match=r"'1'.*pruning"):
+        add_cnt(net, 3)
+    with pytest.raises(RuntimeError, match=r"'1'.*pruned"):
+        model(x, target=LABELS)

@@ -5,6 +5,7 @@ import torch
 
 from dt_cnt import corrupt
 from dt_cnt.cnt.noise import draw, schedule, training_hint
+from dt_cnt.cnt.recipe import Recipe
 
 
 def test_the_schedules_table():
@@ -47,7 +48,7 @@ def test_bad_arguments(t, noise, cause):
 def test_what_each_method_shows():
     def hint(label, method):
         target = torch.eye(2)[label].expand(50_000, 2)
-        return training_hint(target, method, "gaussian", torch.Generator().manual_seed(0))
+        return training_hint(target, Recipe(method), 0.0, torch.Generator().manual_seed(0))
 
     assert hint(0, "baseline") is None
     assert torch.equal(hint(0, "only-noise").y, hint(1, "only-noise").y)

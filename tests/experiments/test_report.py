@@ -74,8 +74,8 @@ def test_scores_verdicts_and_aggregates(report):
     assert found == pytest.approx([20, 10, 20 - 24.84, 100 * 18 / 28], abs=0.01)
     rows = table("comparisons")
     assert [row["verdict"] for row in rows] == [
-        "CNT is better",
-        "CNT is worse",
+        "cnt is better than baseline",
+        "cnt is worse than only-noise",
         "no detectable difference",
     ]
     # At 5% / 3, the normal formula gives (2.394 + 0.842)² (108 + 324) / 6² = 126, and t adds two.
@@ -90,7 +90,7 @@ def test_scores_verdicts_and_aggregates(report):
         }
     )
     page = Path("runs/report/report.html").read_text()
-    assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 2
+    assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 3
 
 
 def test_one_sentence_names_every_control_that_a_claim_holds_against(report):
@@ -157,8 +157,8 @@ def test_only_the_final_models_first_evaluation_counts(report):
 def test_scores_from_training_are_not_drawn_under_another_protocol():
     run = fake("a", 5)
     run.write(run.evals / "rollout-1.json", evaluation({90: 6}, "published"))
-    records, _ = read_runs([run.folder])
-    assert {r.conditions["protocol"]: len(r.metrics) for r in records} == {
+    records = read_runs([run.folder]).records
+    assert {r.task["protocol"]: len(r.metrics) for r in records} == {
         "data": 2,
         "published": 0,
     }

@@ -75,7 +75,7 @@ def test_a_vision_study_runs_with_a_table_and_a_config_file(cli):
         '[grid]\narm = [{ name = "a b/$(c)", cnt = true, noise = "laplace" }]'
     )
     assert cli("sweep", "v.toml", "--out", "o; p", "--set", "seed=4")[0] == 0
-    [folder] = Path("o; p").iterdir()
+    [folder] = Path("o; p").glob("arm=*")
     saved = config.flatten(json.loads((folder / "config.json").read_text())["settings"])
     keys = "cnt.method", "cnt.noise", "model.channels", "train.seed"
     assert [saved[key] for key in keys] == ["cnt", "laplace", 2, 4]
@@ -84,8 +84,10 @@ def test_a_vision_study_runs_with_a_table_and_a_config_file(cli):
 def test_data_is_prepared_once_before_any_run(study, monkeypatch):
     from dt_cnt.atari import train
 
-    prepared = []
-    monkeypatch.setattr(train, "_store", lambda e: prepared.append(e.settings.data.seed))
+    prepared, store = [], train._store
+    monkeypatch.setattr(
+        train, "_store", lambda e: prepared.append(e.settings.data.seed) or store(e)
+    )
     read = read_study(Path(study("seed = [0, 1, 2]\ndata_seed = [5, 6]")))
     sweep.prepare(read, sweep.check(read, here=True))
     assert prepared == [5, 6]

@@ -129,7 +129,9 @@ def test_shifts_and_flips_are_each_images_own():
     image = torch.arange(1, 49, dtype=torch.uint8).reshape(3, 4, 4)
     padded = F.pad(image, (1, 1, 1, 1))
     crops = [padded[:, top : top + 4, left : left + 4] for top in range(3) for left in range(3)]
-    found = augment.shift_and_flip(image.expand(300, -1, -1, -1), 1, True, torch.manual_seed(0))
+    found = augment.shift_and_flip(
+        image.expand(300, -1, -1, -1), 1, True, torch.manual_seed(0), torch.arange(300), 300
+    )
     expected = crops + [crop.flip(-1) for crop in crops]
     assert {x.numpy().tobytes() for x in found} == {x.numpy().tobytes() for x in expected}
 

@@ -67,6 +67,8 @@ def collect(
     say(f"DQN on {game} for {steps:,} steps, on {device}. Its replay goes to {run.folder}.")
     say(f"Departures from Dopamine's settings: {departures or 'none'}.")
     with run.claimed():
+        if _settings(run, game, preset, chosen or {}) != settings:
+            raise UserError(f"Another DQN has been started in {run.folder}. Choose another --out.")
         task = DqnTask(provenance, settings, steps, run.folder / "log", device)
         if not run.config.exists():
             about = {"task": "dqn", "game": game, "preset": preset or "dopamine"}

@@ -12,7 +12,7 @@ from dt_cnt.data.formats.dopamine import PADDING
 from dt_cnt.data.frames import single_frames
 from dt_cnt.data.protocol import STEP_LIMIT
 from dt_cnt.data.provenance import Provenance
-from dt_cnt.data.source import Entries, Entry, Found, Part, Request, Source
+from dt_cnt.data.source import Entries, Entry, Found, Part, Request, Source, reward_notices
 from dt_cnt.data.store import dataset, open_hdf5
 from dt_cnt.errors import UserError
 
@@ -105,14 +105,17 @@ def read(found: Found, request: Request) -> Source:
         # In a padded dump, an episode without padding is the tail of one that a checkpoint cut.
         probes = spans[:: max(len(spans) // 20, 1)]
         padded = 2 * sum(_padded(file, span) for span in probes) >= max(len(probes), 1)
+        steps = 0 if "num_episodes" in file else _steps(file, "")  # of a flat file
         suffixes = {span[0] for span in spans}
-        clipped = all((np.abs(_vector(file, f"rewards{s}")) <= 1).all() for s in suffixes)
+        rewards = np.concatenate([[], *(_vector(file, f"rewards{s}") for s in suffixes)])
     provenance = Provenance(
         game=game,
         source="other",
-        rewards_clipped=clipped,
+        rewards_clipped=bool((np.abs(rewards) <= 1).all()),
         notes=("the file does not say how the emulator ran, so DQN replay's protocol is assumed",),
     )
-    return Source(
-        "d3rlpy", provenance, [Part(found.path, partial(_entries, found.path, spans, padded), True)]
-    )
+    notices = reward_notices(rewards, found.path)
+    if steps > (taken := spans[-1][1].stop if spans else 0):
+        notices += (f"The last {steps - taken:,} steps of {found.path} end no episode.",)
+    part = Part(found.path, partial(_entries, found.path, spans, padded), True)
+    return Source("d3rlpy", provenance, [part], notices)

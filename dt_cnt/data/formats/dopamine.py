@@ -17,7 +17,7 @@ from dt_cnt.data.episode import MAX_EPISODE_STEPS, Episode, check_length
 from dt_cnt.data.formats.npy import GzippedArray
 from dt_cnt.data.protocol import FRAME_SHAPE, FRAME_STACK, STEP_LIMIT
 from dt_cnt.data.provenance import Provenance, SourceName
-from dt_cnt.data.source import Entries, Entry, Found, Part, Request, Source, game_in_path
+from dt_cnt.data.source import Entries, Entry, Found, Part, Request, Source, clash, game_in_path
 from dt_cnt.errors import UserError
 from dt_cnt.files import check_version, read_json
 
@@ -59,15 +59,17 @@ def _run_number(folder: Path) -> int | None:
 
 def find(folder: Path, names: list[str]) -> Iterator[Found]:
     files: dict[int, Any] = {}
-    for match in filter(None, map(_NAME.fullmatch, names)):
+    matches = list(filter(None, map(_NAME.fullmatch, names)))
+    for match in matches:
         prefix, _, suffix = match.groups()
         paths = {column: folder / f"{prefix}{column}_ckpt.{suffix}.gz" for column in COLUMNS}
         files[int(suffix)] = paths | {"add_count": folder / f"add_count_ckpt.{suffix}.gz"}
     if files:
         manifest = _read_manifest(folder)
         game = manifest.provenance.game if manifest else game_in_path(folder)
+        twins = clash(((match[2], int(match[3])), match[0]) for match in matches)
         above = folder.absolute().parent if folder.name == "replay_logs" else folder
-        yield Found("dopamine", folder, game, _run_number(above), files)
+        yield Found("dopamine", folder, game, _run_number(above), files, twins)
     if any(f"{column}.gz" in names for column in COLUMNS):
         # Each checkpoint has a folder of its own; discovery joins those of one run.
         suffix, run = _run_number(folder.absolute()), folder.absolute().parent

@@ -12,11 +12,21 @@ import numpy as np
 
 from dt_cnt.data.episode import Episode, check_length
 from dt_cnt.data.formats.d3rlpy import MAX_ROW_BYTES
+from dt_cnt.data.formats.gymnasium_spec import read_spec
 from dt_cnt.data.frames import is_screen, single_frames
 from dt_cnt.data.games import NUM_ACTIONS, recognise_game
 from dt_cnt.data.protocol import Protocol
 from dt_cnt.data.provenance import Provenance
-from dt_cnt.data.source import Entries, Entry, Found, Part, Request, Source, game_in_path
+from dt_cnt.data.source import (
+    Entries,
+    Entry,
+    Found,
+    Part,
+    Request,
+    Source,
+    game_in_path,
+    reward_notices,
+)
 from dt_cnt.data.store import dataset, open_hdf5
 from dt_cnt.errors import UserError
 from dt_cnt.files import read_json
@@ -53,43 +63,60 @@ def find(folder: Path, names: list[str]) -> Iterator[Found]:
             yield Found("minari", folder, game)
 
 
-def _provenance(game: str, metadata: dict[str, Any], storage: Any) -> Provenance:
-    """Work out how the emulator ran from the environment's description, without building it."""
-    spec, shape = _environment(metadata), storage.observation_space.shape
-    options = spec.get("kwargs") or {}
-    wrappers = {w["name"]: w.get("kwargs") or {} for w in spec.get("additional_wrappers") or ()}
-    preprocessing = wrappers.get("AtariPreprocessing", {})
-    skip = options.get("frameskip", 4)
-    skip = skip * preprocessing.get("frame_skip", 1) if isinstance(skip, int) else skip
-    notes = (
-        [] if spec else ["the data set names no environment, so DQN replay's protocol is assumed"]
-    )
-    if is_screen(shape):
-        notes.append("frames were made grey and resized from whole screens")
-    lossy = []
-    if storage.jpeg_encoding and _holds_jpeg(storage):
-        lossy.append("its frames went through JPEG compression")
+def _describe(game: str, metadata: dict[str, Any], storage: Any) -> tuple[Provenance, list[str]]:
+    """Return what the store will say, and notices of what play cannot follow."""
+    folder, spec = storage.data_path, _environment(metadata)
+    screens = is_screen(storage.observation_space.shape)
+    protocol, skip, rewards_may_differ, unknown = read_spec(spec, folder)
+    doubts = [f"{name} is not understood, so play leaves it out" for name in unknown]
+    if not spec:
+        protocol, rewards_may_differ = Protocol(max_pool=not screens), True
+        doubts.append("the data set names no environment, so DQN replay's protocol is assumed")
+    lossy = ["its frames went through JPEG compression"] if storage.jpeg_encoding else []
     if skip != 4:
         lossy.append(f"its steps last {skip} emulator frames, not 4")
-    protocol = Protocol(
-        sticky=options.get("repeat_action_probability", Protocol().sticky),
-        noop_max=preprocessing.get("noop_max", 0),
-        max_pool=not is_screen(shape),
-    )
-    return Provenance(
+        doubts.append(lossy[-1])
+    rewards = _rewards(storage)
+    resized = ["frames were made grey and resized from whole screens"] if screens else []
+    provenance = Provenance(
         game=game,
         source="other",
-        rewards_clipped="ClipReward" in wrappers,
+        rewards_clipped=rewards_may_differ and bool((np.abs(rewards) <= 1).all()),
         protocol=protocol,
-        notes=(*notes, *lossy),
+        notes=tuple(dict.fromkeys([*doubts, *resized, *lossy])),
         unreplayable=" and ".join(lossy),
     )
+    notices = [f"In {folder}, {doubt}." for doubt in doubts]
+    return provenance, [*notices, *reward_notices(rewards, folder)]
+
+
+def _arrow(storage: Any, index: int) -> Any:
+    from pyarrow import dataset as arrow
+
+    folder = storage.data_path / str(index)
+    return arrow.dataset(folder, format=storage.FORMAT, ignore_prefixes=["_", ".", METADATA])
+
+
+def _rewards(storage: Any) -> np.ndarray:
+    """Read them without the frames, which minari cannot do."""
+    episodes = range(storage.total_episodes)
+    if storage.FORMAT != "hdf5":
+        tables = (_arrow(storage, index).to_table(["rewards"]) for index in episodes)
+        return np.concatenate([[], *(table["rewards"].to_numpy() for table in tables)])
+    with open_hdf5(storage.data_path / MAIN_FILE) as file:
+        columns = (dataset(file, f"episode_{index}/rewards", "biuf") for index in episodes)
+        return np.concatenate([[], *(column[:].ravel() for column in columns)])
 
 
 def _holds_jpeg(storage: Any) -> bool:
-    from minari.dataset.minari_storage import is_image_space
-
-    return bool(is_image_space(storage.observation_space))
+    """Look at the data. Where the metadata is silent minari assumes JPEG, but 0.5.2 wrote none."""
+    if not storage.total_episodes:
+        return False
+    if storage.FORMAT != "hdf5":
+        return "binary" in str(_arrow(storage, 0).schema.field("observations").type)
+    with open_hdf5(storage.data_path / MAIN_FILE) as file:
+        stored = dataset(file, "episode_0/observations", "biufO").shape[1:]
+    return bool(stored != storage.observation_space.shape)
 
 
 def _load(storage: Any, index: int) -> list[Episode]:
@@ -138,5 +165,8 @@ def read(found: Found, request: Request) -> Source:
                 f"{folder} has {actions} actions, but the minimal set of {game} has "
                 f"{NUM_ACTIONS[game]}. Only data with the minimal action set can be used."
             )
-        provenance = _provenance(game, metadata, storage)
-    return Source("minari", provenance, [Part(folder, partial(_entries, storage), True)])
+        spaces = storage.observation_space, storage.action_space
+        storage = type(storage)(folder, *spaces, jpeg_encoding=_holds_jpeg(storage))
+        provenance, notices = _describe(game, metadata, storage)
+    part = Part(folder, partial(_entries, storage), True)
+    return Source("minari", provenance, [part], tuple(notices))

@@ -18,12 +18,12 @@ from dt_cnt.data.formats.tfrecord import BadRecordError, parse_example, records
 from dt_cnt.data.games import recognise_game
 from dt_cnt.data.protocol import FRAME_SHAPE
 from dt_cnt.data.provenance import Provenance
-from dt_cnt.data.source import Entries, Entry, Found, Part, Request, Source, game_in_path
+from dt_cnt.data.source import Entries, Entry, Found, Part, Request, Source, clash, game_in_path
 from dt_cnt.errors import UserError
 from dt_cnt.files import read_json
 
-_SHARD = re.compile(r"run_(\d+)-(\d+)-of-\d+(\.gz)?")
-_TFDS_SHARD = re.compile(r"(?!\._).*\.tfrecord-(\d+)-of-\d+")
+_SHARD = re.compile(r"run_(?P<split>\d+)-(?P<shard>\d+)-of-(?P<of>\d+)(\.gz)?")
+_TFDS_SHARD = re.compile(r"(?!\._)(?P<split>.*)\.tfrecord-(?P<shard>\d+)-of-(?P<of>\d+)")
 _TFDS_CONFIG = re.compile(r"([A-Za-z]+)_run_(\d+)")
 _PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + struct.pack(">II", *FRAME_SHAPE)
 # Frames, actions, rewards, and the checkpoint's number.
@@ -41,15 +41,36 @@ def _tfds_name(folder: Path) -> tuple[str | None, int | None]:
     return game_in_path(folder), None
 
 
+def _missing(matches: list[re.Match[str]], folder: Path) -> tuple[str, ...]:
+    """Each name says how many shards its split has."""
+    totals = {match["split"]: int(match["of"]) for match in matches}
+    present = len({(match["split"], int(match["shard"])) for match in matches})
+    total = sum(totals.values())
+    return (f"{folder} has {present:,} of {total:,} shards.",) if present < total else ()
+
+
 def find(folder: Path, names: list[str]) -> Iterator[Found]:
-    runs: dict[int, dict[int, Any]] = defaultdict(dict)
+    runs = defaultdict(list)
     for match in filter(None, map(_SHARD.fullmatch, names)):
-        runs[int(match[1])][int(match[2])] = folder / match[0]
-    for run, files in runs.items():
-        yield Found("rl-unplugged", folder, game_in_path(folder, 2), run, files)
-    shards = {int(m[1]): folder / m[0] for m in filter(None, map(_TFDS_SHARD.fullmatch, names))}
-    if shards:
-        yield Found("tfds", folder, *_tfds_name(folder), shards)
+        runs[int(match["split"])].append(match)
+    for run, matches in runs.items():
+        files = {int(match["shard"]): folder / match[0] for match in matches}
+        twins = clash((int(match["shard"]), match[0]) for match in matches)
+        game = game_in_path(folder, 2)
+        yield Found("rl-unplugged", folder, game, run, files, twins, _missing(matches, folder))
+    # A set may have a split for each checkpoint, all with the same shard numbers.
+    if matches := list(filter(None, map(_TFDS_SHARD.fullmatch, names))):
+        matches.sort(key=lambda match: (_split_checkpoint(match[0]) or 0, match[0]))
+        files = {place: folder / match[0] for place, match in enumerate(matches)}
+        sets = {match["split"].rpartition("-")[0]: match[0] for match in matches}
+        twins = clash(((match["split"], int(match["shard"])), match[0]) for match in matches)
+        twins = twins or clash(("set", name) for name in sets.values())
+        yield Found("tfds", folder, *_tfds_name(folder), files, twins, _missing(matches, folder))
+
+
+def _split_checkpoint(name: str) -> int | None:
+    match = re.search(r"-checkpoint_(\d+)\.tfrecord", name)
+    return int(match[1]) if match else None
 
 
 def episode_features(payload: bytes, where: object) -> tuple[Any, ...]:
@@ -102,7 +123,7 @@ def _load(features: tuple[Any, ...], path: Path, origin: float, shift: int) -> l
 
 
 def entries(path: Path, shard: int | None, request: Request) -> Entries:
-    """List a file's episodes. `shard` is its checkpoint; in TFDS, each record names its own."""
+    """List a file's episodes. `shard` is its checkpoint; without one, each record names its own."""
     with path.open("rb") as raw:
         start = raw.read(2)
     if not start:
@@ -134,7 +155,8 @@ def read(found: Found, request: Request) -> Source:
     game = request.settle_game(found.game, found.path)
     files: list[tuple[int | None, Path]]
     if found.format == "tfds":
-        files = [(None, path) for _, path in sorted(found.files.items())]
+        named = [(_split_checkpoint(path.name), path) for _, path in sorted(found.files.items())]
+        files = [(n, path) for n, path in named if n is None or request.wants_checkpoint(n)]
     else:
         files = list(found.chosen_files(request))
     parts = [Part(path, partial(entries, path, shard, request)) for shard, path in files]

@@ -56,7 +56,7 @@ def _welch_error(spreads: Sample, seeds: Sequence[int]) -> tuple[float, float]:
     return math.sqrt(a + b), (a + b) ** 2 / (a**2 / (seeds[0] - 1) + b**2 / (seeds[1] - 1))
 
 
-def seeds_needed(difference: float, spreads: Sample, tests: int = 1) -> int | None:
+def seeds_needed(gap: float, spreads: Sample, tests: int = 1) -> int | None:
     """Return how many seeds of each method let the verdict find this difference 4 times in 5.
 
     The level is Holm's strictest, as when none of the other tests finds anything.
@@ -65,7 +65,7 @@ def seeds_needed(difference: float, spreads: Sample, tests: int = 1) -> int | No
     def enough(seeds: int) -> bool:
         error, freedom = _welch_error(spreads, [seeds, seeds])
         critical = stats.t.isf(ALPHA / tests / 2, freedom)
-        shift = min(abs(difference) / error, 20)  # the power is NaN far beyond 20
+        shift = min(abs(gap) / error, 20)  # the power is NaN far beyond 20
         return bool(stats.nct.sf(critical, freedom, shift) >= POWER)
 
     seeds = bisect.bisect_left(range(MAX_SEEDS + 1), True, lo=2, key=enough)
@@ -76,18 +76,27 @@ def _testable(a: Sample, b: Sample) -> bool:
     return min(len(a), len(b)) > 1 and bool(np.ptp(a) or np.ptp(b))
 
 
-def _welch(a: Sample, b: Sample, tests: int) -> Comparison:
-    difference = float(np.mean(a) - np.mean(b))
+def difference(a: Sample, b: Sample) -> Estimate:
+    """Return the difference of the means, with Welch's interval."""
+    gap = float(np.mean(a) - np.mean(b))
     if not _testable(a, b):
-        return Comparison(Estimate(difference), None, None)
-    spreads = [float(np.std(sample, ddof=1)) for sample in (a, b)]
-    error, freedom = _welch_error(spreads, [len(a), len(b)])
+        return Estimate(gap)
+    error, freedom = _welch_error(_spreads(a, b), [len(a), len(b)])
     half = error * float(stats.t.isf(ALPHA / 2, freedom))
-    return Comparison(
-        Estimate(difference, difference - half, difference + half),
-        2 * float(stats.t.sf(abs(difference) / error, freedom)),
-        seeds_needed(difference, spreads, tests),
-    )
+    return Estimate(gap, gap - half, gap + half)
+
+
+def _spreads(*samples: Sample) -> list[float]:
+    return [float(np.std(sample, ddof=1)) for sample in samples]
+
+
+def _welch(a: Sample, b: Sample, tests: int) -> Comparison:
+    gap = difference(a, b)
+    if not _testable(a, b):
+        return Comparison(gap, None, None)
+    error, freedom = _welch_error(_spreads(a, b), [len(a), len(b)])
+    p = 2 * float(stats.t.sf(abs(gap.value) / error, freedom))
+    return Comparison(gap, p, seeds_needed(gap.value, _spreads(a, b), tests))
 
 
 def compare(pairs: Sequence[tuple[Sample, Sample]]) -> list[Comparison]:

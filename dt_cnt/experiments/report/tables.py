@@ -3,10 +3,13 @@
 import csv
 import io
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+INTERVAL = ["95% low", "95% high"]
 PAGE_ROWS = 45  # of a LaTeX table, which cannot break across pages
+RULES = r"\toprule", r"\midrule", r"\bottomrule"
 _LATEX = str.maketrans(
     {char: "\\" + char for char in "&%$#_{}"}
     | {char: f"{{{char}}}" for char in "[]*-`'"}  # no option of the \\ before, and no ligature
@@ -29,10 +32,27 @@ class Number(NamedTuple):
     style: str  # how people see it; CSV has every digit
 
 
-Cell = str | int | Number | None
+class Score(NamedTuple):
+    mean: float
+    deviation: float | None
+    style: str
+    best: bool  # of its row, and so in bold
+
+
+Cell = str | int | Number | Score | None
+
+
+def numbers(values: Iterable[float | None], style: str) -> list[Cell]:
+    return [None if value is None else Number(value, style) for value in values]
+
+
+def is_best(cell: Cell) -> bool:
+    return isinstance(cell, Score) and cell.best
 
 
 def shown(cell: Cell) -> str:
+    if isinstance(cell, Score):
+        return " ± ".join(format(part, cell.style) for part in cell[:2] if part is not None)
     if isinstance(cell, Number):
         return format(cell.value, cell.style)
     text = "" if cell is None else str(cell)
@@ -40,7 +60,8 @@ def shown(cell: Cell) -> str:
 
 
 def markdown_text(cell: Cell) -> str:
-    return re.sub(r"[\\`*_\[\]<>|~&$#]", r"\\\g<0>", shown(cell))
+    text = re.sub(r"[\\`*_\[\]<>|~&$#]", r"\\\g<0>", shown(cell))
+    return f"**{text}**" if is_best(cell) else text
 
 
 def _csv_cell(cell: Cell) -> object:
@@ -84,8 +105,9 @@ class Table:
 
     def latex(self) -> str:
         def text(cell: Cell) -> str:
-            if isinstance(cell, Number):
-                return shown(cell).replace("-", "$-$")
+            if isinstance(cell, Number | Score):
+                digits = shown(cell).replace("-", "$-$").replace("±", r"$\pm$")
+                return rf"\textbf{{{digits}}}" if is_best(cell) else digits
             return shown(cell).translate(_LATEX)
 
         visible = self.visible()
@@ -100,10 +122,11 @@ class Table:
                 *[r"\clearpage"] * bool(first),  # LaTeX holds only so many unplaced tables
                 r"\begin{table}[htbp]\centering\footnotesize",
                 r"\providecommand{\resizebox}[3]{#3}% graphicx shrinks a wide table to fit",
+                *(rf"\providecommand{{{rule}}}{{\hline}}% without booktabs" for rule in RULES),
                 rf"\caption{{{captions[bool(first)]}}}\smallskip",
                 r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
                 rf"\begin{{tabular}}{{{alignment}}}",
-                *(r"\hline", head, r"\hline", *rows[first : first + PAGE_ROWS], r"\hline"),
+                *(RULES[0], head, RULES[1], *rows[first : first + PAGE_ROWS], RULES[2]),
                 r"\end{tabular}}",
                 "\\end{table}\n",
             ]

@@ -1,8 +1,6 @@
 """CIFAR-10 and CIFAR-100: pickles or binary records, unpacked or in their archive, and parquet."""
 
 import gzip
-import io
-import json
 import tarfile
 import zlib
 from collections.abc import Callable
@@ -12,10 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dt_cnt.errors import UserError
-from dt_cnt.vision.formats import pickles
+from dt_cnt.vision.formats import parquet, pickles
 from dt_cnt.vision.formats.search import locate
-from dt_cnt.vision.images import open_image
-from dt_cnt.vision.splits import Dataset, Resident
+from dt_cnt.vision.splits import Dataset, Resident, class_names
 
 SHAPE, PIXELS = (3, 32, 32), 3072
 MAX_BYTES = 1 << 30  # of a file, or of all that an archive holds; the real ones have under 0.2 GB
@@ -60,8 +57,7 @@ def _dataset(train: list[Part], test: list[Part], names: Any, v: Variant) -> Dat
     splits = [
         Resident.of(*map(np.concatenate, zip(*parts, strict=True))) for parts in (train, test)
     ]
-    named = isinstance(names, list) and len(set(map(str, names))) == len(names) == v.classes
-    return Dataset(splits[0], splits[1], tuple(map(str, names if named else range(v.classes))))
+    return Dataset(splits[0], splits[1], class_names(names, v.classes))
 
 
 def _from_files(get: Callable[[str], bytes | None], where: Path, v: Variant) -> Dataset:
@@ -114,51 +110,18 @@ def _from_archive(path: Path, v: Variant) -> Dataset:
 
 
 def _parquet_files(folder: Path, v: Variant) -> list[Path]:
-    """Return the folder's training shards, unless they are of the other CIFAR or another set."""
-    files = sorted(folder.glob("train*.parquet"))
-    if not files:
-        return []
-    columns = _parquet(files[0]).schema_arrow.names
-    return files if {"img", f"{v.prefix}label"} <= set(columns) else []
-
-
-def _parquet(path: Path) -> Any:
-    from pyarrow import ArrowException, parquet
-
-    try:
-        file = parquet.ParquetFile(path)
-    except (ArrowException, OSError) as error:
-        raise UserError(f"{path} is truncated, or not parquet: {error}") from None
-    sizes = (file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups))
-    if max(sum(sizes), file.metadata.num_rows * PIXELS) > MAX_BYTES:
-        raise UserError(f"{path} holds more than the limit of {MAX_BYTES >> 30} GB.")
-    return file
+    return parquet.training_files(folder, ("img", f"{v.prefix}label"), SHAPE[1])
 
 
 def _from_parquet(folder: Path, v: Variant) -> Dataset:
-    from pyarrow import ArrowException
-
-    label = f"{v.prefix}label"
-    names: list[str] = []
-
-    def part(path: Path) -> Part:
-        try:
-            table, images = _parquet(path).read(["img", label]), []
-            for row, cell in enumerate(table["img"].to_pylist()):
-                image = open_image(io.BytesIO(cell["bytes"]), 3, f"in row {row} of {path}")
-                if image.size != SHAPE[1:]:
-                    raise UserError(f"The image in row {row} of {path} is not 32x32.")
-                images.append(np.asarray(image).transpose(2, 0, 1).ravel())
-            about = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
-            names[:] = about.get("info", {}).get("features", {}).get(label, {}).get("names", [])
-            return _checked(np.array(images), table[label].to_pylist(), v, path)
-        except (ArrowException, OSError, KeyError, TypeError, json.JSONDecodeError) as error:
-            raise UserError(f"{path} is damaged, or not {v.name}: {error!r}.") from None
-
     tests = sorted(folder.glob("test*.parquet"))
     if not tests:
         raise UserError(f"{folder} has no test*.parquet beside its training files.")
-    return _dataset(list(map(part, _parquet_files(folder, v))), list(map(part, tests)), names, v)
+    (train, names), (test, _) = (
+        parquet.read_split(files, ("img", f"{v.prefix}label"), SHAPE[1], v.classes)
+        for files in (_parquet_files(folder, v), tests)
+    )
+    return Dataset(train, test, class_names(names, v.classes))
 
 
 def read(task: str, given: Path | None) -> Dataset:

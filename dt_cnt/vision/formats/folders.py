@@ -1,20 +1,27 @@
 """Images in a folder for each class: ImageNet, TinyImageNet, and a user's own."""
 
+import csv
+import re
 import unicodedata
+from collections import Counter
 from pathlib import Path
 
 import torch
 
-from dt_cnt.errors import UserError
+from dt_cnt.errors import MissingDataError, UserError
 from dt_cnt.files import read_text
 from dt_cnt.progress import say
+from dt_cnt.vision.formats import parquet
 from dt_cnt.vision.formats.search import locate, visible
 from dt_cnt.vision.images import SUFFIXES
-from dt_cnt.vision.splits import Dataset, Streamed
+from dt_cnt.vision.splits import Dataset, Streamed, class_names
 
-TINY_SIZE = 64
+TINY_SIZE, TINY_CLASSES, TINY_COLUMNS = 64, 200, ("image", "label")
 MAX_NESTING = 8  # of folders inside a class's own
 VALIDATION = ("val", "valid", "validation")
+SPLITS = ("train", "test", *VALIDATION)
+KAGGLE_LABELS = "LOC_val_solution.csv"
+ARCHIVES = (".tar", ".tar.gz", ".tgz", ".zip")
 NOT_IMAGES = (".txt", ".xml", ".json", ".csv", ".db", ".ini")  # skipped without a notice
 LAYOUT = "train/CLASS/* and val/CLASS/*"
 SOURCES = {
@@ -64,6 +71,13 @@ def _by_class(folder: Path, ignoring: str = "") -> ByClass:
         found[name] = images_under(Path(entry), skipped)
         if not found[name]:
             raise UserError(f"The class folder {entry.path} holds no {', '.join(SUFFIXES)} file.")
+    for path in map(Path, skipped):  # ImageNet's archive holds another for each class
+        if (
+            path.parent == folder
+            and re.fullmatch(r"n\d{8}.tar", path.name)
+            and path.stem not in found
+        ):
+            raise UserError(f"{path} is still packed. Unpack each into a folder of its name.")
     if not found:
         raise UserError(f"{folder} has no class folders. Sort its images into one for each class.")
     if skipped:
@@ -80,7 +94,33 @@ def _annotated(listing: Path) -> ByClass:
                 raise UserError(f"Line {number} of {listing} does not name an image and its class.")
             image = listing.parent / "images" / Path(fields[0]).name
             found.setdefault(fields[1], []).append(str(image))
+    return _all_labelled(found, listing.parent / "images", listing)
+
+
+def _kaggle(folder: Path, listing: Path) -> ByClass:
+    """Read Kaggle's validation labels: an image's name, then a class and a box for each object."""
+    found: ByClass = {}
+    files = {Path(path).stem: path for path in images_under(folder, [])}
+    for number, row in enumerate(csv.reader(read_text(listing).splitlines()), 1):
+        fields = [field.strip() for field in row]
+        if any(fields) and fields[0].lower() != "imageid":
+            if fields[0] not in files or not "".join(fields[1:2]):
+                raise UserError(f"Line {number} of {listing} does not name an image and its class.")
+            found.setdefault(fields[1].split()[0], []).append(files[fields[0]])
+    return _all_labelled(found, folder, listing)
+
+
+def _all_labelled(found: ByClass, folder: Path, listing: Path) -> ByClass:
+    counts = Counter(path for paths in found.values() for path in paths)
+    if twice := [path for path, count in counts.items() if count > 1]:
+        raise UserError(f"{listing} labels {Path(twice[0]).name} more than once.")
+    if rest := [path for path in images_under(folder, []) if path not in counts]:
+        say(f"Skipping {len(rest):,} images that {listing} does not label, such as {rest[0]}.")
     return found
+
+
+def _pictured(folder: Path) -> bool:
+    return any(entry.name.lower().endswith(SUFFIXES) for entry in visible(folder))
 
 
 def _validation(root: Path, task: str) -> tuple[Path | None, ByClass]:
@@ -90,39 +130,89 @@ def _validation(root: Path, task: str) -> tuple[Path | None, ByClass]:
         if task != "folder":
             raise UserError(f"{root} has no val folder beside train.")
         return None, {}
+    if task == "folder" and (test := _subfolder(root, "test")) and test != folder:
+        say(f"Testing on {folder}; {test} is not read.")
+    if task == "imagenet" and _pictured(folder):
+        above = (parent / KAGGLE_LABELS for parent in folder.absolute().parents[:4])
+        if labels := next(filter(Path.is_file, above), None):
+            return labels, _kaggle(folder, labels)
+        raise UserError(
+            f"The images in {folder} have no labels. Sort them into a folder for each class, or "
+            f"put Kaggle's {KAGGLE_LABELS} beside that folder."
+        )
     listing, images = folder / "val_annotations.txt", folder / "images"
     if listing.is_file() and images.is_dir():
-        inside = visible(images)
-        if any(entry.name.lower().endswith(SUFFIXES) for entry in inside):
+        if _pictured(images):
             return listing, _annotated(listing)
-        if inside:  # sorted into class folders in place
+        if visible(images):  # sorted into class folders in place
             return images, _by_class(images)
     return folder, _by_class(folder, ignoring="images" if listing.is_file() else "")
 
 
-def _find(task: str, given: Path | None) -> tuple[Path | None, Path]:
-    """Return the folder that holds the splits, if there is one, and the training folder."""
+def _training_folder(folder: Path) -> Path | None:
+    """Return its `train` folder, unless that is a class's, as beside `bus` and `car`."""
+    train = _subfolder(folder, "train")
+    if train is None or "annotations" in (folder.name.lower(), folder.parent.name.lower()):
+        return None  # Kaggle's boxes are laid out as its images are
+    others = [e for e in visible(folder) if e.is_dir() and e.name.lower() not in SPLITS]
+    sorted_inside = any(entry.is_dir() for entry in visible(train))
+    return None if others and _pictured(train) and not sorted_inside else train
+
+
+def _find(task: str, given: Path | None) -> Path:
+    """Return the folder that holds the splits, or the classes, or TinyImageNet's parquet."""
     name, usual, advice = SOURCES[task]
-    if given and given.is_file():
+    if given and given.is_file() and given.suffix != ".parquet":
         raise UserError(f"{given} is a file. Unpack it, and pass its folder as --data.")
     if given and given.is_dir() and given.name.lower() == "train":
-        return given.parent, given
+        return given.parent
 
-    def split(folder: Path) -> bool:
-        return _subfolder(folder, "train") is not None
+    def holds(folder: Path) -> bool:
+        if _training_folder(folder) or _tiny_parquet(task, folder):
+            return True
+        return task == "folder" and any(_pictured(Path(e)) for e in visible(folder) if e.is_dir())
 
-    def of_classes(folder: Path) -> bool:
-        classes = [Path(entry) for entry in visible(folder) if entry.is_dir()]
-        pictured = (any(e.name.lower().endswith(SUFFIXES) for e in visible(c)) for c in classes)
-        return task == "folder" and any(pictured)
+    tops = [given] if given else list(map(Path, usual))
+    try:
+        return locate(given, tops, holds, name, advice)
+    except MissingDataError:
+        entries = (entry for top in tops if top.is_dir() for entry in visible(top))
+        packed = [entry.path for entry in entries if entry.name.lower().endswith(ARCHIVES)]
+        if not packed:
+            raise
+        how = f"Unpack it, so that there is {LAYOUT}."
+        if task == "imagenet":
+            how += (
+                " ILSVRC2012_img_train.tar goes into train, and each archive in it into a folder "
+                "of its name. ILSVRC2012_img_val.tar goes into val, sorted by class or with "
+                f"Kaggle's {KAGGLE_LABELS} beside it."
+            )
+        raise MissingDataError(f"{' and '.join(packed[:3])}: still packed. {how}") from None
 
-    root = locate(given, list(map(Path, usual)), lambda f: split(f) or of_classes(f), name, advice)
-    train = _subfolder(root, "train")
-    return (None, root) if train is None else (root, train)
+
+def _tiny_parquet(task: str, folder: Path) -> list[Path]:
+    return (
+        parquet.training_files(folder, TINY_COLUMNS, TINY_SIZE) if task == "tiny-imagenet" else []
+    )
+
+
+def _from_parquet(folder: Path, training: list[Path]) -> Dataset:
+    validation = sorted(folder.glob("val*.parquet"))
+    if not validation:
+        raise UserError(f"{folder} has no valid*.parquet beside its training files.")
+    (train, names), (test, _) = (
+        parquet.read_split(files, TINY_COLUMNS, TINY_SIZE, TINY_CLASSES)
+        for files in (training, validation)
+    )
+    return Dataset(train, test, class_names(names, TINY_CLASSES))
 
 
 def read(task: str, given: Path | None, size: int, workers: int | None) -> Dataset:
-    root, train_folder = _find(task, given)
+    found = _find(task, given)
+    train_folder = _training_folder(found) or found
+    root = None if train_folder == found else found
+    if root is None and (files := _tiny_parquet(task, found)):
+        return _from_parquet(found, files)
     train = _by_class(train_folder)
     where, test = _validation(root, task) if root else (None, {})
     classes, tiny = tuple(sorted(train)), task == "tiny-imagenet"

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from dt_cnt.errors import UserError
+from dt_cnt.errors import MissingDataError, UserError
 
 MAX_DEPTH = 4
 MAX_FOLDERS = 2000
@@ -22,7 +22,7 @@ def locate(
 ) -> Path:
     """Return the shallowest folder that `holds` the data. A file stands for its folder."""
     if given is not None and not given.exists():
-        raise UserError(f"{given} does not exist. {advice}")
+        raise MissingDataError(f"{given} does not exist. {advice}")
     tops = (
         [given if given.is_dir() else given.parent] if given else list(filter(Path.is_dir, usual))
     )
@@ -37,4 +37,4 @@ def locate(
             level = [
                 Path(e) for folder in level[:MAX_FOLDERS] for e in visible(folder) if e.is_dir()
             ]
-    raise UserError(f"{name} was not found{f' in {given}' if given else ''}. {advice}")
+    raise MissingDataError(f"{name} was not found{f' in {given}' if given else ''}. {advice}")
