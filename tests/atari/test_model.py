@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+import dt_cnt
 from dt_cnt import Windows, open_store
 from dt_cnt.atari.encoder import FrameEncoder
 from dt_cnt.atari.model import DecisionTransformer
@@ -112,3 +113,14 @@ def test_dropout_acts_in_training_only(inputs):
     model = make_model(dropout=0.1)
     assert not torch.allclose(model(*inputs), model(*inputs))
     assert_close(model.eval()(*inputs), oracle_logits(model, *inputs), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_traced_policy_reads_its_frames(trained, store_path):
+    model, windows = (
+        dt_cnt.load_policy(trained).model,
+        dt_cnt.Windows(dt_cnt.open_store(store_path), 5),
+    )
+    hint = torch.ones(8, 5), torch.randn(8, 5, 4)
+    first, second = ((*windows.batch(update, 8)[:4], hint) for update in (0, 1))
+    assert_close(torch.jit.trace(model, first)(*second), model(*second))

@@ -40,7 +40,7 @@ def rewritten(store, change=lambda episode: episode, **claims):
 
 
 def test_true_data_passes(store, verdict):
-    found = verdict(store.path, 1000)
+    found = verdict(rewritten(store, origin={}), 1000)  # so that it is searched
     assert found["status"] == "passed"
     assert found["steps_verified"] >= np.minimum(store.lengths, 1000).sum()
 
@@ -85,7 +85,16 @@ def test_what_cannot_be_replayed_never_passes(store, verdict, monkeypatch):
     blurred = rewritten(store, lambda e: replace(e, frames=e.frames | 1), source="other")
     assert verdict(blurred)["status"] == "not verifiable"
     monkeypatch.setattr(replayer, "PATIENCE", 1)
-    assert verdict(store.path)["status"] == "not verifiable"
+    assert verdict(rewritten(store, origin={}))["status"] == "not verifiable"
+
+
+@pytest.mark.parametrize("store", ["Seaquest"], indirect=True)
+def test_our_own_recordings_pass_whole_with_no_search(store, verdict, monkeypatch):
+    monkeypatch.setattr(replayer, "PATIENCE", 0)
+    longer = record_builtin(Path("x.h5"), store.game, len(store.actions) + 1, 0)
+    found = verdict(longer.path)
+    assert (len(longer), found["status"]) == (2, "passed")
+    assert found["steps_verified"] == len(longer.actions)
 
 
 def test_the_best_rung_of_the_built_in_data_plays_well(store):

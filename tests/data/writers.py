@@ -146,7 +146,7 @@ def write_minari(root, episodes, jpeg=False, data_format="hdf5", env_spec=None):
     from minari.data_collector.episode_buffer import EpisodeBuffer
     from minari.dataset.minari_storage import MinariStorage
 
-    folder = root / "atari/breakout/test-v0/data"
+    folder = root.absolute() / "atari/breakout/test-v0/data"
     folder.mkdir(parents=True)
     screen = spaces.Box(0, 255, episodes[0].frames.shape[1:], np.uint8)
     storage = MinariStorage.new(

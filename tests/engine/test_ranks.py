@@ -78,14 +78,18 @@ def test_a_run_of_two_processes_is_stopped_and_killed_then_resumes_and_plays():
     assert_same_run("broken", "unbroken")
 
 
-def test_two_processes_train_a_vision_model():
-    chosen = {"steps": 60, "batch_size": 12, "data.size": 16, "task": "folder", "method": "cnt"}
-    data = writers.image_folders(Path("images"))
-    finish(
-        torchrun("train_vision.py", *as_flags(writers.TINY | chosen), "--data", data, "--out=run")
+@pytest.mark.parametrize("task", ["folder", "cifar10"])
+def test_two_processes_give_a_vision_model_the_draws_of_one(task, cli):
+    chosen = {"steps": 1, "batch_size": 9, "data.size": 16, "task": task, "method": "cnt"}
+    chosen |= {"model.norm": "group", "data.mixup": 5, "cnt.init": "xavier", "optim.name": "adam"}
+    data = (
+        writers.image_folders(Path("d")) if task == "folder" else writers.cifar_binary(Path(), 10)
     )
-    assert json.loads(Path("run/config.json").read_text())["hardware"]["processes"] == 2
-    assert json.loads(Path("run/result.json").read_text())["accuracy"] == 1
+    arguments = *as_flags(writers.TINY | chosen), "--data", data, "--out"
+    finish(torchrun("train_vision.py", *arguments, "two"))
+    cli("train-vision", *arguments, "one")
+    assert json.loads(Path("two/config.json").read_text())["hardware"]["processes"] == 2
+    assert_close(gradients("two"), gradients("one"), atol=1e-6, rtol=1e-3)
 
 
 @pytest.mark.parametrize("command", [train_atari, train_vision])

@@ -79,7 +79,6 @@ def test_no_operation_of_an_update_needs_a_value_on_the_host(make, monkeypatch):
     "changes",
     [
         {"data.frames": "disk"},
-        {"data.frames": "device"},
         {"data.prefetch": True},
         {"data.frames": "disk", "data.prefetch": True},
     ],
@@ -90,6 +89,22 @@ def test_where_the_frames_are_changes_nothing(changes, store_path):
     usual, other = (atari_task(open_store(store_path), chosen | c) for c in ({}, changes))
     assert losses(other, 6) == losses(usual, 6)
     assert_close(other.model.state_dict(), usual.model.state_dict(), atol=0, rtol=0)
+
+
+def test_hints_are_drawn_on_the_cpu_wherever_the_frames_are(store_path, monkeypatch):
+    """The meta device stands in for a GPU. It holds no values, so watch the draws themselves."""
+    draws, randn = [], torch.randn
+    tasks = [atari_task(open_store(store_path), {"cnt": True}) for _ in range(2)]
+    tasks[1].windows._move(torch.device("meta"))
+    tasks[1].feed._one_hot = tasks[1].feed._one_hot.to("meta")
+    monkeypatch.setattr(torch, "randn", lambda *a, **k: draws.append(randn(*a, **k)) or draws[-1])
+    assert [task.feed._draw(3)[2][1].device.type for task in tasks] == ["cpu", "meta"]
+    assert torch.equal(*draws)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_gpu_gets_the_draws_of_the_cpu(make):
+    assert losses(make("cuda"), 1) == pytest.approx(losses(make(), 1), rel=1e-3)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -1,6 +1,7 @@
 """With the real wandb, offline."""
 
 import json
+import re
 import struct
 from pathlib import Path
 
@@ -93,3 +94,12 @@ def test_a_failure_in_tracking_never_stops_training(broken, store_path, cli, mon
     assert (code, out.count("no route")) == (0, 1)
     assert cli(*command, "--out=b")[0] == 0
     assert_same_run("a", "b")
+
+
+def test_metric_names_fit_wandbs_documented_pattern(store_path):
+    targets = {"eval_targets": [21, -21, 2.5, 1e7], "wandb": True, "out": "run"}
+    dt_cnt.train_atari(PLAYING | targets | {"data": store_path})
+    [(_, history)] = logged("run")
+    names = {name for line in history for name in line if name.startswith("score")}
+    assert len(names) == 4
+    assert all(re.fullmatch(r"[_a-zA-Z][_a-zA-Z0-9]*", name) for name in names)

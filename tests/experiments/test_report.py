@@ -1,4 +1,3 @@
-import csv
 import json
 import re
 import shutil
@@ -9,46 +8,15 @@ from pathlib import Path
 import pytest
 
 import dt_cnt
-from dt_cnt.atari import settings
-from dt_cnt.data.protocol import Protocol
 from dt_cnt.experiments.report.records import read_runs
-from dt_cnt.runs import Run
+from tests.experiments.fakes import evaluation, fake, table
 
 NAMES = ["=1+1", "<b>x</b>", "a_b%", "[x](y)|\\input{z}", "two\nlines"]
-
-
-def evaluation(scores, protocol="data", update=100, **emulator):
-    return {
-        "update": update,
-        "protocol": protocol,
-        "emulator": Protocol(**emulator).model_dump(),
-        "target_unit": "raw",
-        "seeds": [0, 1],
-        "targets": [{"target_return": target, "mean": mean} for target, mean in scores.items()],
-    }
-
-
-def fake(name, score, seed=0, game="Breakout", source="scripted", data="aa", played=None, **chosen):
-    run = Run(Path("study", name))
-    resolved = settings.resolve(game, "quick", settings.normalise(chosen | {"seed": seed}))
-    about = {"task": "atari", "custom_model": False, "updates": 100}
-    about |= {"data": {"fingerprint": data + game, "source": source}}
-    run.write(run.config, about | {"settings": resolved.model_dump(mode="json")})
-    for update in (20, 50):
-        run.log({"update": update, "heldout_loss": 1 / update, "score@90": 10**6})
-    if score is not None:
-        run.write(run.result, evaluation({90: score, 2: 10**5}, **played or {}))
-    return run
 
 
 def arm(method, scores, game="Breakout", **options):
     for seed, score in enumerate(scores):
         fake(f"{game}-{method}-{seed}", score, seed, game, method=method, **options)
-
-
-def table(name):
-    with Path(f"runs/report/report-{name}.csv").open(newline="") as file:
-        return list(csv.DictReader(file))
 
 
 @pytest.fixture

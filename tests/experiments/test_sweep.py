@@ -1,5 +1,7 @@
 import json
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,9 +14,9 @@ import dt_cnt
 from dt_cnt import config
 from dt_cnt.atari import settings as atari
 from dt_cnt.experiments import slurm, sweep
-from dt_cnt.experiments.study import STUDIES, read_study
+from dt_cnt.experiments.study import STUDIES, SlurmSettings, read_study
 from dt_cnt.vision import presets
-from tests.helpers import ROOT, TINY, assert_same_run, lines, wait_until
+from tests.helpers import ROOT, TINY, assert_same_run, lines, make_episodes, wait_until
 
 LONG = {"steps": 100, "train.log_every": 5, "checkpoint_every": 20}
 
@@ -145,7 +147,7 @@ def test_cores_and_gpus_are_divided(monkeypatch):
 
 @pytest.mark.parametrize("path", sorted(STUDIES.glob("*.toml")), ids=lambda path: path.stem)
 def test_each_point_of_our_studies_is_another_valid_run(path):
-    points, preset = read_study(path).points, path.stem.partition("-")[0].replace("laptop", "quick")
+    points, preset = read_study(path).points, "paper" if path.stem.startswith("paper") else "quick"
     resolved = set()
     for point in points:
         chosen = config.merged(point.layers, preset)
@@ -167,6 +169,7 @@ def test_a_preempted_job_is_requeued_and_ends_as_an_unbroken_run(study, unbroken
     os.kill(int(children.read_text()), signal.SIGUSR2)
     job.result()
     assert "Stopped at update" in point.log.read_text()
+    assert json.loads(read.results.read_text())["run"] == point.name
     assert_same_run(point.run.folder, unbroken)
 
 
@@ -183,3 +186,72 @@ def test_the_batch_script_is_a_requeueing_array(study, cli, refused, monkeypatch
     options = set(Path("script").read_text().replace("#SBATCH ", "").splitlines())
     assert {"--array=0-2%2", "--requeue", "--time=90", "--signal=USR2@90"} <= options
     assert {"--partition=gpu", "--gpus-per-node=1", "--cpus-per-task=4", "--mem=16G"} <= options
+
+
+def test_a_refusal_by_sbatch_is_passed_on_and_a_large_grid_takes_several_arrays(
+    study, cli, refused, monkeypatch
+):
+    file = study("seed = [0, 1, 2, 3, 4]", "[slurm]\nmax_array_size = 3\ncpus_per_task = 6")
+    Path("bin").mkdir()
+    monkeypatch.setenv("PATH", str(Path("bin").resolve()))
+    for name in ("sbatch", "srun"):
+        Path("bin", name).write_text("#!/bin/sh\necho sbatch: error: invalid partition >&2; exit 1")
+        Path("bin", name).chmod(0o755)
+    assert "invalid partition" in refused("sweep", file, "--slurm")
+    Path("bin/sbatch").write_text('#!/bin/sh\n/bin/cat "$1" >> all\necho Submitted batch job $$')
+    assert "5 runs as jobs" in cli("sweep", file, "--slurm", "--jobs=4")[1]
+    scripts = Path("all").read_text()
+    assert re.findall(r"--array=(.*)", scripts) == ["0-2%2", "0-1%2"]
+    assert len(re.findall(r"^srun .*--cpus-per-task=6 ", scripts, re.M)) == 2
+    assert SlurmSettings().max_array_size == 1001
+
+
+@pytest.mark.parametrize(
+    ("grid", "given"),
+    [
+        ("method = ['baseline', 'cnt']\nseed = [0, 1]", ["cnt.method=only-noise", "train.seed=7"]),
+        ("cnt.method = ['baseline', 'cnt']\ntrain.seed = [0]", ["method=only-noise", "seed=7"]),
+    ],
+)
+def test_either_spelling_replaces_an_axis(grid, given, study):
+    [point] = read_study(Path(study(grid)), None, given).points
+    assert re.sub(r"\w+\.", "", point.name) == "method=only-noise,seed=7"
+    chosen = config.merged(point.layers, "quick")
+    assert (chosen["cnt.method"], chosen["train.seed"]) == ("only-noise", 7)
+
+
+@pytest.mark.parametrize(
+    ("grid", "settings", "given"),
+    [
+        ("arm = [{ name = 'a', method = 'cnt' }]", {}, ["--set=cnt.method=baseline"]),
+        ("train.epochs = [1, 2]", {}, []),  # the study's steps would win
+        ("seed = [1, 2]", {"quick.seed": 3}, []),
+    ],
+)
+def test_nothing_overrules_an_axis_in_silence(grid, settings, given, study, refused):
+    assert "would overrule" in refused("sweep", study(grid, **settings), *given)
+
+
+def test_a_study_goes_on_from_its_results_file_alone(study, store_path, cli, refused):
+    data = shutil.copy(store_path, Path("d.h5").resolve())
+    playing = {"data": str(data), "eval_episodes": 1, "eval.max_steps": 5}
+    file = study("arm = [{ name = 'mine', cnt = true }]\nseed = [0, 1]", **playing)
+    command = "sweep", file, "--results=kept.jsonl"
+    assert cli(*command, "--set=seed=0")[0] == 0
+    shutil.rmtree("runs")
+    assert "train.steps (--steps) = 6, not 7" in refused(*command, "--set=steps=7")
+    assert cli(*command)[0] == 0
+    assert [path.name for path in Path("runs/s").iterdir()] == ["arm=mine,seed=1"]
+    text = Path("kept.jsonl").read_text()
+    assert [json.loads(line)["run"][-1] for line in text.splitlines()] == ["0", "1"]
+    assert "/" not in text
+    out = cli("report", "kept.jsonl", "runs/s")[1]
+    assert ("Left out" in out, "Runs counted: 2" in out) == (False, True)
+    assert "| mine | 2 |" in Path("runs/report/report.md").read_text()
+
+    shutil.rmtree("runs")
+    dt_cnt.write_store(data, make_episodes([9]), game="Breakout", overwrite=True)
+    assert "other data" in refused(*command)
+    Path("kept.jsonl").write_text(f"<<<<<<< HEAD\n{text}")
+    assert "Line 1 of kept.jsonl" in refused(*command)
+    assert "Left out kept.jsonl:1" in cli("report", "kept.jsonl")[1]

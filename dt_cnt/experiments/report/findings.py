@@ -130,13 +130,26 @@ def across_games(groups: Sequence[Group], control: str | None) -> Table:
         "game, over all seeds. The intervals come from a stratified bootstrap, which is far too "
         "narrow with few seeds, so no verdict rests on them."
     )
-    columns = ["games", "data", "protocol", "measure", "seeds", "value", *INTERVAL]
+    columns = [
+        "games",
+        "data",
+        "protocol",
+        "measure",
+        "seeds",
+        "value",
+        *INTERVAL,
+        "games differ in",
+    ]
     table = Table("across-games", "Across games", caption, columns)
     for suite in suites(groups):
         c = suite[0].conditions
         about: list[Cell] = ["; ".join(group.name for group in suite), c["source"], c["protocol"]]
+        networks = [group.arms[0].network for group in suite]
+        differ = ", ".join(
+            key for key in networks[0] if len({repr(n.get(key)) for n in networks}) > 1
+        )
         for measure, seeds, estimate, style in _aggregates(suite, control):
-            table.rows.append([*about, measure, seeds, *numbers(estimate, style)])
+            table.rows.append([*about, measure, seeds, *numbers(estimate, style), differ or None])
     return table
 
 
