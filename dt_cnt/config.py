@@ -9,13 +9,14 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from dt_cnt.cnt.recipe import CNT_PLUS, Recipe
 from dt_cnt.errors import UserError, suggestion
 from dt_cnt.files import read_text
 
 PRESET_NAMES = ("quick", "paper")
+MAX_CNT_WIDTH = 8192
 Layer = dict[str, Any]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -70,6 +71,13 @@ class RunSettings(Section):
     preset: Literal["quick", "paper"] | None = None
     cnt: Recipe = Recipe()
     train: TrainSettings = TrainSettings()
+
+    @field_validator("cnt")
+    @classmethod
+    def _buildable(cls, cnt: Recipe) -> Recipe:
+        if cnt.width > MAX_CNT_WIDTH:
+            raise ValueError(f"width must be at most {MAX_CNT_WIDTH:,}, not {cnt.width:,}")
+        return cnt
 
 
 # The names that flags, config files and Python callers may use for the commonest settings.

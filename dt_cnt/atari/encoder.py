@@ -50,22 +50,15 @@ def _sources(changed: np.ndarray) -> np.ndarray:
 
 
 class FrameEncoder(nn.Module):
-    """Map uint8 stacks (..., 4, 84, 84) to features (..., width), from their newest frames."""
+    """Map uint8 stacks (..., 4, 84, 84) to features (..., width)."""
 
     mean_frame: Tensor
 
-    def __init__(
-        self,
-        channels: tuple[int, int, int],
-        width: int,
-        standardise: bool,
-        stack: int = FRAME_STACK,
-        hidden_rows: int = 0,
-    ) -> None:
+    def __init__(self, channels: tuple[int, int, int], width: int, standardise: bool) -> None:
         super().__init__()
-        self.standardise, self.stack, self.hidden_rows = standardise, stack, hidden_rows
+        self.standardise = standardise
         self.register_buffer("mean_frame", torch.zeros(FRAME_SHAPE))
-        self.conv1 = nn.Conv2d(stack, channels[0], 8, 4)
+        self.conv1 = nn.Conv2d(FRAME_STACK, channels[0], 8, 4)
         self.conv2 = nn.Conv2d(channels[0], channels[1], 4, 2)
         self.conv3 = nn.Conv2d(channels[1], channels[2], 3, 1)
         self.linear = linear.Linear(7 * 7 * channels[2], width)  # reads (row, column, channel)
@@ -74,10 +67,7 @@ class FrameEncoder(nn.Module):
         # Scaling the kernel spares a pass over the pixels.
         kernel = self.conv1.weight / (32 if self.standardise else 255)
         stacks = states if states.ndim == 5 else states.reshape(1, -1, *states.shape[-3:])
-        stacks, x = stacks[:, :, -self.stack :], None
-        if self.hidden_rows:
-            stacks = stacks.clone(memory_format=torch.contiguous_format)
-            stacks[..., : self.hidden_rows, :] = self.mean_frame[: self.hidden_rows].round()
+        x = None
         if not being_traced() and self._may_skip(stacks):
             x = self._where_changed(stacks.numpy(), kernel)
         if x is None:
@@ -91,9 +81,9 @@ class FrameEncoder(nn.Module):
     def _everywhere(self, stacks: Tensor, kernel: Tensor) -> Tensor:
         # Channels last, in which convolutions run twice as fast.
         pixels = torch.stack([frames.flatten(-2) for frames in stacks.unbind(2)], dim=-1)
-        x = pixels.flatten().to(kernel.dtype).view(-1, *FRAME_SHAPE, self.stack)
+        x = pixels.flatten().to(kernel.dtype).view(-1, *FRAME_SHAPE, FRAME_STACK)
         if self.standardise:
-            x = x - self.mean_frame.unsqueeze(-1).repeat(1, 1, self.stack)
+            x = x - self.mean_frame.unsqueeze(-1).repeat(1, 1, FRAME_STACK)
         x = F.conv2d(x.permute(0, 3, 1, 2), kernel, self.conv1.bias, self.conv1.stride).relu_()
         return self.conv3(self.conv2(x).relu_()).relu_().permute(0, 2, 3, 1)
 

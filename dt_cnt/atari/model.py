@@ -20,8 +20,7 @@ class DecisionTransformer(nn.Module):
         super().__init__()
         self.settings, self.noise, self.num_actions = settings, cnt.noise, num_actions
         width = settings.width
-        view = settings.frames == "standardised", settings.stack, settings.hidden_rows
-        self.encoder = FrameEncoder(settings.channels, width, *view)
+        self.encoder = FrameEncoder(settings.channels, width, settings.frames == "standardised")
         self.return_layer = nn.Linear(1, width) if settings.policy == "dt" else None
         self.action_table = nn.Parameter(torch.randn(num_actions, width) * 0.02)
         self.tokens_per_step = 3 if settings.policy == "dt" else 2

@@ -37,8 +37,6 @@ class ModelSettings(Section):
     channels: tuple[Channels, Channels, Channels] = (32, 64, 64)
     dropout: float = Field(default=0.1, ge=0, lt=1)
     frames: Literal["scaled", "standardised"] = "scaled"  # x / 255, or (x - the mean frame) / 32
-    stack: int = Field(default=4, ge=1, le=4)  # how many of a state's newest frames it reads
-    hidden_rows: int = Field(default=0, ge=0, le=42)  # at the top of a frame, where the score is
     returns: Literal["raw", "log"] = "raw"  # log: the signed logarithm of 1 + the return-to-go
     timesteps: bool = True  # a learned vector for the episode time of a window's first step
 

@@ -33,7 +33,7 @@ class HintEmbedding(nn.Module):
         betas: tuple[float, float] = BETAS,
     ) -> None:
         super().__init__()
-        self.size, self.gate, self.betas = 2 * width, gate, betas
+        self.size, self.scale, self.gate, self.betas = 2 * width, scale, gate, betas
         self.register_buffer("frequencies", torch.randn(features) * scale)
         self.level = _mlp(2 * features, width)
         self.target = _mlp(num_targets, width)

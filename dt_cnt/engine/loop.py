@@ -126,8 +126,8 @@ class Loop:
                 if not limits.ran_out(error):
                     raise
                 raise MemoryError(
-                    f"A --batch-size of {self.settings.batch_size:,} does not fit this model on "
-                    f"{task.device}. Try a smaller one, or train.micro_batch, in a new run."
+                    f"A batch size of {self.settings.batch_size:,} does not fit this model on "
+                    f"{task.device}. Try a smaller one in a new run."
                 ) from None
         summary = {"update": state.update, "training_seconds": round(state.seconds, 1)}
         return summary | state.figures | state.report

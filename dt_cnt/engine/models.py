@@ -20,7 +20,16 @@ from dt_cnt.engine.saving import unwrapped
 
 LIBRARIES = ("torch", "dt_cnt", "builtins")  # whose upgrade must strand no run
 MAX_DEPTH = 8
+# What their layers' `extra_repr` leaves out. Their other attributes change between releases.
+_SHAPING = {
+    *("num_heads", "dropout", "activation", "batch_first", "norm_first"),
+    *("gate", "betas", "scale", "groups", "method", "noise"),
+}
 _MACHINERY = frozenset(vars(nn.Module()))  # hooks, the mode, the tables of parameters
+
+
+def _of_a_library(thing: Any) -> bool:
+    return str(thing.__module__).partition(".")[0] in LIBRARIES
 
 
 def _bytecode(code: CodeType) -> object:
@@ -30,7 +39,7 @@ def _bytecode(code: CodeType) -> object:
 
 def _code(function: Any) -> object:
     """Return what a function does, whatever its comments and layout."""
-    if not inspect.isfunction(function) or function.__module__.partition(".")[0] in LIBRARIES:
+    if not inspect.isfunction(function) or _of_a_library(function):
         return getattr(function, "__name__", type(function).__name__)
     with suppress(OSError, SyntaxError):  # typed at a prompt, or a lambda within a longer line
         return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(function))))
@@ -38,7 +47,7 @@ def _code(function: Any) -> object:
 
 
 def _methods(kind: type) -> list[object]:
-    ours = (base for base in kind.__mro__ if base.__module__.partition(".")[0] not in LIBRARIES)
+    ours = (base for base in kind.__mro__ if not _of_a_library(base))
     members = (getattr(kind, name) for base in ours for name in vars(base) if name != "__dict__")
     return [_code(member) for member in members if inspect.isfunction(member)]
 
@@ -69,13 +78,10 @@ def _layer(module: nn.Module) -> object:
     tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
     shapes = [(name, tuple(tensor.shape), tensor.requires_grad) for name, tensor in tensors]
     kind = type(module)
-    if kind.__module__.partition(".")[0] == "torch":  # its attributes change between releases
-        numbers = {k: v for k, v in vars(module).items() if k in ("num_heads", "dropout")}
-        options: object = module.extra_repr(), _plain([numbers, vars(module).get("activation")])
-    else:
-        public = (name for name in vars(module) if name not in _MACHINERY and name[0] != "_")
-        options = _plain({k: vars(module)[k] for k in public if vars(module)[k] is not None})
-    return kind.__name__, _methods(kind), shapes, options
+    attributes = {k: v for k, v in vars(module).items() if k not in _MACHINERY and v is not None}
+    library = _of_a_library(kind)
+    kept = {k: v for k, v in attributes.items() if (k in _SHAPING if library else k[0] != "_")}
+    return kind.__name__, _methods(kind), shapes, _plain(kept), module.extra_repr()
 
 
 def describe_model(model: nn.Module | None) -> dict[str, Any]:

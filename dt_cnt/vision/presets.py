@@ -39,7 +39,7 @@ COMMON: Layer = {
 }
 TASKS: dict[str, Layer] = {
     "shapes": _SHAPES,
-    "hard-shapes": _SHAPES,
+    "hard-shapes": _SHAPES | {"quick.train.steps": 1500},
     "sort-of-clevr": {
         **_UNAUGMENTED,
         "model.patch": 15,

@@ -71,7 +71,7 @@ def test_a_batch_too_large_for_the_memory_is_named():
     done = limited(resource.RLIMIT_AS, 8 << 30, *command)
     assert done.returncode == 1
     [line] = done.stderr.splitlines()
-    assert "--batch-size of 20,000" in line
+    assert "batch size of 20,000" in line
 
 
 # The third update is one call that never returns to Python, as a long backward pass is.

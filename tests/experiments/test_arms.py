@@ -182,3 +182,12 @@ def test_equal_arms_are_called_different_in_about_one_study_in_twenty(control, s
 
     assert np.mean([claims(0) for _ in range(600)]) <= 0.065  # 5%, and 1.7 standard errors
     assert np.mean([claims(12) for _ in range(20)]) > 0.9
+
+
+def test_an_arms_name_stays_text_as_a_heading(report):
+    arm(LOW, "=1+1")
+    arm(HIGH, "<b>a_b%", cnt=True)
+    report()
+    assert list(table("summary")[0])[2:] == ["'=1+1", "<b>a_b%"]
+    assert "<b>" not in Path("runs/report/report.html").read_text()
+    assert r"\textless{}b\textgreater{}a\_b\%" in Path("runs/report/report-summary.tex").read_text()

@@ -76,7 +76,8 @@ def collect(
                 run.config, about | {"settings": settings.model_dump()} | describe_machine(device)
             )
         every = max(min(steps // 50, MAX_BLOCK_STEPS), 1000) // settings.update_period or 1
-        loop = TrainSettings(log_every=every, validate_every=every, checkpoint_every=every)
+        intervals = dict.fromkeys(("log_every", "validate_every", "checkpoint_every"), every)
+        loop = config.build(TrainSettings, intervals | {"batch_size": settings.batch_size})
         result = run.write(run.result, Loop(task, run, loop).train())
         if not task.blocks:
             raise UserError(f"No game ended within {steps:,} steps. Raise --steps.")
