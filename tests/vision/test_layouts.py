@@ -73,13 +73,19 @@ def test_imagenet_that_is_not_ready_says_what_to_do(files, cause, refused):
     assert cause in refused("train-vision", "--task=imagenet", "--data=d")
 
 
-def test_kaggles_imagenet():
+@pytest.mark.parametrize(
+    "labels",
+    [
+        b"ImageId,PredictionString\nv1,n2 1 2 3 4 \nv2,n1 1 2 3 4\n",
+        b'\xef\xbb\xbfPredictionString;ImageId\r\n"n2 1 2 3 4";v1\r\n;\r\nn1 1 2 3 4;v2',
+    ],
+    ids=["as published", "from a spreadsheet"],
+)
+def test_kaggles_imagenet(labels):
     for name in ("train/n1/a", "train/n2/a", "val/v1", "val/v2", "test/t"):
         put(Path(f"d/ILSVRC/Data/CLS-LOC/{name}.JPEG"), JPEG)
         put(Path(f"d/ILSVRC/Annotations/CLS-LOC/{name}.xml"), b"<annotation/>")
-    put(
-        Path("d/LOC_val_solution.csv"), b"ImageId,PredictionString\nv1,n2 1 2 3 4 \nv2,n1 1 2 3 4\n"
-    )
+    put(Path("d/LOC_val_solution.csv"), labels)
     _, test, classes, held_out = load("imagenet", data="d")
     labels = {Path(p).stem: classes[n] for p, n in zip(test.paths, test.labels, strict=True)}
     assert (labels, held_out) == ({"v1": "n2", "v2": "n1"}, False)

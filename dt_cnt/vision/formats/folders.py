@@ -1,9 +1,7 @@
 """Images in a folder for each class: ImageNet, TinyImageNet, and a user's own."""
 
-import csv
 import re
 import unicodedata
-from collections import Counter
 from pathlib import Path
 
 import torch
@@ -85,37 +83,27 @@ def _by_class(folder: Path, ignoring: str = "") -> ByClass:
     return found
 
 
-def _annotated(listing: Path) -> ByClass:
-    """Read TinyImageNet's validation labels: a file, its class and a box on each line."""
-    found: ByClass = {}
+def _listed(folder: Path, listing: Path) -> ByClass:
+    """Read TinyImageNet's or Kaggle's validation labels: an image, its class, and boxes."""
+    files, labels = {Path(path).stem: path for path in images_under(folder, [])}, {}
     for number, line in enumerate(read_text(listing).splitlines(), 1):
-        if fields := [field.strip('"') for field in line.split()]:
-            if len(fields) < 2 or not (listing.parent / "images" / Path(fields[0]).name).is_file():
-                raise UserError(f"Line {number} of {listing} does not name an image and its class.")
-            image = listing.parent / "images" / Path(fields[0]).name
-            found.setdefault(fields[1], []).append(str(image))
-    return _all_labelled(found, listing.parent / "images", listing)
-
-
-def _kaggle(folder: Path, listing: Path) -> ByClass:
-    """Read Kaggle's validation labels: an image's name, then a class and a box for each object."""
-    found: ByClass = {}
-    files = {Path(path).stem: path for path in images_under(folder, [])}
-    for number, row in enumerate(csv.reader(read_text(listing).splitlines()), 1):
-        fields = [field.strip() for field in row]
-        if any(fields) and fields[0].lower() != "imageid":
-            if fields[0] not in files or not "".join(fields[1:2]):
-                raise UserError(f"Line {number} of {listing} does not name an image and its class.")
-            found.setdefault(fields[1].split()[0], []).append(files[fields[0]])
-    return _all_labelled(found, folder, listing)
-
-
-def _all_labelled(found: ByClass, folder: Path, listing: Path) -> ByClass:
-    counts = Counter(path for paths in found.values() for path in paths)
-    if twice := [path for path, count in counts.items() if count > 1]:
-        raise UserError(f"{listing} labels {Path(twice[0]).name} more than once.")
-    if rest := [path for path in images_under(folder, []) if path not in counts]:
+        fields = re.findall(r'[^\s,;"]+', line)
+        if not fields or "imageid" in line.lower():
+            continue
+        stems = [Path(field).stem for field in fields]
+        place = next((place for place, stem in enumerate(stems) if stem in files), None)
+        if place is None or len(fields) < 2:
+            raise UserError(f"Line {number} of {listing} does not name an image and its class.")
+        if files[stems[place]] in labels:
+            raise UserError(f"Line {number} of {listing} labels {fields[place]} a second time.")
+        labels[files[stems[place]]] = fields[(place + 1) % len(fields)]
+    if not labels:
+        raise UserError(f"{listing} labels no image.")
+    if rest := [path for path in files.values() if path not in labels]:
         say(f"Skipping {len(rest):,} images that {listing} does not label, such as {rest[0]}.")
+    found: ByClass = {}
+    for path, name in labels.items():
+        found.setdefault(name, []).append(path)
     return found
 
 
@@ -135,7 +123,7 @@ def _validation(root: Path, task: str) -> tuple[Path | None, ByClass]:
     if task == "imagenet" and _pictured(folder):
         above = (parent / KAGGLE_LABELS for parent in folder.absolute().parents[:4])
         if labels := next(filter(Path.is_file, above), None):
-            return labels, _kaggle(folder, labels)
+            return labels, _listed(folder, labels)
         raise UserError(
             f"The images in {folder} have no labels. Sort them into a folder for each class, or "
             f"put Kaggle's {KAGGLE_LABELS} beside that folder."
@@ -143,7 +131,7 @@ def _validation(root: Path, task: str) -> tuple[Path | None, ByClass]:
     listing, images = folder / "val_annotations.txt", folder / "images"
     if listing.is_file() and images.is_dir():
         if _pictured(images):
-            return listing, _annotated(listing)
+            return listing, _listed(images, listing)
         if visible(images):  # sorted into class folders in place
             return images, _by_class(images)
     return folder, _by_class(folder, ignoring="images" if listing.is_file() else "")
