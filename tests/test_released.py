@@ -8,15 +8,19 @@ import pytest
 import torch
 
 import dt_cnt
+from dt_cnt.experiments.report.records import read_runs
 from tests.helpers import ROOT, assert_same_episodes, make_episodes
 
 
-@pytest.fixture(autouse=True, params=["v1"])
+@pytest.fixture(autouse=True, params=["v1", "v2"])
 def expected(request, tmp_path):
-    shutil.copytree(ROOT / "tests/released" / request.param, tmp_path, dirs_exist_ok=True)
+    """A version holds only the kinds of file that it changed, so it is laid over the first."""
+    for version in ("v1", request.param):
+        shutil.copytree(ROOT / "tests/released" / version, tmp_path, dirs_exist_ok=True)
     return json.loads((tmp_path / "expected.json").read_text())
 
 
+@pytest.mark.parametrize("expected", ["v1"], indirect=True)
 def test_a_store_and_its_export(cli):
     store = dt_cnt.open_store("store.h5")
     assert_same_episodes(store, make_episodes([9, 4, 7]))
@@ -40,6 +44,13 @@ def test_an_unfinished_run_resumes(task, cli):
     assert json.loads(Path(task, "result.json").read_text())["update"] == 6
 
 
+@pytest.mark.parametrize("expected", ["v2"], indirect=True)
+def test_a_results_file(expected):
+    records = read_runs([Path("results.jsonl")]).records
+    assert [record.score / 100 for record in records] == pytest.approx(expected["accuracies"])
+
+
+@pytest.mark.parametrize("expected", ["v1"], indirect=True)
 def test_a_collector_goes_on(cli):
     options = "--game=Breakout", "--steps=600", "--out=collected.h5"
     code, out, _ = cli("prepare-data", "collect", *options)
