@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd import grad
 from torch.nn import functional as F
 
 from dt_cnt.atari.agent import Agent, Card
@@ -23,6 +24,7 @@ from dt_cnt.cnt.noise import Hint, pure_noise
 from dt_cnt.cnt.norms import mixes_examples
 from dt_cnt.cnt.recipe import Recipe
 from dt_cnt.data.store import Store
+from dt_cnt.engine.loop import evaluating
 from dt_cnt.engine.optim import adamw, cosine_rate
 from dt_cnt.engine.runner import Runner
 from dt_cnt.engine.saving import unwrapped
@@ -116,6 +118,19 @@ class AtariTask:
         if self.plays and not (find_spec("ale_py") and find_spec("gymnasium")):
             self.plays = False
             say("ale-py or gymnasium is not installed, so the model will be saved but not played.")
+        if card.custom_model and settings.cnt.conditional and not self._reads_hint():
+            say("The model's logits do not depend on its hint, so this run trains without CNT.")
+
+    def _reads_hint(self) -> bool:
+        """Look for a path in the graph: the outputs show nothing while W_s and W_b are zero."""
+        batch = self.windows.gather([0, 0], self.device)
+        shape = (*batch.actions.shape, self.agent.card.num_actions)
+        hint = Hint(torch.ones(shape[:-1]), torch.zeros(shape, requires_grad=True))
+        # cuDNN's recurrent layers have no gradient in evaluation mode.
+        plain = torch.backends.cudnn.flags(enabled=False)
+        with evaluating(self.model, self.device), torch.enable_grad(), plain:
+            total = self._predict(batch, hint)[0].sum()
+        return total.requires_grad and grad(total, hint.y, allow_unused=True)[0] is not None
 
     def rate(self, update: int) -> float:
         targets = self.settings.train.batch_size * self.settings.model.context

@@ -68,11 +68,16 @@ def _store(experiment: Experiment) -> Store:
 
 def _load(experiment: Experiment) -> launch.Data:
     store = _store(experiment)
+    if store.game != experiment.settings.game and not experiment.saved:
+        raise UserError(
+            f"{store.path} holds {store.game}, not {experiment.settings.game}. Move it."
+        )
     say(f"{store.path}: {store!r}")
     facts = {
         "store": str(store.path.resolve()),
         "fingerprint": store.fingerprint,
         "source": store.source,
+        "recorded_as": store.provenance.model_dump(include={"game", "rewards_clipped", "protocol"}),
         "steps": len(store.actions),
         "episodes": len(store),
         "mean_return": store.returns.mean(),

@@ -127,16 +127,18 @@ class CntModel(nn.Module):
     ) -> Any:
         """Call the network. In evaluation mode `target` is never read."""
         shown = None if hint is None else self.checked(hint)
-        if self.training and shown is None:
-            if target is not None:
-                if self.recipe.anneal and self.recipe.hinted and not self._progress_set:
-                    raise RuntimeError(
-                        "This recipe anneals its hints. Call model.set_progress(step / steps) "
-                        "before each update, or pass anneal=0 to add_cnt."
-                    )
-                shown = training_hint(self._soft(target), self.recipe, self._progress)
-            elif self.recipe.hinted and torch.is_grad_enabled():
-                warnings.warn("Training without target= shows pure noise, not CNT.", stacklevel=2)
+        learning = self.recipe.hinted and torch.is_grad_enabled() and shown is None
+        if self.training and shown is None and target is not None:
+            if self.recipe.anneal and self.recipe.hinted and not self._progress_set:
+                raise RuntimeError(
+                    "This recipe anneals its hints. Call model.set_progress(step / steps) before "
+                    "each update, or pass anneal=0 to add_cnt."
+                )
+            shown = training_hint(self._soft(target), self.recipe, self._progress)
+        elif learning and self.training:
+            warnings.warn("Training without target= shows pure noise, not CNT.", stacklevel=2)
+        elif learning and target is not None and not torch.compiler.is_compiling():
+            warnings.warn("In evaluation mode target= is not read, so CNT is off.", stacklevel=2)
         self._check_layers()
         self._call.embed = partial(self._embed, shown)
         try:

@@ -124,10 +124,12 @@ def find(kind: Kind[S], layers: list[Layer], model: nn.Module | None = None) -> 
 def require_data(experiment: Experiment[S], saved: dict[str, Any] | None, data: Data) -> None:
     if saved is not None:
         known = [data.facts["fingerprint"], data.older_fingerprint]
-        same_source = saved["data"].get("source") == data.facts.get("source")
-        if saved["data"]["fingerprint"] not in known or not same_source:
+        # Equal frames under another label would be played and reported in another way.
+        labels = {"source", "recorded_as"} & set(saved["data"])
+        relabelled = any(saved["data"][key] != data.facts.get(key) for key in labels)
+        if saved["data"]["fingerprint"] not in known or relabelled:
             where = experiment.kind.data_name(experiment)
-            raise identity.other_data(experiment.run.folder, f"it was not {where} as that is now.")
+            raise identity.other_data(experiment.run.folder, f"{where} is not the same.")
 
 
 def load(experiments: Sequence[Experiment[S]]) -> Data | None:
@@ -162,6 +164,10 @@ def _announce(experiment: Experiment[S]) -> tuple[torch.device, int]:
     several = f", in each of {processes} processes" if processes > 1 else ""
     say(f"Device: {device}, {threads} thread{'' if threads == 1 else 's'}{several}")
     say(f"Run folder: {experiment.run.folder}")
+    chosen = experiment.about.get("chosen", ())
+    idle = [key for key in chosen if key.startswith("cnt.") and key != "cnt.method"]
+    if idle and not settings.cnt.conditional:
+        say(f"The method is baseline, so {idle[0]} has no effect. --cnt turns CNT on.")
     return device, threads
 
 

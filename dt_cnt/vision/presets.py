@@ -30,6 +30,7 @@ COMMON: Layer = {
     "quick.model.activation": "relu",  # on a CPU, Mish takes a quarter of an update
     "quick.model.dropout": 0.0,
     "quick.cnt.width": 16,
+    "quick.cnt.scale": 0.2,
     "quick.optim.schedule": "cosine",
     "quick.optim.warmup": 0.1,
     "quick.optim.weight_decay": 5e-4,

@@ -15,7 +15,9 @@ from dt_cnt import add_cnt, fold
 from tests.cnt.networks import IMAGES, NETWORKS, TOKENS, convolutional, on_tokens
 
 LABELS = torch.tensor([0, 1, 2, 1, 0])
-pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:The PyTorch API of nested tensors", "ignore:In evaluation mode"
+)
 
 
 def shake(module):
@@ -218,6 +220,8 @@ def test_ways_to_lose_the_conditioning_are_noticed():
     _, model, x = make("BatchNorm")
     with pytest.warns(UserWarning, match="without target"):
         model(x)
+    with pytest.warns(UserWarning, match="evaluation mode"):
+        copy.deepcopy(model).eval()(x, target=LABELS)
     with pytest.raises(RuntimeError, match="outside a call"):
         checkpoint(model.net, x, use_reentrant=False)
     with pytest.raises(ValueError, match="one hint"):

@@ -186,3 +186,17 @@ def test_an_own_embedding_without_the_gate_cannot_pass_for_cnt_plus(store_path):
     model.embedding = dt_cnt.HintEmbedding(4)
     with pytest.raises(dt_cnt.UserError, match="gate=True"):
         dt_cnt.train_atari(TINY | {"data": store_path, "method": "cnt-plus"}, model)
+
+
+def test_a_run_in_which_cnt_is_off_says_so(store_path, capsys):
+    class Deaf(Tossed):
+        def forward(self, returns_to_go, states, actions, first_step, hint):
+            return self.scale * torch.ones_like(hint[1])
+
+    config = TINY | {"data": store_path, "steps": 1}
+    dt_cnt.train_atari(config | {"cnt": True}, Tossed())
+    assert "CNT" not in capsys.readouterr().out
+    dt_cnt.train_atari(config | {"cnt": True}, Deaf())
+    assert "trains without CNT" in capsys.readouterr().out
+    dt_cnt.train_atari(config)
+    assert "cnt.width has no effect" in capsys.readouterr().out

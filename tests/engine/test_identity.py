@@ -183,3 +183,11 @@ def test_a_run_that_ends_while_another_reads_its_data_keeps_the_folder(store_pat
 def test_a_name_labels_a_run_and_starts_no_other(store_path):
     runs = {dt_cnt.train_atari(TINY | {"data": store_path, "name": n})["run"] for n in ("a", 7)}
     assert json.loads(Path(*runs, "config.json").read_text())["settings"]["name"] == "7"
+
+
+def test_the_same_frames_under_another_protocol_are_other_data():
+    config = TINY | {"data": dt_cnt.write_store("d.h5", make_episodes([9]), game="Pong").path}
+    dt_cnt.train_atari(config)
+    dt_cnt.write_store("d.h5", make_episodes([9]), game="Pong", sticky=0, overwrite=True)
+    with pytest.raises(dt_cnt.UserError, match="started on other data"):
+        dt_cnt.train_atari(config)

@@ -99,7 +99,7 @@ class Table:
     def csv(self) -> str:
         text = io.StringIO()
         csv.writer(text, lineterminator="\n").writerows(
-            map(_csv_cell, row) for row in [self.columns, *self.rows]
+            [map(_csv_cell, self.columns), *(map(_csv_cell, row) for row in self.rows)]
         )
         return text.getvalue()
 
