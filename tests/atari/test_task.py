@@ -48,6 +48,7 @@ class Copier(nn.Module):
 def test_only_training_with_cnt_sees_the_answer(method, agreement):
     store = write_store("x.h5", make_episodes([600] * 2), game="Breakout")
     task = atari_task(store, {"method": method, "batch_size": 500}, Copier())
+    task.model.seen.clear()  # the task has tried it once
     list(task.losses(0))
     t, y, actions = (torch.cat(x) for x in zip(*((*h, a) for h, a in task.model.seen), strict=True))
     clear = (t < 0.05) | (t == 1)
