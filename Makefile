@@ -23,13 +23,14 @@ conformance: .venv-conformance/.installed
 benchmark: .venv/.installed .venv-d3rlpy/.installed
 	$(BIN)/python scripts/benchmark.py
 
-# Rewrites the generated part of docs/results.md from the runs in results/.
+# Writes docs/map and docs/laptop from the files in results/.
 results: .venv/.installed
-	$(BIN)/python scripts/report.py results --out runs/results
-	sed '/^<!-- make results/q' docs/results.md > runs/results/page.md
-	(echo; cat runs/results/report.md) >> runs/results/page.md
-	cp runs/results/page.md docs/results.md
-	cp runs/results/report-*.png docs/
+	$(BIN)/python scripts/report.py results/map-*.jsonl --out runs/results/map
+	$(BIN)/python scripts/report.py results/laptop-*.jsonl --out runs/results/laptop
+	for name in map laptop; do \
+		rm -rf docs/$$name && mkdir docs/$$name && \
+		cp runs/results/$$name/report.md runs/results/$$name/*.png docs/$$name; \
+	done
 
 .venv/.installed: WANTED = -c constraints.txt -e '.[dev]'
 # TensorFlow needs older versions of some tested libraries, so only torch is pinned.

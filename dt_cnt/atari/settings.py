@@ -88,6 +88,7 @@ PRESETS: dict[str, Layer] = {
         "model.returns": "log",
         "model.timesteps": False,
         "cnt.width": 16,
+        "cnt.scale": 0.2,
         "optim.lr": 1.5e-3,
         "optim.warmup_targets": 25_600,
         "optim.decay_span": 1.0,

@@ -101,3 +101,11 @@ def test_the_margin_holds_and_size_and_place_are_the_same_in_each_class(kind):
     size, centre = points.std(1), points.mean(1)
     assert np.quantile(size, [0, 0.25, 0.5, 1]) == pytest.approx([10, 12, 14, 18], abs=0.1)
     assert [centre.real.mean(), centre.imag.std()] == pytest.approx([31.5, 5.9], abs=0.15)
+
+
+@pytest.mark.parametrize("kind", [0, 2])
+def test_hard_shapes_have_the_narrow_margin(kind):
+    points = shapes.corners(kind, 500, np.random.default_rng(0), "hard-shapes")
+    sides = np.abs(points - np.roll(points, 1, axis=1))
+    ratios = sides.max(1) / sides.min(1)
+    assert [ratios.min(), ratios.max()] == pytest.approx([1.05, 1.35], abs=0.01)

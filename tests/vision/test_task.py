@@ -73,7 +73,7 @@ def test_evaluation_reads_no_label():
         scores = task.evaluate(0)[0]
         task.test = replace(task.test, labels=1 - task.test.labels)
         assert task.evaluate(0)[0]["accuracy"] == 1 - scores["accuracy"]
-    assert_close(*seen, atol=0, rtol=0)
+    assert_close(seen[:2], seen[2:], atol=0, rtol=0)  # each evaluation draws twice
     assert (seen[0][0].t == 1).all()
     assert not any("hinted" in name for name in scores)
 
