@@ -33,7 +33,7 @@ def test_pixels_on_an_unknown_scale_are_refused(kind, top, cause, refused):
     for name in ("a/0", "a/1", "b/0", "b/1"):
         Path("d", name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(np.full((20, 20), top, kind)).save(f"d/{name}.tif")
-    assert cause in refused("train-vision", "--task=folder", "--data=d")
+    assert cause in refused("train-vision", "--task=folder", "--data=d", "--steps=1")
 
 
 @pytest.mark.parametrize("form", ["JPEG", "TIFF"])
