@@ -210,9 +210,10 @@ def _render(panels: Sequence[Panel]) -> tuple[bytes, bytes]:
             draw(axes)
             axes.set_title(textwrap.fill(shown(title), 36, max_lines=4), fontsize=9)
             _legend(axes)
-        figure.savefig(png, format="png", dpi=110, metadata={"Software": None})
-        figure.set_layout_engine("none")  # keep that layout, which took most of the time
-        figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+        figure.draw_without_rendering()
+        figure.set_layout_engine("none")  # keep that layout, which takes most of the time
+        figure.savefig(png, format="png", dpi=110, bbox_inches="tight", metadata={"Software": None})
+        figure.savefig(pdf, format="pdf", bbox_inches="tight", metadata={"CreationDate": None})
     return png.getvalue(), pdf.getvalue()
 
 
