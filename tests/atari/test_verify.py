@@ -40,6 +40,7 @@ def rewritten(store, change=lambda episode: episode, **claims):
 
 
 def test_true_data_passes(store, verdict):
+    assert store.source != "scripted" or verdict(store.path)["steps_verified"] == len(store.actions)
     found = verdict(rewritten(store, origin={}), 1000)  # so that it is searched
     assert found["status"] == "passed"
     assert found["steps_verified"] >= np.minimum(store.lengths, 1000).sum()
