@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: quickstart test conformance benchmark results
+.PHONY: quickstart test conformance benchmark gpu-check results
 
 quickstart: .venv/.installed
 	$(BIN)/python scripts/train_atari.py --game Breakout --cnt --data builtin
@@ -22,6 +22,11 @@ conformance: .venv-conformance/.installed
 # d3rlpy pins an old Gymnasium, so it too has an environment of its own.
 benchmark: .venv/.installed .venv-d3rlpy/.installed
 	$(BIN)/python scripts/benchmark.py
+
+# The tests that need a GPU, then a table of every CUDA setting.
+gpu-check: .venv/.installed
+	$(BIN)/pytest -q tests/test_cuda.py
+	$(BIN)/dt-cnt gpu-check
 
 # Writes docs/map and docs/laptop from the files in results/.
 results: .venv/.installed

@@ -48,10 +48,12 @@ class TrainSettings(Section):
     micro_batch: int | None = Field(default=None, ge=1)  # unset: what suits the device
     device: str = "auto"
     threads: int | None = Field(default=None, ge=1, le=1024)
-    # These three have never run on a GPU, so they are off unless asked for.
     bf16: bool = False
     compile: bool = False
-    cuda_graphs: bool = False  # implies compile
+    # These three are for a GPU.
+    cuda_graphs: bool = False
+    tf32: Literal["none", "convolutions", "all"] = "convolutions"  # products with 10-bit mantissas
+    deterministic: bool = False  # only kernels that repeat exactly, so that resuming does
     wandb: bool = False
     log_every: int = Field(default=50, ge=1)
     validate_every: int = Field(default=500, ge=1)

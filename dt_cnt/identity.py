@@ -20,6 +20,7 @@ ADJUSTABLE = frozenset(
     {
         "name",
         *(f"train.{key}" for key in ("device", "threads", "compile", "cuda_graphs", "wandb")),
+        *("train.tf32", "train.deterministic", "eval.device"),
         *(f"train.{key}_every" for key in ("log", "validate", "checkpoint")),
         *(f"data.{key}" for key in ("frames", "prefetch", "workers")),
         "data.path",  # data may move: its fingerprint says whether it is the same

@@ -25,11 +25,12 @@ class Feed:
     ) -> None:
         self.updates = updates
         self.windows, self.settings, self.share, self.device = windows, settings, share, device
-        prefetch = settings.data.prefetch
-        if settings.data.frames == "device":
-            prefetch = not windows._move(device)
-            if prefetch:
-                say(f"The frames do not fit on {device}, so each batch is prefetched.")
+        gpu, place = device.type == "cuda", settings.data.frames
+        wanted = place == "device" or (place == "auto" and gpu)
+        moved = wanted and windows._move(device)
+        if wanted and not moved:
+            say(f"The frames do not fit on {device}, so each batch is prefetched.")
+        prefetch = not moved and (wanted or gpu or settings.data.prefetch)
         self._one_hot = torch.eye(num_actions, device=windows.device)
         self._ahead = Prefetcher(self._whole, device) if prefetch else None
 

@@ -23,9 +23,9 @@ class DataSettings(Section):
     seed: Seed = 0
     top_fraction: float = Field(default=1.0, gt=0, le=1)  # of the steps, from the best episodes
     holdout: float = Field(default=0.02, ge=0, le=0.5)  # of the episodes
-    # Where the frames are kept. auto: in memory, unless they would take over half of it.
+    # Where the frames are kept. auto: on the GPU, or else in memory, if they take under half.
     frames: Literal["auto", "memory", "disk", "device"] = "auto"
-    prefetch: bool = False  # gather the next batch in a thread, into pinned memory
+    prefetch: bool = False  # gather the next batch in a thread, as a GPU always does
 
 
 class ModelSettings(Section):
@@ -59,6 +59,7 @@ class EvalSettings(Section):
     target_quantile: float = Field(default=1.0, ge=0, le=1)  # of the data's returns: the default
     clamp_target: bool = False  # keep the remaining target at or above the lowest in the data
     temperature: float = Field(default=1.0, gt=0)
+    device: str | None = None  # to play on; unset, that of training
 
     @field_validator("targets", mode="before")
     @classmethod

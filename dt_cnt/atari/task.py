@@ -1,5 +1,6 @@
 """What the training loop needs for Atari: batches, hints, the loss and play."""
 
+import copy
 import inspect
 import math
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ from dt_cnt.cnt.noise import Hint, pure_noise
 from dt_cnt.cnt.norms import mixes_examples
 from dt_cnt.cnt.recipe import Recipe
 from dt_cnt.data.store import Store
+from dt_cnt.engine.devices import choose_device
 from dt_cnt.engine.loop import evaluating
 from dt_cnt.engine.optim import adamw, cosine_rate
 from dt_cnt.engine.runner import Runner
@@ -204,6 +206,8 @@ class AtariTask:
 
         chosen = self.settings.eval
         agent = replace(self.agent, card=Card.model_validate(self.card(update)))
+        if chosen.device and (device := choose_device(chosen.device)) != self.device:
+            agent = Agent(agent.card, copy.deepcopy(self.model).to(device), device)
         rules = rules_for(agent.card, chosen.protocol, max_steps=chosen.max_steps)
         seeds = range(chosen.first_seed, chosen.first_seed + chosen.episodes)
         report, firsts = rollout.play(agent, rules, seeds, chosen.targets)

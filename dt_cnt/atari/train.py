@@ -15,6 +15,7 @@ from dt_cnt.atari.task import AtariTask, check_model
 from dt_cnt.config import Layer
 from dt_cnt.data.store import Store, open_store
 from dt_cnt.engine import launch
+from dt_cnt.engine.devices import choose_device
 from dt_cnt.errors import MissingDataError, UserError
 from dt_cnt.progress import say
 
@@ -32,6 +33,8 @@ def _resolve(layers: list[Layer]) -> tuple[AtariSettings, str, Iterable[str]]:
 
 
 def _check(settings: AtariSettings, model: nn.Module | None) -> None:
+    if settings.eval.device:
+        choose_device(settings.eval.device)
     if model is not None:
         check_model(model, settings.cnt)
 

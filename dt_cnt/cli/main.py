@@ -10,6 +10,7 @@ from dt_cnt.cli import (
     benchmark,
     classify,
     eval_rollout,
+    gpu_check,
     prepare_data,
     report,
     sweep,
@@ -29,6 +30,7 @@ COMMANDS = {
     "sweep": sweep,
     "report": report,
     "benchmark": benchmark,
+    "gpu-check": gpu_check,
 }
 FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM
 

@@ -40,11 +40,14 @@ def draw(
         z = (pair[0] - pair[1]) / math.sqrt(2)
     else:
         raise ValueError(f"noise must be 'gaussian' or 'laplace', not {noise!r}")
-    return _sent(z, device)
+    return send(z, device)
 
 
-def _sent(drawn: Tensor, device: torch.device | None) -> Tensor:
-    return drawn if device is None else drawn.to(device, non_blocking=drawn.is_cpu)
+def send(drawn: Tensor, device: torch.device | None) -> Tensor:
+    """Copy to a device. From the CPU to a GPU, that goes through pinned memory and never waits."""
+    if device is not None and device.type == "cuda" and drawn.is_cpu:
+        return drawn.pin_memory().to(device, non_blocking=True)
+    return drawn.to(device)
 
 
 def _mix(y: Tensor, t: Tensor, z: Tensor, betas: tuple[float, float]) -> Tensor:
@@ -111,4 +114,4 @@ def training_hint(
     if recipe.hint_share < 1:
         hinted = torch.rand(t.shape, generator=generator, device=t.device) < recipe.hint_share
         t = t.where(hinted, 1)
-    return hint_at(target, _sent(t, target.device), recipe, generator)
+    return hint_at(target, send(t, target.device), recipe, generator)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from dt_cnt.config import TrainSettings
 from dt_cnt.errors import UserError
 
 
@@ -35,6 +36,26 @@ def using_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextmanager
+def computing(settings: TrainSettings, device: torch.device) -> Iterator[None]:
+    """Make a GPU the current one, with the run's precision and determinism, and then undo that."""
+    if device.type != "cuda":
+        yield
+        return
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    before = cudnn.allow_tf32, matmul.allow_tf32, torch.are_deterministic_algorithms_enabled()
+    cudnn.allow_tf32, matmul.allow_tf32 = settings.tf32 != "none", settings.tf32 == "all"
+    if settings.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # as cuBLAS asks
+        torch.use_deterministic_algorithms(True)
+    try:
+        with torch.cuda.device(device):
+            yield
+    finally:
+        cudnn.allow_tf32, matmul.allow_tf32, deterministic = before
+        torch.use_deterministic_algorithms(deterministic)
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from torch import nn
 from dt_cnt import config, identity
 from dt_cnt.config import Layer, RunSettings
 from dt_cnt.engine import ranks, saving
-from dt_cnt.engine.devices import choose_device, describe_machine, using_threads
+from dt_cnt.engine.devices import choose_device, computing, describe_machine, using_threads
 from dt_cnt.engine.limits import cores
 from dt_cnt.engine.loop import Loop, Task
 from dt_cnt.engine.models import describe_model
@@ -237,7 +237,11 @@ def train(kind: Kind[S], layers: list[Layer], model: nn.Module | None = None) ->
             rename(experiment)
         if whole or data is None:
             return _finished(run, model)
-        with using_threads(threads), run.claimed() if together.first else nullcontext():
+        with (
+            using_threads(threads),
+            computing(settings.train, device),
+            run.claimed() if together.first else nullcontext(),
+        ):
             task = data.make_task(run, device, model)
             loop = Loop(task, run, settings.train)
             if together.first:

@@ -151,6 +151,10 @@ class Loop:
         state.update += 1
         state.seconds += time.monotonic() - start
 
+    def mean_loss(self) -> float:
+        """Return the mean since the last line of metrics."""
+        return self._loss_sum.item() / (self.state.update - self.state.reported)
+
     def _due(self, interval: int | None) -> bool:
         update = self.state.update
         return update == self.task.updates or (interval is not None and update % interval == 0)
@@ -169,7 +173,7 @@ class Loop:
         self._check_finite()
         if not self.world.first:
             return
-        figures = {"loss": self._loss_sum.item() / (state.update - state.reported)}
+        figures = {"loss": self.mean_loss()}
         report: dict[str, Any] = {}
         with evaluating(task.model, task.device):
             if validate:
@@ -188,8 +192,12 @@ class Loop:
         progress.note = ", ".join(f"{name} {round(value, 3):,}" for name, value in shown)
 
     def _check_finite(self) -> None:
-        weights = (p.isfinite().all() for p in self.task.model.parameters())
-        if not (math.isfinite(self._loss_sum.item()) and all(weights)):
+        # This is the first to wait for a GPU, so the wait is the rest of the updates' time.
+        start = time.monotonic()
+        with torch.no_grad():
+            total = (self._loss_sum + nn.utils.get_total_norm(self.task.model.parameters())).item()
+        self.state.seconds += time.monotonic() - start
+        if not math.isfinite(total):
             kept = f"The checkpoint of update {self._saved_update:,} is kept. "
             raise DivergedError(
                 f"The loss or the weights became NaN or infinite by update {self.state.update:,}. "

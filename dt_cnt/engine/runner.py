@@ -1,4 +1,4 @@
-"""How training calls a model: in parts, in bf16, compiled, and across processes."""
+"""How training calls a model: in parts, in bf16, compiled, as graphs, and across processes."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from dt_cnt.config import TrainSettings
+from dt_cnt.engine.graphs import Graphs
 from dt_cnt.engine.ranks import world
+from dt_cnt.progress import say
 
 
 class Runner:
@@ -20,9 +22,13 @@ class Runner:
         self.share = world().share(settings.batch_size)
         self._parallel = nn.parallel.DistributedDataParallel(model) if world().size > 1 else None
         self._call: Callable[..., Any] = self._parallel or model
-        if settings.compile or settings.cuda_graphs:
-            mode = "reduce-overhead" if settings.cuda_graphs else None
-            self._call = torch.compile(self._call, mode=mode, dynamic=False)
+        self._graphs: Graphs | None = None
+        self._model, self._graphed = model, settings.cuda_graphs
+        if self._graphed and (device.type != "cuda" or self._parallel):
+            self._graphed = False
+            say("This run has no CUDA graphs: they need one process, on a CUDA device.")
+        if settings.compile:
+            self._call = torch.compile(self._call, dynamic=False)
 
     def parts(self, size: int) -> Iterator[slice]:
         """Split this process's share. Gradients are exchanged after the last part alone."""
@@ -32,11 +38,15 @@ class Runner:
             with self._parallel.no_sync() if self._parallel and more else nullcontext():
                 yield slice(first, first + size)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.settings.cuda_graphs:
-            torch.compiler.cudagraph_mark_step_begin()
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.settings.bf16):
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        bf16, cached = self.settings.bf16, not self._graphed  # a graph must do its own casts
+        with torch.autocast(self.device.type, torch.bfloat16, bf16, cached):
             return self._call(*args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._graphed and self._graphs is None:
+            self._graphs = Graphs(self._forward, self._model, *args, **kwargs)
+        return (self._graphs or self._forward)(*args, **kwargs)
 
 
 class Prefetcher:

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
+from dt_cnt.cnt.noise import send
+
 
 def derive(*key: int | str) -> int:
     """Return a seed for the stream that `key` names."""
@@ -42,7 +44,7 @@ class Shuffle:
             epoch, offset = divmod(place, self.size)
             if self._order is None or self._order[0] != (seed, epoch):
                 order = torch.randperm(self.size, generator=generator(seed, self.name, epoch))
-                self._order = (seed, epoch), order.to(self.device)
+                self._order = (seed, epoch), send(order, self.device)
             pieces.append(self._order[1][offset : offset + stop - place])
             place += len(pieces[-1])
         return torch.cat(pieces)

@@ -73,6 +73,13 @@ class Point:
         started = "interrupted" if self.run.config.exists() else "new"
         return "finished" if self.held or self.run.result.exists() else started
 
+    @property
+    def devices(self) -> list[str | None]:
+        """The devices that it names for training and play, in any layer or when it was started."""
+        saved = Run.read(self.run.config)["settings"] if self.run.config.exists() else {}
+        settings = config.merged([config.flatten(saved), *self.layers], None)
+        return [value for key, value in settings.items() if key.endswith(".device")]
+
     def arguments(self) -> list[str]:
         """Return the command that trains it. No shell ever reads this."""
         words = [sys.executable, "-P", "-m", "dt_cnt", self.command, f"--out={self.run.folder}"]

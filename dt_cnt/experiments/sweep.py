@@ -86,6 +86,8 @@ def start(point: Point, environment: dict[str, str]) -> Process | None:
     point.run.folder.mkdir(parents=True, exist_ok=True)
     # The run imports this very package, also from a checkout that is not installed.
     paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    if any(":" in str(device) for device in point.devices):  # it has chosen its own GPU
+        environment = {k: v for k, v in environment.items() if k != "CUDA_VISIBLE_DEVICES"}
     group = {"WANDB_RUN_GROUP": point.run.folder.parent.resolve().name}
     environment = group | dict(os.environ) | environment | {"PYTHONPATH": os.pathsep.join(paths)}
     with point.log.open("ab") as log:

@@ -5,6 +5,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from dt_cnt.cnt.noise import send
+
 
 def shift_and_flip(
     images: Tensor, pad: int, flip: bool, generator: torch.Generator, places: Tensor, total: int
@@ -16,12 +18,12 @@ def shift_and_flip(
     (count, _, height, width), device = images.shape, images.device
     if pad:
         corners = torch.randint(2 * pad + 1, (2, total), generator=generator)
-        top, left = corners[:, places].to(device, non_blocking=True)
+        top, left = send(corners[:, places], device)
         crops = F.pad(images, (pad,) * 4).unfold(2, height, 1).unfold(3, width, 1)
         images = crops[torch.arange(count, device=device), :, top, left]
     if flip:
         mirrored = torch.rand(total, 1, 1, 1, generator=generator)[places] < 0.5
-        images = torch.where(mirrored.to(device, non_blocking=True), images.flip(-1), images)
+        images = torch.where(send(mirrored, device), images.flip(-1), images)
     return images
 
 

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dt_cnt.cnt.noise import send
 from dt_cnt.engine.limits import cores
 from dt_cnt.progress import Progress
 from dt_cnt.vision.images import centre_crop, open_image, random_crop
@@ -75,7 +76,7 @@ class Resident:
 
     def batches(self, orders: Iterable[Order]) -> Batches:
         for indices, _ in orders:
-            rows = indices.to(self.images.device, non_blocking=True)
+            rows = send(indices, self.images.device)
             images = self.images.index_select(0, rows // (len(self) // self.num_images))
             asked = None if self.questions is None else self.questions[rows]
             yield Examples(images, self.labels[rows], asked)

@@ -183,9 +183,3 @@ def test_training_on_a_store_needs_no_emulator(store_path):
     assert done.returncode == 0, done.stderr
     assert "saved but not played" in done.stdout
     assert Path("run/model.safetensors").exists()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_a_model_trained_on_cuda_plays_on_the_cpu(store_path, cli):
-    assert cli(*TRAIN, "--data", store_path, "--cnt", "--device=cuda", "--out=run")[0] == 0
-    assert cli("eval-rollout", "run", "--device=cpu", "--seeds=1", "--max-steps=9")[0] == 0

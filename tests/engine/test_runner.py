@@ -102,20 +102,6 @@ def test_hints_are_drawn_on_the_cpu_wherever_the_frames_are(store_path, monkeypa
     assert torch.equal(*draws)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_a_gpu_gets_the_draws_of_the_cpu(make):
-    assert losses(make("cuda"), 1) == pytest.approx(losses(make(), 1), rel=1e-3)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("options", [{"bf16": True}, {"compile": True}, {"cuda_graphs": True}])
-def test_on_a_gpu_the_fast_settings_agree_and_never_wait(options, make):
-    task = make("cuda", **options)
-    assert losses(task, 5) == pytest.approx(losses(make("cuda"), 5), rel=0.05)
-    loop = Loop(task, Run("run"), task.settings.train)
-    loop.update()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        loop.update()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+def test_a_run_that_asks_for_graphs_and_gets_none_says_so(make, capsys):
+    assert losses(make(cuda_graphs=True)) == losses(make())
+    assert "no CUDA graphs" in "".join(capsys.readouterr())

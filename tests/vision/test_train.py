@@ -108,11 +108,3 @@ def test_a_shapes_model_combines_its_two_heads():
     chances = classifier.classify(image[0]).probabilities
     assert chances["rectangle"] == pytest.approx(four_sides * (1 - equal), abs=1e-6)
     assert chances["equilateral triangle"] == pytest.approx((1 - four_sides) * equal, abs=1e-6)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("model", ["resnet9", "vit"])
-def test_a_model_trained_on_cuda_classifies_on_the_cpu(model):
-    chosen = {"cnt": True, "device": "cuda", "model": model, "data.mixup": 1, "data.pad": 2}
-    classifier = dt_cnt.load_classifier(dt_cnt.train_vision(SMALL | chosen)["run"])
-    assert classifier.classify(np.zeros((64, 64), np.uint8)).label in shapes.CLASSES
