@@ -4,50 +4,7 @@ The names in `__all__` are the public interface. Everything in the submodules is
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from dt_cnt.atari.policy import load_policy
-    from dt_cnt.atari.rollout import make_env
-    from dt_cnt.atari.train import train_atari
-    from dt_cnt.atari.windows import Windows
-    from dt_cnt.cnt.adapter import add_cnt, fold
-    from dt_cnt.cnt.embedding import HintEmbedding
-    from dt_cnt.cnt.noise import corrupt
-    from dt_cnt.cnt.norms import (
-        ConditionalBatchNorm,
-        ConditionalGroupNorm,
-        ConditionalLayerNorm,
-        ConditionalScaleShift,
-    )
-    from dt_cnt.data.episode import Episode
-    from dt_cnt.data.store import open_store
-    from dt_cnt.data.writer import write_store
-    from dt_cnt.errors import DivergedError, UserError
-    from dt_cnt.vision.classifier import load_classifier
-    from dt_cnt.vision.train import train_vision
-
-__all__ = [
-    "ConditionalBatchNorm",
-    "ConditionalGroupNorm",
-    "ConditionalLayerNorm",
-    "ConditionalScaleShift",
-    "DivergedError",
-    "Episode",
-    "HintEmbedding",
-    "UserError",
-    "Windows",
-    "add_cnt",
-    "corrupt",
-    "fold",
-    "load_classifier",
-    "load_policy",
-    "make_env",
-    "open_store",
-    "train_atari",
-    "train_vision",
-    "write_store",
-]
+from typing import Any
 
 # Imported on first use: torch takes seconds to load, and a GPU node may lack the emulator.
 _HOMES = {
@@ -59,18 +16,19 @@ _HOMES = {
     "Episode": "data.episode",
     "HintEmbedding": "cnt.embedding",
     "UserError": "errors",
-    "Windows": "atari.windows",
+    "Windows": "data.windows",
     "add_cnt": "cnt.adapter",
     "corrupt": "cnt.noise",
     "fold": "cnt.adapter",
     "load_classifier": "vision.classifier",
-    "load_policy": "atari.policy",
-    "make_env": "atari.rollout",
+    "load_policy": "rl.policy",
+    "make_env": "rl.rollout",
     "open_store": "data.store",
-    "train_atari": "atari.train",
+    "train_atari": "rl.atari.train",
     "train_vision": "vision.train",
     "write_store": "data.writer",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,6 @@
-"""Settings: the sections that every task shares, and how layers of them combine.
+"""Settings: the sections that every task shares, and how overlays of them combine.
 
-A layer is a flat mapping such as {"optim.lr": 1e-3}. Later layers win.
+An overlay is a flat mapping such as {"optim.lr": 1e-3}. Later overlays win.
 """
 
 import tomllib
@@ -17,7 +17,8 @@ from dt_cnt.files import read_text
 
 PRESET_NAMES = ("quick", "paper")
 MAX_CNT_WIDTH = 8192
-Layer = dict[str, Any]
+RENAMED = [("data.frames", "data.kept_in")]  # old names work wherever settings are read
+Overlay = dict[str, Any]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1, max_length=200, coerce_numbers_to_str=True)]
@@ -30,16 +31,6 @@ class Section(BaseModel):
 S = TypeVar("S", bound=BaseModel)
 
 
-class OptimSettings(Section):
-    lr: float = Field(default=6e-4, gt=0)
-    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
-    weight_decay: float = Field(default=0.1, ge=0)
-    grad_clip: float = Field(default=1.0, gt=0)
-    warmup_targets: int = Field(default=10_240, ge=0)  # predictions, whatever the batch size
-    decay_span: float = Field(default=1.2, gt=0)  # length of the cosine, as a multiple of the run's
-    floor: float = Field(default=0.1, ge=0, le=1)  # lowest rate, as a share of lr
-
-
 class TrainSettings(Section):
     seed: Seed = 0
     steps: int | None = Field(default=None, ge=1, le=10**9)  # updates; unset, `epochs` decides
@@ -48,6 +39,7 @@ class TrainSettings(Section):
     micro_batch: int | None = Field(default=None, ge=1)  # unset: what suits the device
     device: str = "auto"
     threads: int | None = Field(default=None, ge=1, le=1024)
+    fast: bool = True  # use the CPU accelerators of nn/fast
     bf16: bool = False
     compile: bool = False
     # These three are for a GPU.
@@ -91,22 +83,23 @@ COMMON_ALIASES = {
 }
 
 
-def flatten(nested: Mapping[str, Any], prefix: str = "") -> Layer:
-    flat: Layer = {}
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> Overlay:
+    flat: Overlay = {}
     for key, value in nested.items():
         name = prefix + str(key).replace("-", "_")
+        name = next((name.removesuffix(a) + b for a, b in RENAMED if name.endswith(a)), name)
         flat |= flatten(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
     return flat
 
 
-def read_toml(path: Path) -> Layer:
+def read_toml(path: Path) -> Overlay:
     try:
         return flatten(tomllib.loads(read_text(path)))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UserError(f"{path} is not valid TOML: {error}.") from None
 
 
-def parse_assignment(text: str) -> Layer:
+def parse_assignment(text: str) -> Overlay:
     """Read `section.key=value`. The value is TOML; a bare word is a string, and `none` unsets."""
     key, equals, value = (part.strip() for part in text.partition("="))
     if not key or not equals:
@@ -141,12 +134,12 @@ def check_names(keys: Iterable[str], known: Iterable[str], where: str = "") -> N
 
 def normalise(
     schema: type[BaseModel], given: Mapping[str, Any], aliases: Mapping[str, str], where: str = ""
-) -> Layer:
+) -> Overlay:
     """Turn flag names and nested tables into dotted keys, and refuse unknown ones.
 
     Keys under `quick.` or `paper.` keep that prefix, and apply only with that preset.
     """
-    layer: Layer = {}
+    overlay: Overlay = {}
     known = [*setting_names(schema), *aliases, "out"]
     for full_key, value in flatten(given).items():
         preset, _, key = full_key.partition(".")
@@ -155,26 +148,26 @@ def normalise(
             key, value = "method", "cnt" if value else "baseline"
         check_names([key], known, where)
         key = prefix + aliases.get(key, key)
-        if key in layer and layer[key] != value:
-            raise UserError(f"{key} is set twice{where}: to {layer[key]!r} and to {value!r}.")
-        layer[key] = str(value) if isinstance(value, Path) else value
-    return layer
+        if key in overlay and overlay[key] != value:
+            raise UserError(f"{key} is set twice{where}: to {overlay[key]!r} and to {value!r}.")
+        overlay[key] = str(value) if isinstance(value, Path) else value
+    return overlay
 
 
-def merged(layers: Iterable[Layer], preset: str | None) -> Layer:
-    """Combine layers: of each its general keys, overlaid with those for this preset."""
-    result: Layer = {}
+def merged(overlays: Iterable[Overlay], preset: str | None) -> Overlay:
+    """Combine overlays: of each its general keys, overlaid with those for this preset."""
+    result: Overlay = {}
     prefix = f"{preset}."
-    for layer in layers:
-        keys = {k: v for k, v in layer.items() if k.split(".")[0] not in PRESET_NAMES}
-        keys |= {k.removeprefix(prefix): v for k, v in layer.items() if k.startswith(prefix)}
-        if "train.epochs" in keys:  # or an earlier layer's number of updates would overrule it
+    for overlay in overlays:
+        keys = {k: v for k, v in overlay.items() if k.split(".")[0] not in PRESET_NAMES}
+        keys |= {k.removeprefix(prefix): v for k, v in overlay.items() if k.startswith(prefix)}
+        if "train.epochs" in keys:  # or an earlier overlay's number of updates would overrule it
             result.pop("train.steps", None)
         result |= keys
     return result
 
 
-def method_layer(chosen: Layer) -> Layer:
+def method_overlay(chosen: Overlay) -> Overlay:
     """Return the settings that the chosen method stands for. They go under the user's own."""
     bundle = CNT_PLUS if chosen.get("cnt.method") == "cnt-plus" else {}
     return {f"cnt.{key}": value for key, value in bundle.items()}
@@ -185,10 +178,10 @@ def _label(key: str, aliases: Mapping[str, str] | None) -> str:
     return f"{key} (--{flags[0]})" if flags else key
 
 
-def build(schema: type[S], layer: Layer, aliases: Mapping[str, str] | None = None) -> S:
-    """Validate a layer. An error names the setting, and its flag if `aliases` gives it one."""
+def build(schema: type[S], overlay: Overlay, aliases: Mapping[str, str] | None = None) -> S:
+    """Validate an overlay. An error names the setting, and its flag if `aliases` gives it one."""
     nested: dict[str, Any] = {}
-    for key, value in layer.items():
+    for key, value in overlay.items():
         *sections, name = key.split(".")
         place = nested
         for section in sections:
@@ -207,7 +200,7 @@ def build(schema: type[S], layer: Layer, aliases: Mapping[str, str] | None = Non
 def resumed(
     schema: type[S],
     saved: Mapping[str, Any],
-    chosen: Layer,
+    chosen: Overlay,
     folder: Path,
     free: frozenset[str] = frozenset(),
     aliases: Mapping[str, str] | None = None,

@@ -12,7 +12,7 @@ from typing import Any, Self
 from pydantic import BaseModel
 
 from dt_cnt import config
-from dt_cnt.config import Layer
+from dt_cnt.config import Overlay
 from dt_cnt.errors import UserError
 
 # Settings that a run may change when it resumes, since they leave the experiment the same.
@@ -20,9 +20,9 @@ ADJUSTABLE = frozenset(
     {
         "name",
         *(f"train.{key}" for key in ("device", "threads", "compile", "cuda_graphs", "wandb")),
-        *("train.tf32", "train.deterministic", "eval.device"),
+        *("train.fast", "train.tf32", "train.deterministic", "eval.device"),
         *(f"train.{key}_every" for key in ("log", "validate", "checkpoint")),
-        *(f"data.{key}" for key in ("frames", "prefetch", "workers")),
+        *(f"data.{key}" for key in ("kept_in", "prefetch", "workers")),
         "data.path",  # data may move: its fingerprint says whether it is the same
     }
 )
@@ -31,7 +31,7 @@ ADJUSTABLE = frozenset(
 @dataclass(frozen=True)
 class Identity:
     task: str
-    settings: Layer  # without the adjustable ones
+    settings: Overlay  # without the adjustable ones
     data: str | None  # the fingerprint of its content; None until it has been read
     model: str | None = None  # of the user's own: its class and size
     model_fingerprint: str | None = None  # which runs of format 1 lack

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import dt_cnt
-from dt_cnt.experiments.report.records import read_runs
+from dt_cnt.studies.report.records import read_runs
 from tests.helpers import ROOT, assert_same_episodes, make_episodes
 
 

@@ -27,7 +27,7 @@ def execute(args: argparse.Namespace) -> Outcome:
     if args.d3rlpy and not args.d3rlpy.is_file():
         raise UserError(f"--d3rlpy {args.d3rlpy} is not a file. Name an environment's python.")
 
-    from dt_cnt.experiments.benchmark import benchmark, format_figures
+    from dt_cnt_benchmarks.timing import benchmark, format_figures
 
     game = args.game or ("Breakout" if args.data == "builtin" else None)
     chosen = [f"transitions={args.transitions}", f"device={args.device}", *args.set]

@@ -27,14 +27,14 @@ def execute(args: argparse.Namespace) -> Outcome:
 
     where = args.run or latest_run("atari").folder
 
-    from dt_cnt.atari import rollout
-    from dt_cnt.atari.agent import load_agent
-    from dt_cnt.atari.rules import rules_for
     from dt_cnt.engine.devices import choose_device
     from dt_cnt.progress import say
+    from dt_cnt.rl import rollout
+    from dt_cnt.rl.agent import load_agent
+    from dt_cnt.rl.rules import rules_for
 
     if args.video:
-        from dt_cnt.atari import video
+        from dt_cnt.rl import video
 
         video.check_path(args.video, len(args.target_return))
     agent = load_agent(where, choose_device(args.device))

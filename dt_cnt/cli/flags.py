@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from dt_cnt import tasks
+from dt_cnt.cli.outcome import Outcome
 from dt_cnt.cnt.recipe import METHODS
 from dt_cnt.errors import UserError, suggestion
 
@@ -73,7 +75,8 @@ COUNT = whole(1, 10**9)
 TRANSITIONS = whole(1, 100_000_000)
 
 
-def add_training_flags(parser: argparse.ArgumentParser) -> None:
+def add_training_flags(parser: argparse.ArgumentParser, task: str) -> None:
+    parser.set_defaults(execute=lambda args: train(task, args))
     add = parser.add_argument
     add("--cnt", action="store_true", default=None, help="short for --method cnt")
     add("--method", choices=METHODS, help="default: baseline")
@@ -91,19 +94,21 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     add("--out", type=path, metavar="DIR", help="the run folder; an existing run is resumed")
 
 
-def training_layers(
-    args: argparse.Namespace,
-    read_config: Callable[[Path], dict[str, Any]],
-    normalise: Callable[[dict[str, Any]], dict[str, Any]],
-) -> list[dict[str, Any]]:
-    """Return the settings of --config, of each --set and of the other flags, in that order."""
+def train(task: str, args: argparse.Namespace) -> Outcome:
+    """Train with the settings of --config, of each --set and of the other flags, in that order."""
     from dt_cnt.config import parse_assignment
 
+    settings = tasks.settings_of(task)
     given = {name: value for name, value in vars(args).items() if value is not None}
     del given["execute"]
-    layers = [read_config(given.pop("config"))] if args.config else []
-    layers += [normalise(parse_assignment(text)) for text in given.pop("set")]
-    return [*layers, normalise(given)]
+    overlays = [settings.read_config(given.pop("config"))] if args.config else []
+    overlays += [settings.normalise(parse_assignment(text)) for text in given.pop("set")]
+    overlays.append(settings.normalise(given))
+
+    from dt_cnt.engine import launch
+
+    launch.train(tasks.kind_of(task), overlays)
+    return Outcome()
 
 
 def add_set_flag(parser: argparse.ArgumentParser, metavar: str) -> None:

@@ -46,7 +46,8 @@ def _run(arguments: Sequence[str]) -> int:
     as_json = getattr(args, "json", False)
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         outcome = args.execute(args)
-    print(json.dumps(outcome.content) if as_json else outcome.text, end="\n" * bool(outcome.text))
+    if text := json.dumps(outcome.content) if as_json else outcome.text:
+        print(text)
     return int(outcome.exit_code)
 
 

@@ -96,9 +96,9 @@ def _written(store: "Store") -> Outcome:
 
 def _builtin(args: argparse.Namespace) -> Outcome:
     """Record scripted play, from novice to good, with no download."""
-    from dt_cnt.atari.builtin import builtin_name, builtin_provenance, record_builtin
-    from dt_cnt.data.games import canonical_game
+    from dt_cnt.data.atari.games import canonical_game
     from dt_cnt.data.writer import DATA, check_free
+    from dt_cnt.envs.atari.builtin import builtin_name, builtin_provenance, record_builtin
 
     recipe = canonical_game(args.game), args.transitions, args.seed
     provenance, out = builtin_provenance(*recipe), args.out or DATA / builtin_name(*recipe)
@@ -121,7 +121,7 @@ def _import(args: argparse.Namespace) -> Outcome:
 
 def _download(args: argparse.Namespace) -> Outcome:
     """Fetch a sample of DQN replay from RL Unplugged."""
-    from dt_cnt.data.download import download
+    from dt_cnt.data.atari.download import download
     from dt_cnt.data.source import Request
 
     request = Request(args.game, args.run, args.checkpoints, reward_shift=args.reward_shift)
@@ -132,14 +132,14 @@ def _download(args: argparse.Namespace) -> Outcome:
 def _collect(args: argparse.Namespace) -> Outcome:
     """Train a DQN on any game, and sample a store from its replay."""
     from dt_cnt.config import parse_assignment
-    from dt_cnt.data.games import canonical_game
+    from dt_cnt.data.atari.games import canonical_game
     from dt_cnt.data.writer import DATA
 
     game = canonical_game(args.game)
     chosen = {key: value for text in args.set for key, value in parse_assignment(text).items()}
     chosen |= {} if args.seed is None else {"seed": args.seed}
 
-    from dt_cnt.atari.collect.run import collect
+    from dt_cnt.rl.atari.collect.run import collect
 
     out = args.out or DATA / f"{game}-collected.h5"
     options = args.preset, chosen, args.device, args.overwrite
@@ -157,7 +157,7 @@ def _info(args: argparse.Namespace) -> Outcome:
 
 def _verify(args: argparse.Namespace) -> Outcome:
     """Check a store, and replay its episodes in the emulator."""
-    from dt_cnt.atari.verify import format_verdict, verify
+    from dt_cnt.envs.atari.verify import format_verdict, verify
 
     verdict = verify(args.file, args.episodes, args.max_steps)
     return Outcome(format_verdict(verdict), verdict, VERIFY_EXIT_CODES[verdict["status"]])
@@ -165,9 +165,9 @@ def _verify(args: argparse.Namespace) -> Outcome:
 
 def _export(args: argparse.Namespace) -> Outcome:
     """Write a store as Dopamine replay checkpoints."""
-    from dt_cnt.data.export import export_dopamine
+    from dt_cnt.data.formats.dopamine_export import export_dopamine
     from dt_cnt.data.store import open_store
 
     out: Path = args.out or args.file.with_name(f"{args.file.stem}-dopamine")
     count = export_dopamine(open_store(args.file), out, args.capacity)
-    return Outcome(f"Wrote {count} checkpoint{'s' * (count != 1)} to {out}.")
+    return Outcome(f"Wrote {count} checkpoint{'' if count == 1 else 's'} to {out}.")

@@ -28,6 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> Outcome:
-    from dt_cnt.experiments.report.write import write_report
+    from dt_cnt.studies.report.write import write_report
 
     return Outcome(write_report(args.folders, args.out, args.control, args.by))

@@ -20,15 +20,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> Outcome:
-    from dt_cnt.experiments.study import read_study
+    from dt_cnt.studies.study import read_study
 
     assignments = [*args.set, "wandb=true"] if args.wandb else args.set
     study = read_study(args.study, args.out, assignments, args.results)
 
-    from dt_cnt.experiments import sweep
+    from dt_cnt.studies import sweep
 
     if args.slurm:
-        from dt_cnt.experiments import slurm
+        from dt_cnt.studies import slurm
 
         slurm.check_folder(study.folder)
     checked = sweep.check(study, here=not (args.slurm or args.dry_run))

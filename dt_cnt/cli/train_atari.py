@@ -3,7 +3,6 @@
 import argparse
 
 from dt_cnt.cli import flags
-from dt_cnt.cli.outcome import Outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,17 +21,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--eval-episodes", type=flags.whole(0, 10_000), metavar="N", help="0 skips play")
     add("--eval-every", type=flags.COUNT, metavar="N", help="updates (default: only at the end)")
     add("--eval-targets", type=flags.number(), nargs="+", metavar="X", help="target returns")
-    flags.add_training_flags(parser)
-    parser.set_defaults(execute=execute)
-
-
-def execute(args: argparse.Namespace) -> Outcome:
-    from dt_cnt.atari import settings
-
-    layers = flags.training_layers(args, settings.read_config, settings.normalise)
-
-    from dt_cnt.atari.train import KIND
-    from dt_cnt.engine.launch import train
-
-    train(KIND, layers)
-    return Outcome()
+    flags.add_training_flags(parser, "atari")

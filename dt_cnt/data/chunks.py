@@ -4,8 +4,8 @@ import h5py
 import numpy as np
 from isal import isal_zlib
 
+from dt_cnt.data.atari.emulation import FRAME_SHAPE
 from dt_cnt.data.formats.npy import GZIP_ERRORS
-from dt_cnt.data.protocol import FRAME_SHAPE
 from dt_cnt.data.store import Store
 from dt_cnt.errors import UserError
 

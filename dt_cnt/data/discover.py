@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from dt_cnt.data.atari.games import canonical_game, recognise_game
 from dt_cnt.data.formats import d3rlpy, dopamine, minari, rlu, stores
-from dt_cnt.data.games import canonical_game, recognise_game
 from dt_cnt.data.source import Found, Request, Source, game_in_path
 from dt_cnt.data.store import open_hdf5, open_store
 from dt_cnt.errors import UserError
@@ -122,7 +122,7 @@ def locate(path: Path, request: Request) -> Found:
     )
     if not found:
         archive = path.name.endswith((".zip", ".tar", ".tar.gz", ".tgz"))
-        raise UserError(f"{path} holds no {FORMATS}.{' Unpack it first.' * archive}")
+        raise UserError(f"{path} holds no {FORMATS}.{' Unpack it first.' if archive else ''}")
     if request.game:
         game = canonical_game(request.game)
         named = [one for one in found if one.game == game]
@@ -140,11 +140,11 @@ def locate(path: Path, request: Request) -> Found:
         found = [one for one in found if one.run in (1, None)]
     if len(found) > 1:
         listed = "; ".join(
-            f"{one.path} ({one.format}{f', run {one.run}' * (one.run is not None)})"
+            f"{one.path} ({one.format}{'' if one.run is None else f', run {one.run}'})"
             for one in found[:4]
         )
         raise UserError(
-            f"{path} holds {len(found)} data sets: {listed}{'; ...' * (len(found) > 4)}. "
+            f"{path} holds {len(found)} data sets: {listed}{'; ...' if found[4:] else ''}. "
             "Name one by its path, --game or --run."
         )
     [chosen] = found

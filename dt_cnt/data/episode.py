@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dt_cnt.data.games import NUM_ACTIONS
-from dt_cnt.data.protocol import FRAME_SHAPE
+from dt_cnt.data.atari.emulation import FRAME_SHAPE
+from dt_cnt.data.atari.games import NUM_ACTIONS
 from dt_cnt.errors import UserError
 
 MAX_EPISODE_STEPS = 110_000  # the usual limit is 27,000 steps, or 108,000 without frame skip

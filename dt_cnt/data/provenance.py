@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, field_validator
 
-from dt_cnt.data.games import canonical_game
-from dt_cnt.data.protocol import Protocol
+from dt_cnt.data.atari.emulation import Emulation
+from dt_cnt.data.atari.games import canonical_game
 
 SourceName = Literal["dqn-replay", "collected", "scripted", "other"]
 
@@ -22,7 +22,7 @@ class Provenance(BaseModel):
     game: str
     source: SourceName
     rewards_clipped: bool
-    protocol: Protocol = Protocol()
+    protocol: Emulation = Emulation()
     origin: dict[str, Any] = {}  # the format, file and options that made the store
     episode_origin: str = ""  # what each episode's origin is: "checkpoint", "epsilon" or nothing
     notes: tuple[str, ...] = ()  # differences from DQN replay that the other fields do not show
@@ -36,7 +36,7 @@ class Provenance(BaseModel):
         if not self.rewards_clipped:
             found.append("rewards are raw, not clipped")
         found += [
-            f"{name} is {value}, not {getattr(Protocol(), name)}"
+            f"{name} is {value}, not {getattr(Emulation(), name)}"
             for name, value in self.protocol.model_dump(exclude_defaults=True).items()
         ]
         return found + list(self.notes)

@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from dt_cnt.data.atari.games import canonical_game, recognise_game
 from dt_cnt.data.episode import Episode
-from dt_cnt.data.games import canonical_game, recognise_game
 from dt_cnt.data.provenance import Provenance, SourceName
 from dt_cnt.errors import UserError
 

@@ -12,9 +12,9 @@ import h5py
 import numpy as np
 from pydantic import ValidationError
 
+from dt_cnt.data.atari.emulation import FRAME_SHAPE
+from dt_cnt.data.atari.games import NUM_ACTIONS
 from dt_cnt.data.episode import Episode, check_length, check_steps
-from dt_cnt.data.games import NUM_ACTIONS
-from dt_cnt.data.protocol import FRAME_SHAPE
 from dt_cnt.data.provenance import Provenance
 from dt_cnt.errors import UserError
 from dt_cnt.files import check_version

@@ -11,9 +11,9 @@ import h5py
 import numpy as np
 
 from dt_cnt.config import build
+from dt_cnt.data.atari.emulation import FRAME_SHAPE, Emulation
+from dt_cnt.data.atari.games import NUM_ACTIONS, canonical_game
 from dt_cnt.data.episode import Episode, checked
-from dt_cnt.data.games import NUM_ACTIONS, canonical_game
-from dt_cnt.data.protocol import FRAME_SHAPE, Protocol
 from dt_cnt.data.provenance import Provenance
 from dt_cnt.data.store import FORMAT_VERSION, JSON_ATTRIBUTES, MAX_STEPS, Fingerprint, Store
 from dt_cnt.errors import UserError
@@ -171,7 +171,7 @@ def write_store(
         game=canonical_game(game),
         source="other",
         rewards_clipped=rewards_clipped,
-        protocol=build(Protocol, {"sticky": sticky, "noop_max": noop_max, "max_pool": max_pool}),
+        protocol=build(Emulation, {"sticky": sticky, "noop_max": noop_max, "max_pool": max_pool}),
         origin={"format": "write_store"},
     )
     if path.is_file() and path.stat().st_size and not overwrite:

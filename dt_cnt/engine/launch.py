@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from dt_cnt import config, identity
-from dt_cnt.config import Layer, RunSettings
+from dt_cnt.config import Overlay, RunSettings
 from dt_cnt.engine import ranks, saving
 from dt_cnt.engine.devices import choose_device, computing, describe_machine, using_threads
 from dt_cnt.engine.limits import cores
@@ -43,7 +43,7 @@ class Kind(Generic[S]):
     schema: type[S]
     aliases: Mapping[str, str]
     # Apply the preset. Return the settings, the start of a folder's name, and the keys chosen.
-    resolve: Callable[[list[Layer]], tuple[S, str, Iterable[str]]]
+    resolve: Callable[[list[Overlay]], tuple[S, str, Iterable[str]]]
     check: Callable[[S, nn.Module | None], None]  # refuse what can be refused without the data
     data_key: Callable[[S], Hashable]  # runs with the same have the same data
     data_name: Callable[["Experiment[S]"], str]
@@ -92,11 +92,11 @@ def _default_run(new: Experiment[S], title: str, keys: Iterable[str]) -> Run:
 
 
 def resume(
-    kind: Kind[S], run: Run, saved: dict[str, Any], layers: list[Layer], about: dict[str, Any]
+    kind: Kind[S], run: Run, saved: dict[str, Any], overlays: list[Overlay], about: dict[str, Any]
 ) -> Experiment[S]:
-    """Return a saved run with its saved settings. Refuse layers that contradict them."""
+    """Return a saved run with its saved settings. Refuse overlays that contradict them."""
     started = _saved_identity(kind, saved, run.folder)
-    chosen = config.merged(layers, saved["settings"].get("preset"))
+    chosen = config.merged(overlays, saved["settings"].get("preset"))
     settings = config.resumed(
         kind.schema, saved["settings"], chosen, run.folder, ADJUSTABLE, kind.aliases
     )
@@ -105,20 +105,22 @@ def resume(
     return experiment
 
 
-def find(kind: Kind[S], layers: list[Layer], model: nn.Module | None = None) -> Experiment[S]:
-    """Return the run that the layers ask for, new or saved. Nothing is written."""
-    named = [layer["out"] for layer in layers if layer.get("out") is not None]
-    layers = [{key: value for key, value in layer.items() if key != "out"} for layer in layers]
+def find(kind: Kind[S], overlays: list[Overlay], model: nn.Module | None = None) -> Experiment[S]:
+    """Return the run that the overlays ask for, new or saved. Nothing is written."""
+    named = [overlay["out"] for overlay in overlays if overlay.get("out") is not None]
+    overlays = [
+        {key: value for key, value in overlay.items() if key != "out"} for overlay in overlays
+    ]
     run, about = Run(str(named[-1])) if named else None, describe_model(model)
     if run is None or not run.config.exists():
-        settings, title, chosen = kind.resolve(layers)
+        settings, title, chosen = kind.resolve(overlays)
         keys = sorted({"preset", "cnt.method", "train.seed", *chosen} - ADJUSTABLE)
         new = Experiment(kind, Run(RUNS), settings, about | {"chosen": keys})
         run = run or _default_run(new, title, keys)
         if not run.config.exists():
             run.check_usable()
             return Experiment(kind, run, settings, new.about)
-    return resume(kind, run, Run.read(run.config), layers, about)
+    return resume(kind, run, Run.read(run.config), overlays, about)
 
 
 def require_data(experiment: Experiment[S], saved: dict[str, Any] | None, data: Data) -> None:
@@ -219,8 +221,8 @@ def _finished(run: Run, model: nn.Module | None) -> dict[str, Any]:
     return Run.read(run.result) | {"run": str(run.folder)}
 
 
-def train(kind: Kind[S], layers: list[Layer], model: nn.Module | None = None) -> dict[str, Any]:
-    """Train with the user's layers of settings, of which later ones win.
+def train(kind: Kind[S], overlays: list[Overlay], model: nn.Module | None = None) -> dict[str, Any]:
+    """Train with the user's overlays of settings, of which later ones win.
 
     Return result.json, with the run's folder under "run".
     """
@@ -228,7 +230,7 @@ def train(kind: Kind[S], layers: list[Layer], model: nn.Module | None = None) ->
         with together.first_goes_first():
             if model is not None and not isinstance(model, nn.Module):
                 raise UserError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
-            experiment = find(kind, layers, model)
+            experiment = find(kind, overlays, model)
             run, settings = experiment.run, experiment.settings
             kind.check(settings, model)
             whole = experiment.finished and (_has_model(run) or not run.checkpoint.exists())

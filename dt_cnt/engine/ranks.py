@@ -30,7 +30,7 @@ class World:
     @property
     def key(self) -> tuple[int, ...]:
         """Return what to add to a random stream's name, to make it this process's own."""
-        return (self.rank,) * bool(self.rank)
+        return (self.rank,) if self.rank else ()
 
     def share(self, batch_size: int) -> slice:
         """Return this process's places in the global batch."""

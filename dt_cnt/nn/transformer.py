@@ -8,12 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dt_cnt.cnt.norms import ConditionalLayerNorm
-from dt_cnt.nn.dropout import add_dropped, attend
-from dt_cnt.nn.linear import Linear
 
 
 def gpt_linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
-    layer = Linear(inputs, outputs, bias)
+    layer = nn.Linear(inputs, outputs, bias)
     nn.init.normal_(layer.weight, std=0.02)
     if bias:
         nn.init.zeros_(layer.bias)
@@ -58,9 +56,9 @@ class Block(nn.Module):
         q = self.query(normed).unflatten(-1, (self.heads, -1)).transpose(1, 2)  # (B, H, R, C/H)
         rate = self.dropout if self.training else 0.0
         causal = self.causal and rows is None
-        mixed = attend(q, k, v, visible, causal, rate)
-        x = add_dropped(x, self.attention_out(mixed.transpose(1, 2).flatten(2)), rate)
-        return add_dropped(x, self.mlp_out(self.activation(self.mlp_in(self.mlp_norm(x, e)))), rate)
+        mixed = F.scaled_dot_product_attention(q, k, v, visible, rate, is_causal=causal)
+        x = x + F.dropout(self.attention_out(mixed.transpose(1, 2).flatten(2)), rate)
+        return x + F.dropout(self.mlp_out(self.activation(self.mlp_in(self.mlp_norm(x, e)))), rate)
 
 
 class Transformer(nn.Module):

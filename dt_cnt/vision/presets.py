@@ -1,6 +1,6 @@
 """The recipes: `paper` for each experiment, and `quick` for minutes on two cores."""
 
-from dt_cnt.config import Layer, merged, method_layer
+from dt_cnt.config import Overlay, merged, method_overlay
 from dt_cnt.vision.settings import VisionSettings, build
 
 _UNAUGMENTED = {"data.flip": False, "data.pad": 0}  # a flip would change Sort-of-CLEVR's answers
@@ -21,7 +21,7 @@ _LARGE = {
     "quick.train.steps": 2000,
 }
 
-COMMON: Layer = {
+COMMON: Overlay = {
     "model.patch": 4,
     "paper.train.batch_size": 100,
     "paper.cnt.width": 512,
@@ -38,7 +38,7 @@ COMMON: Layer = {
     "quick.train.steps": 3000,
     "quick.train.validate_every": 500,
 }
-TASKS: dict[str, Layer] = {
+TASKS: dict[str, Overlay] = {
     "shapes": _SHAPES,
     "hard-shapes": _SHAPES | {"quick.train.steps": 1500},
     "sort-of-clevr": {
@@ -72,8 +72,8 @@ TASKS: dict[str, Layer] = {
     "imagenet": _PHOTOGRAPHS | _LARGE,
     "folder": _PHOTOGRAPHS | _LARGE | {"paper.train.epochs": 200},
 }
-CAFFENET: Layer = {"model.activation": "relu", "paper.model.channels": 32}
-TRANSFORMER: Layer = {
+CAFFENET: Overlay = {"model.activation": "relu", "paper.model.channels": 32}
+TRANSFORMER: Overlay = {
     "optim.name": "adam",
     "optim.weight_decay": 0.0,
     "paper.optim.lr": 1e-4,
@@ -88,12 +88,12 @@ TRANSFORMER: Layer = {
 }
 
 
-def resolve(layers: list[Layer]) -> VisionSettings:
-    """Apply the preset for the chosen task and model, then the user's layers."""
-    preset = build({k: v for k, v in merged(layers, None).items() if k == "preset"}).preset
-    task = build({k: v for k, v in merged(layers, preset).items() if k == "task"}).task
+def resolve(overlays: list[Overlay]) -> VisionSettings:
+    """Apply the preset for the chosen task and model, then the user's overlays."""
+    preset = build({k: v for k, v in merged(overlays, None).items() if k == "preset"}).preset
+    task = build({k: v for k, v in merged(overlays, preset).items() if k == "task"}).task
     recipe = [COMMON, TASKS[task]]
-    first = build(merged([*recipe, *layers], preset))
+    first = build(merged([*recipe, *overlays], preset))
     if first.model.name == "vit":
         recipe += [TRANSFORMER, {"quick.train.steps": 28_000} if task == "sort-of-clevr" else {}]
     elif first.model.name == "caffenet":
@@ -103,5 +103,5 @@ def resolve(layers: list[Layer]) -> VisionSettings:
     low_capacity = first.model.name == "resnet9" or first.model.channels <= 8
     if preset == "paper" and low_capacity and merged(recipe, preset).get("data.mixup"):
         recipe.append({"data.mixup": 0.5})
-    recipe.append(method_layer(merged(layers, preset)))
-    return build(merged([*recipe, *layers, {"preset": preset}], preset))
+    recipe.append(method_overlay(merged(overlays, preset)))
+    return build(merged([*recipe, *overlays, {"preset": preset}], preset))

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from dt_cnt import config
-from dt_cnt.config import Fraction, Layer, RunSettings, Section, Seed
+from dt_cnt.config import Fraction, Overlay, RunSettings, Section, Seed
 
 TaskName = Literal[
     "shapes",
@@ -92,6 +92,11 @@ class VisionSettings(RunSettings):
     eval: EvalSettings = EvalSettings()
 
 
+SCHEMA = VisionSettings
+OF_THE_DATA = (  # so they belong to no arm of a report
+    *("task", "data.seed", "data.holdout", "data.size"),
+    *("data.train_images", "data.test_images", "data.label_noise"),
+)
 ALIASES = config.COMMON_ALIASES | {
     "data": "data.path",
     "model": "model.name",
@@ -100,13 +105,13 @@ ALIASES = config.COMMON_ALIASES | {
 }
 
 
-def normalise(given: Mapping[str, Any], where: str = "") -> Layer:
+def normalise(given: Mapping[str, Any], where: str = "") -> Overlay:
     return config.normalise(VisionSettings, given, ALIASES, where)
 
 
-def read_config(path: Path) -> Layer:
+def read_config(path: Path) -> Overlay:
     return normalise(config.read_toml(path), f" in {path}")
 
 
-def build(layer: Layer) -> VisionSettings:
+def build(layer: Overlay) -> VisionSettings:
     return config.build(VisionSettings, layer, ALIASES)

@@ -10,10 +10,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dt_cnt.cnt.noise import Hint, hint_at, pure_noise, training_hint
+from dt_cnt.cnt.targets import Classes, Labels
 from dt_cnt.engine.runner import Runner
 from dt_cnt.engine.seeds import Shuffle, derive, generator, seeded
 from dt_cnt.engine.tracking import tracker
 from dt_cnt.errors import UserError
+from dt_cnt.nn.fast import accelerate
 from dt_cnt.progress import Progress, say
 from dt_cnt.vision import augment, clevr, optim
 from dt_cnt.vision.model import Card, VisionModel
@@ -61,6 +63,9 @@ class VisionTask:
         std, mean = torch.std_mean(sample.images.float(), (0, 2, 3), correction=0, keepdim=True)
         model.mean, model.std = mean[0], std[0].clamp(min=1)
         self.model: torch.nn.Module = model.to(device)
+        if settings.train.fast:
+            accelerate(self.model)
+        self.target = (Labels if train.labels.ndim == 2 else Classes)(self.about.outputs)
         self.optimiser = optim.optimiser(model, settings.optim)
         size, micro_batch = settings.train.batch_size, settings.train.micro_batch
         self.micro_batch = micro_batch or size
@@ -97,17 +102,13 @@ class VisionTask:
         listed = places.tolist()
         return self.train.batches(map(ordered, range(first, self.updates)))
 
-    def _targets(self, labels: Tensor) -> Tensor:
-        classes = torch.arange(self.about.outputs, device=labels.device)
-        return (labels if labels.ndim == 2 else labels[:, None] == classes).float()
-
     def losses(self, update: int) -> Iterator[Tensor]:
         """Every draw is made on the CPU for the global batch, whatever the device or processes."""
         data, size, share = self.settings.data, self.settings.train.batch_size, self.runner.share
         stream = self._stream[1] if self._stream and self._stream[0] == update else None
         self._stream = update + 1, stream or self._batches(update)
         images, labels, questions = next(self._stream[1])
-        targets = self._targets(labels)
+        targets = self.target.dense(labels)
         shifts, hints = (generator(*self._key(name, update)) for name in ("augment", "hint"))
         pad = data.pad if isinstance(self.train, Resident) else 0  # the others come cropped
         images = augment.shift_and_flip(images, pad, data.flip, shifts, self._places(), size)
@@ -118,15 +119,13 @@ class VisionTask:
         everyones = F.pad(targets, (0, 0, share.start, size - share.stop))
         hint = training_hint(everyones, self.settings.cnt, update / self.updates, hints)
         hint = hint and Hint(hint.t[share], hint.y[share])
-        loss = F.binary_cross_entropy_with_logits if labels.ndim == 2 else F.cross_entropy
         for part in self.runner.parts(self.micro_batch):
             logits = self.runner(
                 images[part],
                 None if questions is None else questions[part],
                 None if hint is None else Hint(hint.t[part], hint.y[part]),
             )
-            total = loss(logits.float(), targets[part], reduction="sum")
-            yield total / self.settings.train.batch_size
+            yield self.target.loss(logits.float(), targets[part]).sum() / size
 
     def _predictions(
         self, indices: Tensor, levels: tuple[float, ...], stream_name: str
@@ -140,9 +139,9 @@ class VisionTask:
                 for level, found in predicted.items():
                     hint = pure_noise((len(images), self.about.outputs), cnt.noise, stream)
                     if level is not None:
-                        hint = hint_at(self._targets(labels).cpu(), hint.t * level, cnt, stream)
+                        hint = hint_at(self.target.dense(labels).cpu(), hint.t * level, cnt, stream)
                     logits = self.model(images, questions, hint)
-                    found.append(logits > 0 if labels.ndim == 2 else logits.argmax(1))
+                    found.append(self.target.choose(logits))
                 truth.append(labels)
                 progress.advance(len(images))
         by_level = {level: torch.cat(found).cpu().numpy() for level, found in predicted.items()}

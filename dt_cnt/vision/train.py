@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from dt_cnt import config
-from dt_cnt.config import Layer
+from dt_cnt.config import Overlay
 from dt_cnt.engine import launch, ranks
 from dt_cnt.errors import MissingDataError, UserError
 from dt_cnt.progress import say
@@ -28,12 +28,12 @@ def _absolute(path: object) -> object:
     return str(Path(str(path)).expanduser().resolve()) if given else path
 
 
-def _resolve(layers: list[Layer]) -> tuple[VisionSettings, str, Iterable[str]]:
-    layers = [
-        {k: _absolute(v) if k == "data.path" else v for k, v in one.items()} for one in layers
+def _resolve(overlays: list[Overlay]) -> tuple[VisionSettings, str, Iterable[str]]:
+    overlays = [
+        {k: _absolute(v) if k == "data.path" else v for k, v in one.items()} for one in overlays
     ]
-    settings = presets.resolve(layers)
-    chosen = {"task", *config.merged(layers, settings.preset)}
+    settings = presets.resolve(overlays)
+    chosen = {"task", *config.merged(overlays, settings.preset)}
     return settings, f"{settings.task}-{settings.model.name}", chosen
 
 

@@ -10,11 +10,11 @@ import pytest
 from dopamine.tf.replay_memory.circular_replay_buffer import OutOfGraphReplayBuffer
 
 from dt_cnt import write_store
-from dt_cnt.atari.emulator import AtariEnv
-from dt_cnt.data.export import export_dopamine
+from dt_cnt.data.atari.emulation import Emulation
+from dt_cnt.data.formats.dopamine_export import export_dopamine
 from dt_cnt.data.importer import import_path
-from dt_cnt.data.protocol import Protocol
 from dt_cnt.data.source import Request
+from dt_cnt.envs.atari.emulator import AtariEnv
 from tests.helpers import assert_same_episodes, make_episodes
 
 EPISODES = make_episodes([20, 31, 12, 25, 18])  # with padding: 23, 34, 15, 28 and 21 rows
@@ -73,7 +73,7 @@ def test_its_preprocessing_gives_our_frames(game, monkeypatch):
     from dopamine.discrete_domains import atari_lib
 
     theirs = atari_lib.create_atari_environment(game, sticky_actions=False, use_legacy_gym=False)
-    ours, rng = AtariEnv(game, Protocol(sticky=0)), np.random.default_rng(0)
+    ours, rng = AtariEnv(game, Emulation(sticky=0)), np.random.default_rng(0)
     assert theirs.action_space.n == ours.action_space.n
     np.testing.assert_array_equal(theirs.reset()[..., 0], ours.reset()[0])
     for action in rng.integers(ours.action_space.n, size=1500):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from dt_cnt import UserError, open_store
-from dt_cnt.data.games import NUM_ACTIONS, canonical_game, rom_id
+from dt_cnt.data.atari.games import NUM_ACTIONS, canonical_game, rom_id
 from dt_cnt.data.importer import import_path
 from dt_cnt.data.source import Request
 from tests.data.writers import dopamine_rows, write_checkpoint, write_dopamine

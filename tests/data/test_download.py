@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from dt_cnt import open_store
-from dt_cnt.data import fetch
-from dt_cnt.data.download import shard_urls
+from dt_cnt.data.atari import fetch
+from dt_cnt.data.atari.download import shard_urls
 from dt_cnt.data.importer import import_path
 from dt_cnt.data.source import Request
 from tests.data.writers import example, record, rlu_features, write_rlu

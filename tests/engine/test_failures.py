@@ -13,7 +13,7 @@ import pytest
 
 import dt_cnt
 from dt_cnt.engine import limits, saving
-from dt_cnt.experiments import sweep
+from dt_cnt.studies import sweep
 from tests.helpers import ROOT, TINY, as_flags, wait_until
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")

@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 import dt_cnt
-from dt_cnt.atari import train as atari_train
 from dt_cnt.engine.models import describe_model
 from dt_cnt.identity import Identity
+from dt_cnt.rl.atari import train as atari_train
 from dt_cnt.vision import splits
 from tests.data.writers import write_dopamine
 from tests.helpers import ROOT, TINY, as_flags, make_episodes

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 import dt_cnt
-from dt_cnt.atari.task import AtariTask
 from dt_cnt.engine import saving
+from dt_cnt.rl.task import RlTask
 from dt_cnt.runs import Run
 from tests.helpers import TINY, as_flags, assert_same_run, lines, start_script, wait_until
 
@@ -38,7 +38,7 @@ def test_a_death_during_evaluation_loses_nothing(store_path, monkeypatch):
     config = TINY | {"data": store_path, "cnt": True, "eval_every": 3, "train.log_every": 2}
     dt_cnt.train_atari(config | {"out": "unbroken"})
     with monkeypatch.context() as patch:
-        patch.setattr(AtariTask, "evaluate", lambda *call: 1 / 0)
+        patch.setattr(RlTask, "evaluate", lambda *call: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             dt_cnt.train_atari(config | {"out": "broken"})
     dt_cnt.train_atari(config | {"out": "broken"})
@@ -79,12 +79,12 @@ def test_a_full_disk_leaves_the_previous_checkpoint(store_path, cli, monkeypatch
 
 
 def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(store_path, cli, monkeypatch):
-    losses = AtariTask.losses
+    losses = RlTask.losses
 
     def poisoned(task, update):
         return (loss * (torch.nan if update == 2 else 1) for loss in losses(task, update))
 
-    monkeypatch.setattr(AtariTask, "losses", poisoned)
+    monkeypatch.setattr(RlTask, "losses", poisoned)
     options = "--data", store_path, "--checkpoint-every=2", "--out=run"
     code, _, error = cli("train-atari", *as_flags(TINY), *options)
     assert code == 1

@@ -7,7 +7,6 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dt_cnt import open_store
-from dt_cnt.atari.encoder import FrameEncoder
 from dt_cnt.engine.loop import Loop
 from dt_cnt.runs import Run
 from tests.tasks import atari_task, vision_task
@@ -50,7 +49,7 @@ def test_bf16_is_close_and_leaves_the_weights_in_float32(make):
     task, exact = make(bf16=True), losses(make())
     rounded = losses(task)
     assert rounded != exact
-    assert rounded == pytest.approx(exact, rel=0.05)
+    assert rounded == pytest.approx(exact, rel=0.005)
     assert {parameter.dtype for parameter in task.model.parameters()} == {torch.float32}
 
 
@@ -65,9 +64,8 @@ class Recorder(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def test_no_operation_of_an_update_needs_a_value_on_the_host(make, monkeypatch):
-    monkeypatch.setattr(FrameEncoder, "_may_skip", lambda *call: False)  # as on a GPU
-    task = make()
+def test_no_operation_of_an_update_needs_a_value_on_the_host(make):
+    task = make(fast=False)  # as on a GPU
     with Recorder() as recorder:
         sum(task.losses(0)).backward()
         assert recorder.waits == []
@@ -95,8 +93,7 @@ def test_hints_are_drawn_on_the_cpu_wherever_the_frames_are(store_path, monkeypa
     """The meta device stands in for a GPU. It holds no values, so watch the draws themselves."""
     draws, randn = [], torch.randn
     tasks = [atari_task(open_store(store_path), {"cnt": True}) for _ in range(2)]
-    tasks[1].windows._move(torch.device("meta"))
-    tasks[1].feed._one_hot = tasks[1].feed._one_hot.to("meta")
+    tasks[1].windows.move(torch.device("meta"))
     monkeypatch.setattr(torch, "randn", lambda *a, **k: draws.append(randn(*a, **k)) or draws[-1])
     assert [task.feed._draw(3)[2][1].device.type for task in tasks] == ["cpu", "meta"]
     assert torch.equal(*draws)

@@ -3,13 +3,13 @@ import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from dt_cnt.nn.dropout import add_dropped, attend
+from dt_cnt.nn.fast.dropout import attend, dropout
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5])
 def test_masks_keep_their_rate_and_mean_and_are_independent(rate):
     def draw():
-        return add_dropped(torch.zeros(()), torch.ones(1_000_003), rate)
+        return dropout(torch.ones(1_000_003), rate)
 
     torch.manual_seed(0)
     first, second = draw(), draw()
@@ -28,7 +28,7 @@ def test_attention_is_torchs_with_a_tenth_of_the_weights_dropped(visible, causal
     q, k = torch.randn(2, 50, 4, 12, 12, requires_grad=True)
     v = torch.eye(12).expand(50, 4, -1, -1)  # so that the output is the weights
     weights = F.scaled_dot_product_attention(q, k, v, visible, is_causal=causal)
-    found = attend(q, k, v, visible, causal, 0.1)
+    found = attend(q, k, v, visible, 0.1, causal)
     expected = weights * (found != 0) / 0.9
     assert (found[weights > 0] == 0).float().mean() == pytest.approx(0.1, abs=0.01)
     assert_close(found, expected, atol=1e-5, rtol=1e-4)

@@ -7,10 +7,10 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from dt_cnt.data.atari.emulation import STEP_LIMIT
+from dt_cnt.data.atari.frames import single_frames
 from dt_cnt.data.episode import Episode, check_length
 from dt_cnt.data.formats.dopamine import PADDING
-from dt_cnt.data.frames import single_frames
-from dt_cnt.data.protocol import STEP_LIMIT
 from dt_cnt.data.provenance import Provenance
 from dt_cnt.data.source import Entries, Entry, Found, Part, Request, Source, reward_notices
 from dt_cnt.data.store import dataset, open_hdf5
@@ -86,7 +86,7 @@ def _load(path: Path, span: Span, whole_if_padded: bool) -> list[Episode]:
         padded = _padded(file, span)
         if (whole_if_padded and not padded) or rows.stop == rows.start:
             return []
-        rows = slice(rows.start + PADDING * padded, rows.stop)
+        rows = slice(rows.start + PADDING if padded else rows.start, rows.stop)
         actions, rewards = (_vector(file, name + suffix, rows) for name in ("actions", "rewards"))
         over = over and not (padded and len(actions) == STEP_LIMIT)
         return [Episode(_frames(file, suffix, rows), actions, rewards, over)]
@@ -94,7 +94,7 @@ def _load(path: Path, span: Span, whole_if_padded: bool) -> list[Episode]:
 
 def _entries(path: Path, spans: list[Span], padded: bool) -> Entries:
     for span in spans:
-        steps = span[1].stop - span[1].start - PADDING * padded
+        steps = span[1].stop - span[1].start - (PADDING if padded else 0)
         yield Entry(max(steps, 1), partial(_load, path, span, padded))
 
 

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
+from dt_cnt.data.atari.emulation import FRAME_SHAPE, FRAME_STACK, STEP_LIMIT
 from dt_cnt.data.episode import MAX_EPISODE_STEPS, Episode, check_length
 from dt_cnt.data.formats.npy import GzippedArray
-from dt_cnt.data.protocol import FRAME_SHAPE, FRAME_STACK, STEP_LIMIT
 from dt_cnt.data.provenance import Provenance, SourceName
 from dt_cnt.data.source import Entries, Entry, Found, Part, Request, Source, clash, game_in_path
 from dt_cnt.errors import UserError
@@ -142,7 +142,7 @@ class _Ring:
     def episodes(self, start: int, stop: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield the rows and frames of each whole episode in a stretch."""
         # The first stretch also looks at the rows after it, to learn whether this copy is padded.
-        rows = self.rows(start, min(stop + PADDING * (start == 0), self.length))
+        rows = self.rows(start, min(stop if start else stop + PADDING, self.length))
         frames, count = self._read(rows), stop - start
         black = frames.reshape(len(frames), -1).max(axis=1) == 0
         zero = black & (self.actions[rows] == 0) & (self.rewards[rows] == 0)
@@ -165,7 +165,7 @@ class _Ring:
                 and not black[[place - 1, place + PADDING]].any()
             ]
         ended = self.terminals[rows[count - 1]]
-        for end in cuts + [count] * bool(ended):
+        for end in [*cuts, count] if ended else cuts:
             if whole and end > begin:
                 yield rows[begin:end], frames[begin:end]
             begin, whole = end + PADDING, True

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from dt_cnt.data.protocol import STEP_LIMIT, Protocol
+from dt_cnt.data.atari.emulation import STEP_LIMIT, Emulation
 from dt_cnt.errors import UserError
 
 # Arguments and wrappers whose effect is known, or is checked on the data itself.
@@ -27,7 +27,7 @@ WRAPPERS = {
 
 
 class Reading(NamedTuple):
-    protocol: Protocol
+    protocol: Emulation
     frame_skip: Any  # a number, or the range that it is drawn from
     rewards_may_differ: bool  # from the game's own
     unknown: list[str]
@@ -66,8 +66,8 @@ def read_spec(spec: dict[str, Any], where: object) -> Reading:
         # gymnasium.make puts its own limit inside the wrappers, where steps are shorter.
         limits.append((spec.get("max_episode_steps") or 0) * inner // skip)
         limits.append((options.get("max_num_frames_per_episode") or 0) // skip)
-    protocol = Protocol(
-        sticky=options.get("repeat_action_probability", Protocol().sticky),
+    protocol = Emulation(
+        sticky=options.get("repeat_action_probability", Emulation().sticky),
         noop_max=0 if preprocessing is None else preprocessing.get("noop_max", 30),
         max_steps=min(filter(None, limits)),
         max_pool=any(factor > 1 for factor in skips),

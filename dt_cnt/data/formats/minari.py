@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from dt_cnt.data.atari.emulation import Emulation
+from dt_cnt.data.atari.frames import is_screen, single_frames
+from dt_cnt.data.atari.games import NUM_ACTIONS, recognise_game
 from dt_cnt.data.episode import Episode, check_length
 from dt_cnt.data.formats.d3rlpy import MAX_ROW_BYTES
 from dt_cnt.data.formats.gymnasium_spec import read_spec
-from dt_cnt.data.frames import is_screen, single_frames
-from dt_cnt.data.games import NUM_ACTIONS, recognise_game
-from dt_cnt.data.protocol import Protocol
 from dt_cnt.data.provenance import Provenance
 from dt_cnt.data.source import (
     Entries,
@@ -70,7 +70,7 @@ def _describe(game: str, metadata: dict[str, Any], storage: Any) -> tuple[Proven
     protocol, skip, rewards_may_differ, unknown = read_spec(spec, folder)
     doubts = [f"{name} is not understood, so play leaves it out" for name in unknown]
     if not spec:
-        protocol, rewards_may_differ = Protocol(max_pool=not screens), True
+        protocol, rewards_may_differ = Emulation(max_pool=not screens), True
         doubts.append("the data set names no environment, so DQN replay's protocol is assumed")
     lossy = ["its frames went through JPEG compression"] if storage.jpeg_encoding else []
     if skip != 4:

@@ -12,11 +12,11 @@ import cv2
 import numpy as np
 from isal import igzip
 
+from dt_cnt.data.atari.emulation import FRAME_SHAPE
+from dt_cnt.data.atari.games import recognise_game
 from dt_cnt.data.episode import Episode, check_length
 from dt_cnt.data.formats.npy import GZIP_ERRORS
 from dt_cnt.data.formats.tfrecord import BadRecordError, parse_example, records
-from dt_cnt.data.games import recognise_game
-from dt_cnt.data.protocol import FRAME_SHAPE
 from dt_cnt.data.provenance import Provenance
 from dt_cnt.data.source import Entries, Entry, Found, Part, Request, Source, clash, game_in_path
 from dt_cnt.errors import UserError

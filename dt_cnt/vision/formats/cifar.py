@@ -64,7 +64,7 @@ def _from_files(get: Callable[[str], bytes | None], where: Path, v: Variant) -> 
     binary = any(get(f"{name}.bin") is not None for name in (v.test, v.train[0]))
 
     def part(name: str) -> Part:
-        name += ".bin" * binary
+        name += ".bin" if binary else ""
         data, path, label_bytes = get(name), where / name, 1 + bool(v.prefix)
         if data is None:
             raise UserError(f"{path} is missing, so this is not a whole copy of {v.name}.")

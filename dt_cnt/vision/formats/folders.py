@@ -63,7 +63,8 @@ def _by_class(folder: Path, ignoring: str = "") -> ByClass:
     skipped: list[str] = []
     for entry in (e for e in visible(folder) if e.name != ignoring):
         if not entry.is_dir():
-            skipped += [entry.path] * (not entry.name.lower().endswith(NOT_IMAGES))
+            if not entry.name.lower().endswith(NOT_IMAGES):
+                skipped.append(entry.path)
             continue
         name = unicodedata.normalize("NFC", entry.name)  # macOS decomposes accents
         found[name] = images_under(Path(entry), skipped)
@@ -113,7 +114,7 @@ def _pictured(folder: Path) -> bool:
 
 def _validation(root: Path, task: str) -> tuple[Path | None, ByClass]:
     # In the two ImageNets, test/ has no labels.
-    folder = _subfolder(root, *VALIDATION, *["test"] * (task == "folder"))
+    folder = _subfolder(root, *VALIDATION, *(["test"] if task == "folder" else []))
     if folder is None:
         if task != "folder":
             raise UserError(f"{root} has no val folder beside train.")

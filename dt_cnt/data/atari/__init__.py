@@ -1,0 +1,1 @@
+"""What only Atari's data needs: its games, its frames and its download."""

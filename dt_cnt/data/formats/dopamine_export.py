@@ -1,0 +1,117 @@
+"""Writing a store as Dopamine replay checkpoints."""
+
+import math
+import os
+import pickle
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+from isal import igzip
+from numpy.lib import format as npy
+
+from dt_cnt.data.atari.emulation import FRAME_SHAPE, FRAME_STACK
+from dt_cnt.data.formats.dopamine import MANIFEST, PADDING, PUBLISHED_ROWS, Manifest
+from dt_cnt.data.store import Store
+from dt_cnt.errors import UserError
+from dt_cnt.files import write_json
+from dt_cnt.progress import Progress
+
+SPARE_ROWS = FRAME_STACK  # after the cursor, where Dopamine's invalid range lies
+_ZERO_BLOCK = 4096
+
+
+def _write_rows(
+    path: Path, pieces: Iterable[np.ndarray], shape: tuple[int, ...], dtype: type
+) -> None:
+    """Stream pieces into one array, with padding before each and zeros to fill it."""
+    header = {"descr": npy.dtype_to_descr(np.dtype(dtype)), "fortran_order": False, "shape": shape}
+    with igzip.open(path, "wb") as file:
+        npy.write_array_header_1_0(file, header)
+        left = shape[0]
+        for piece in pieces:
+            file.write(np.zeros((PADDING, *shape[1:]), dtype).tobytes())
+            file.write(piece.astype(dtype).tobytes())
+            left -= PADDING + len(piece)
+        for start in range(0, left, _ZERO_BLOCK):
+            file.write(np.zeros((min(_ZERO_BLOCK, left - start), *shape[1:]), dtype).tobytes())
+
+
+def _groups(store: Store, capacity: int) -> Iterator[list[int]]:
+    group: list[int] = []
+    room = capacity - SPARE_ROWS
+    for index, rows in enumerate((store.lengths + PADDING).tolist()):
+        if rows > capacity - SPARE_ROWS:
+            raise UserError(
+                f"--capacity must be at least {store.lengths.max() + PADDING + SPARE_ROWS}."
+            )
+        if rows > room:
+            yield group
+            group, room = [], capacity - SPARE_ROWS
+        group.append(index)
+        room -= rows
+    yield group
+
+
+def _write_checkpoint(
+    store: Store,
+    group: list[int],
+    folder: Path,
+    suffix: int,
+    capacity: int | None,
+    progress: Progress,
+) -> list[int]:
+    """Return the last row of each episode."""
+    ends = (store.lengths[group] + PADDING).cumsum()
+    added = int(ends[-1])
+    rows = capacity or added + SPARE_ROWS
+    spans = [slice(store.episode_starts[i], store.episode_ends[i]) for i in group]
+
+    def frames() -> Iterator[np.ndarray]:
+        for index in group:
+            yield store[index].frames
+            progress.advance(int(store.lengths[index]))
+
+    def path(name: str) -> Path:
+        return folder / f"{name}_ckpt.{suffix}.gz"
+
+    _write_rows(path("$store$_observation"), frames(), (rows, *FRAME_SHAPE), np.uint8)
+    _write_rows(path("$store$_action"), (store.actions[s] for s in spans), (rows,), np.int32)
+    _write_rows(path("$store$_reward"), (store.rewards[s] for s in spans), (rows,), np.float32)
+    # As in the published data, an episode that was cut is flagged too. The manifest tells which.
+    flags = (np.arange(length) == length - 1 for length in store.lengths[group])
+    _write_rows(path("$store$_terminal"), flags, (rows,), np.uint8)
+    small = {
+        "add_count": np.array(added),
+        "invalid_range": np.arange(added - 1, added + SPARE_ROWS),
+    }
+    for name, array in small.items():
+        with igzip.open(path(name), "wb") as file:
+            npy.write_array(file, array, allow_pickle=False)
+    with igzip.open(path("episode_end_indices"), "wb") as file:
+        file.write(pickle.dumps(set((ends - 1).tolist()), protocol=2))
+    return list((ends - 1).tolist())
+
+
+def export_dopamine(store: Store, out: Path, capacity: int | None = None) -> int:
+    """Return the number of checkpoints. Without `capacity`, each is as small as it can be."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} exists and is not an empty folder. Choose another --out.")
+    groups = list(_groups(store, capacity or PUBLISHED_ROWS))
+    out = out.resolve()
+    temporary = out.with_name(f".{out.name}.{os.getpid()}.part")
+    temporary.mkdir(parents=True)
+    manifest = Manifest(provenance=store.provenance, episodes={})
+    try:
+        with Progress("Exporting", len(store.actions), "steps") as progress:
+            for suffix, group in enumerate(groups):
+                lasts = _write_checkpoint(store, group, temporary, suffix, capacity, progress)
+                origins = [None if math.isnan(x) else x for x in store.origins[group].tolist()]
+                facts = zip(store.terminated[group].tolist(), origins, strict=True)
+                manifest.episodes[suffix] = dict(zip(lasts, facts, strict=True))
+        write_json(temporary / MANIFEST, manifest.model_dump(mode="json"))
+        temporary.replace(out)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+    return len(groups)

@@ -1,0 +1,1 @@
+"""Environments, and the players that record built-in data in them."""

@@ -1,0 +1,1 @@
+"""The Atari emulator, scripted players, and replaying data to verify it."""

@@ -1,0 +1,85 @@
+"""The Arcade Learning Environment, run as Dopamine ran it for DQN replay."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from ale_py import Action, ALEInterface, LoggerMode, roms
+
+from dt_cnt.data.atari.emulation import FRAME_SHAPE, Emulation
+from dt_cnt.data.atari.frames import shrink
+from dt_cnt.data.atari.games import NUM_ACTIONS, rom_id
+from dt_cnt.errors import UserError
+
+FRAME_SKIP = 4
+
+
+class AtariEnv(gymnasium.Env[np.ndarray, Any]):
+    """A Gymnasium environment with single 84x84 grey frames and raw rewards."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 60 // FRAME_SKIP}  # noqa: RUF012
+
+    def __init__(self, game: str, protocol: Emulation) -> None:
+        ALEInterface.setLoggerMode(LoggerMode.Error)
+        self.game, self.protocol = game, protocol
+        self.render_mode = "rgb_array"
+        self.ale = ALEInterface()
+        self.ale.setFloat("repeat_action_probability", protocol.sticky)
+        self.action_set: list[Action] = []  # known once the first reset has loaded the ROM
+        self.action_space = gymnasium.spaces.Discrete(NUM_ACTIONS[game])
+        self.observation_space = gymnasium.spaces.Box(0, 255, FRAME_SHAPE, np.uint8)
+        self._steps = 0
+
+    def _load_rom(self) -> None:
+        # ALE reads its seed only here.
+        self.ale.setInt("random_seed", int(self.np_random.integers(1, 2**31)))
+        self.ale.loadROM(str(roms.get_rom_path(rom_id(self.game))))
+        self.action_set = self.ale.getMinimalActionSet()
+        self._screens = np.zeros((2, *self.ale.getScreenDims()), np.uint8)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        if seed is not None or not self.action_set:
+            self._load_rom()
+        self.ale.reset_game()
+        for _ in range(self.np_random.integers(self.protocol.noop_max + 1)):
+            self.ale.act(Action.NOOP)
+        self._steps = 0
+        return self.still_frame(), {"lives": self.ale.lives()}
+
+    def still_frame(self) -> np.ndarray:
+        """Return the frame of the present screen alone, as a game's first frame is."""
+        self._screens[0] = 0
+        self.ale.getScreenGrayscale(self._screens[1])
+        return self._frame()
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        if not self.action_set:
+            raise UserError("Call reset() before step().")
+        if not 0 <= action < len(self.action_set):
+            raise UserError(
+                f"{self.game} has actions 0 to {len(self.action_set) - 1}, not {action}."
+            )
+        frame, reward, over = self.advance([action] * FRAME_SKIP)
+        self._steps += 1
+        cut = not over and self._steps >= self.protocol.max_steps
+        return frame, reward, over, cut, {"lives": self.ale.lives()}
+
+    def advance(self, actions: list[int]) -> tuple[np.ndarray, float, bool]:
+        """Run one step with an action for each emulator frame: frame, reward, game over."""
+        reward = 0.0
+        for i, action in enumerate(actions):
+            reward += self.ale.act(self.action_set[action])
+            if self.ale.game_over(with_truncation=False):
+                return self._frame(), reward, True
+            if i >= FRAME_SKIP - 2:
+                self.ale.getScreenGrayscale(self._screens[i - FRAME_SKIP + 2])
+        return self._frame(), reward, False
+
+    def _frame(self) -> np.ndarray:
+        return shrink(np.maximum(*self._screens) if self.protocol.max_pool else self._screens[1])
+
+    def render(self) -> Any:
+        return self.ale.getScreenRGB()

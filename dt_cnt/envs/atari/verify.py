@@ -1,0 +1,207 @@
+"""Verifying a store: its structure, its fingerprint, and its episodes against the emulator."""
+
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dt_cnt.data.atari.emulation import Emulation
+from dt_cnt.data.episode import Episode
+from dt_cnt.data.store import Fingerprint, Store
+from dt_cnt.envs.atari.builtin import recorder
+from dt_cnt.envs.atari.replayer import UNKNOWN, Replayed, Replayer
+from dt_cnt.errors import UserError
+from dt_cnt.progress import Progress
+
+SHIFT_EVIDENCE = 100  # further steps that a shifted copy must replay to explain a mismatch
+STUCK_EVIDENCE = 10  # stuck frames that a shifted copy must spare: odds of a million to one
+ANOTHER_GAME = 0.1  # share of pixels; a later screen of the same game differs in fewer
+
+
+def _contents(store: Store) -> list[str]:
+    problems = []
+    try:
+        store.check_against_game()
+    except UserError as error:
+        problems.append(str(error))
+    if store.rewards_clipped and np.abs(store.rewards).max() > 1:
+        problems.append("The store says that its rewards are clipped, but some exceed 1.")
+    return problems
+
+
+def _fingerprint_matches(store: Store) -> bool:
+    fingerprint = Fingerprint()
+    with Progress("Reading", len(store.actions), "steps") as progress:
+        for episode in store:
+            fingerprint.add(episode)
+            progress.advance(len(episode))
+    return str(fingerprint) == store.fingerprint
+
+
+def _shifted(episode: Episode, column: str, steps: int) -> Episode:
+    moved: Any = np.roll(getattr(episode, column).astype(np.float64), steps)
+    moved[0 if steps > 0 else -1] = UNKNOWN if column == "actions" else 0
+    return replace(episode, **{column: moved})
+
+
+def _early_actions(replayer: Replayer, episode: Episode, result: Replayed) -> dict[str, Any] | None:
+    """Catch actions that are a step early, and yet replay because each could have stuck.
+
+    That happens in Qbert, which ignores most presses. The later copy then needs far less luck.
+    """
+    later = replayer.replay(_shifted(episode, "actions", 1), result.steps)
+    if later.fault or result.stuck_frames - later.stuck_frames < STUCK_EVIDENCE:
+        return None
+    detail = (
+        f"the actions fit only if they stuck in {result.stuck_frames:,} emulator frames; "
+        f"a step later, in {later.stuck_frames:,}"
+    )
+    cause = "the actions are stored one step early"
+    return {"step": 0, "kind": "frame", "detail": detail, "cause": cause}
+
+
+def _diagnose(replayer: Replayer, episode: Episode, stuck: Replayed) -> str:
+    """Name the shift that would let the episode replay much further, if there is one."""
+    goal = min(len(episode) - 1, stuck.steps + SHIFT_EVIDENCE)
+    if goal > stuck.steps and stuck.fault != "first frame":
+        columns = ("rewards", "actions") if stuck.fault == "reward" else ("actions",)
+        for column, (steps, word) in product(columns, ((1, "early"), (-1, "late"))):
+            if replayer.replay(_shifted(episode, column, steps), goal).steps == goal:
+                return f"the {column} are stored one step {word}"
+    return ""
+
+
+def _judge(
+    store: Store, replayer: Replayer, episode: Episode, result: Replayed
+) -> tuple[bool, str]:
+    """Return whether a replay that fell short proves a mismatch, and the likely cause."""
+    if cause := _diagnose(replayer, episode, result):
+        return True, cause
+    if result.fault == "first frame":
+        if replayer.unlikeness(episode.frames[0]) > ANOTHER_GAME:
+            return True, f"this is not {store.game}, or not as this emulator's ROM draws it"
+        if store.source == "other":
+            return False, "its recorder may have started games or made frames in another way"
+    if result.certain or result.fault == "reward":
+        return True, ""
+    return False, f"the search gave up after {result.tries:,} tries"
+
+
+def _repeat(store: Store, seed: int, count: int) -> int:
+    """Play our own recording's first `count` games again. Return how many came out the same."""
+    env, _ = recorder(store.game, seed)
+    with Progress("Replaying", int(store.episode_ends[count - 1]), "steps") as progress:
+        for index in range(count):
+            episode, frame, over, cut = store[index], env.reset()[0], False, False
+            for step, action in enumerate(episode.actions.tolist()):
+                if over or cut or not np.array_equal(frame, episode.frames[step]):
+                    return index
+                frame, reward, over, cut, _ = env.step(action)
+                if reward != episode.rewards[step]:
+                    return index
+                progress.advance()
+            if not (over or cut) or over != episode.terminated:
+                return index
+    return count
+
+
+def _replay(store: Store, episodes: int, max_steps: int) -> dict[str, Any]:
+    chosen = np.linspace(0, len(store) - 1, min(episodes, len(store))).round().astype(int).tolist()
+    seed = store.provenance.origin.get("seed")
+    ours = store.provenance.origin.get("format") == "builtin" and store.protocol == Emulation()
+    if ours and isinstance(seed, int) and seed >= 0:
+        same = _repeat(store, seed, chosen[-1] + 1)
+        if same > chosen[-1]:
+            return {"steps_verified": int(store.episode_ends[same - 1]), "episodes_verified": same}
+        # The search names the cause. It starts at that game, and goes through all of it.
+        found = _search(store, [same], int(store.lengths[same]))
+        if "mismatch" in found or found["undecided"]:
+            return found
+    return _search(store, chosen, max_steps)
+
+
+def _search(store: Store, chosen: list[int], max_steps: int) -> dict[str, Any]:
+    replayer = Replayer(store.game, store.protocol, store.rewards_clipped)
+    found: dict[str, Any] = {"steps_verified": 0, "episodes_verified": 0, "undecided": []}
+    suspect = True
+    with Progress("Replaying", len(chosen), "episodes") as progress:
+        for index in chosen:
+            episode = store[index]
+            # Steps without a reward cannot show that rewards are shifted.
+            past_first_reward = int((episode.rewards != 0).argmax()) + 2
+            result = replayer.replay(episode, max(max_steps, past_first_reward))
+            if suspect and result.fault is None and result.stuck_frames >= STUCK_EVIDENCE:
+                if early := _early_actions(replayer, episode, result):
+                    return found | {"mismatch": {"episode": index, **early}}
+                suspect = False  # a shift would be in every episode
+            found["steps_verified"] += result.steps
+            found["episodes_verified"] += result.fault is None
+            if result.fault is not None:
+                proven, cause = _judge(store, replayer, episode, result)
+                place: dict[str, Any] = {
+                    "episode": index,
+                    "step": result.steps,
+                    "kind": result.fault,
+                }
+                place |= {"detail": result.detail, "cause": cause}
+                if proven:
+                    return found | {"mismatch": place}
+                found["undecided"].append(place)
+            progress.advance()
+    return found
+
+
+def verify(path: Path, episodes: int = 10, max_steps: int = 3000) -> dict[str, Any]:
+    """Replay `max_steps`, or past the first reward, of each of `episodes` evenly spaced ones.
+
+    A built-in recording is repeated from its seed instead, whole, up to the last of those.
+    """
+    store = Store(path)
+    problems = _contents(store)
+    verdict: dict[str, Any] = {
+        "file": str(path),
+        "game": store.game,
+        "steps": len(store.actions),
+        "episodes": len(store),
+        "problems": problems,
+        "fingerprint_matches": _fingerprint_matches(store),
+        "unreplayable": store.provenance.unreplayable,
+        "steps_verified": 0,
+        "episodes_verified": 0,
+        "mismatch": None,
+        "undecided": [],
+    }
+    if not problems and not verdict["unreplayable"]:
+        verdict |= _replay(store, episodes, max_steps)
+    status = "not verifiable" if verdict["unreplayable"] or verdict["undecided"] else "passed"
+    if problems or verdict["mismatch"] or not verdict["fingerprint_matches"]:
+        status = "failed"
+    return {"status": status, **verdict}
+
+
+def format_verdict(verdict: dict[str, Any]) -> str:
+    def where(place: dict[str, Any]) -> str:
+        cause = f" Likely cause: {place['cause']}." if place["cause"] else ""
+        return f"episode {place['episode']}, step {place['step']}: {place['detail']}.{cause}"
+
+    lines = [f"{verdict['file']}: {verdict['status']}", *verdict["problems"]]
+    lines.append(
+        "The fingerprint matches."
+        if verdict["fingerprint_matches"]
+        else "The fingerprint does not match: the content changed after the store was written."
+    )
+    if verdict["unreplayable"]:
+        lines.append(f"The emulator cannot replay this data: {verdict['unreplayable']}.")
+    elif not verdict["problems"]:
+        lines.append(
+            f"The emulator reproduced {verdict['steps_verified']:,} of {verdict['steps']:,} steps "
+            f"({verdict['steps_verified'] / verdict['steps']:.1%}), frames and rewards; "
+            f"{verdict['episodes_verified']:,} of {verdict['episodes']:,} episodes replayed as far "
+            "as asked."
+        )
+    if verdict["mismatch"]:
+        lines.append(f"First mismatch at {where(verdict['mismatch'])}")
+    lines += [f"Undecided at {where(place)}" for place in verdict["undecided"][:3]]
+    return "\n".join(lines)

@@ -1,0 +1,49 @@
+"""Every CPU accelerator. The plain models know none, and `train.fast=false` leaves them out.
+
+They follow edits to the model: two replace single calls of torch, and the third is checked.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from dt_cnt.nn.encoders import FrameEncoder
+from dt_cnt.nn.fast import dropout, frames, linear, memory
+from dt_cnt.nn.fast.tracing import eager_cpu
+from dt_cnt.nn.transformer import Block
+
+
+class _Replacing(TorchFunctionMode):
+    def __init__(self, replacements: dict[Any, Callable[..., Tensor]]) -> None:
+        super().__init__()
+        self.replacements = replacements
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.replacements.get(func, func)(*args, **kwargs or {})
+
+
+def _forward(module: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    replacements: dict[Any, Callable[..., Tensor]] = {}
+    if eager_cpu(x) and linear.WORTHWHILE:
+        replacements[F.linear] = linear.linear
+    if eager_cpu(x) and module.training and isinstance(module, Block) and module.dropout:
+        replacements |= {F.dropout: dropout.dropout, F.scaled_dot_product_attention: dropout.attend}
+    if not replacements:
+        return type(module).forward(module, x, *args, **kwargs)
+    with _Replacing(replacements):
+        return type(module).forward(module, x, *args, **kwargs)
+
+
+def accelerate(model: nn.Module) -> None:
+    """Speed up the transformer blocks and frame encoders in `model`, in place."""
+    memory.keep_freed()
+    for module in model.modules():
+        if isinstance(module, Block):
+            vars(module)["forward"] = partial(_forward, module)
+        elif isinstance(module, FrameEncoder) and frames.agrees(module):
+            vars(module)["convolve"] = partial(frames.convolve, module)
+            vars(module.linear)["forward"] = partial(_forward, module.linear)

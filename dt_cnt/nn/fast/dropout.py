@@ -1,0 +1,53 @@
+"""Dropout with cheap masks on the CPU, where torch's own take a tenth of an update."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+LEVELS = 1 << 16  # each element gets 16 random bits of its own
+
+
+def _mask(like: Tensor, rate: float) -> tuple[Tensor, float]:
+    """Return ones where elements are kept, and the factor that restores their mean."""
+    dropped = min(round(rate * LEVELS), LEVELS - 1)
+    bits = np.random.SFC64(int(torch.randint(1 << 62, ())))  # so torch's seed governs it
+    draws = bits.random_raw(-(-like.numel() // 4)).view(np.uint16)[: like.numel()]
+    kept = torch.from_numpy((draws >= dropped).view(np.uint8)).view(like.shape)
+    return kept.to(like.dtype), LEVELS / (LEVELS - dropped)
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Stands in for torch's function of this name."""
+    if not (training and 0 < p < 1) or inplace:
+        return F.dropout(input, p, training, inplace)
+    kept, factor = _mask(input, p)
+    return input * kept.mul_(factor)
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **more: Any,
+) -> Tensor:
+    """Stands in for `scaled_dot_product_attention`, whose fused CPU kernel has no dropout."""
+    usual_mask = attn_mask is None or (attn_mask.dtype == torch.bool and attn_mask.ndim == 2)
+    if more or not (usual_mask and dropout_p and query.shape[:-2] == key.shape[:2]):
+        inputs = query, key, value, attn_mask, dropout_p, is_causal
+        return F.scaled_dot_product_attention(*inputs, **more)
+    hidden = query.new_zeros(query.shape[2], key.shape[2])
+    if is_causal:
+        hidden = hidden.fill_(-math.inf).triu_(1)
+    elif attn_mask is not None:
+        hidden = hidden.masked_fill_(~attn_mask, -math.inf)
+    queries, keys = query.flatten(0, 1) / math.sqrt(query.shape[-1]), key.flatten(0, 1)
+    weights = torch.baddbmm(hidden, queries, keys.transpose(1, 2)).softmax(-1)
+    kept, factor = _mask(weights, dropout_p)
+    return ((weights * kept) @ value.flatten(0, 1) * factor).unflatten(0, query.shape[:2])

@@ -1,0 +1,104 @@
+"""DQN's convolutions, computed only where the picture has changed.
+
+Most of an Atari screen stands still. An output whose receptive field holds the same bytes as in
+the stack before has the same value, so on the CPU each layer computes the changed outputs alone,
+as one matrix product, and points at them from everywhere else. Outputs and gradients are those of
+the ordinary convolutions.
+"""
+
+from contextlib import suppress
+from functools import reduce
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from torch import Tensor
+from torch.nn import functional as F
+
+from dt_cnt.nn.encoders import FrameEncoder
+from dt_cnt.nn.fast import linear
+from dt_cnt.nn.fast.tracing import eager_cpu
+
+MIN_STACKS = 16  # with fewer, finding the changes costs more than it saves
+MAX_CHANGED = 0.4  # and likewise when more than this share of the first layer's outputs changed
+
+
+def _changed_cells(states: np.ndarray) -> np.ndarray:
+    """Mark the 4x4 cells (21, 21, B * K) in which each stack differs from the one before."""
+    words = states.view(np.uint32)  # (B, K, 4, 84, 21): four pixels each
+    differs = np.ones((*words.shape[:2], *words.shape[3:]), bool)
+    differs[:, 1:] = (words[:, 1:] != words[:, :-1]).any(axis=2)
+    differs[1:, 0] = (words[1:, 0] != words[:-1, -1]).any(axis=1)
+    by_place = np.ascontiguousarray(differs.reshape(-1, 21, 4, 21).transpose(2, 1, 3, 0))
+    return np.asarray(by_place.any(axis=0))
+
+
+def _spread(changed: np.ndarray, kernel: int, stride: int) -> np.ndarray:
+    """Mark the outputs of a convolution that see a changed input."""
+    reach = len(changed) - kernel + 1
+    rows = reduce(np.logical_or, (changed[i : i + reach : stride] for i in range(kernel)))
+    return reduce(np.logical_or, (rows[:, i : i + reach : stride] for i in range(kernel)))
+
+
+def _padded_places(changed: np.ndarray) -> tuple[np.ndarray, ...]:
+    """List the changed outputs, padded to few different lengths: oneDNN compiles for each."""
+    return tuple(np.pad(axis, (0, -len(axis) % 512)) for axis in changed.nonzero())
+
+
+def _sources(changed: np.ndarray) -> np.ndarray:
+    """Number the changed outputs, and give every other the number of the last change before it."""
+    return changed.cumsum().reshape(changed.shape) - 1
+
+
+def _where_changed(encoder: FrameEncoder, stacks: np.ndarray) -> Tensor | None:
+    kernel = encoder.first_kernel()
+    wide = linear.WORTHWHILE and encoder.conv2.out_channels >= 64
+    places = _padded_places if wide else np.nonzero
+    product = linear.linear if wide else F.linear
+    changed = _spread(_changed_cells(stacks), 2, 1)  # (20, 20, N): a patch is 2x2 cells
+    row, column, stack = places(changed)
+    if len(stack) > MAX_CHANGED * changed.size:
+        return None
+    patches = sliding_window_view(stacks, (8, 8), axis=(3, 4))[:, :, :, ::4, ::4]
+    window, step = np.divmod(stack, stacks.shape[1])
+    lines = patches.view(np.uint64)[window, step, :, row, column]  # eight pixels each
+    pixels = np.ascontiguousarray(lines).view(np.uint8).astype(np.float32)
+    x = torch.from_numpy(pixels).to(kernel.dtype).flatten(2)  # (U, 4, 64)
+    if encoder.standardise:
+        means = encoder.mean_frame.unfold(0, 8, 4).unfold(1, 8, 4).reshape(-1, 1, 64)
+        x -= means.index_select(0, torch.from_numpy(row * 20 + column))
+    x = product(x.flatten(1), kernel.flatten(1), encoder.conv1.bias).relu_()  # (U, channels)
+
+    for conv in (encoder.conv2, encoder.conv3):
+        size, stride = conv.kernel_size[0], conv.stride[0]
+        fields = sliding_window_view(_sources(changed), (size, size), axis=(0, 1))
+        changed = _spread(changed, size, stride)
+        inputs = torch.from_numpy(fields[::stride, ::stride][places(changed)].ravel())
+        weight = conv.weight.permute(0, 2, 3, 1).flatten(1)
+        x = product(x.index_select(0, inputs).view(-1, weight.shape[1]), weight, conv.bias)
+        x = x.relu_()
+    return x.index_select(0, torch.from_numpy(_sources(changed).transpose(2, 0, 1).ravel()))
+
+
+def convolve(encoder: FrameEncoder, stacks: Tensor) -> Tensor:
+    """Stands in for the encoder's own method."""
+    usable = eager_cpu(stacks) and stacks.dtype == torch.uint8 and stacks.stride(-1) == 1
+    hooked = any(conv._forward_hooks or conv._forward_pre_hooks for conv in encoder.children())
+    x = None
+    if usable and not hooked and stacks.shape[0] * stacks.shape[1] >= MIN_STACKS:
+        x = _where_changed(encoder, stacks.numpy())
+    return type(encoder).convolve(encoder, stacks) if x is None else x
+
+
+@torch.no_grad()
+def agrees(encoder: FrameEncoder) -> bool:
+    """Say whether this file computes what the encoder does. After an edit to it, it may not."""
+    if not encoder.mean_frame.is_cpu:
+        return False
+    pixels = np.random.default_rng(0).integers(256, size=(1, 1, 4, 84, 84), dtype=np.uint8)
+    stacks = pixels.repeat(4, axis=1)
+    with suppress(RuntimeError, ValueError, IndexError, AttributeError):  # other layers or shapes
+        plain = type(encoder).convolve(encoder, torch.from_numpy(stacks)).flatten()
+        fast = _where_changed(encoder, stacks)
+        return fast is not None and bool((fast.flatten() - plain).norm() <= 1e-4 * plain.norm())
+    return False

@@ -1,0 +1,116 @@
+"""The Atari task as a kind of run: its presets and its data."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from dt_cnt import config, identity
+from dt_cnt.config import Overlay
+from dt_cnt.data.store import Store, open_store
+from dt_cnt.engine import launch
+from dt_cnt.engine.devices import choose_device
+from dt_cnt.errors import MissingDataError, UserError
+from dt_cnt.progress import say
+from dt_cnt.rl.atari import settings as atari
+from dt_cnt.rl.atari.datasets import BUILTIN, builtin_path, plan_data
+from dt_cnt.rl.atari.settings import AtariSettings
+from dt_cnt.rl.task import RlTask, check_model
+
+Experiment = launch.Experiment[AtariSettings]
+
+
+def _resolve(overlays: list[Overlay]) -> tuple[AtariSettings, str, Iterable[str]]:
+    chosen = config.merged(overlays, None)
+    first = atari.build({k: chosen[k] for k in ("game", "preset", "data.path") if k in chosen})
+    plan = plan_data(first.game, first.data.path)
+    preset = first.preset or ("paper" if plan.source == "dqn-replay" else "quick")
+    chosen = config.merged(overlays, preset) | {"data.path": plan.path}
+    size = {"data.transitions": atari.BUILTIN_TRANSITIONS[preset]} if plan.path == BUILTIN else {}
+    return atari.resolve(plan.game, preset, size | chosen), plan.game, ["game", *chosen]
+
+
+def _check(settings: AtariSettings, model: nn.Module | None) -> None:
+    if settings.eval.device:
+        choose_device(settings.eval.device)
+    if model is not None:
+        check_model(model, settings.cnt)
+
+
+def _data_name(experiment: Experiment) -> str:
+    settings, saved = experiment.settings, experiment.saved
+    source = (
+        saved["data"]["source"] if saved else plan_data(settings.game, settings.data.path).source
+    )
+    return f"{source} {settings.game} ({settings.data.path})"
+
+
+def _store(experiment: Experiment) -> Store:
+    settings, saved = experiment.settings, experiment.saved
+    path = settings.data.path or BUILTIN
+    if saved is None:
+        return plan_data(settings.game, path).prepare(settings.data)
+    if path == BUILTIN or not Path(path).expanduser().exists():
+        # The store that it recorded or imported outlives its source.
+        unmoved = saved["settings"]["data"]["path"] in (path, str(Path(path).resolve()))
+        if unmoved and Path(saved["data"]["store"]).is_file():
+            return open_store(saved["data"]["store"])
+        if path != BUILTIN and not unmoved:
+            raise UserError(f"{path} does not exist.")
+        recorded = path == BUILTIN and builtin_path(str(settings.game), settings.data).exists()
+        if path != BUILTIN or (experiment.finished and unmoved and not recorded):
+            raise MissingDataError(f"{path} does not exist.")
+    try:
+        plan = plan_data(settings.game, path)
+    except UserError as error:
+        raise identity.other_data(experiment.run.folder, error) from None
+    return plan.prepare(settings.data)
+
+
+def _load(experiment: Experiment) -> launch.Data:
+    store = _store(experiment)
+    if store.game != experiment.settings.game and not experiment.saved:
+        raise UserError(
+            f"{store.path} holds {store.game}, not {experiment.settings.game}. Move it."
+        )
+    say(f"{store.path}: {store!r}")
+    facts = {
+        "store": str(store.path.resolve()),
+        "fingerprint": store.fingerprint,
+        "source": store.source,
+        "recorded_as": store.provenance.model_dump(include={"game", "rewards_clipped", "protocol"}),
+        "steps": len(store.actions),
+        "episodes": len(store),
+        "mean_return": store.returns.mean(),
+        "best_return": store.returns.max(),
+    }
+    return launch.Data(facts, {"game": store.game}, partial(RlTask, experiment.settings, store))
+
+
+KIND = launch.Kind(
+    "atari",
+    AtariSettings,
+    atari.ALIASES,
+    _resolve,
+    _check,
+    lambda s: (s.game, s.data.path, s.data.transitions, s.data.seed),
+    _data_name,
+    _load,
+)
+
+
+def train_atari(
+    config: Mapping[str, Any] | str | Path, model: nn.Module | None = None
+) -> dict[str, Any]:
+    """Do what `dt-cnt train-atari` does. Return result.json, with the run's folder under "run".
+
+    `config` is a TOML file, or a mapping of flag names (`batch_size`, `out`), dotted settings
+    (`optim.lr`) or whole sections. `model` replaces the Decision Transformer: it is called as
+    `model(returns_to_go, states, actions, first_step)`, with `hint=(t, y)` unless the method is
+    `baseline`, and returns logits (B, K, actions).
+    """
+    if isinstance(config, str | Path):
+        return launch.train(KIND, [atari.read_config(Path(config))], model)
+    return launch.train(KIND, [atari.normalise(config)], model)

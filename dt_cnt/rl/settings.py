@@ -1,0 +1,71 @@
+"""The settings of offline RL. The defaults are Atari's `paper` preset."""
+
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from dt_cnt import config
+from dt_cnt.algos.settings import ModelSettings
+from dt_cnt.config import Fraction, RunSettings, Section, Seed
+
+MAX_TRANSITIONS = 100_000_000
+MAX_GAMES = 10_000
+ProtocolName = Literal["data", "published"]
+
+
+class DataSettings(Section):
+    path: str | None = None  # "builtin", a store, or anything that `import` reads
+    transitions: int | None = Field(default=None, ge=1, le=MAX_TRANSITIONS)
+    seed: Seed = 0
+    top_fraction: float = Field(default=1.0, gt=0, le=1)  # of the steps, from the best episodes
+    holdout: float = Field(default=0.02, ge=0, le=0.5)  # of the episodes
+    # The observations. auto: on the GPU, or else in memory, if they take under half.
+    kept_in: Literal["auto", "memory", "disk", "device"] = "auto"
+    prefetch: bool = False  # gather the next batch in a thread, as a GPU always does
+
+
+class OptimSettings(Section):
+    lr: float = Field(default=6e-4, gt=0)
+    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    weight_decay: float = Field(default=0.1, ge=0)
+    grad_clip: float = Field(default=1.0, gt=0)
+    warmup_targets: int = Field(default=10_240, ge=0)  # predictions, whatever the batch size
+    decay_span: float = Field(default=1.2, gt=0)  # length of the cosine, as a multiple of the run's
+    floor: float = Field(default=0.1, ge=0, le=1)  # lowest rate, as a share of lr
+
+
+class EvalSettings(Section):
+    episodes: int = Field(default=10, ge=0, le=MAX_GAMES)
+    every: int | None = Field(default=None, ge=1)  # updates; unset, only at the end
+    first_seed: Seed = 0
+    targets: tuple[float, ...] = ()  # empty: the protocol's default
+    protocol: ProtocolName = "published"
+    max_steps: int | None = Field(default=None, ge=1)
+    target_quantile: float = Field(default=1.0, ge=0, le=1)  # of the data's returns: the default
+    clamp_target: bool = False  # keep the remaining target at or above the lowest in the data
+    temperature: float = Field(default=1.0, gt=0)
+    device: str | None = None  # to play on; unset, that of training
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, int | float) else value
+
+
+class RlSettings(RunSettings):
+    data: DataSettings = DataSettings()
+    model: ModelSettings = ModelSettings()
+    optim: OptimSettings = OptimSettings()
+    eval: EvalSettings = EvalSettings()
+
+
+ALIASES = config.COMMON_ALIASES | {
+    "data": "data.path",
+    "transitions": "data.transitions",
+    "data_seed": "data.seed",
+    "top_fraction": "data.top_fraction",
+    "policy": "model.policy",
+    "eval_episodes": "eval.episodes",
+    "eval_every": "eval.every",
+    "eval_targets": "eval.targets",
+}

@@ -1,0 +1,180 @@
+"""What the runs show, as tables."""
+
+from collections.abc import Iterator, Sequence
+
+from dt_cnt.data.atari.emulation import STEP_LIMIT
+from dt_cnt.envs.atari import published
+from dt_cnt.studies.report import stats
+from dt_cnt.studies.report.pooling import Arm, Group, contrasts, suites
+from dt_cnt.studies.report.records import Record
+from dt_cnt.studies.report.stats import Estimate
+from dt_cnt.studies.report.tables import INTERVAL, Cell, Number, Score, Table, numbers
+from dt_cnt.vision.settings import SHAPES
+
+SUMMARY = ["seeds", "mean", "std", *INTERVAL]
+SENSITIVITY = "noise sensitivity %"
+UNIT = "The unit is the training seed, and the interval is Student's."
+
+
+def _summary(scores: Sequence[float], style: str) -> list[Cell]:
+    mean, low, high = stats.mean(scores)
+    return [len(scores), *numbers([mean, stats.deviation(scores), low, high], style)]
+
+
+def _sensitivity(arm: Arm) -> list[Cell]:
+    found = [record.sensitivity for record in arm.records if record.sensitivity is not None]
+    return numbers([stats.mean(found).value if found else None], ".2f")
+
+
+def by_arm(groups: Sequence[Group]) -> Table:
+    """Return the table for a paper: a row for each task, and a column for each arm."""
+    caption = (
+        "Mean and standard deviation over training seeds: raw score on Atari, and accuracy in "
+        "percent otherwise. Bold is the highest mean of its row, be that detectable or not."
+    )
+    arms = sorted((arm for group in groups for arm in group.arms), key=lambda arm: arm.rank)
+    names = list(dict.fromkeys(arm.name for arm in arms))
+    table = Table("summary", "Summary", caption, ["task", "seeds", *names])
+    for group in groups:
+        means = {arm: stats.mean(arm.scores).value for arm in group.arms}
+        best = max(means.values()) if len(means) > 1 else None
+        cells = {
+            arm.name: Score(mean, stats.deviation(arm.scores), group.style, mean == best)
+            for arm, mean in means.items()
+        }
+        fewest, most = (f(len(arm.records) for arm in group.arms) for f in (min, max))
+        seeds = str(most) if fewest == most else f"{fewest} to {most}"
+        table.rows.append([group.name, seeds, *map(cells.get, names)])
+    return table
+
+
+def _published(group: Group, arm: Arm) -> float | None:
+    """Return the published score, where the data and the protocol are the published ones."""
+    c = group.conditions | arm.settings
+    wanted = {"source": "dqn-replay", "protocol": "published", "sticky": 0, "max_steps": STEP_LIMIT}
+    if any(c[key] != value for key, value in wanted.items()) or c["data.top_fraction"] < 1:
+        return None
+    if "model" in c:  # the user's own
+        return None
+    if c["model.policy"] == "dt" and c["target"] != published.TARGETS.get(group.subject):
+        return None
+    return published.SCORES[c["model.policy"]].get(group.subject)
+
+
+def atari_scores(groups: Sequence[Group]) -> Table:
+    caption = f"A run's score is its final model's mean raw score over the games played. {UNIT}"
+    columns = ["game", "data", "protocol", "target", "method", *SUMMARY, "human %", "published"]
+    table = Table("atari", "Atari scores", caption, [*columns, SENSITIVITY])
+    for group in (group for group in groups if group.game):
+        c = group.conditions
+        for arm in group.arms:
+            target = Number(c["target"], ",g") if arm.settings["model.policy"] == "dt" else None
+            human = published.human_normalised(group.subject, stats.mean(arm.scores).value)
+            about: list[Cell] = [group.name, c["source"], c["protocol"], target, arm.name]
+            others = numbers([human, _published(group, arm)], ",.1f") + _sensitivity(arm)
+            table.rows.append(about + _summary(arm.scores, group.style) + others)
+    if any(row[-2] for row in table.rows):
+        table.caption += " Published scores are those of Chen et al. 2021, without CNT."
+    return table
+
+
+def vision_scores(groups: Sequence[Group]) -> Table:
+    caption = f"The final model's accuracy in percent, with no hint. {UNIT}"
+    columns = ["task", "split", "accuracy", "method", *SUMMARY, "question only"]
+    table = Table("vision", "Vision accuracies", caption, [*columns, SENSITIVITY])
+    for group in (group for group in groups if not group.game):
+        about: list[Cell] = [group.name, group.conditions["split"]]
+        headline = "equal sides" if group.subject in SHAPES else "overall"
+        for arm in group.arms:
+            cells = [*_summary(arm.scores, ".2f"), None, *_sensitivity(arm)]
+            table.rows.append([*about, headline, arm.name, *cells])
+        for part, (_, guess) in group.arms[0].records[0].parts.items():
+            for arm in group.arms:
+                scores = [r.parts[part][0] for r in arm.records if part in r.parts]
+                cells = _summary(scores, ".2f") + numbers([guess, None], ".2f")
+                label = "number of sides" if part == "sides" else part
+                table.rows.append([*about, label, arm.name, *cells])
+    return table
+
+
+def _normalised(group: Group, arm: Arm, seeds: int) -> list[float]:
+    random, human = published.RANDOM_AND_HUMAN[group.subject]
+    return [100 * (score - random) / (human - random) for score in arm.scores[:seeds]]
+
+
+def _aggregates(
+    suite: list[Group], control: str | None
+) -> Iterator[tuple[str, int, Estimate, str]]:
+    """Yield the measures of each method that has at least two seeds in every game."""
+    by_name: dict[str, tuple[list[Arm], int]] = {}
+    for first in suite[0].arms:
+        arms = [arm for group in suite for arm in group.arms if arm.name == first.name]
+        seeds = min(len(arm.records) for arm in arms)
+        recipes = {repr(arm.recipe) for arm in arms}
+        if len(arms) == len(suite) and seeds > 1 and len(recipes) == 1:
+            by_name[first.name] = arms, seeds
+            games = [_normalised(*pair, seeds) for pair in zip(suite, arms, strict=True)]
+            yield f"IQM of {first.name}", seeds, stats.interquartile_mean(games), ",.1f"
+    for arm, rival in contrasts(suite[0], control):
+        if arm.name in by_name and rival.name in by_name:
+            (ours, one), (theirs, other) = by_name[arm.name], by_name[rival.name]
+            scores = [(a.scores, b.scores) for a, b in zip(ours, theirs, strict=True)]
+            chance = stats.probability_of_improvement(scores)
+            yield f"P({arm.name} beats {rival.name})", min(one, other), chance, ".2f"
+
+
+def across_games(groups: Sequence[Group], control: str | None) -> Table:
+    caption = (
+        "Seeds is the fewest that a game has. IQM is the interquartile mean of human-normalised "
+        "scores, over that many from each game. P is the probability of improvement in a random "
+        "game, over all seeds. The intervals come from a stratified bootstrap, which is far too "
+        "narrow with few seeds, so no verdict rests on them."
+    )
+    columns = [
+        "games",
+        "data",
+        "protocol",
+        "measure",
+        "seeds",
+        "value",
+        *INTERVAL,
+        "games differ in",
+    ]
+    table = Table("across-games", "Across games", caption, columns)
+    for suite in suites(groups):
+        c = suite[0].conditions
+        about: list[Cell] = ["; ".join(group.name for group in suite), c["source"], c["protocol"]]
+        networks = [group.arms[0].network for group in suite]
+        differ = ", ".join(
+            key for key in networks[0] if len({repr(n.get(key)) for n in networks}) > 1
+        )
+        for measure, seeds, estimate, style in _aggregates(suite, control):
+            table.rows.append([*about, measure, seeds, *numbers(estimate, style), differ or None])
+    return table
+
+
+def runs(groups: Sequence[Group]) -> Table:
+    table = Table("runs", "Runs", "Every score above.", ["run", "on", "method", "seed", "score"])
+    for group in groups:
+        for arm in group.arms:
+            table.rows += [
+                [r.run, group.name, arm.name, r.seed, Number(r.score, group.style)]
+                for r in arm.records
+            ]
+    return table
+
+
+def curves(groups: Sequence[Group], unfinished: Sequence[Record]) -> Table:
+    """Return every logged figure, a row each. Only the CSV file has this table."""
+    columns = ["run", "on", "method", "seed", "finished", "update", "measure", "value"]
+    table = Table("curves", "Curves", "", columns)
+    found = [(r, g.name, arm.name, "yes") for g in groups for arm in g.arms for r in arm.records]
+    found += [(r, r.subject, ", ".join(r.names) or Arm([r]).kind, "no") for r in unfinished]
+    for record, on, arm, finished in found:
+        table.rows += [
+            [record.run, on, arm, record.seed, finished, line["update"], key, Number(value, "g")]
+            for line in record.metrics
+            for key, value in line.items()
+            if key not in ("update", "format_version")
+        ]
+    return table

@@ -1,0 +1,229 @@
+"""Reading run folders and results files. Only JSON is needed: no weights, no data and no torch."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from dt_cnt import tasks
+from dt_cnt.config import Overlay
+from dt_cnt.data.atari.emulation import Emulation
+from dt_cnt.errors import UserError
+from dt_cnt.identity import Identity
+from dt_cnt.runs import Run
+from dt_cnt.studies import results
+from dt_cnt.studies.results import Entry
+from dt_cnt.vision.settings import STREAMED
+
+# What leaves a score's meaning the same. The games played are compared as facts.
+INCIDENTAL = {
+    *("train.seed", "train.micro_batch"),
+    *(f"eval.{key}" for key in ("episodes", "every", "first_seed", "targets", "protocol")),
+    *(f"eval.{key}" for key in ("max_steps", "target_quantile", "levels", "examples")),
+}
+
+
+class _Checked(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class _Target(_Checked):
+    target_return: float
+    mean: float
+
+
+class _Evaluation(_Checked):
+    update: int
+    protocol: str
+    emulator: Emulation
+    target_unit: str
+    seeds: list[int] = Field(min_length=1)
+    targets: list[_Target] = Field(min_length=1)
+
+
+class _Result(_Checked):
+    noise_sensitivity: float | None = None
+
+
+class _Accuracy(_Checked):
+    accuracy: float
+
+
+@dataclass(frozen=True)
+class Record:
+    """One run's score on one task."""
+
+    run: str
+    seed: int
+    task: Overlay  # the data, and how the score was taken
+    settings: Overlay  # all else that it takes to be the same experiment, but for the seed
+    names: tuple[str, ...] = ()  # the parts of its name
+    score: float = 0.0
+    metrics: list[dict[str, Any]] = field(default_factory=list)
+    chosen: frozenset[str] = frozenset()  # the settings that came from the user, not a preset
+    sizes: Overlay = field(default_factory=dict)  # what settings that were left unset came to
+    sensitivity: float | None = None  # in percent
+    by_target: dict[float, float] = field(default_factory=dict)  # Atari
+    # Vision: further accuracies, each with its guess.
+    parts: dict[str, tuple[float, float | None]] = field(default_factory=dict)
+
+    @property
+    def subject(self) -> str:
+        return str(self.task.get("game") or self.task["task"])
+
+
+@dataclass
+class Found:
+    records: list[Record] = field(default_factory=list)
+    unfinished: list[Record] = field(default_factory=list)  # they have curves, and no score
+    left_out: list[tuple[str, str]] = field(default_factory=list)  # each with the reason
+
+
+def _places(top: Path, seen: set[str]) -> Iterator[Path]:
+    """Yield the run folders at or under `top`, and then the results files."""
+    if not top.is_dir() and not (top.is_file() and top.suffix == ".jsonl"):
+        raise UserError(
+            f"{top} is not a folder or a .jsonl results file. Name a run, a study or their parent."
+        )
+    files = [top] if top.is_file() else []
+    for folder, inner, names in os.walk(top, followlinks=True):
+        inner[:] = sorted(name for name in inner if not name.startswith("."))
+        if (real := os.path.realpath(folder)) in seen:
+            inner.clear()
+        elif {"config.json", "result.json", "output.log"} & set(names):
+            inner[:] = [name for name in inner if name not in ("wandb", "evals")]
+            yield Path(folder)
+        else:
+            files += sorted(Path(folder).glob("[!.]*.jsonl"))
+        seen.add(real)
+    for file in files:
+        if (real := os.path.realpath(file)) not in seen:
+            seen.add(real)
+            yield file
+
+
+def _played(entry: Entry) -> Iterator[tuple[Overlay, dict[float, float]]]:
+    """Yield each way in which the final model was played, with its mean score by target.
+
+    A target's first evaluation counts, so that playing again cannot pick a luckier one.
+    """
+    result = entry["result"]
+    reports = [result, *entry["evals"]] if "targets" in result else entry["evals"]
+    found: dict[str, tuple[Overlay, dict[float, float]]] = {}
+    for one in map(_Evaluation.model_validate, reports):
+        if one.update == result["update"]:
+            how = {"protocol": one.protocol, **one.emulator.model_dump()}
+            how |= {"target unit": one.target_unit, "games": f"{one.seeds[0]}-{one.seeds[-1]}"}
+            _, scores = found.setdefault(repr(how), (how, {}))
+            for row in one.targets:
+                scores.setdefault(row.target_return, row.mean)
+    yield from found.values()
+
+
+def _unscored(entry: Entry, label: str) -> Record:
+    saved, metrics = entry["config"], entry["metrics"]
+    if saved["task"] not in tasks.TASKS:
+        raise UserError(f"it is a {saved['task']} run")
+    if not all(
+        "update" in line and all(isinstance(v, int | float) for v in line.values())
+        for line in metrics
+    ):
+        raise UserError("metrics.jsonl is damaged")
+    about = tasks.settings_of(saved["task"])
+    identity, data = Identity.of(saved, about.SCHEMA), saved["data"]
+    settings = {key: value for key, value in identity.settings.items() if key not in INCIDENTAL}
+    task = {key: settings.pop(key) for key in about.OF_THE_DATA}
+    task |= {key: str(data[key]) for key in ("source", "split") if key in data}
+    task["data"] = str(identity.data)
+    if task.get("task") in STREAMED and saved["format_version"] == 1:
+        # That fingerprint covered the images' names alone.
+        task["data"] = identity.digest([], f"{identity.data} {saved['settings']['data']['path']}")
+    if settings["cnt.method"] == "baseline":  # which the other settings of CNT do not touch
+        settings = {k: v for k, v in settings.items() if k == "cnt.method" or k[:4] != "cnt."}
+    if identity.model:
+        kind = identity.model.partition(",")[0]
+        settings["model"] = f"{kind} {saved.get('backbone_fingerprint', '')[:8]}".strip()
+        settings["cnt.model"] = f"{identity.model} {(identity.model_fingerprint or '')[:8]}".strip()
+    name = saved["settings"].get("name")
+    sizes = {"train.steps": saved["updates"], "data.transitions": data.get("steps")}
+    return Record(
+        label,
+        identity.settings["train.seed"],
+        task,
+        settings,
+        tuple(str(name).split(", ")) if name else (),
+        metrics=metrics,
+        # Format 1 does not say. A game's file set only the length then.
+        chosen=frozenset(saved.get("chosen", set(identity.settings) - {"train.steps"})),
+        sizes=sizes | {"data.train_images": data.get("train")},
+    )
+
+
+def _scored(record: Record, entry: Entry) -> list[Record]:
+    result = entry["result"]
+    if (sensitivity := _Result.model_validate(result).noise_sensitivity) is not None:
+        record = replace(record, sensitivity=100 * sensitivity)
+    if "game" not in record.task:
+        guesses = {key: 100 * value for key, value in result.get("question_only", {}).items()}
+        parts = {
+            key.removeprefix("accuracy_"): (100 * float(value), guesses.get(key))
+            for key, value in result.items()
+            if key.startswith("accuracy_")
+        }
+        return [replace(record, score=100 * _Accuracy.model_validate(result).accuracy, parts=parts)]
+    records: list[Record] = []
+    for how, scores in _played(entry):
+        target, score = next(iter(scores.items()))  # the first asked for, not the best
+        task = record.task | how | {"target": target}
+        curves = [] if records else record.metrics  # training played under the first rules alone
+        records.append(replace(record, task=task, score=score, metrics=curves, by_target=scores))
+    if not records:
+        raise UserError("its final model has not been played; `dt-cnt eval-rollout` does that")
+    return records
+
+
+def _folder_entry(folder: Path) -> Entry:
+    if not Run(folder).config.exists():
+        raise UserError("it has no config.json, so it may have failed to start")
+    return results.read_folder(Run(folder))
+
+
+def _entries(place: Path, label: str) -> Iterator[tuple[str, Callable[[], Entry]]]:
+    if place.is_dir():
+        yield label, partial(_folder_entry, place)
+    else:
+        for number, text in results.lines(place):
+            yield f"{label}:{number}", partial(results.parse, text, "it")
+
+
+def read_runs(tops: Iterable[Path]) -> Found:
+    """Read every run. None is labelled by an absolute path, since reports are passed on."""
+    found, seen = Found(), set[str]()
+    places = [(place, top) for top in tops for place in _places(top, seen)]
+    read: set[str] = set()
+    for place, top in sorted(places, key=lambda pair: pair[0].is_file()):
+        shown = place.relative_to(top.parent) if top.is_absolute() else place
+        for label, load in _entries(place, shown.as_posix()):
+            try:
+                entry = load()
+                key = repr((entry["run"], entry["config"].get("versions"), entry["result"]))
+                record = _unscored(entry, label)
+                key += repr((record.task, record.settings, record.seed))
+                if place.is_file() and key in read:
+                    continue  # the line of a run whose folder is here too
+                read.add(key)
+                if entry["result"] is None:
+                    found.unfinished.append(record)
+                    done = record.metrics[-1]["update"] if record.metrics else 0
+                    total = entry["config"]["updates"]
+                    raise UserError(f"unfinished, at update {done:,} of {total:,}")
+                found.records += _scored(record, entry)
+            except UserError as error:
+                found.left_out.append((label, str(error).replace(f"{place}{os.sep}", "")))
+            except (KeyError, TypeError, ValueError, AttributeError, ValidationError):
+                found.left_out.append((label, "its JSON is damaged"))
+    return found

@@ -1,0 +1,100 @@
+"""The score against a numeric setting: what `--by` shows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from dt_cnt import config, tasks
+from dt_cnt.errors import UserError
+from dt_cnt.studies.report import stats
+from dt_cnt.studies.report.pooling import Arm, Group, pool, split
+from dt_cnt.studies.report.records import Record
+from dt_cnt.studies.report.stats import Estimate
+from dt_cnt.studies.report.tables import INTERVAL, Cell, Number, Table, numbers
+
+FOLLOW_THE_DATA = ("data", "target")  # these change with the data's size
+
+
+class Point(NamedTuple):
+    seeds: int
+    score: Estimate
+    gain: Estimate | None  # over the reference at the same value
+
+
+class Trend(NamedTuple):
+    key: str
+    group: Group
+    reference: Arm | None  # the control, or else the baseline
+    lines: dict[Arm, dict[float, Point]]
+
+
+def setting(given: str, records: Sequence[Record]) -> str:
+    """Return the dotted key of a setting or a flag."""
+    aliases = {k: v for task in tasks.TASKS for k, v in tasks.settings_of(task).ALIASES.items()}
+    key = given.removeprefix("--").replace("-", "_")
+    known = {name for record in records for name in (*record.settings, *record.task)}
+    if known:
+        config.check_names([aliases.get(key, key)], sorted(known), " for --by")
+    return aliases.get(key, key)
+
+
+def _value(record: Record, key: str) -> float | None:
+    value = (record.settings | record.task).get(key)
+    value = record.sizes.get(key) if value is None else value
+    return float(value) if isinstance(value, int | float) else None
+
+
+def _without(key: str, records: Sequence[Record]) -> list[tuple[Record, float]]:
+    """Take the setting out of each record, and with it the names that stand for one value."""
+    valued = [(record, x) for record in records if (x := _value(record, key)) is not None]
+    names = {name for record, _ in valued for name in record.names}
+    kept = {name for name in names if len({x for r, x in valued if name in r.names}) > 1}
+    pairs = []
+    for record, x in valued:
+        gone = (key, *FOLLOW_THE_DATA) if key in record.task else (key,)
+        task = {k: "any" if k in gone else v for k, v in record.task.items()}
+        settings = {k: v for k, v in record.settings.items() if k != key}
+        own = tuple(name for name in record.names if name in kept)
+        pairs.append((replace(record, task=task, settings=settings, names=own), x))
+    return pairs
+
+
+def trends(key: str, records: Sequence[Record], control: str | None) -> list[Trend]:
+    pairs = _without(key, records)
+    values = {id(record): x for record, x in pairs}
+
+    def scores(arm: Arm) -> dict[float, list[float]]:
+        alike = split(arm.records, lambda record: values[id(record)])
+        return {values[id(same[0])]: [record.score for record in same] for same in alike}
+
+    found = []
+    for group in pool([record for record, _ in pairs], control):
+        controls = [arm for arm in group.arms if arm.is_control]
+        baselines = [arm for arm in group.arms if arm.kind == "baseline"]
+        reference = next(iter(controls or baselines[: len(baselines) == 1]), None)
+        against = scores(reference) if reference else {}
+        lines: dict[Arm, dict[float, Point]] = {arm: {} for arm in group.arms}
+        for arm in group.arms:
+            for x, sample in sorted(scores(arm).items()):
+                paired = arm is not reference and x in against
+                gain = stats.difference(sample, against[x]) if paired else None
+                lines[arm][x] = Point(len(sample), stats.mean(sample), gain)
+        if any(len(line) > 1 for line in lines.values()):
+            found.append(Trend(key, group, reference, lines))
+    if records and not found:
+        raise UserError(f"--by {key}: no arm was run with two numeric values of that setting.")
+    return found
+
+
+def table(found: Sequence[Trend]) -> Table:
+    caption = "The gain is over the control, or else the baseline, with Welch's 95% interval."
+    columns = ["on", "setting", "value", "method", "seeds", "mean", *INTERVAL]
+    made = Table("by", "By setting", caption, [*columns, "gain", "gain low", "gain high"])
+    for trend in found:
+        style = trend.group.style
+        for arm, line in trend.lines.items():
+            for x, point in line.items():
+                about: list[Cell] = [trend.group.name, trend.key, Number(x, ",g"), arm.name]
+                gain = numbers(point.gain or [None] * 3, f"+{style}")
+                made.rows.append([*about, point.seeds, *numbers(point.score, style), *gain])
+    return made

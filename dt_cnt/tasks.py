@@ -1,0 +1,19 @@
+"""The one table of tasks. Each is a package with two modules.
+
+`settings` has SCHEMA, ALIASES, OF_THE_DATA, `normalise` and `read_config`, and needs no torch.
+`train` has KIND, which the life cycle takes.
+"""
+
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+TASKS = {"atari": "dt_cnt.rl.atari", "vision": "dt_cnt.vision"}
+
+
+def settings_of(task: str) -> ModuleType:
+    return import_module(f"{TASKS[task]}.settings")
+
+
+def kind_of(task: str) -> Any:
+    return import_module(f"{TASKS[task]}.train").KIND

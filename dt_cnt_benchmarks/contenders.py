@@ -1,0 +1,166 @@
+"""The things that the benchmark times. Each is a function that does one piece of work."""
+
+import base64
+import itertools
+import json
+import subprocess
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from dt_cnt.cnt.noise import Hint
+from dt_cnt.config import TrainSettings
+from dt_cnt.data.store import Store
+from dt_cnt.engine.loop import Loop, Task, evaluating
+from dt_cnt.envs.atari.emulator import AtariEnv
+from dt_cnt.errors import UserError
+from dt_cnt.rl import workers
+from dt_cnt.rl.policy import Histories, play_generator
+from dt_cnt.rl.rollout import ROUND_STEPS
+from dt_cnt.rl.rules import rules_for
+from dt_cnt.rl.task import RlTask
+from dt_cnt.runs import Run
+from dt_cnt.vision import presets
+from dt_cnt.vision.splits import Resident
+from dt_cnt.vision.task import VisionTask
+from dt_cnt_benchmarks.oracle import oracle_logits
+
+Work = Callable[[], object]
+Act = Callable[[np.ndarray, np.ndarray], list[int]]
+GAMES, PLAY_STEPS = 10, ROUND_STEPS  # a round of play
+MATRIX_SIDE = 2048
+PEER_STEPS = 20_000  # of the data; d3rlpy's speed does not depend on more
+
+
+def update(task: Task, settings: TrainSettings) -> Work:
+    task.model.train()
+    return Loop(task, Run("unused"), settings).update
+
+
+def gather(task: RlTask) -> Work:
+    updates = itertools.count(10**6)
+    return lambda: list(task.feed.parts(next(updates), task.runner.parts(task.micro_batch)))
+
+
+def oracle_update(task: RlTask) -> Work:
+    """The oracle, on the same weights. It has no dropout, which favours it."""
+    updates = itertools.count()
+
+    def work() -> None:
+        [(batch, hint, _)] = task.feed.parts(next(updates), [slice(None)])
+        hint = None if hint is None else Hint(*(part.to(task.device) for part in hint))
+        with task.device:
+            logits = oracle_logits(task.model, *batch[:4], hint)
+        F.cross_entropy(logits[batch.mask], batch.actions[batch.mask]).backward()
+        task.optimiser.step()
+        task.optimiser.zero_grad()
+
+    return work
+
+
+def resnet18_update(method: str, train: TrainSettings, device: torch.device) -> Work:
+    """The paper's CIFAR-10 update, on random pixels."""
+    chosen = {f"train.{key}": getattr(train, key) for key in ("bf16", "compile", "cuda_graphs")}
+    chosen |= {"task": "cifar10", "preset": "paper", "cnt.method": method}
+    settings, rng = presets.resolve([chosen]), np.random.default_rng(0)
+    images = rng.integers(256, size=(1000, 3, 32, 32), dtype=np.uint8)
+    split = Resident.of(images, rng.integers(10, size=len(images)))
+    return update(VisionTask(settings, split, split, tuple("0123456789"), device), settings.train)
+
+
+def matrix_product(device: torch.device) -> Work:
+    matrix = torch.ones(MATRIX_SIDE, MATRIX_SIDE, device=device)
+    return lambda: matrix @ matrix
+
+
+def play(store: Store, act: Act, games: Sequence[int] = range(GAMES)) -> Work:
+    """Step the emulators. They are loaded beforehand, and a game that ends starts again."""
+    envs = [AtariEnv(store.game, store.protocol) for _ in games]
+    frames = np.stack([env.reset(seed=1000 + i)[0] for i, env in zip(games, envs, strict=True)])
+    rewards = np.zeros(len(games))
+
+    def work() -> None:
+        for _ in range(PLAY_STEPS):
+            for i, action in enumerate(act(frames, rewards)):
+                frames[i], rewards[i], over, cut, _ = envs[i].step(action)
+                if over or cut:
+                    frames[i] = envs[i].reset()[0]
+
+    return work
+
+
+@contextmanager
+def our_play(task: RlTask, store: Store) -> Iterator[Work]:
+    """The games are shared among processes as in `rollout`, but never end."""
+
+    def endless(games: Sequence[int]) -> Iterator[None]:
+        rules, generators = rules_for(task.agent.card, "data"), list(map(play_generator, games))
+        steps = play(store, Histories(task.agent, rules, [90] * len(games), generators).act, games)
+        while True:
+            with evaluating(task.model, task.device):
+                steps()
+            yield
+
+    jobs = [endless(share) for share in workers.shares(task.agent, range(GAMES))]
+    with closing(workers.in_rounds(jobs)) as rounds:
+        yield lambda: next(rounds)
+
+
+class Peer:
+    """d3rlpy's discrete Decision Transformer, in a process of its own."""
+
+    version = ""
+
+    def __init__(self, process: "subprocess.Popen[str]", log: Path) -> None:
+        self.process, self.log = process, log
+
+    def ask(self, request: object) -> Any:
+        assert self.process.stdin
+        assert self.process.stdout
+        with suppress(BrokenPipeError):
+            print(json.dumps(request), file=self.process.stdin, flush=True)
+        if answer := self.process.stdout.readline():
+            return json.loads(answer)
+        last = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
+        raise UserError(f"d3rlpy stopped: {last}. `make benchmark` installs version 2.8.1.")
+
+    def act(self, frames: np.ndarray, rewards: np.ndarray) -> list[int]:
+        steps = enumerate(zip(frames, rewards.tolist(), strict=True))
+        return [self.ask([i, base64.b64encode(f.tobytes()).decode(), r]) for i, (f, r) in steps]
+
+
+@contextmanager
+def d3rlpy(python: Path, task: RlTask, store: Store, scratch: Path) -> Iterator[Peer]:
+    count = min(int(np.searchsorted(store.episode_ends, PEER_STEPS)) + 1, len(store))
+    steps, terminals = store.episode_ends[count - 1], np.zeros(len(store.actions))
+    terminals[store.episode_ends - 1] = 1
+    columns = {"actions": store.actions, "rewards": store.rewards, "terminals": terminals}
+    arrays: dict[str, Any] = {name: column[:steps] for name, column in columns.items()}
+    arrays["frames"] = np.concatenate(
+        [episode.frames for episode in itertools.islice(store, count)]
+    )
+    np.savez(scratch / "episodes.npz", **arrays)
+    shape = task.settings.model.model_dump() | {
+        "episodes": str(scratch / "episodes.npz"),
+        "actions": store.num_actions,
+        "max_timestep": int(store.lengths.max()),
+        "batch_size": task.settings.train.batch_size,
+        "threads": torch.get_num_threads(),
+        "device": f"{task.device.type}:{task.device.index or 0}",
+    }
+    command = [str(python.absolute()), "-P", str(Path(__file__).with_name("d3rlpy_peer.py"))]
+    log, pipe = scratch / "d3rlpy.log", subprocess.PIPE
+    with log.open("w") as errors:
+        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors, text=True)
+    try:
+        peer = Peer(process, log)
+        peer.version = peer.ask(shape)
+        yield peer
+    finally:
+        process.kill()
+        process.communicate()

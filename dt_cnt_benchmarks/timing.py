@@ -1,0 +1,163 @@
+"""Timing the contenders in turns, so that a busy moment slows all of them alike."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dt_cnt import config, progress
+from dt_cnt.data.formats.dopamine_export import export_dopamine
+from dt_cnt.data.importer import import_path
+from dt_cnt.data.source import Request
+from dt_cnt.data.store import Store
+from dt_cnt.engine.devices import choose_device, describe_machine, using_threads
+from dt_cnt.errors import UserError
+from dt_cnt.progress import Progress, say
+from dt_cnt.rl.atari import settings as atari
+from dt_cnt.rl.atari.datasets import plan_data
+from dt_cnt.rl.task import RlTask
+from dt_cnt.runs import Run
+from dt_cnt_benchmarks import contenders
+from dt_cnt_benchmarks.contenders import Work
+
+IMPORT_STEPS = 20_000
+# Each is the first's time over the second's, within a round.
+RATIOS = {
+    "update, times as fast as d3rlpy": ("d3rlpy update", "CNT update"),
+    "update, times as fast as the oracle": ("oracle update", "CNT update"),
+    "play, times as fast as d3rlpy": ("d3rlpy play", "play"),
+    "CNT's update over the baseline's": ("CNT update", "baseline update"),
+    "the same for ResNet18": ("ResNet18 CNT update", "ResNet18 baseline update"),
+    "gathering over the update": ("gathering", "CNT update"),
+}
+
+
+def _command(*arguments: object) -> float:
+    """Run dt-cnt, and return its peak memory in GB."""
+    command = [sys.executable, "-m", "dt_cnt", *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise UserError(f"dt-cnt {arguments[0]} failed, so it cannot be measured.")
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def _importing(store: Store, scratch: Path) -> tuple[Work, int]:
+    sample = import_path(store.path, Request(), IMPORT_STEPS, out=scratch / "sample.h5")
+    export_dopamine(sample, scratch / "dopamine")
+    work = partial(import_path, scratch / "dopamine", Request(), out=scratch / "imported.h5")
+    return work, len(sample.actions)
+
+
+def _in_turns(works: dict[str, Work], rounds: int, device: torch.device) -> dict[str, list[float]]:
+    """Return each one's seconds in each round, after a round that warms up."""
+    seconds: dict[str, list[float]] = {name: [] for name in works}
+    with Progress("Timing", rounds + 1, "rounds") as bar:
+        for number in range(rounds + 1):
+            for name in list(works)[:: -1 if number % 2 else 1]:
+                start = time.perf_counter()
+                with progress.silenced():
+                    works[name]()
+                if device.type == "cuda":
+                    torch.cuda.synchronize(device)
+                if number:
+                    seconds[name].append(time.perf_counter() - start)
+            bar.advance()
+    return seconds
+
+
+def spread(values: list[float]) -> dict[str, float]:
+    return {"median": statistics.median(values), "min": min(values), "max": max(values)}
+
+
+def summarise(seconds: dict[str, list[float]], imported: int) -> dict[str, Any]:
+    played = contenders.GAMES * contenders.PLAY_STEPS
+    amounts = {
+        "play": ("play, steps a second", played),
+        "d3rlpy play": ("d3rlpy's play, steps a second", played),
+        "import": ("import, steps a second", imported),
+        "matrix product": ("matrix product, GFLOP/s", 2 * contenders.MATRIX_SIDE**3 / 1e9),
+    }
+    return {
+        "seconds": {name: spread(s) for name, s in seconds.items() if name not in amounts},
+        "rates": {
+            label: spread([amount / s for s in seconds[name]])
+            for name, (label, amount) in amounts.items()
+            if name in seconds
+        },
+        "ratios": {
+            label: spread([x / y for x, y in zip(seconds[a], seconds[b], strict=True)])
+            for label, (a, b) in RATIOS.items()
+            if a in seconds
+        },
+    }
+
+
+def benchmark(
+    game: str | None, data: str, assignments: list[str], rounds: int, python: Path | None
+) -> dict[str, Any]:
+    """Time the `paper` preset, changed by the `assignments`. `python` has d3rlpy, if given."""
+    chosen = config.merged((atari.normalise(config.parse_assignment(a)) for a in assignments), None)
+    plan = plan_data(game, data)
+    cnt, baseline = (
+        atari.resolve(plan.game, "paper", chosen | {"cnt.method": method})
+        for method in ("cnt", "baseline")
+    )
+    device, store = choose_device(cnt.train.device), plan.prepare(cnt.data)
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        stack.enter_context(using_threads(cnt.train.threads or torch.get_num_threads()))
+        say("Measuring the memory of a short run.")  # first: a child's peak includes our own
+        short = "--cnt", "--preset=paper", "--steps=2", "--eval-episodes=0", "--set", *assignments
+        peak = _command("train-atari", "--data", store.path, "--out", scratch / "run", *short)
+
+        ours, plain = (RlTask(s, store, Run(scratch), device) for s in (cnt, baseline))
+        with progress.silenced():
+            importing, imported = _importing(store, scratch)
+        works: dict[str, Work] = {
+            "CNT update": contenders.update(ours, cnt.train),
+            "baseline update": contenders.update(plain, baseline.train),
+            "gathering": contenders.gather(ours),
+            "play": stack.enter_context(contenders.our_play(ours, store)),
+            "ResNet18 CNT update": contenders.resnet18_update("cnt", cnt.train, device),
+            "ResNet18 baseline update": contenders.resnet18_update("baseline", cnt.train, device),
+            "matrix product": contenders.matrix_product(device),
+            "import": importing,
+            "--help": partial(_command, "train-atari", "--help"),
+        }
+        about, notes = describe_machine(device), []
+        if python:
+            peer = stack.enter_context(contenders.d3rlpy(python, ours, store, scratch))
+            works["d3rlpy update"] = partial(peer.ask, "update")
+            works["d3rlpy play"] = contenders.play(store, peer.act)
+            about["versions"]["d3rlpy"] = peer.version
+        else:
+            notes.append("d3rlpy was not timed: `make benchmark` installs it, or pass --d3rlpy.")
+        works["oracle update"] = contenders.oracle_update(ours)
+        figures = summarise(_in_turns(works, rounds, device), imported)
+    return (
+        about | {"data": repr(store), "rounds": rounds, "peak_gb": peak, "notes": notes} | figures
+    )
+
+
+def format_figures(figures: dict[str, Any]) -> str:
+    hardware = figures["hardware"]
+    lines = [
+        f"{hardware['cpu']}, {hardware['threads']} threads, on {hardware['device']}; "
+        f"{figures['data']}"
+    ]
+    for part in ("seconds", "rates", "ratios"):
+        lines += ["", f"{part:<38}{'median':>10}{'min':>10}{'max':>10}"]
+        for name, values in figures[part].items():
+            cells = (f"{x:>10,.0f}" if x >= 100 else f"{x:>10.3f}" for x in values.values())
+            lines.append(f"{name:<38}{''.join(cells)}")
+    lines += ["", f"A run on this data peaks at {figures['peak_gb']:.2f} GB.", *figures["notes"]]
+    return "\n".join(lines)
