@@ -3,13 +3,23 @@
 An overlay is a flat mapping such as {"optim.lr": 1e-3}. Later overlays win.
 """
 
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from dt_cnt.cnt.recipe import CNT_PLUS, Recipe
 from dt_cnt.errors import UserError, suggestion
@@ -18,6 +28,15 @@ from dt_cnt.files import read_text
 PRESET_NAMES = ("quick", "paper")
 MAX_CNT_WIDTH = 8192
 RENAMED = [("data.frames", "data.kept_in")]  # old names work wherever settings are read
+PART = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")  # of the user's own, as package.module:object
+# The settings that can name one, and their flags.
+PARTS = {
+    "model.name": "--model",
+    "model.encoder": "--encoder",
+    "optim.name": "--optimiser",
+    "loss.name": "--loss",
+}
+Args = dict[str, JsonValue]  # what such a part is built with
 Overlay = dict[str, Any]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -29,6 +48,20 @@ class Section(BaseModel):
 
 
 S = TypeVar("S", bound=BaseModel)
+
+
+def stock_or_own(*stock: str) -> AfterValidator:
+    def check(name: str | None) -> str | None:
+        if name is not None and name not in stock and not PART.fullmatch(name):
+            raise ValueError(f"it should be {' or '.join([*stock, 'package.module:factory'])}")
+        return name
+
+    return AfterValidator(check)
+
+
+class LossSettings(Section):
+    name: Annotated[str | None, stock_or_own()] = None  # unset: the target's usual loss
+    args: Args = {}
 
 
 class TrainSettings(Section):
@@ -46,7 +79,10 @@ class TrainSettings(Section):
     cuda_graphs: bool = False
     tf32: Literal["none", "convolutions", "all"] = "convolutions"  # products with 10-bit mantissas
     deterministic: bool = False  # only kernels that repeat exactly, so that resuming does
+    init_from: str | None = Field(default=None, min_length=1)  # a run whose weights it starts from
     wandb: bool = False
+    tensorboard: bool = False
+    keep_every: int | None = Field(default=None, ge=1)  # updates between the models that are kept
     log_every: int = Field(default=50, ge=1)
     validate_every: int = Field(default=500, ge=1)
     checkpoint_every: int | None = Field(default=None, ge=1)  # updates; unset, once a minute
@@ -65,6 +101,21 @@ class RunSettings(Section):
     preset: Literal["quick", "paper"] | None = None
     cnt: Recipe = Recipe()
     train: TrainSettings = TrainSettings()
+    loss: LossSettings = LossSettings()
+
+    def parts(self) -> dict[str, str]:
+        """Return the settings that name a part of the user's own."""
+        values = flatten(self.model_dump())
+        named = {key: values[key] for key in PARTS if ":" in str(values.get(key))}
+        for key in values:
+            section, found, _ = key.partition("args.")
+            if (
+                found
+                and (owner := section.removesuffix("_") if section[-1] == "_" else f"{section}name")
+                not in named
+            ):
+                raise UserError(f"{key} is for a part of your own, but {PARTS[owner]} names none.")
+        return named
 
     @field_validator("cnt")
     @classmethod
@@ -79,7 +130,11 @@ COMMON_ALIASES = {
     "method": "cnt.method",
     "noise": "cnt.noise",
     **{key: f"train.{key}" for key in ("steps", "batch_size", "seed", "checkpoint_every")},
-    **{key: f"train.{key}" for key in ("device", "wandb")},
+    **{key: f"train.{key}" for key in ("device", "wandb", "tensorboard")},
+    **{key: f"train.{key}" for key in ("init_from", "keep_every")},
+    "model": "model.name",
+    "optimiser": "optim.name",
+    "loss": "loss.name",
 }
 
 
@@ -125,8 +180,9 @@ def setting_names(schema: type[BaseModel]) -> list[str]:
 
 def check_names(keys: Iterable[str], known: Iterable[str], where: str = "") -> None:
     known = list(known)
+    open_ended = tuple(f"{name}." for name in known if name.endswith("args"))
     for key in keys:
-        if key not in known:
+        if key not in known and not key.startswith(open_ended):
             misplaced = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
             advice = f" Did you mean {misplaced[0]}?" if misplaced else suggestion(key, known)
             raise UserError(f"Unknown setting {key!r}{where}.{advice}")
@@ -211,9 +267,9 @@ def resumed(
     settings = build(schema, before | chosen, aliases)
     old, new = (flatten(s.model_dump(mode="json")) for s in (build(schema, before), settings))
     for key in chosen:
-        if key not in free and old[key] != new[key]:
+        if key not in free and old.get(key) != new.get(key):
             raise UserError(
-                f"{folder} was started with {_label(key, aliases)} = {old[key]}, not {new[key]}. "
-                "Leave that out to resume it, or choose another --out."
+                f"{folder} was started with {_label(key, aliases)} = {old.get(key)}, not "
+                f"{new.get(key)}. Leave that out to resume it, or choose another --out."
             )
     return settings

@@ -20,10 +20,10 @@ ADJUSTABLE = frozenset(
     {
         "name",
         *(f"train.{key}" for key in ("device", "threads", "compile", "cuda_graphs", "wandb")),
-        *("train.fast", "train.tf32", "train.deterministic", "eval.device"),
-        *(f"train.{key}_every" for key in ("log", "validate", "checkpoint")),
+        *("train.fast", "train.tf32", "train.deterministic", "train.tensorboard", "eval.device"),
+        *(f"train.{key}_every" for key in ("log", "validate", "checkpoint", "keep")),
         *(f"data.{key}" for key in ("kept_in", "prefetch", "workers")),
-        "data.path",  # data may move: its fingerprint says whether it is the same
+        *("data.path", "train.init_from"),  # they may move: fingerprints tell if they are the same
     }
 )
 
@@ -35,6 +35,8 @@ class Identity:
     data: str | None  # the fingerprint of its content; None until it has been read
     model: str | None = None  # of the user's own: its class and size
     model_fingerprint: str | None = None  # which runs of format 1 lack
+    parts: str | None = None  # the fingerprints of the parts that its settings name
+    start: str | None = None  # that of the weights that it started from
 
     @classmethod
     def of(cls, saved: dict[str, Any], schema: type[BaseModel]) -> Self:
@@ -47,6 +49,8 @@ class Identity:
             saved["data"]["fingerprint"] if "data" in saved else None,
             str(saved.get("model")) if saved.get("custom_model") else None,
             saved.get("model_fingerprint"),
+            "".join(value for _, value in sorted(saved.get("parts", {}).items())) or None,
+            saved.get("init_from", {}).get("sha256"),
         )
 
     def digest(self, keys: Iterable[str], data_path: str | None) -> str:
@@ -58,7 +62,8 @@ class Identity:
         """
         values = {key: self.settings[key] for key in keys if key in self.settings}
         model = self.model_fingerprint or self.model is not None
-        text = json.dumps([values | {"data.path": data_path}, model], sort_keys=True)
+        more = filter(None, (self.parts, self.start))
+        text = json.dumps([values | {"data.path": data_path}, model, *more], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:6]
 
     def without_fingerprint(self) -> Self:
@@ -70,12 +75,18 @@ class Identity:
 
     def require(self, asked: "Identity", where: object) -> None:
         """Refuse to take this saved run for one that has other settings or another model."""
-        for key, value in self.settings.items():
-            if value != asked.settings[key]:
+        for key in self.settings | asked.settings:
+            if (was := self.settings.get(key)) != (now := asked.settings.get(key)):
                 raise UserError(
-                    f"{where} was started with {key} = {value}, not {asked.settings[key]}. "
-                    "Choose another --out."
+                    f"{where} was started with {key} = {was}, not {now}. Choose another --out."
                 )
+        if self.parts != asked.parts:
+            raise UserError(
+                f"The code of your own part has changed since {where} was started. Undo the "
+                "change, or choose another --out."
+            )
+        if self.start != asked.start:
+            raise UserError(f"{where} was started from other weights. Choose another --out.")
         if not self.same_model(asked):
             was = f"another model ({self.model})" if self.model else "the built-in model"
             raise UserError(f"{where} was started with {was}. Choose another --out.")

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from dt_cnt.errors import UserError
 from dt_cnt.files import check_version, read_json, read_text, write_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RUNS = Path("runs")
 
 
@@ -26,6 +26,14 @@ class Run:
         self.result = self.folder / "result.json"
         self.evals = self.folder / "evals"
         self.tracking = self.folder / "wandb.json"
+        self.board = self.folder / "tensorboard"
+
+    def kept(self, update: int) -> Path:
+        """Return the file of a model that --keep-every keeps."""
+        return self.folder / "models" / f"{update:09d}.safetensors"
+
+    def kept_updates(self) -> list[int]:
+        return sorted(int(path.stem) for path in self.folder.glob(f"models/{'[0-9]' * 9}.*tensors"))
 
     @staticmethod
     def read(path: Path) -> dict[str, Any]:
@@ -86,18 +94,24 @@ class Run:
             file.truncate(min(length, file.tell()))
 
 
-def latest_run(task: str) -> Run:
-    """Return the run of `task` under ./runs whose model was saved last."""
+def latest_run(*tasks: str) -> Run:
+    """Return the run of those tasks under ./runs whose model was saved last."""
     models = sorted(RUNS.rglob("model.safetensors"), key=lambda path: -path.stat().st_mtime_ns)
     for run in (Run(path.parent) for path in models):
-        if run.config.exists() and Run.read(run.config).get("task") == task:
+        if run.config.exists() and Run.read(run.config).get("task") in tasks:
             return run
-    raise UserError(f"There is no {task} run under ./{RUNS}. Train one, or name a run folder.")
+    raise UserError(f"There is no {' or '.join(tasks)} run under ./{RUNS}. Train one, or name one.")
 
 
-def model_file(run: str | Path) -> Path:
-    """Return the model file of a run folder, or the file itself."""
+def model_file(run: str | Path, update: int | None = None) -> Path:
+    """Return the model file of a run folder, or the file itself. `update` picks a kept one."""
     path = Path(run).expanduser()
+    if update is not None and path.exists():
+        if (found := Run(path)).kept(update).is_file():
+            return found.kept(update)
+        if not (found.result.is_file() and Run.read(found.result).get("update") == update):
+            kept = ", ".join(map(str, found.kept_updates())) or "none, as it had no --keep-every"
+            raise UserError(f"{path} kept no model at update {update}. It kept {kept}.")
     if path.is_file():
         if path.suffix != ".safetensors":
             raise UserError(f"{path} is not a model. Name a run folder or its model.safetensors.")

@@ -8,7 +8,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-TASKS = {"atari": "dt_cnt.rl.atari", "vision": "dt_cnt.vision"}
+TASKS = {"atari": "dt_cnt.rl.atari", "gym": "dt_cnt.rl.gym", "vision": "dt_cnt.vision"}
 
 
 def settings_of(task: str) -> ModuleType:

@@ -1,28 +1,89 @@
-"""One step of play for a batch of games, as a function of their state."""
+"""One step of play for a batch of games. Rollouts, `load_policy` and the export all run this."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from dt_cnt.algos.spec import Spec
-from dt_cnt.errors import UserError
+from dt_cnt.algos.spec import ActionCoder, Spec
+from dt_cnt.data.spaces import Nest, mapped
 
-State = dict[str, Tensor]  # each (games, ...)
+State = dict[str, Nest]  # each tensor is (games, ...)
+
+
+@dataclass(frozen=True)
+class Style:
+    """What is chosen at play."""
+
+    temperature: float = 1.0  # 0 is greedy
+    epsilon: float = 0.0  # chance of a random discrete action
+    sample_steps: int = 1
+    clip_rewards: bool = False  # the target falls by clipped rewards
+    lowest_target: float | None = None
+    folded: bool = False  # the hint's noise is fixed at its mean, zero
+
+
+class Growing:
+    """How a state holds its last K steps: in windows (games, up to K, ...), the newest last."""
+
+    def __init__(self, context: int) -> None:
+        self.context = context
+
+    def push(self, state: State, name: str, newest: Nest) -> Nest:
+        """Add a step to the window of that name, and return it."""
+        new = mapped(lambda step: step.unsqueeze(1), newest)
+        if name in state and (kept := self.context - 1):
+            new = mapped(lambda old, step: torch.cat([old[:, -kept:], step], 1), state[name], new)
+        state[name] = new
+        return new
+
+    def newest(self, state: State) -> Tensor:
+        """Return the place (1,) of the newest step."""
+        return (state["steps"][:1] - 1).clamp(0, self.context - 1)
 
 
 class Actor(nn.Module):
-    def __init__(self, model: nn.Module, spec: Spec) -> None:
+    """A subclass says what the model makes of a state. All else is here."""
+
+    def __init__(self, model: nn.Module, spec: Spec, style: Style) -> None:
         super().__init__()
-        self.model, self.spec = model, spec
+        self.model, self.spec, self.style = model, spec, style
+        self.coder, self.history = ActionCoder(spec), Growing(spec.model.context)
 
-    def push(self, state: State, name: str, newest: Tensor) -> Tensor:
-        """Add a step to the window of that name, and return its last K steps (games, K, ...)."""
-        steps = [state[name], newest[:, None]] if name in state else [newest[:, None]]
-        state[name] = torch.cat(steps, 1)[:, -self.spec.model.context :]
-        return state[name]
+    def outputs(self, state: State, seen: Nest, target: Tensor, noise: Tensor) -> Tensor:
+        """Return the logits (games, A), or a continuous action in the model's units."""
+        raise NotImplementedError
 
+    def forward(
+        self, state: State, observation: Nest, reward: Tensor, last: Tensor, noise: Tensor
+    ) -> tuple[Tensor, State]:
+        """Return probabilities (games, A) or continuous actions, and the next state.
 
-def checked(outputs: object, expected: tuple[int, ...]) -> Tensor:
-    if not isinstance(outputs, Tensor) or outputs.shape != expected:
-        found = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
-        raise UserError(f"The model must return logits of shape {expected}, not {found}.")
-    return outputs.float()
+        A game's first state has "remaining", its target, and "steps", zero. `reward` followed the
+        action `last`. `noise` (games, 2, A) is for the hint, and for a Gaussian's draw.
+        """
+        state, style = dict(state), self.style
+        remaining = state["remaining"] - (reward.clamp(-1, 1) if style.clip_rewards else reward)
+        if style.lowest_target is not None:
+            remaining = remaining.clamp(min=style.lowest_target)
+        if "actions" in state:  # in place of the last step's placeholder
+            last = self.coder.encode(last) if self.spec.continuous else last
+            state["actions"] = state["actions"].index_copy(
+                1, self.history.newest(state), last[:, None]
+            )
+        state |= {"remaining": remaining, "steps": state["steps"] + 1}
+        if (size := self.spec.spaces.stack) > 1:
+            frame = observation.unsqueeze(1)
+            older = state.get("stack", frame.new_zeros(len(frame), size, *frame.shape[2:]))
+            observation = state["stack"] = torch.cat([older[:, 1:], frame], 1)
+        outputs = self.outputs(state, observation, remaining.float(), noise)
+        return self.coder.decode(outputs) if self.spec.continuous else self._chances(outputs), state
+
+    def _chances(self, logits: Tensor) -> Tensor:
+        style, size = self.style, self.spec.num_actions
+        if style.temperature:
+            chances = ((logits - logits.amax(-1, True)) / style.temperature).softmax(-1)
+        else:
+            chances = F.one_hot(logits.argmax(-1), size).float()
+        return (1 - style.epsilon) * chances + style.epsilon / size

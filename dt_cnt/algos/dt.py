@@ -8,42 +8,75 @@ from dt_cnt.algos.spec import Spec
 from dt_cnt.cnt.embedding import embedding_for
 from dt_cnt.cnt.noise import Hint, pure_noise
 from dt_cnt.cnt.norms import apply_recipe
-from dt_cnt.nn.transformer import Layout, Transformer, gpt_linear
+from dt_cnt.data.spaces import Nest
+from dt_cnt.nn.transformer import ACTIVATIONS, Layout, Memory, Rows, Transformer, gpt_linear
+
+RETURN_SCALE = 1000  # the Decision Transformer's, on MuJoCo
 
 
 class DecisionTransformer(nn.Module):
+    """To change it, subclass it, and name the subclass with --model."""
+
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        settings, cnt, num_actions = spec.model, spec.cnt, spec.num_actions
-        self.settings, self.noise, self.num_actions = settings, cnt.noise, num_actions
-        width = settings.width
+        self.settings, self.noise, self.num_actions = spec.model, spec.cnt.noise, spec.num_actions
+        s, cnt, width = spec.model, spec.cnt, spec.model.width
         self.encoder = spec.encoder()
-        self.return_layer = nn.Linear(1, width) if settings.policy == "dt" else None
-        self.action_table = nn.Parameter(torch.randn(num_actions, width) * 0.02)
-        self.tokens_per_step = 3 if settings.policy == "dt" else 2
-        self.slots = nn.Parameter(torch.zeros(self.tokens_per_step * settings.context, width))
-        times = spec.max_timestep + 1 if settings.timesteps else 1
-        self.times = nn.Parameter(torch.zeros(times, width))
-        layout = Layout(width, settings.layers, settings.heads, 4 * width, settings.dropout)
+        self.return_layer = nn.Linear(1, width) if s.policy == "dt" else None
+        self.standardise = spec.standardiser("returns") if s.returns == "standardised" else None
+        spread = 0.5 if spec.continuous else 0.02
+        self.action_table = nn.Parameter(torch.randn(spec.num_actions, width) * spread)
+        self.tokens_per_step = 3 if s.policy == "dt" else 2
+        slots = self.tokens_per_step * s.context if s.tokens == "atari" else 0
+        self.slots = nn.Parameter(torch.zeros(slots, width)) if slots else None
+        self.times = nn.Parameter(torch.zeros(spec.max_timestep + 1 if s.timesteps else 1, width))
+        self.token_norm = nn.LayerNorm(width) if s.tokens == "mujoco" else None
+        activation = ACTIVATIONS[s.activation]
+        layout = Layout(width, s.layers, s.heads, 4 * width, s.dropout, activation=activation)
         self.transformer = Transformer(layout, 2 * cnt.width if cnt.conditional else 0)
-        self.head = gpt_linear(width, num_actions, bias=False)
+        self.head = gpt_linear(width, spec.num_outputs, bias=spec.continuous)
         # Drawn last, so that one seed starts all methods from the same shared weights.
-        self.hint_embedding = embedding_for(cnt, num_actions) if cnt.conditional else None
+        self.hint_embedding = embedding_for(cnt, spec.num_actions) if cnt.conditional else None
         apply_recipe(self, cnt)
 
     def forward(
         self,
         returns_to_go: Tensor,
-        states: Tensor,
+        states: Nest,
         actions: Tensor,
         first_step: Tensor,
         hint: Hint | None = None,
     ) -> Tensor:
         """Return logits (B, K, actions) for the fields of a `Batch`. No hint means pure noise.
 
-        Padding follows the real steps, so causal attention already hides it from them.
+        Padding follows the real steps, so causal attention already hides it from them. Play calls
+        these two parts itself, so put an edit in them, or in a subclass's `forward`.
         """
         return self.decide(returns_to_go, self.encoder(states), actions, first_step, hint)
+
+    def tokens(
+        self, returns_to_go: Tensor, features: Tensor, actions: Tensor, first_step: Tensor
+    ) -> Tensor:
+        """Return tokens (B, 3K, width), from the encoder's features (B, K, width)."""
+        table, last_time = self.action_table, len(self.times) - 1
+        tokens = [features, actions @ table if actions.ndim == 3 else F.embedding(actions, table)]
+        if self.return_layer is not None:
+            tokens.insert(0, self.return_layer(self._scaled(returns_to_go).unsqueeze(-1)))
+        x = torch.stack(tokens, dim=2)  # (B, K, 3, width)
+        if self.token_norm is not None:  # each step has its own time
+            steps = first_step[:, None] + torch.arange(x.shape[1], device=x.device)
+            times = F.embedding(steps.clamp(max=last_time), self.times)
+            return self.token_norm(x + times.unsqueeze(2)).flatten(1, 2)
+        assert self.slots is not None
+        x, time = x.flatten(1, 2).tanh(), F.embedding(first_step.clamp(max=last_time), self.times)
+        return x + self.slots[: x.shape[1]] + time.unsqueeze(1)
+
+    def _scaled(self, returns: Tensor) -> Tensor:
+        if self.standardise is not None:
+            return self.standardise(returns)
+        if self.settings.returns == "log":
+            return returns.sign() * returns.abs().log1p()
+        return returns / RETURN_SCALE if self.settings.returns == "thousands" else returns
 
     def decide(
         self,
@@ -52,28 +85,25 @@ class DecisionTransformer(nn.Module):
         actions: Tensor,
         first_step: Tensor,
         hint: Hint | None = None,
-        last: bool = False,
+        step: Tensor | None = None,
+        memory: Memory | None = None,
     ) -> Tensor:
-        """Do all that follows the encoder. With `last`, return only that step's logits."""
+        """Do all that follows the encoder. Play asks for the logits of one `step` (1,) alone."""
         x, e = self.tokens(returns_to_go, features, actions, first_step), None
         if self.hint_embedding is not None:
-            shape = (*actions.shape, self.num_actions)
+            shape = (*returns_to_go.shape, self.num_actions)
             # (B, K, E): a step's tokens get its own hint and no other.
             e = self.hint_embedding(*(hint or pure_noise(shape, self.noise, device=x.device)))
-        first = actions.shape[1] - 1 if last else 0
-        # A step's action is read off its state's token, which is its last but one.
-        rows = slice((first + 1) * self.tokens_per_step - 2, None, self.tokens_per_step)
-        return self.head(self.transformer(x, e, rows, e[:, -1:] if last and e is not None else e))
+        n = self.tokens_per_step  # an action is read off the state's token, a step's last but one
+        rows: Rows = slice(n - 2, None, n) if step is None else n * step + n - 2
+        if memory is not None and step is not None:
+            memory.places = n * step + torch.arange(n, device=x.device)
+            memory.tokens = x[:, memory.places]
+        rows_e = e if e is None or step is None else e[:, step]
+        return self.head(self.transformer(x, e, rows, rows_e, memory))
 
-    def tokens(
-        self, returns_to_go: Tensor, features: Tensor, actions: Tensor, first_step: Tensor
-    ) -> Tensor:
-        """Return tokens (B, 3K, width), from the encoder's features (B, K, width)."""
-        tokens = [features, F.embedding(actions, self.action_table)]
-        if self.return_layer is not None:
-            if self.settings.returns == "log":
-                returns_to_go = returns_to_go.sign() * returns_to_go.abs().log1p()
-            tokens.insert(0, self.return_layer(returns_to_go.unsqueeze(-1)))
-        x = torch.stack(tokens, dim=2).flatten(1, 2).tanh()
-        time = F.embedding(first_step.clamp(max=len(self.times) - 1), self.times)
-        return x + self.slots[: x.shape[1]] + time.unsqueeze(1)
+    def reconsider(self, hint: Hint, memory: Memory) -> Tensor:
+        """Return that step's outputs under another hint. The earlier steps come from `memory`."""
+        assert self.hint_embedding is not None
+        e = self.hint_embedding(*hint)
+        return self.head(self.transformer(memory.tokens, e, slice(-2, -1), e, memory))

@@ -4,28 +4,51 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from dt_cnt.config import Section
+from dt_cnt.config import Args, Section, stock_or_own
 
 MAX_PARAMETERS = 1_000_000_000
 Channels = Annotated[int, Field(ge=1, le=1024)]
 
 
 class ModelSettings(Section):
-    policy: Literal["dt", "bc"] = "dt"
-    context: int = Field(default=30, ge=1, le=1024)
+    policy: Literal["dt", "bc", "cql"] = "dt"
+    name: Annotated[str, stock_or_own("transformer")] = "transformer"
+    args: Args = {}
+    encoder: Annotated[str | None, stock_or_own()] = None
+    encoder_args: Args = {}
+    context: int = Field(default=30, ge=1, le=1024)  # for CQL, transitions drawn in a row
     layers: int = Field(default=6, ge=1, le=96)
     heads: int = Field(default=8, ge=1)
     width: int = Field(default=128, ge=1, le=4096)
     channels: tuple[Channels, Channels, Channels] = (32, 64, 64)
     dropout: float = Field(default=0.1, ge=0, lt=1)
     frames: Literal["scaled", "standardised"] = "scaled"  # x / 255, or (x - the mean frame) / 32
-    returns: Literal["raw", "log"] = "raw"  # log: the signed logarithm of 1 + the return-to-go
-    timesteps: bool = True  # a learned vector for the episode time of a window's first step
+    activation: Literal["gelu", "relu", "mish"] = "gelu"
+    # log: the signed logarithm of 1 + the return-to-go. standardised: by the data.
+    returns: Literal["raw", "log", "thousands", "standardised"] = "raw"
+    # As the Decision Transformer has them there. atari: tanh, a vector for each place in the
+    # window, and the time of its first step. mujoco: each step's own time, and LayerNorm.
+    tokens: Literal["atari", "mujoco"] = "atari"
+    timesteps: bool = True  # a learned vector for each episode time
+    # Continuous actions.
+    squash: bool = False  # outputs go through tanh
+    gaussian: bool = False  # learn a variance too, and draw from it in play
 
     @model_validator(mode="after")
     def _buildable(self) -> Self:
-        if self.width % self.heads:
+        if self.width % self.heads and self.policy != "cql":
             raise ValueError(f"model.heads ({self.heads}) must divide model.width ({self.width})")
         if 12 * self.layers * self.width**2 > MAX_PARAMETERS:
             raise ValueError(f"its width and layers make over {MAX_PARAMETERS:,} parameters")
         return self
+
+
+class CqlSettings(Section):
+    """The defaults are those of d3rlpy's run on 1% of DQN replay."""
+
+    alpha: float = Field(default=4.0, ge=0)  # weight of the conservative term
+    quantiles: int = Field(default=200, ge=1, le=1000)  # 1: plain values, with Huber's loss
+    discount: float = Field(default=0.99, ge=0, le=1)
+    horizon: int = Field(default=1, ge=1, le=50)  # steps of reward in a goal
+    target_period: int = Field(default=2000, ge=1)  # updates between copies to the target network
+    clip_rewards: bool = True

@@ -1,27 +1,111 @@
-"""All that building a model takes."""
+"""All that building a model takes. A model of one's own is built from the same."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from dt_cnt.algos.settings import ModelSettings
+from dt_cnt.algos.settings import CqlSettings, ModelSettings
 from dt_cnt.cnt.recipe import Recipe
-from dt_cnt.cnt.targets import Classes
-from dt_cnt.nn.encoders import FrameEncoder
+from dt_cnt.cnt.targets import Classes, Gaussian, Real, Target
+from dt_cnt.data.spaces import Space, Spaces, mapped
+from dt_cnt.nn import encoders
 
 
 @dataclass(frozen=True)
 class Spec:
-    num_actions: int
+    spaces: Spaces
     model: ModelSettings
     cnt: Recipe
+    cql: CqlSettings = field(default_factory=CqlSettings)
     max_timestep: int = 0  # of the longest episode that it trains on
+    # A continuous action's centre and half-range, or where it is unbounded, its mean and spread.
+    action_range: tuple[tuple[float, ...], tuple[float, ...]] = ((), ())
+    # Means and spreads of the training data, for a new model. A saved one has them as buffers.
+    moments: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    own_encoder: Callable[["Spec"], nn.Module] | None = None
 
     @property
-    def target(self) -> Classes:
-        return Classes(self.num_actions)
+    def continuous(self) -> bool:
+        return self.spaces.action.kind == "vector"
+
+    @property
+    def num_actions(self) -> int:
+        """The number of choices, or of a continuous action's values."""
+        return self.spaces.action.size
+
+    @property
+    def num_outputs(self) -> int:
+        return self.target.outputs
+
+    @property
+    def observation_shape(self) -> Any:
+        """The shape of one step of `states`, or a dict of such shapes."""
+        stack = () if self.spaces.stack == 1 else (self.spaces.stack,)
+        return mapped(lambda space: (*stack, *space.shape), self.spaces.observation.nest)
+
+    @property
+    def target(self) -> Target:
+        if not self.continuous:
+            return Classes(self.num_actions)
+        return (Gaussian if self.model.gaussian else Real)(self.num_actions, self.model.squash)
 
     def encoder(self) -> nn.Module:
-        """Return a new encoder, from states (B, K, ...) to features (B, K, model.width)."""
+        """Return a new encoder, from states (..., *observation_shape) to (..., model.width)."""
+        if self.own_encoder:
+            return self.own_encoder(self)
+        if self.spaces.stack == 1:
+            return self._encoder(self.spaces.observation, "")
         s = self.model
-        return FrameEncoder(s.channels, s.width, s.frames == "standardised")
+        encoder = encoders.FrameEncoder(s.channels, s.width, s.frames == "standardised")
+        if "frames" in self.moments:
+            encoder.mean_frame.copy_(self.moments["frames"][0])
+        return encoder
+
+    def _encoder(self, space: Space, path: str) -> nn.Module:
+        width = self.model.width
+        if space.kind == "dict":
+            parts = {k: self._encoder(part, f"{path}/{k}") for k, part in space.parts.items()}
+            return encoders.SumEncoder(parts)
+        if space.kind == "discrete":
+            return nn.Embedding(space.n, width)
+        if space.kind == "image":
+            return encoders.ImageEncoder(space.shape, self.model.channels, width)
+        return encoders.VectorEncoder(space.shape, width, self.moments.get(path))
+
+    def standardiser(self, name: str) -> nn.Module:
+        return encoders.Standardise((), self.moments.get(name))
+
+
+class ActionCoder(nn.Module):
+    """Between a continuous action's own units and a model's, which run from about -1 to 1."""
+
+    centre: Tensor
+    scale: Tensor
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        space, (centre, scale) = spec.spaces.action, spec.action_range
+        low = [-torch.inf if x is None else x for x in space.low]
+        high = [torch.inf if x is None else x for x in space.high]
+        for name, values in {"centre": centre, "scale": scale, "low": low, "high": high}.items():
+            self.register_buffer(name, torch.tensor(values))
+
+    def encode(self, actions: Tensor) -> Tensor:
+        """Data may go past the bounds, and an environment clips that."""
+        return (actions.clamp(self.low, self.high) - self.centre) / self.scale
+
+    def decode(self, coded: Tensor) -> Tensor:
+        return (self.centre + self.scale * coded).clamp(self.low, self.high)
+
+
+def action_range(space: Space, mean: Tensor, std: Tensor) -> tuple[tuple[float, ...], ...]:
+    pairs = [
+        (m, s) if low is None or high is None else ((low + high) / 2, (high - low) / 2 or 1.0)
+        for low, high, m, s in zip(space.low, space.high, mean.tolist(), std.tolist(), strict=True)
+    ]
+    return tuple(zip(*pairs, strict=True))

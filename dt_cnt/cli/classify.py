@@ -11,6 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("run", type=flags.path, metavar="RUN", help="a run folder, or its model.safetensors")
     add("images", type=flags.path, nargs="+", metavar="IMAGE", help="files, or folders of them")
     add("--question", metavar="TEXT", help='for Sort-of-CLEVR, such as "nearest red"')
+    add("--model", metavar="MODULE:FACTORY", help="the one that the run was trained with")
     add("--seed", type=flags.SEED, default=0, metavar="N", help="picks the noise (default: 0)")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--json", action="store_true")
@@ -26,7 +27,10 @@ def execute(args: argparse.Namespace) -> Outcome:
     from dt_cnt.progress import Progress
     from dt_cnt.vision.classifier import image_files, load_classifier
 
-    classifier, files = load_classifier(args.run, device=args.device), image_files(args.images)
+    classifier, files = (
+        load_classifier(args.run, device=args.device, model=args.model),
+        image_files(args.images),
+    )
     rows, lines = [], []
     with Progress("Classifying", len(files), "images") as progress:
         for file in files:

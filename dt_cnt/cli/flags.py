@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from dt_cnt import tasks
 from dt_cnt.cli.outcome import Outcome
-from dt_cnt.cnt.recipe import METHODS
+from dt_cnt.cnt.recipe import MAX_SAMPLE_STEPS, METHODS
 from dt_cnt.errors import UserError, suggestion
 
 
@@ -72,6 +72,7 @@ def span(text: str) -> tuple[int, int]:
 
 SEED = whole(0, 2**32 - 1)
 COUNT = whole(1, 10**9)
+SAMPLE_STEPS = whole(1, MAX_SAMPLE_STEPS)
 TRANSITIONS = whole(1, 100_000_000)
 
 
@@ -89,9 +90,40 @@ def add_training_flags(parser: argparse.ArgumentParser, task: str) -> None:
     add("--seed", type=SEED, metavar="N", help="seeds the training, never the data (default: 0)")
     add("--checkpoint-every", type=COUNT, metavar="N", help="updates (default: once a minute)")
     add("--device", help="auto, cpu, cuda or cuda:N")
+    add("--optimiser", metavar="MODULE:FACTORY", help="your own")
+    add("--loss", metavar="MODULE:FACTORY", help="your own")
+    add("--init-from", metavar="RUN", help="start a new run from that one's weights")
+    add("--keep-every", type=COUNT, metavar="N", help="keep a model every N updates")
+    add("--tensorboard", action="store_true", default=None, help="also log for TensorBoard")
     add("--name", metavar="TEXT", help="the run's label in reports")
     add("--wandb", action="store_true", default=None, help="also log to Weights & Biases")
     add("--out", type=path, metavar="DIR", help="the run folder; an existing run is resumed")
+
+
+def add_rl_flags(parser: argparse.ArgumentParser, task: str) -> None:
+    add = parser.add_argument
+    add("--transitions", type=TRANSITIONS, metavar="N", help="how many steps of data")
+    add("--data-seed", type=SEED, metavar="N", help="picks the data (default: 0)")
+    add("--policy", choices=["dt", "bc", "cql"], help="bc, behaviour cloning, sees no return")
+    add("--model", metavar="MODULE:FACTORY", help="your own, in place of the transformer")
+    add("--encoder", metavar="MODULE:FACTORY", help="your own")
+    add("--top-fraction", type=number(0, 1), metavar="X", help="train on the best episodes")
+    add("--eval-episodes", type=whole(0, 10_000), metavar="N", help="0 skips play")
+    add("--eval-every", type=COUNT, metavar="N", help="updates (default: only at the end)")
+    add("--eval-targets", type=number(), nargs="+", metavar="X", help="target returns")
+    add_training_flags(parser, task)
+
+
+def add_agent_flags(parser: argparse.ArgumentParser) -> None:
+    """Add those that pick a trained agent, and how it chooses its actions."""
+    add = parser.add_argument
+    add("run", nargs="?", type=path, metavar="RUN", help="default: the latest under ./runs")
+    add("--update", type=COUNT, metavar="N", help="a model that --keep-every kept")
+    add("--model", metavar="MODULE:FACTORY", help="the one that the run was trained with")
+    add("--encoder", metavar="MODULE:FACTORY", help="likewise")
+    add("--protocol", choices=["data", "published"], help="default: the run's own")
+    add("--temperature", type=number(0, 1e6), metavar="X", help="0 is greedy (default: the run's)")
+    add("--sample-steps", type=SAMPLE_STEPS, metavar="N", help="denoise a continuous action")
 
 
 def train(task: str, args: argparse.Namespace) -> Outcome:

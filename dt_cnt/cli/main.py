@@ -6,15 +6,19 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
+import dt_cnt
 from dt_cnt.cli import (
     benchmark,
     classify,
     eval_rollout,
+    export_policy,
     gpu_check,
     prepare_data,
     report,
+    runs,
     sweep,
     train_atari,
+    train_gym,
     train_vision,
 )
 from dt_cnt.cli.flags import Parser
@@ -23,12 +27,15 @@ from dt_cnt.signals import Terminated, stoppable, watched
 
 COMMANDS = {
     "train-atari": train_atari,
+    "train-gym": train_gym,
     "eval-rollout": eval_rollout,
+    "export-policy": export_policy,
     "prepare-data": prepare_data,
     "train-vision": train_vision,
     "classify": classify,
     "sweep": sweep,
     "report": report,
+    "runs": runs,
     "benchmark": benchmark,
     "gpu-check": gpu_check,
 }
@@ -37,6 +44,7 @@ FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM
 
 def _run(arguments: Sequence[str]) -> int:
     parser = Parser(prog="dt-cnt", description="Decision Transformers on Atari, with CNT.")
+    parser.add_argument("--version", action="version", version=f"dt-cnt {dt_cnt.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in COMMANDS.items():
         module.add_arguments(

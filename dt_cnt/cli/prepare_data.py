@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 
 from dt_cnt.cli import flags
 from dt_cnt.cli.outcome import Outcome
+from dt_cnt.errors import UserError
 
 if TYPE_CHECKING:
     from dt_cnt.data.store import Store
 
+BUILTIN_SIZE, SIZE = 100_000, 500_000  # transitions
 VERIFY_EXIT_CODES = {"passed": 0, "failed": 1, "not verifiable": 3}
 
 
@@ -28,14 +30,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     importing, collect = command("import", _import), command("collect", _collect)
     importing.add_argument("path", type=flags.path, metavar="PATH", help="a file or a folder")
     for maker in (builtin, download, importing, collect):
-        add, size = maker.add_argument, 100_000 if maker is builtin else 500_000
-        add("--game", required=maker is not importing)
+        add, size = maker.add_argument, BUILTIN_SIZE if maker is builtin else SIZE
+        subject = maker.add_mutually_exclusive_group(required=maker is not importing)
+        subject.add_argument("--game")
+        if maker in (builtin, importing):
+            subject.add_argument("--env", metavar="ID", help="for a task other than Atari")
         add(
             "--transitions",
             type=flags.TRANSITIONS,
-            default=size,
             metavar="N",
-            help=f"default: {size:,}",
+            help=f"on Atari, {size:,} by default",
         )
         add("--out", type=flags.path, metavar="FILE", help="default: under ./data")
         add("--overwrite", action="store_true", help="replace other data at --out")
@@ -85,7 +89,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--episodes", type=flags.COUNT, default=10, metavar="N", help="to replay (default: 10)")
     add("--max-steps", type=flags.COUNT, default=3000, metavar="N", help="of each (default: 3,000)")
     add = export.add_argument
-    add("--to", choices=["dopamine"], required=True)
+    add("--to", choices=["dopamine", "minari"], required=True)
     add("--out", type=flags.path, metavar="DIR", help="default: beside the store")
     add("--capacity", type=flags.whole(16, 50_000_000), metavar="N", help="rows in each checkpoint")
 
@@ -100,7 +104,15 @@ def _builtin(args: argparse.Namespace) -> Outcome:
     from dt_cnt.data.writer import DATA, check_free
     from dt_cnt.envs.atari.builtin import builtin_name, builtin_provenance, record_builtin
 
-    recipe = canonical_game(args.game), args.transitions, args.seed
+    if args.env:
+        from dt_cnt.envs.gym import builtin, make
+
+        builtin.recording(name := make.described(args.env, None).id)
+        out = args.out or builtin.builtin_path(name, args.transitions, args.seed)
+        if not args.overwrite:
+            check_free(out, builtin.builtin_provenance(name, args.transitions, args.seed))
+        return _written(builtin.record_builtin(out, name, args.transitions, args.seed))
+    recipe = canonical_game(args.game), args.transitions or BUILTIN_SIZE, args.seed
     provenance, out = builtin_provenance(*recipe), args.out or DATA / builtin_name(*recipe)
     if not args.overwrite:
         check_free(out, provenance)
@@ -108,14 +120,21 @@ def _builtin(args: argparse.Namespace) -> Outcome:
 
 
 def _import(args: argparse.Namespace) -> Outcome:
-    """Sample a store from Dopamine, d4rl-atari, RL Unplugged, TFDS, Minari or d3rlpy data."""
+    """Sample a store from Dopamine, d4rl-atari, RL Unplugged, TFDS, Minari, d3rlpy or D4RL data."""
     from dt_cnt.data.importer import import_path
     from dt_cnt.data.source import Request
 
+    if args.env:
+        from dt_cnt.rl.gym import datasets
+
+        if args.run or args.checkpoints or args.source or args.rewards:
+            raise UserError("--run, --checkpoints, --source and --rewards are for Atari.")
+        job = datasets.importer(str(args.path), args.env, args.transitions, args.seed)
+        return _written(job.to(args.out, args.overwrite))
     request = Request(
         args.game, args.run, args.checkpoints, args.source, args.rewards, args.reward_shift
     )
-    sampling = args.transitions, args.seed, args.uniform
+    sampling = args.transitions or SIZE, args.seed, args.uniform
     return _written(import_path(args.path, request, *sampling, args.out, args.overwrite))
 
 
@@ -126,7 +145,7 @@ def _download(args: argparse.Namespace) -> Outcome:
 
     request = Request(args.game, args.run, args.checkpoints, reward_shift=args.reward_shift)
     network = args.base_url, args.connections, args.timeout
-    return _written(download(request, args.transitions, args.out, args.overwrite, *network))
+    return _written(download(request, args.transitions or SIZE, args.out, args.overwrite, *network))
 
 
 def _collect(args: argparse.Namespace) -> Outcome:
@@ -143,7 +162,7 @@ def _collect(args: argparse.Namespace) -> Outcome:
 
     out = args.out or DATA / f"{game}-collected.h5"
     options = args.preset, chosen, args.device, args.overwrite
-    return _written(collect(out, game, args.steps, args.transitions, *options))
+    return _written(collect(out, game, args.steps, args.transitions or SIZE, *options))
 
 
 def _info(args: argparse.Namespace) -> Outcome:
@@ -164,10 +183,18 @@ def _verify(args: argparse.Namespace) -> Outcome:
 
 
 def _export(args: argparse.Namespace) -> Outcome:
-    """Write a store as Dopamine replay checkpoints."""
+    """Write a store as Dopamine replay checkpoints, or as a Minari data set."""
     from dt_cnt.data.formats.dopamine_export import export_dopamine
     from dt_cnt.data.store import open_store
 
-    out: Path = args.out or args.file.with_name(f"{args.file.stem}-dopamine")
+    out: Path = args.out or args.file.with_name(f"{args.file.stem}-{args.to}")
+    if args.to == "minari":
+        from dt_cnt.data.formats.minari_export import export_minari
+
+        if args.capacity:
+            raise UserError("--capacity is for --to dopamine.")
+        out = args.out or out.with_name(f"{out.name}-v0")  # Minari's ids end in a version
+        export_minari(open_store(args.file), out)
+        return Outcome(f"Wrote a Minari data set to {out}.")
     count = export_dopamine(open_store(args.file), out, args.capacity)
     return Outcome(f"Wrote {count} checkpoint{'' if count == 1 else 's'} to {out}.")

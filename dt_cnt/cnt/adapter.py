@@ -1,9 +1,11 @@
 """CNT for any network, and the way back to the plain one."""
 
+import inspect
 import warnings
 from collections.abc import Iterable
+from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +17,12 @@ from dt_cnt.cnt.norms import xavier_init
 from dt_cnt.cnt.recipe import CNT_PLUS, METHODS, Method, Recipe
 from dt_cnt.cnt.sites import Call, FixedAffine, Site, copied
 from dt_cnt.cnt.survey import Places, Target, survey
+from dt_cnt.cnt.targets import Real
 
 GivenHint = tuple[Tensor | float, Tensor]
 ROUNDING = 1e-3  # by which a mixed or smoothed label may pass its range
+IGNORE_INDEX = -100  # torch's own
+TOKENS = "Classes for exactly num_targets tokens would look multi-hot, so pass those one-hot."
 IGNORED = (
     "An ignore index such as -100 makes no hint: leave those examples out, or pass soft labels "
     "with 1 / num_targets all along their rows. The loss can still ignore them."
@@ -35,11 +40,34 @@ def _require(holds: Tensor, message: str) -> None:
         raise ValueError(message)
 
 
+class Moments(nn.Module):
+    """The mean and spread of all real targets that training has shown so far."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        for name, shape in (("count", ()), ("mean", (size,)), ("variance", (size,))):
+            self.register_buffer(name, torch.zeros(shape))
+
+    @torch.no_grad()
+    def add(self, rows: Tensor) -> None:
+        variance, mean = torch.var_mean(rows.to(self.mean), 0, correction=0)
+        share = len(rows) / self.count.add_(len(rows))
+        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
+        self.mean.lerp_(mean, share)
+
+    def forward(self) -> tuple[Tensor, Tensor]:
+        return self.mean, self.variance.sqrt().where(self.variance > 0, 1)
+
+
 class CntModel(nn.Module):
     """A network whose layers are scaled and shifted by a hint. `add_cnt` makes one."""
 
     def __init__(
-        self, net: nn.Module, targets: list[Target], num_targets: int, recipe: Recipe
+        self, net: nn.Module, targets: list[Target], num_targets: int, recipe: Recipe, real: bool
     ) -> None:
         super().__init__()
         self.net, self.num_targets, self.recipe = net, num_targets, recipe
@@ -49,6 +77,7 @@ class CntModel(nn.Module):
         self.training = net.training
         like = next((p for p in net.parameters() if p.is_floating_point()), torch.zeros(()))
         self.embedding = embedding_for(recipe, num_targets).to(like)
+        self.moments = Moments(num_targets).to(like.device) if real else None
         self._call = Call()
         self._sites = [Site(*target, self.embedding.size, self._call) for target in targets]
         self.sites = nn.ModuleList(self._sites).to(like)
@@ -63,8 +92,10 @@ class CntModel(nn.Module):
                 self._nested.append(name)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Give a model that was pickled without a recipe the one that it had."""
+        """Give a model that an earlier release pickled what it lacks."""
         super().__setstate__(state)
+        if "moments" not in state and "moments" not in self._modules:
+            self.moments = None
         if "recipe" not in state:
             self.recipe = Recipe(self.method, self.noise, width=self.embedding.size // 2)
             self._progress, self._progress_set = torch.zeros(()), False
@@ -94,26 +125,51 @@ class CntModel(nn.Module):
             _require(inside, f"class indices must lie between 0 and {size - 1}. {IGNORED}")
             return F.one_hot(target.long(), size).float()
         soft = target.unsqueeze(1) if target.ndim == 1 else target
-        if soft.ndim != 2 or soft.shape[1] != size:
+        if soft.ndim not in (2, 3) or soft.shape[-1] != size:
             raise ValueError(
-                f"target must be class indices (B,) or soft labels (B, {size}), not "
-                f"{target.dtype} {tuple(target.shape)}"
+                f"target must be class indices (B,) or soft labels (B, {size}), or either for each "
+                f"token, not {target.dtype} {tuple(target.shape)}"
             )
         inside = (soft >= -ROUNDING) & (soft <= 1 + ROUNDING)
-        _require(inside, f"soft and multi-hot labels must lie between 0 and 1. {IGNORED}")
+        _require(inside, f"soft and multi-hot labels must lie between 0 and 1. {IGNORED} {TOKENS}")
         return soft.float()
 
+    def _training_hint(self, target: Tensor) -> Hint | None:
+        size, recipe = self.num_targets, self.recipe
+        if self.moments is not None:
+            y = target.unsqueeze(1) if target.ndim == 1 else target
+            if y.ndim not in (2, 3) or y.shape[-1] != size:
+                raise ValueError(
+                    f"target must be (B, {size}) or (B, T, {size}), not {tuple(y.shape)}"
+                )
+            _require(y.isfinite(), "real targets must be finite")
+            self.moments.add(y.flatten(0, -2))
+            mean, std = self.moments()
+            return training_hint((y - mean).float() / std, Real(size).coded(recipe), self._progress)
+        if target.ndim != 2 or target.is_floating_point() or target.shape[1] == size:
+            return training_hint(self._soft(target), recipe, self._progress)
+        # A class for each token. One that the loss ignores gets pure noise.
+        known = target != IGNORE_INDEX
+        soft = self._soft(target.where(known, 0).flatten()).unflatten(0, target.shape)
+        hint, blank = (
+            training_hint(soft, recipe, self._progress),
+            pure_noise(soft.shape, self.noise, device=soft.device),
+        )
+        return hint and Hint(hint.t.where(known, 1), hint.y.where(known.unsqueeze(-1), blank.y))
+
     def checked(self, hint: GivenHint) -> Hint:
-        """Return a hint as t (B,) and y (B, D). One t, or one y, serves every example."""
+        """Return a hint as t (B,) and y (B, D), or (B, T) and (B, T, D). One may serve all."""
         device = self.embedding.frequencies.device
         t, y = (torch.as_tensor(part, device=device) for part in hint)
+        _require((t >= 0) & (t <= 1), "a hint's noise levels t must lie between 0 and 1")
+        if y.ndim == 3 and y.shape[2] == self.num_targets and t.shape in ((), y.shape[:2]):
+            return Hint(t.expand(y.shape[:2]), y)
         t, y = t.reshape(-1), torch.atleast_2d(y)
         if y.shape[1:] != (self.num_targets,) or (len(t) != len(y) and 1 not in (len(t), len(y))):
             raise ValueError(
                 f"a hint is t (B,) and y (B, {self.num_targets}), not {tuple(t.shape)} and "
                 f"{tuple(y.shape)}"
             )
-        _require((t >= 0) & (t <= 1), "a hint's noise levels t must lie between 0 and 1")
         count = max(len(t), len(y))
         return Hint(t.expand(count), y.expand(count, -1))
 
@@ -134,7 +190,7 @@ class CntModel(nn.Module):
                     "This recipe anneals its hints. Call model.set_progress(step / steps) before "
                     "each update, or pass anneal=0 to add_cnt."
                 )
-            shown = training_hint(self._soft(target), self.recipe, self._progress)
+            shown = self._training_hint(target)
         elif learning and self.training:
             warnings.warn("Training without target= shows pure noise, not CNT.", stacklevel=2)
         elif learning and target is not None and not torch.compiler.is_compiling():
@@ -144,6 +200,17 @@ class CntModel(nn.Module):
         try:
             return self.net(*args, **kwargs)
         finally:
+            self._call.embed = self._call.e = None
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the network's own `generate`. Each of its forward passes gets new pure noise."""
+        self._check_layers()
+        self._call.embed = partial(self._embed, None)
+        hook = self.net.register_forward_pre_hook(lambda *_: setattr(self._call, "e", None))
+        try:
+            return self.net.generate(*args, **kwargs)  # type: ignore[operator]
+        finally:
+            hook.remove()
             self._call.embed = self._call.e = None
 
     @torch.no_grad()
@@ -185,6 +252,7 @@ def add_cnt(
     skip: Iterable[str] = (),
     sequence_first: Iterable[str] = (),
     method: Method = "cnt",
+    targets: Literal["classes", "real"] = "classes",
     **settings: Any,
 ) -> CntModel:
     """Return a copy of `net` whose norm layers are conditioned on a noisy target.
@@ -192,7 +260,8 @@ def add_cnt(
     Call it as `model(x, target=labels)` in training and `model(x)` in evaluation. The layers named
     in `places` get a scale and shift after them; those in `skip` are left alone; those in
     `sequence_first` take (T, B, C). Names are those of `net.named_modules()`. `settings` are a
-    run's `cnt.*` settings, such as `noise`, `width` or `gate`.
+    run's `cnt.*` settings, such as `noise`, `width` or `gate`. With `targets="real"` a target is
+    any vector, and `sample` can draw from the model.
     """
     if not isinstance(net, nn.Module):
         raise ValueError(f"net must be a torch.nn.Module, not {type(net).__name__}")
@@ -200,14 +269,26 @@ def add_cnt(
         raise ValueError(f"num_targets must be from 1 to 1,000,000, not {num_targets}")
     if method not in METHODS[1:]:
         raise ValueError(f"method must be one of {METHODS[1:]}, not {method!r}")
+    if targets not in ("classes", "real"):
+        raise ValueError(f"targets must be 'classes' or 'real', not {targets!r}")
     recipe = Recipe(method, **(CNT_PLUS | settings if method == "cnt-plus" else settings))
     found = survey(net, places, skip, sequence_first)
     norms = [target for target in found if target.channel_axis is None]
-    targets = [norms[place] for place in recipe.conditioned(len(norms))] if norms else []
-    model = CntModel(copied(net), targets + found[len(norms) :], num_targets, recipe)
+    chosen = [norms[place] for place in recipe.conditioned(len(norms))] if norms else []
+    model = CntModel(
+        copied(net), chosen + found[len(norms) :], num_targets, recipe, targets == "real"
+    )
     if recipe.init == "xavier":
         xavier_init(model)
     return model
+
+
+def with_recipe(net: nn.Module, num_targets: int, recipe: Recipe) -> nn.Module:
+    """Return a module that takes `hint=`, if the recipe gives one: `net` itself if it does."""
+    parameters = inspect.signature(getattr(net, "_orig_mod", net).forward).parameters
+    if not recipe.conditional or "hint" in parameters:
+        return net
+    return add_cnt(net, num_targets, **asdict(recipe))
 
 
 def fold(
@@ -221,6 +302,6 @@ def fold(
     if not isinstance(model, CntModel):
         raise ValueError(f"fold takes a model that add_cnt made, not {type(model).__name__}")
     shown = model.checked(hint or pure_noise((1, model.num_targets), model.noise, generator))
-    if not ((shown.t == shown.t[0]).all() and (shown.y == shown.y[0]).all()):
+    if shown.t.ndim > 1 or not ((shown.t == shown.t[0]).all() and (shown.y == shown.y[0]).all()):
         raise ValueError(f"fold takes one hint, not {len(shown.t)} different ones")
     return model.folded(Hint(shown.t[:1], shown.y[:1]))

@@ -142,3 +142,14 @@ def mixes_examples(model: nn.Module) -> bool:
     """Say whether the model has BatchNorm, so that splitting a batch would change its update."""
     kinds = nn.modules.batchnorm._BatchNorm, ConditionalBatchNorm
     return any(isinstance(module, kinds) for module in model.modules())
+
+
+@torch.no_grad()
+def fold_norms(model: nn.Module, e: Tensor) -> None:
+    """Make the conditional layers ordinary ones, which do what they did for one embedding (E,)."""
+    for layer in model.modules():
+        if isinstance(layer, ConditionalScaleShift) and layer.modulation:
+            scale, shift = layer.modulation(e, layer.weight, layer.bias)
+            layer.weight.copy_(scale)
+            layer.bias.copy_(shift)
+            layer.modulation = None

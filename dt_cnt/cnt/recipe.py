@@ -9,6 +9,7 @@ Noise = Literal["gaussian", "laplace"]
 METHODS: tuple[str, ...] = get_args(Method)
 HINTED = ("cnt", "cnt-plus")  # the methods whose training sees the target
 BETAS = 0.2, 20.0
+MAX_SAMPLE_STEPS = 1000
 
 # What `cnt-plus` stands for. These are ordinary settings, and the user's own choices win.
 CNT_PLUS: dict[str, Any] = {"scale": 0.2, "gate": True, "anneal": 0.5}
@@ -71,6 +72,14 @@ class Recipe:
     @property
     def hinted(self) -> bool:
         return self.method in HINTED
+
+    def cannot_sample(self) -> str:
+        """Say why not. Denoising needs a network that knows every noise level to the end."""
+        if not self.hinted or not self.hint_share:
+            return f"with method {self.method} and these settings it never saw a noisy target"
+        if self.anneal:
+            return "its hints were annealed to pure noise, so train with cnt.anneal=0"
+        return ""
 
     def conditioned(self, count: int) -> range:
         """Return which of a network's `count` norm layers read the hint, counted from its input."""

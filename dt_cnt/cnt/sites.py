@@ -105,7 +105,7 @@ class Call:
             )
         if self.e is None:
             self.e = self.embed(batch)
-        if len(self.e) not in (1, batch):
+        if self.e.ndim == 2 and len(self.e) not in (1, batch):
             raise ValueError(
                 f"Layer {name!r} sees a batch of {batch}, but there are {len(self.e)} hints. If "
                 "its input is (T, B, C), name it in sequence_first; otherwise name it in skip."
@@ -165,7 +165,20 @@ class Site(nn.Module):
         if axis % x.ndim == 0:
             raise ValueError(f"Layer {self.name!r} got shape {tuple(x.shape)}, with no batch axis.")
         e = self.call.embedding(x.shape[batch_axis], self.name)
-        return modulate(x, *self.terms(e, weight, bias), axis, batch_axis)
+        if e.ndim == 2:
+            return modulate(x, *self.terms(e, weight, bias), axis, batch_axis)
+        # A hint for each token: (B, T, E). Make each token, or each run of them, an example.
+        (count, tokens, _), terms = e.shape, self.terms(e.flatten(0, 1), weight, bias)
+        rows = x.movedim(batch_axis, 0)
+        if len(rows) == count * tokens:
+            return modulate(x, *terms, axis, batch_axis)
+        if len(rows) != count or axis % x.ndim < 2 or rows.shape[1] % tokens:
+            raise ValueError(
+                f"Layer {self.name!r} sees shape {tuple(x.shape)}, which has no place for {count} "
+                f"rows of {tokens} hints. Name it in sequence_first or in skip."
+            )
+        runs = rows.reshape(count * tokens, -1, *rows.shape[2:])
+        return modulate(runs, *terms, axis).reshape(rows.shape).movedim(0, batch_axis)
 
     def _affine(
         self, x: Tensor, weight: Tensor | None, bias: Tensor | None, channels_last: bool

@@ -32,7 +32,7 @@ def _in_hdf5(path: Path) -> Iterator[Found]:
     with open_hdf5(path) as file:
         ours, theirs = "format_version" in file.attrs, d3rlpy.recognises(file)
     if ours:
-        yield Found("store", path, open_store(path).game)
+        yield Found("store", path, open_store(path).game or None)
     elif theirs:
         named = filter(None, map(recognise_game, [path.stem, *re.split(r"[-_. ]", path.stem)]))
         yield Found("d3rlpy", path, next(named, game_in_path(path.parent, 1)))

@@ -7,6 +7,7 @@ import numpy as np
 
 from dt_cnt.data.atari.emulation import FRAME_SHAPE
 from dt_cnt.data.atari.games import NUM_ACTIONS
+from dt_cnt.data.spaces import Nest, Space, Spaces, leaves
 from dt_cnt.errors import UserError
 
 MAX_EPISODE_STEPS = 110_000  # the usual limit is 27,000 steps, or 108,000 without frame skip
@@ -16,11 +17,15 @@ MAX_EPISODE_STEPS = 110_000  # the usual limit is 27,000 steps, or 108,000 witho
 class Episode:
     """One whole game of T steps. Action t was chosen on frame t, and reward t followed it."""
 
-    frames: np.ndarray  # (T, 84, 84) uint8, unstacked
-    actions: np.ndarray  # (T,) indices into the game's minimal action set
+    frames: Nest  # Atari: (T, 84, 84) uint8, unstacked. Else the observations (T, ...), or a dict
+    actions: np.ndarray  # (T,) indices, on Atari into the minimal action set; or (T, A) floats
     rewards: np.ndarray  # (T,)
     terminated: bool = True  # False if the game was cut at a step limit
     origin: float = math.nan  # the checkpoint or epsilon that it came from
+
+    @property
+    def observations(self) -> Nest:
+        return self.frames
 
     def __len__(self) -> int:
         return len(self.actions)
@@ -46,8 +51,24 @@ def check_steps(actions: np.ndarray, rewards: np.ndarray, game: str, where: obje
         raise UserError(f"{where} has rewards that are not finite numbers.")
 
 
-def checked(episode: Episode, game: str, where: object) -> Episode:
-    """Return the episode with the store's types, or refuse it."""
+def _checked_in(episode: Episode, spaces: Spaces, where: object) -> Episode:
+    seen = spaces.observation.checked(episode.frames, f"The observations of {where}")
+    actions = spaces.action.checked(episode.actions, f"The actions of {where}")
+    rewards = Space(kind="vector").checked(episode.rewards, f"The rewards of {where}")
+    lengths = {f"observations{path}": len(steps) for path, steps in leaves(seen)}
+    lengths |= {"actions": len(actions), "rewards": len(rewards)}
+    if set(lengths.values()) != {len(actions)} or not len(actions):
+        raise UserError(
+            f"{where} needs one of each a step, and a step at least, but has {lengths}."
+        )
+    check_length(len(actions), where)
+    return Episode(seen, actions, rewards.astype("<f8"), bool(episode.terminated), episode.origin)
+
+
+def checked(episode: Episode, game: str | Spaces, where: object) -> Episode:
+    """Return the episode with the store's types, or refuse it. Outside Atari, no value changes."""
+    if isinstance(game, Spaces):
+        return _checked_in(episode, game, where)
     frames, actions, rewards = map(np.asarray, (episode.frames, episode.actions, episode.rewards))
     if not frames.size:
         raise UserError(f"{where} has an episode without steps.")

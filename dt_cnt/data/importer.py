@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -9,10 +10,9 @@ from typing import Any
 
 from dt_cnt.data.discover import locate, open_source
 from dt_cnt.data.episode import Episode
-from dt_cnt.data.provenance import Provenance
 from dt_cnt.data.sampler import sample
 from dt_cnt.data.source import Request, Source
-from dt_cnt.data.store import Store
+from dt_cnt.data.store import MAX_STEPS, Store, open_store
 from dt_cnt.data.writer import DATA, check_free, save_episodes
 from dt_cnt.errors import UserError
 from dt_cnt.progress import say
@@ -30,7 +30,7 @@ class Import:
     uniform: bool = False
 
     @property
-    def provenance(self) -> Provenance:
+    def provenance(self) -> Any:
         inherited = self.source.provenance
         options = asdict(self.request) | {"game": None}
         if self.source.format not in ("rl-unplugged", "tfds"):
@@ -48,7 +48,8 @@ class Import:
         return inherited.model_copy(update={"origin": json.loads(json.dumps(origin))})
 
     def default_path(self) -> Path:
-        return DATA / f"{self.source.provenance.game}-{self.source.provenance.source}.h5"
+        about = self.source.provenance
+        return DATA / (re.sub(r"[^\w-]", "_", f"{about.subject}-{about.source}") + ".h5")
 
     def cache_path(self) -> Path:
         """Return a name that changes with the request, and with the size or date of any file."""
@@ -61,7 +62,8 @@ class Import:
         return DATA / "cache" / f"{self.default_path().stem}-{key.hexdigest()[:12]}.h5"
 
     def _episodes(self) -> Iterator[Episode]:
-        game, empty = self.source.provenance.game, True
+        about, empty = self.source.provenance, True
+        game = getattr(about, "game", about.spaces)
         for episode in sample(self.source.parts, game, self.transitions, self.seed, self.uniform):
             empty = False
             yield episode
@@ -72,15 +74,30 @@ class Import:
     def write(self, path: Path) -> Store:
         for notice in self.source.notices:
             say(notice)
-        store = save_episodes(
-            path, self._episodes(), self.provenance, "Importing", self.transitions
-        )
-        if (steps := store.episode_ends[-1]) < self.transitions:
+        wanted = None if self.transitions == MAX_STEPS else self.transitions  # that asks for all
+        store = save_episodes(path, self._episodes(), self.provenance, "Importing", wanted)
+        if wanted and (steps := store.episode_ends[-1]) < wanted:
             say(
                 f"{self.where} has only {steps:,} transitions in whole episodes, "
                 f"fewer than {self.transitions:,}; took them all."
             )
         return store
+
+    def cached(self) -> Store:
+        """Return the store under data/cache, and import it first if it is not there."""
+        if (path := self.cache_path()).exists():
+            return open_store(path)
+        say(f"Importing {self.source.format} data, once, to {path}.")
+        return self.write(path)
+
+    def to(self, out: Path | None, overwrite: bool) -> Store:
+        out, source = out or self.default_path(), self.source
+        if out.exists() and any(out.samefile(part.path) for part in source.parts):
+            raise UserError(f"{out} is the data being imported. Choose another --out.")
+        if not overwrite:
+            check_free(out, self.provenance)
+        say(f"Reading {source.format} data of {source.provenance.subject} from {self.where}.")
+        return self.write(out)
 
 
 def import_path(
@@ -92,13 +109,7 @@ def import_path(
     out: Path | None = None,
     overwrite: bool = False,
 ) -> Store:
+    """Import Atari data."""
     found = locate(path, request)
-    source = open_source(found, request)
-    job = Import(source, request, str(found.path.resolve()), transitions, seed, uniform)
-    out = out or job.default_path()
-    if out.exists() and any(out.samefile(part.path) for part in source.parts):
-        raise UserError(f"{out} is the data being imported. Choose another --out.")
-    if not overwrite:
-        check_free(out, job.provenance)
-    say(f"Reading {found.format} data of {source.provenance.game} from {found.path}.")
-    return job.write(out)
+    source, where = open_source(found, request), str(found.path.resolve())
+    return Import(source, request, where, transitions, seed, uniform).to(out, overwrite)

@@ -2,10 +2,12 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, field_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator
 
+from dt_cnt.config import Section
 from dt_cnt.data.atari.emulation import Emulation
 from dt_cnt.data.atari.games import canonical_game
+from dt_cnt.data.spaces import Spaces
 
 SourceName = Literal["dqn-replay", "collected", "scripted", "other"]
 
@@ -16,7 +18,34 @@ _PLAYERS = {
 }
 
 
+class Environment(Section):
+    """How to make one with Gymnasium. Only --env can name a module to import."""
+
+    id: str
+    options: dict[str, JsonValue] = {}
+    max_steps: int | None = Field(default=None, ge=1)
+
+
+class GymProvenance(Section):
+    source: SourceName
+    spaces: Spaces
+    env: Environment | None = None
+    references: tuple[float, float] | None = None  # this data's own random and expert scores
+    origin: dict[str, Any] = {}  # the format, file and options that made the store
+    episode_origin: str = ""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def subject(self) -> str:
+        return self.env.id if self.env else "an unnamed task"
+
+    def differences(self) -> list[str]:
+        return list(self.notes)
+
+
 class Provenance(BaseModel):
+    """Of Atari data."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     game: str
@@ -30,6 +59,14 @@ class Provenance(BaseModel):
 
     _canonical = field_validator("game")(canonical_game)
 
+    @property
+    def spaces(self) -> Spaces:
+        return Spaces.of_game(self.game)
+
+    @property
+    def subject(self) -> str:
+        return self.game
+
     def differences(self) -> list[str]:
         """Return each way in which the data differs from DQN replay."""
         found = [_PLAYERS[self.source]] if self.source in _PLAYERS else []
@@ -40,3 +77,6 @@ class Provenance(BaseModel):
             for name, value in self.protocol.model_dump(exclude_defaults=True).items()
         ]
         return found + list(self.notes)
+
+
+AnyProvenance = Provenance | GymProvenance

@@ -7,6 +7,7 @@ import numpy as np
 
 from dt_cnt.data.episode import Episode, checked
 from dt_cnt.data.source import Part
+from dt_cnt.data.spaces import Spaces
 
 POOL_SHARES = 10  # a seed other than 0 draws from this many times a part's share, at its start
 
@@ -49,7 +50,11 @@ def _take(part: Part, used: set[int], wanted: int, chosen: set[int] | None) -> I
 
 
 def sample(
-    parts: Sequence[Part], game: str, transitions: int, seed: int = 0, uniform: bool = False
+    parts: Sequence[Part],
+    game: str | Spaces,
+    transitions: int,
+    seed: int = 0,
+    uniform: bool = False,
 ) -> Iterator[Episode]:
     """Yield whole episodes until they have `transitions` steps, or none is left.
 
@@ -69,8 +74,9 @@ def sample(
                     pool = np.inf if uniform or part.random_access else POOL_SHARES * wanted
                     chosen = _draw(part, used, wanted, pool, rng)
                 for episode in _take(part, used, wanted, chosen):
+                    where = f"the episode from step {taken:,} of {part.path}"
+                    yield checked(episode, game, part.path if isinstance(game, str) else where)
                     taken += len(episode)
-                    yield checked(episode, game, part.path)
             if wanted <= 0 or len(used) > used_before:
                 remaining.append((part, used))
         live = remaining

@@ -9,7 +9,7 @@ import numpy as np
 
 from dt_cnt.data.atari.games import canonical_game, recognise_game
 from dt_cnt.data.episode import Episode
-from dt_cnt.data.provenance import Provenance, SourceName
+from dt_cnt.data.provenance import SourceName
 from dt_cnt.errors import UserError
 
 
@@ -38,7 +38,7 @@ class Part:
 @dataclass(frozen=True)
 class Source:
     format: str
-    provenance: Provenance
+    provenance: Any  # a Provenance or a GymProvenance
     parts: list[Part]
     notices: tuple[str, ...] = ()  # for whoever imports it
 

@@ -3,25 +3,28 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
 from pydantic import ValidationError
 
-from dt_cnt.data.atari.emulation import FRAME_SHAPE
+from dt_cnt.data.atari.emulation import Emulation
 from dt_cnt.data.atari.games import NUM_ACTIONS
 from dt_cnt.data.episode import Episode, check_length, check_steps
-from dt_cnt.data.provenance import Provenance
+from dt_cnt.data.provenance import GymProvenance, Provenance
+from dt_cnt.data.spaces import Nest, Space, leaves, mapped
 from dt_cnt.errors import UserError
 from dt_cnt.files import check_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION, ATARI_VERSION = 2, 1  # 2 is for all other tasks
 MAX_STEPS = 100_000_000  # twice a whole run of DQN replay
-JSON_ATTRIBUTES = ("protocol", "origin", "notes")
+MAX_NESTING = 8  # of Dict observations
+JSON_ATTRIBUTES = ("protocol", "origin", "notes", "spaces", "env", "references")
 
 
 class Fingerprint:
@@ -32,8 +35,10 @@ class Fingerprint:
 
     def add(self, episode: Episode) -> None:
         self._hash.update(np.array([len(episode), episode.terminated], "<i8").data)
-        self._hash.update(np.ascontiguousarray(episode.frames).data)
-        self._hash.update(episode.actions.astype("<i4").data)
+        for _, steps in leaves(episode.frames):
+            self._hash.update(np.ascontiguousarray(steps).data)
+        real = episode.actions.dtype.kind == "f"
+        self._hash.update(episode.actions.astype("<f8" if real else "<i4").data)
         self._hash.update(episode.rewards.astype("<f4").data)
 
     def __str__(self) -> str:
@@ -71,6 +76,14 @@ def dataset(file: h5py.File, name: str, kinds: str) -> h5py.Dataset:
     return found
 
 
+def nested(file: h5py.File, name: str, kinds: str = "biuf", depth: int = 0) -> Nest:
+    """Return a dataset, or for a group the dict of what it holds."""
+    linked = isinstance(file.get(name, getlink=True), h5py.HardLink)
+    if linked and isinstance(file[name], h5py.Group) and depth < MAX_NESTING:
+        return {key: nested(file, f"{name}/{key}", kinds, depth + 1) for key in file[name]}
+    return dataset(file, name, kinds)
+
+
 class Store:
     """A sequence of episodes. Its frames are read on demand."""
 
@@ -78,12 +91,17 @@ class Store:
         self.path = Path(path).expanduser()
         with open_hdf5(self.path) as file:
             self._read_attributes(file)
-            frames = dataset(file, "frames", "u")
-            if frames.shape[1:] != FRAME_SHAPE or frames.dtype != np.uint8:
-                raise self._damaged(f"its frames are {frames.dtype} {frames.shape}")
-            steps = len(frames)
-            self._column(file, "actions", "iu", steps)
-            rewards = self._column(file, "rewards", "f", steps).astype("f4")
+            self._name = "frames" if self.game else "observations"
+            steps = len(self._column(file, "rewards", "f", None))
+            for path, space in leaves(self.spaces.observation.nest, self._name):
+                found = dataset(file, path, "u" if space.kind == "image" else "biuf")
+                wide = space.kind == "image" and found.dtype != np.uint8
+                if wide or found.shape != (steps, *space.shape):
+                    raise self._damaged(f"its {path} are {found.dtype} {found.shape}")
+            actions = dataset(file, "actions", "iu" if self.spaces.action.n else "biuf")
+            if actions.shape != (steps, *self.spaces.action.shape):
+                raise self._damaged(f"'actions' has shape {actions.shape}, for {steps:,} rewards")
+            rewards = file["rewards"].astype("f4" if self.game else "f8")
             self.episode_ends = self._column(file, "episode_ends", "iu", None)[:].astype(np.int64)
             self.terminated = self._column(file, "terminated", "biu", len(self))[:].astype(bool)
             self.origins = np.full(len(self), np.nan)
@@ -106,7 +124,7 @@ class Store:
     @cached_property
     def rewards(self) -> np.ndarray:
         with open_hdf5(self.path) as file:
-            return np.asarray(file["rewards"][:], np.float32)
+            return np.asarray(file["rewards"][:], np.float32 if self.game else np.float64)
 
     def _damaged(self, how: str) -> UserError:
         return UserError(f"The store {self.path} is damaged: {how}.")
@@ -118,18 +136,19 @@ class Store:
         check_version(self.path, found["format_version"], FORMAT_VERSION)
         try:
             found |= {name: json.loads(found[name]) for name in JSON_ATTRIBUTES if name in found}
-            self.provenance = Provenance(
-                **{name: found[name] for name in Provenance.model_fields if name in found}
-            )
+            kind = Provenance if found["format_version"] == ATARI_VERSION else GymProvenance
+            self.provenance: Any = kind(**{k: found[k] for k in kind.model_fields if k in found})
             self.fingerprint, self.num_actions = str(found["fingerprint"]), found["num_actions"]
         except ValidationError as error:
             first = error.errors()[0]
             raise self._damaged(f"attribute {first['loc'][0]!r}: {first['msg']}") from None
         except (KeyError, TypeError, json.JSONDecodeError) as error:
             raise self._damaged(f"an attribute is missing or unreadable ({error})") from None
-        self.game, self.source = self.provenance.game, self.provenance.source
-        self.rewards_clipped = self.provenance.rewards_clipped
-        self.protocol = self.provenance.protocol
+        self.source, self.spaces = self.provenance.source, self.provenance.spaces
+        # Outside Atari, `game` is empty.
+        self.game: str = getattr(self.provenance, "game", "")
+        self.rewards_clipped: bool = getattr(self.provenance, "rewards_clipped", False)
+        self.protocol: Emulation = getattr(self.provenance, "protocol", Emulation())
 
     def _column(self, file: h5py.File, name: str, kinds: str, length: int | None) -> h5py.Dataset:
         column = dataset(file, name, kinds)
@@ -138,6 +157,10 @@ class Store:
         return column
 
     def check_against_game(self) -> None:
+        if not self.game:
+            self.spaces.action.checked(self.actions, f"The actions of {self.path}")
+            Space(kind="vector").checked(self.rewards, f"The rewards of {self.path}")
+            return
         check_steps(self.actions, self.rewards, self.game, self.path)
         if self.num_actions != NUM_ACTIONS[self.game]:
             raise self._damaged(
@@ -150,19 +173,28 @@ class Store:
     def __getitem__(self, index: int) -> Episode:
         rows = slice(self.episode_starts[index], self.episode_ends[index])
         with open_hdf5(self.path) as file:
-            frames = file["frames"][rows]
+            frames = mapped(
+                lambda path: file[path][rows], self.spaces.observation.paths(self._name)
+            )
         actions, rewards = self.actions[rows].copy(), self.rewards[rows].copy()
         return Episode(
             frames, actions, rewards, bool(self.terminated[index]), float(self.origins[index])
         )
+
+    def observations(self, path: str, spans: Iterable[slice]) -> Iterator[np.ndarray]:
+        """Yield those rows of the observations, or of the part of a Dict that `path` names."""
+        with open_hdf5(self.path) as file:
+            column = file[self._name + path]
+            yield from (column[rows] for rows in spans)
 
     def __iter__(self) -> Iterator[Episode]:
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
         return (
-            f"{self.source} {self.game}, {self.lengths.sum():,} steps in {len(self):,} episodes, "
-            f"mean return {self.returns.mean():,.1f}, best {self.returns.max():,g}"
+            f"{self.source} {self.provenance.subject}, {self.lengths.sum():,} steps in "
+            f"{len(self):,} episodes, mean return {self.returns.mean():,.1f}, "
+            f"best {self.returns.max():,g}"
         )
 
 

@@ -17,7 +17,12 @@ def _spread(values: np.ndarray) -> dict[str, float]:
 
 def summarise(store: Store) -> dict[str, Any]:
     returns, known = _spread(store.returns), store.origins[np.isfinite(store.origins)]
-    counts = np.bincount(store.actions.astype(np.int64), minlength=store.num_actions)
+    action = store.spaces.action
+    counts = (
+        np.bincount(store.actions.astype(np.int64) - action.start, minlength=action.n)
+        if action.n
+        else np.zeros(0)
+    )
     origins = [
         {
             "value": value,
@@ -29,6 +34,9 @@ def summarise(store: Store) -> dict[str, Any]:
     return {
         "file": str(store.path),
         **store.provenance.model_dump(mode="json", exclude={"notes"}),
+        "subject": store.provenance.subject,
+        "observation": str(store.spaces.observation),
+        "action": str(action),
         "differences": store.provenance.differences(),
         "fingerprint": store.fingerprint,
         "num_actions": store.num_actions,
@@ -48,9 +56,10 @@ def summarise(store: Store) -> dict[str, Any]:
 
 
 def format_summary(s: dict[str, Any]) -> str:
-    unit = "clipped" if s["rewards_clipped"] else "raw"
+    unit = "clipped" if s.get("rewards_clipped") else "raw"
+    shares = ", ".join(f"{a}: {f:.1%}" for a, f in enumerate(s["action_frequencies"]))
     lines = [
-        f"{s['file']}: {s['source']} data of {s['game']}",
+        f"{s['file']}: {s['source']} data of {s['subject']}",
         f"{s['transitions']:,} transitions in {s['episodes']:,} episodes, "
         f"{s['cut_episodes']:,} of them cut at a step limit",
         "",
@@ -60,7 +69,8 @@ def format_summary(s: dict[str, Any]) -> str:
             for label, key in ((f"return ({unit})", "returns"), ("length", "lengths"))
         ),
         "",
-        "Actions: " + ", ".join(f"{a}: {f:.1%}" for a, f in enumerate(s["action_frequencies"])),
+        f"Observations: {s['observation']}",
+        f"Actions: {shares or s['action']}",
         "Target returns to try: "
         + ", ".join(f"{v:g} ({k})" for k, v in s["target_returns"].items()),
     ]
@@ -70,6 +80,7 @@ def format_summary(s: dict[str, Any]) -> str:
         means = ", ".join(f"{row['value']:g}: {row['mean_return']:,.1f}" for row in rows)
         lines.append(f"Mean return by {s['episode_origin'] or 'origin'}: {means}")
     lines.append("Origin: " + ", ".join(f"{key} {value}" for key, value in s["origin"].items()))
-    lines.append("Differences from DQN replay: " + ("; ".join(s["differences"]) or "none"))
+    label = "Differences from DQN replay" if "game" in s else "Notes"
+    lines.append(f"{label}: {'; '.join(s['differences']) or 'none'}")
     lines.append(f"Fingerprint: {s['fingerprint']}")
     return "\n".join(lines)

@@ -12,21 +12,29 @@ import numpy as np
 
 from dt_cnt.config import build
 from dt_cnt.data.atari.emulation import FRAME_SHAPE, Emulation
-from dt_cnt.data.atari.games import NUM_ACTIONS, canonical_game
+from dt_cnt.data.atari.games import canonical_game
 from dt_cnt.data.episode import Episode, checked
-from dt_cnt.data.provenance import Provenance
-from dt_cnt.data.store import FORMAT_VERSION, JSON_ATTRIBUTES, MAX_STEPS, Fingerprint, Store
+from dt_cnt.data.provenance import AnyProvenance, Environment, GymProvenance, Provenance
+from dt_cnt.data.spaces import Spaces, leaves, mapped, telling
+from dt_cnt.data.store import (
+    ATARI_VERSION,
+    FORMAT_VERSION,
+    JSON_ATTRIBUTES,
+    MAX_STEPS,
+    Fingerprint,
+    Store,
+)
 from dt_cnt.errors import UserError
 from dt_cnt.files import atomic
 from dt_cnt.progress import Progress
 
 DATA = Path("data")
+OWN = {"format": "write_store"}
 CHUNK_STEPS = 4096
-COLUMN_CACHE = 4 * 4 * CHUNK_STEPS  # bytes; HDF5's default would keep millions of finished steps
-CHUNK_FRAMES = 128  # gzip finds most of each frame in the one before
+CHUNK_BYTES = 128 * 84 * 84  # gzip finds most of each Atari frame in the one before
 
 
-def check_free(path: Path, provenance: Provenance, ignoring: tuple[str, ...] = ()) -> None:
+def check_free(path: Path, provenance: AnyProvenance, ignoring: tuple[str, ...] = ()) -> None:
     """Refuse to replace a file, unless it is a store that the same request made."""
     if path.is_dir():
         raise UserError(f"--out {path} is a folder. Name a file, such as {path / 'store.h5'}.")
@@ -35,7 +43,7 @@ def check_free(path: Path, provenance: Provenance, ignoring: tuple[str, ...] = (
     with suppress(UserError):
         old = Store(path).provenance
         origin = {key: value for key, value in old.origin.items() if key not in ignoring}
-        if (old.game, origin) == (provenance.game, provenance.origin):
+        if (old.subject, origin) == (provenance.subject, provenance.origin):
             return
     raise UserError(f"{path} holds other data. Choose another --out, or pass --overwrite.")
 
@@ -77,47 +85,53 @@ def _new_hdf5(path: Path) -> Iterator[tuple[h5py.File, _Sink]]:
                 raise OSError(sink.error.errno, sink.error.strerror, str(path)) from None
 
 
+def _new_column(file: h5py.File, name: str, steps: np.ndarray) -> h5py.Dataset:
+    shape, row = steps.shape[1:], steps[:1].nbytes
+    options: dict[str, Any] = {"chunks": (max(min(CHUNK_STEPS, CHUNK_BYTES // row), 1), *shape)}
+    if steps.dtype == np.uint8 and len(shape) > 1:
+        options["compression"] = "gzip"
+    else:
+        options["rdcc_nbytes"] = 4 * options["chunks"][0] * row  # the default would keep millions
+    return file.create_dataset(name, (0, *shape), steps.dtype, maxshape=(None, *shape), **options)
+
+
 def save_episodes(
     path: Path,
     episodes: Iterable[Episode],
-    provenance: Provenance,
+    provenance: AnyProvenance,
     label: str = "Writing",
     expected_steps: int | None = None,
 ) -> Store:
-    fingerprint = Fingerprint()
-    ends, terminated, origins = [], [], []
+    fingerprint, game = Fingerprint(), getattr(provenance, "game", "")
+    columns: dict[str, h5py.Dataset] = {}
+    ends: list[int] = []
+    terminated, origins = [], []
     with _new_hdf5(path) as (file, sink), Progress(label, expected_steps, "steps") as progress:
-        frames = file.create_dataset(
-            "frames",
-            (0, *FRAME_SHAPE),
-            np.uint8,
-            maxshape=(None, *FRAME_SHAPE),
-            chunks=(CHUNK_FRAMES, *FRAME_SHAPE),
-            compression="gzip",
-        )
-        actions, rewards = (
-            file.create_dataset(
-                name, (0,), kind, maxshape=(None,), chunks=(CHUNK_STEPS,), rdcc_nbytes=COLUMN_CACHE
-            )
-            for name, kind in (("actions", "<i4"), ("rewards", "<f4"))
-        )
         for number, unchecked in enumerate(episodes):
-            episode = checked(unchecked, provenance.game, f"Episode {number}")
-            start = len(frames)
+            episode = checked(unchecked, game or provenance.spaces, f"Episode {number}")
+            start = ends[-1] if ends else 0
             if start + len(episode) > MAX_STEPS:
                 raise UserError(f"A store holds at most {MAX_STEPS:,} steps.")
-            if provenance.rewards_clipped and np.abs(episode.rewards).max() > 1:
+            if getattr(provenance, "rewards_clipped", False) and np.abs(episode.rewards).max() > 1:
                 raise UserError(
                     f"Episode {number} has a reward of {np.abs(episode.rewards).max():g}, so its "
                     "rewards are not clipped. On import, pass --rewards raw."
                 )
-            columns = episode.frames, episode.actions, episode.rewards
-            for column, values in zip((frames, actions, rewards), columns, strict=True):
-                column.resize(start + len(episode), axis=0)
-                column[start:] = values
+            arrays = dict(leaves(episode.frames, "frames" if game else "observations"))
+            for name, steps in (
+                arrays | {"actions": episode.actions, "rewards": episode.rewards}
+            ).items():
+                if name not in columns:
+                    columns[name] = _new_column(file, name, steps)
+                if steps.dtype != (kind := columns[name].dtype):
+                    raise UserError(
+                        f"Episode {number} has {steps.dtype} {name}; the first has {kind}."
+                    )
+                columns[name].resize(start + len(episode), axis=0)
+                columns[name][start:] = steps
             sink.check()
             fingerprint.add(episode)
-            ends.append(len(frames))
+            ends.append(start + len(episode))
             terminated.append(episode.terminated)
             origins.append(episode.origin)
             progress.advance(len(episode))
@@ -129,9 +143,9 @@ def save_episodes(
         for name, value in provenance.model_dump(mode="json").items():
             file.attrs[name] = json.dumps(value) if name in JSON_ATTRIBUTES else value
         file.attrs["differences"] = json.dumps(provenance.differences())
-        file.attrs["num_actions"] = NUM_ACTIONS[provenance.game]
+        file.attrs["num_actions"] = provenance.spaces.action.size
         file.attrs["fingerprint"] = str(fingerprint)
-        file.attrs["format_version"] = FORMAT_VERSION
+        file.attrs["format_version"] = ATARI_VERSION if game else FORMAT_VERSION
     return Store(path)
 
 
@@ -140,7 +154,7 @@ def _as_episode(given: object) -> Episode:
         return given
     try:
         if isinstance(given, Mapping):
-            return Episode(**given)
+            return Episode(**{"frames" if k == "observations" else k: v for k, v in given.items()})
         if isinstance(given, tuple | list):
             return Episode(*given)
     except TypeError as error:
@@ -150,11 +164,35 @@ def _as_episode(given: object) -> Episode:
     raise UserError(f"An episode is an Episode, a dict or a tuple, not {type(given).__name__}.")
 
 
+def _of_own_task(env: Any, episodes: list[Episode], path: Path) -> GymProvenance:
+    named: dict[str, Any] | None = {"id": env} if isinstance(env, str) else None
+    if hasattr(env, "observation_space"):
+        spaces = Spaces.of_gymnasium(env.observation_space, env.action_space, "env")
+        if spec := env.spec:
+            options = {key: value for key, value in spec.kwargs.items() if key != "render_mode"}
+            named = {"id": spec.id, "options": options, "max_steps": spec.max_episode_steps}
+    elif env is not None and not named:
+        raise UserError(f"env is a Gymnasium environment or its id, not {type(env).__name__}.")
+    elif not episodes:
+        raise UserError(f"There is no whole episode to write to {path}.")
+    else:
+        try:
+            seen = mapped(telling, *(episode.frames for episode in episodes))
+            spaces = Spaces.of_arrays(seen, telling(*(e.actions for e in episodes)), "the episodes")
+        except (KeyError, IndexError, TypeError):
+            raise UserError("The episodes do not all have the same kind of observation.") from None
+        if spaces.observation.shape == FRAME_SHAPE and env is None:
+            raise UserError("For Atari's frames, pass game=. For another task's, pass env=.")
+    environment = build(Environment, named) if named else None
+    return GymProvenance(source="other", spaces=spaces, env=environment, origin=OWN)
+
+
 def write_store(
     path: str | Path,
     episodes: Iterable[Episode | Mapping[str, Any] | tuple[Any, ...]],
     *,
-    game: str,
+    game: str | None = None,
+    env: Any = None,
     rewards_clipped: bool = False,
     sticky: float = 0.25,
     noop_max: int = 0,
@@ -163,17 +201,23 @@ def write_store(
 ) -> Store:
     """Write your own recordings as a store, whose source is `other`.
 
-    Each episode is an `Episode`, or a dict or tuple of its fields. The keywords say how the
-    emulator ran, so that play and `verify` can run it the same way.
+    Each episode is an `Episode`, or a dict or tuple of its fields. On Atari, give the `game`; the
+    other keywords say how the emulator ran, so that play and `verify` can run it the same way. For
+    any other task, `env` is the environment or its id, or is left out.
     """
-    path = Path(path).expanduser()
+    path, made = Path(path).expanduser(), map(_as_episode, episodes)
+    if path.is_file() and path.stat().st_size and not overwrite:
+        raise UserError(f"{path} exists. Choose another path, or pass overwrite=True.")
+    if game is None:
+        listed = [] if hasattr(env, "observation_space") else list(made)  # to read spaces off
+        return save_episodes(path, listed or made, _of_own_task(env, listed, path))
+    if env is not None:
+        raise UserError("Pass game= for Atari or env= for another task, not both.")
     provenance = Provenance(
         game=canonical_game(game),
         source="other",
         rewards_clipped=rewards_clipped,
         protocol=build(Emulation, {"sticky": sticky, "noop_max": noop_max, "max_pool": max_pool}),
-        origin={"format": "write_store"},
+        origin=OWN,
     )
-    if path.is_file() and path.stat().st_size and not overwrite:
-        raise UserError(f"{path} exists. Choose another path, or pass overwrite=True.")
-    return save_episodes(path, map(_as_episode, episodes), provenance)
+    return save_episodes(path, made, provenance)

@@ -1,9 +1,11 @@
 """The life cycle of a run, for every task: name it, claim it, record or resume it, finish it."""
 
 import os
+import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -11,13 +13,14 @@ from torch import nn
 
 from dt_cnt import config, identity
 from dt_cnt.config import Overlay, RunSettings
-from dt_cnt.engine import ranks, saving
+from dt_cnt.engine import board, parts, ranks, saving
 from dt_cnt.engine.devices import choose_device, computing, describe_machine, using_threads
 from dt_cnt.engine.limits import cores
 from dt_cnt.engine.loop import Loop, Task
 from dt_cnt.engine.models import describe_model
 from dt_cnt.engine.ranks import world
 from dt_cnt.engine.tracking import tracked
+from dt_cnt.engine.transfer import Start
 from dt_cnt.errors import MissingDataError, UserError
 from dt_cnt.identity import ADJUSTABLE, Identity
 from dt_cnt.progress import say
@@ -58,6 +61,7 @@ class Experiment(Generic[S]):
     about: dict[str, Any] = field(default_factory=dict)  # for config.json
     saved: dict[str, Any] | None = None  # config.json, if it has been started
     finished: bool = False
+    given: frozenset[str] = frozenset()  # the settings that this very command names
 
     def described(self, data: dict[str, Any] | None = None) -> dict[str, Any]:
         content = {"task": self.kind.name, **self.about}
@@ -80,7 +84,9 @@ def _saved_identity(kind: Kind[S], saved: dict[str, Any], where: object) -> Iden
 def _default_run(new: Experiment[S], title: str, keys: Iterable[str]) -> Run:
     """Name the run after what the user chose, so that the same command finds it again."""
     settings, asked = new.settings, new.identity()
-    start = f"{title}-{settings.cnt.method}-seed{settings.train.seed}"
+    title = re.sub(r"[^\w.-]", "_", title)
+    cql = asked.settings.get("model.policy") == "cql"
+    start = f"{title}-{'cql' if cql else settings.cnt.method}-seed{settings.train.seed}"
     path = settings.model_dump()["data"]["path"]
     run = Run(RUNS / f"{start}-{asked.digest(keys, path)}")
     # Format 1 gave one name to every model of the user's own.
@@ -91,8 +97,20 @@ def _default_run(new: Experiment[S], title: str, keys: Iterable[str]) -> Run:
     return older if started.same_model(asked) else run
 
 
+def _about(settings: RunSettings, model: nn.Module | None) -> dict[str, Any]:
+    """Return what config.json says of the user's own model and parts. This imports the parts."""
+    named = {key: parts.fingerprint(name) for key, name in settings.parts().items()}
+    if model is not None and "model.name" in named:
+        raise UserError("The model is given twice: as an object, and by the setting `model`.")
+    return describe_model(model) | ({"parts": named} if named else {})
+
+
 def resume(
-    kind: Kind[S], run: Run, saved: dict[str, Any], overlays: list[Overlay], about: dict[str, Any]
+    kind: Kind[S],
+    run: Run,
+    saved: dict[str, Any],
+    overlays: list[Overlay],
+    model: nn.Module | None = None,
 ) -> Experiment[S]:
     """Return a saved run with its saved settings. Refuse overlays that contradict them."""
     started = _saved_identity(kind, saved, run.folder)
@@ -100,27 +118,66 @@ def resume(
     settings = config.resumed(
         kind.schema, saved["settings"], chosen, run.folder, ADJUSTABLE, kind.aliases
     )
-    experiment = Experiment(kind, run, settings, about, saved, run.result.exists())
+    for key, name in settings.parts().items():
+        if key not in chosen:
+            raise UserError(
+                f"{run.folder} has a part of your own, and a run folder never causes an import. "
+                f"Pass {config.PARTS[key]} {name} again."
+            )
+    about, source = _about(settings, model), chosen.get("train.init_from")
+    if source and (Path(source).expanduser().exists() or "init_from" not in saved):
+        about["init_from"] = Start(source, kind.name).described()
+    elif "init_from" in saved:  # once it has a checkpoint, it can do without them
+        about["init_from"] = saved["init_from"]
+    experiment = Experiment(
+        kind, run, settings, about, saved, run.result.exists(), frozenset(chosen)
+    )
     started.require(experiment.identity(), run.folder)
     return experiment
+
+
+def _new(
+    kind: Kind[S], overlays: list[Overlay], model: nn.Module | None, run: Run | None
+) -> Experiment[S]:
+    settings, title, chosen = kind.resolve(overlays)
+    about = {}
+    if settings.train.init_from:
+        start = Start(settings.train.init_from, kind.name)
+        settings, title, _ = kind.resolve([start.overlay(), *overlays])
+        start.check(settings)
+        about["init_from"] = start.described()
+    keys = sorted({"preset", "cnt.method", "train.seed", *chosen} - ADJUSTABLE)
+    new = Experiment(kind, Run(RUNS), settings, _about(settings, model) | about | {"chosen": keys})
+    given = frozenset(config.merged(overlays, settings.preset))
+    return replace(new, run=run or _default_run(new, title, keys), given=given)
 
 
 def find(kind: Kind[S], overlays: list[Overlay], model: nn.Module | None = None) -> Experiment[S]:
     """Return the run that the overlays ask for, new or saved. Nothing is written."""
     named = [overlay["out"] for overlay in overlays if overlay.get("out") is not None]
-    overlays = [
-        {key: value for key, value in overlay.items() if key != "out"} for overlay in overlays
-    ]
-    run, about = Run(str(named[-1])) if named else None, describe_model(model)
+    overlays = [{key: value for key, value in one.items() if key != "out"} for one in overlays]
+    run = Run(str(named[-1])) if named else None
     if run is None or not run.config.exists():
-        settings, title, chosen = kind.resolve(overlays)
-        keys = sorted({"preset", "cnt.method", "train.seed", *chosen} - ADJUSTABLE)
-        new = Experiment(kind, Run(RUNS), settings, about | {"chosen": keys})
-        run = run or _default_run(new, title, keys)
-        if not run.config.exists():
+        new = _new(kind, overlays, model, run)
+        if not (run := new.run).config.exists():
             run.check_usable()
-            return Experiment(kind, run, settings, new.about)
-    return resume(kind, run, Run.read(run.config), overlays, about)
+            return new
+    return resume(kind, run, Run.read(run.config), overlays, model)
+
+
+def check(experiment: Experiment[S], model: nn.Module | None = None) -> None:
+    """Refuse what can be refused without the data."""
+    experiment.kind.check(experiment.settings, model)
+    if experiment.settings.train.tensorboard:
+        board.require()
+
+
+def _start(experiment: Experiment[S], task: Task) -> None:
+    if "init_from" in experiment.about and not experiment.run.checkpoint.exists():
+        start = Start(str(experiment.settings.train.init_from), experiment.kind.name)
+        if start.described() != experiment.about["init_from"]:
+            raise UserError(f"{start.path} has changed. Start from a finished run or a kept model.")
+        start.load_into(task.model)
 
 
 def require_data(experiment: Experiment[S], saved: dict[str, Any] | None, data: Data) -> None:
@@ -232,7 +289,7 @@ def train(kind: Kind[S], overlays: list[Overlay], model: nn.Module | None = None
                 raise UserError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
             experiment = find(kind, overlays, model)
             run, settings = experiment.run, experiment.settings
-            kind.check(settings, model)
+            check(experiment, model)
             whole = experiment.finished and (_has_model(run) or not run.checkpoint.exists())
             device, threads = (torch.device("cpu"), 1) if whole else _announce(experiment)
             data = load([experiment])
@@ -245,6 +302,7 @@ def train(kind: Kind[S], overlays: list[Overlay], model: nn.Module | None = None
             run.claimed() if together.first else nullcontext(),
         ):
             task = data.make_task(run, device, model)
+            _start(experiment, task)
             loop = Loop(task, run, settings.train)
             if together.first:
                 _record(experiment, data, task)

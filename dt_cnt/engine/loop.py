@@ -12,6 +12,7 @@ from torch import Tensor, distributed, nn
 
 from dt_cnt.config import TrainSettings
 from dt_cnt.engine import limits, saving
+from dt_cnt.engine.board import board
 from dt_cnt.engine.ranks import world
 from dt_cnt.engine.seeds import seeded
 from dt_cnt.engine.tracking import tracker
@@ -100,6 +101,7 @@ class Loop:
         with (
             stoppable(),
             held as signals,
+            board(self.run, self.settings.tensorboard and self.world.first) as self._plot,
             Progress("Training", task.updates, "updates", first) as progress,
         ):
             try:
@@ -135,7 +137,7 @@ class Loop:
     def update(self) -> None:
         task, state, start = self.task, self.state, time.monotonic()
         for group in task.optimiser.param_groups:
-            group["lr"] = task.rate(state.update)
+            group["lr"] = task.rate(state.update) * group.get("lr_factor", 1)
         total, size = torch.zeros_like(self._loss_sum), self.world.size
         with seeded(task.device, self.settings.seed, "dropout", state.update, *self.world.key):
             for loss in task.losses(state.update):
@@ -162,7 +164,8 @@ class Loop:
     def _checkpoint_due(self) -> bool:
         every = self.settings.checkpoint_every
         overdue = every is None and time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
-        return overdue or self._due(every) or self._due(self.task.evaluate_every)
+        intervals = every, self.settings.keep_every, self.task.evaluate_every
+        return overdue or any(map(self._due, intervals))
 
     def _report(self, progress: Progress) -> None:
         task, state = self.task, self.state
@@ -188,6 +191,7 @@ class Loop:
             state.figures |= figures
             self._loss_sum.zero_()
         tracker.log(line)
+        self._plot(line)
         shown = list(state.figures.items())[:FIGURES_SHOWN]
         progress.note = ", ".join(f"{name} {round(value, 3):,}" for name, value in shown)
 
@@ -211,6 +215,8 @@ class Loop:
         self._check_finite()
         state.loss_sum = self._loss_sum.item()
         saving.save_model(self.run.model, task.model, task.card(state.update))
+        if self.settings.keep_every and self._due(self.settings.keep_every):
+            saving.save_model(self.run.kept(state.update), task.model, task.card(state.update))
         content = {
             "model": saving.unwrapped(task.model).state_dict(),
             "optimiser": task.optimiser.state_dict(),

@@ -33,7 +33,7 @@ def _of_a_library(thing: Any) -> bool:
 
 
 def _bytecode(code: CodeType) -> object:
-    constants = [_bytecode(c) if isinstance(c, CodeType) else _plain(c) for c in code.co_consts]
+    constants = [_bytecode(c) if isinstance(c, CodeType) else plain(c) for c in code.co_consts]
     return code.co_code.hex(), code.co_names, constants
 
 
@@ -52,9 +52,9 @@ def _methods(kind: type) -> list[object]:
     return [_code(member) for member in members if inspect.isfunction(member)]
 
 
-def _plain(value: Any, depth: int = 0) -> object:
+def plain(value: Any, depth: int = 0) -> object:
     """Return an attribute as plain values, with nothing that differs between processes."""
-    inner = partial(_plain, depth=depth + 1)
+    inner = partial(plain, depth=depth + 1)
     if value is None or isinstance(value, int | float | str | bytes | Enum | range | slice):
         return repr(value)
     if isinstance(value, Tensor):
@@ -81,7 +81,7 @@ def _layer(module: nn.Module) -> object:
     attributes = {k: v for k, v in vars(module).items() if k not in _MACHINERY and v is not None}
     library = _of_a_library(kind)
     kept = {k: v for k, v in attributes.items() if (k in _SHAPING if library else k[0] != "_")}
-    return kind.__name__, _methods(kind), shapes, _plain(kept), module.extra_repr()
+    return kind.__name__, _methods(kind), shapes, plain(kept), module.extra_repr()
 
 
 def describe_model(model: nn.Module | None) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from dt_cnt.config import TrainSettings
 from dt_cnt.engine.graphs import Graphs
@@ -52,19 +53,19 @@ class Runner:
 class Prefetcher:
     """Make the next update's tensors in a thread, pinned, so that copying them blocks nothing."""
 
-    def __init__(self, make: Callable[[int], list[Tensor]], device: torch.device) -> None:
+    def __init__(self, make: Callable[[int], list[Any]], device: torch.device) -> None:
         self.make, self.device = make, device
         self._pool = ThreadPoolExecutor(1)
-        self._ahead: dict[int, Future[list[Tensor]]] = {}
+        self._ahead: dict[int, Future[list[Any]]] = {}
 
-    def _pinned(self, update: int) -> list[Tensor]:
+    def _pinned(self, update: int) -> list[Any]:
         tensors = self.make(update)
         if self.device.type != "cuda":
             return tensors
         with torch.cuda.device(self.device):
-            return [tensor.pin_memory() for tensor in tensors]
+            return tree_map_only(Tensor, Tensor.pin_memory, tensors)
 
-    def __call__(self, update: int) -> list[Tensor]:
+    def __call__(self, update: int) -> list[Any]:
         job = self._ahead.get(update) or self._pool.submit(self._pinned, update)
         self._ahead = {update + 1: self._pool.submit(self._pinned, update + 1)}
-        return [tensor.to(self.device, non_blocking=True) for tensor in job.result()]
+        return tree_map_only(Tensor, lambda x: x.to(self.device, non_blocking=True), job.result())

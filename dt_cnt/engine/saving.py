@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from dt_cnt.errors import UserError
 from dt_cnt.files import atomic, check_version
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -41,7 +41,7 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     return content
 
 
-def _checksum(weights: dict[str, Tensor], card: str) -> str:
+def checksum(weights: dict[str, Tensor], card: str) -> str:
     digest = hashlib.sha256(card.encode())
     for name, tensor in sorted(weights.items()):
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
@@ -56,7 +56,7 @@ def save_model(path: Path, model: nn.Module, card: dict[str, Any]) -> None:
         for name, tensor in unwrapped(model).state_dict().items()
     }
     header = {"format_version": str(FORMAT_VERSION), "card": json.dumps(card)}
-    header["sha256"] = _checksum(weights, header["card"])
+    header["sha256"] = checksum(weights, header["card"])
     with atomic(path) as temporary:
         temporary.write_bytes(safetensors.torch.save(weights, header))
 
@@ -71,7 +71,7 @@ def load_model(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
             names = file.keys()
             weights = {name: file.get_tensor(name) for name in names}
         # Format 1 has no checksum.
-        if version != "1" and header["sha256"] != _checksum(weights, header["card"]):
+        if version != "1" and header["sha256"] != checksum(weights, header["card"]):
             raise UserError(
                 f"{path} is damaged: its checksum does not match. Copy it again, or repeat the "
                 "training command, which writes it from the checkpoint."
@@ -90,9 +90,18 @@ def load_weights(model: nn.Module, weights: dict[str, Tensor], path: Path) -> No
 
 
 def restore(
-    build: Callable[[], M], weights: dict[str, Tensor], path: Path, device: torch.device
+    build: Callable[[], M],
+    weights: dict[str, Tensor],
+    path: Path,
+    device: torch.device,
+    own: bool = False,
 ) -> M:
     """Build a model as its card describes it, and fill it with the weights."""
+    if own:  # the user's model may hold tensors that no file has
+        with torch.random.fork_rng([]):
+            model = build()
+        load_weights(model, weights, path)
+        return model.to(device).eval()
     with torch.device("meta"):  # draws nothing, and allocates nothing on a damaged card's word
         model = build()
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}

@@ -1,5 +1,8 @@
 """From an observation to the features of its token."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -39,3 +42,67 @@ class FrameEncoder(nn.Module):
     def forward(self, states: Tensor) -> Tensor:
         stacks = states if states.ndim == 5 else states.reshape(1, -1, *states.shape[-3:])
         return self.linear(self.convolve(stacks).reshape(*states.shape[:-3], -1))
+
+
+class Standardise(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, shape: tuple[int, ...], moments: tuple[Tensor, Tensor] | None) -> None:
+        super().__init__()
+        mean, std = moments or (torch.zeros(shape), torch.ones(shape))
+        self.register_buffer("mean", mean.clone())
+        self.register_buffer("std", std.clone())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.std
+
+
+class VectorEncoder(nn.Module):
+    def __init__(
+        self, shape: tuple[int, ...], width: int, moments: tuple[Tensor, Tensor] | None
+    ) -> None:
+        super().__init__()
+        self.axes, self.standardise = len(shape), Standardise(shape, moments)
+        self.linear = nn.Linear(math.prod(shape), width)
+
+    def forward(self, states: Tensor) -> Tensor:
+        x = self.standardise(states)
+        return self.linear(x.flatten(-self.axes) if self.axes else x.unsqueeze(-1))
+
+
+class ImageEncoder(nn.Module):
+    """Strided convolutions for uint8 images (H, W), (H, W, C) or (C, H, W) of any size."""
+
+    MAX_SIDE = 8  # of the last feature map
+
+    def __init__(self, shape: tuple[int, ...], channels: tuple[int, ...], width: int) -> None:
+        super().__init__()
+        self.axes, self.channels_last = len(shape), len(shape) == 2 or shape[2] <= 4
+        self.shape = shape if len(shape) == 3 else (*shape, 1)
+        depth, *sides = (self.shape[2], *shape[:2]) if self.channels_last else shape
+        self.convs = nn.Sequential()
+        while len(self.convs) < 2 * len(channels) or max(sides) > self.MAX_SIDE:
+            outputs = channels[min(len(self.convs) // 2, len(channels) - 1)]
+            stride = 2 if max(sides) > self.MAX_SIDE else 1
+            self.convs.extend([nn.Conv2d(depth, outputs, 3, stride, 1), nn.ReLU()])
+            depth, sides = outputs, [math.ceil(side / stride) for side in sides]
+        self.linear = nn.Linear(depth * math.prod(sides), width)
+
+    def forward(self, states: Tensor) -> Tensor:
+        x = states.reshape(-1, *self.shape) / 127.5 - 1
+        x = self.convs(x.permute(0, 3, 1, 2) if self.channels_last else x)
+        return self.linear(x.reshape(*states.shape[: -self.axes], -1))
+
+
+class SumEncoder(nn.Module):
+    """For a Dict: the sum of its parts' features."""
+
+    def __init__(self, parts: dict[str, nn.Module]) -> None:
+        super().__init__()
+        self.keys = sorted(parts)  # a key may be any text, and a module's name may not
+        self.parts = nn.ModuleList(parts[key] for key in self.keys)
+
+    def forward(self, states: dict[str, Any]) -> Tensor:
+        features = [part(states[key]) for key, part in zip(self.keys, self.parts, strict=True)]
+        return torch.stack(features).sum(0) / math.sqrt(len(features))

@@ -1,13 +1,19 @@
 """A pre-norm transformer whose every LayerNorm can be conditional."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dt_cnt.cnt.norms import ConditionalLayerNorm
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "relu": F.relu,
+    "mish": F.mish,
+}
 
 
 def gpt_linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
@@ -29,6 +35,26 @@ class Layout:
     activation: Callable[[Tensor], Tensor] = F.gelu
 
 
+Rows = slice | Tensor
+
+
+@dataclass
+class Memory:
+    """The keys and values of a whole pass. Later passes then take only the tokens at `places`."""
+
+    places: Tensor = field(init=False)
+    tokens: Tensor = field(init=False)  # those at the places, for whoever calls again
+    kept: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def recall(self, block: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Rows]:
+        """Return all keys and values (B, H, T, D), and the places of those that were given."""
+        if block not in self.kept:
+            self.kept[block] = k, v
+            return k, v, slice(None)
+        keys, values = self.kept[block]
+        return keys.index_copy(2, self.places, k), values.index_copy(2, self.places, v), self.places
+
+
 class Block(nn.Module):
     def __init__(self, layout: Layout, embedding_size: int) -> None:
         super().__init__()
@@ -43,19 +69,28 @@ class Block(nn.Module):
         self.mlp_out = gpt_linear(layout.hidden, width)
 
     def forward(
-        self, x: Tensor, e: Tensor | None, rows: slice | None = None, rows_e: Tensor | None = None
+        self,
+        x: Tensor,
+        e: Tensor | None,
+        rows: Rows | None = None,
+        rows_e: Tensor | None = None,
+        memory: Memory | None = None,
     ) -> Tensor:
         """Transform tokens x (B, T, C). With `rows`, compute only those outputs."""
         normed = self.attention_norm(x, e)
         k, v = self.key_value(normed).unflatten(-1, (2, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        visible = None
+        given: Rows = slice(None)
+        if memory is not None:
+            k, v, given = memory.recall(self, k, v)
         if rows is not None:
-            places = torch.arange(x.shape[1], device=x.device)
-            visible = places <= places[rows, None] if self.causal else None  # (R, T)
             x, normed, e = x[:, rows], normed[:, rows], rows_e
+        visible = None
+        if self.causal and x.shape[1] < k.shape[2]:
+            places = torch.arange(k.shape[2], device=x.device)
+            visible = places <= places[given][slice(None) if rows is None else rows, None]  # (R, T)
         q = self.query(normed).unflatten(-1, (self.heads, -1)).transpose(1, 2)  # (B, H, R, C/H)
         rate = self.dropout if self.training else 0.0
-        causal = self.causal and rows is None
+        causal = self.causal and visible is None
         mixed = F.scaled_dot_product_attention(q, k, v, visible, rate, is_causal=causal)
         x = x + F.dropout(self.attention_out(mixed.transpose(1, 2).flatten(2)), rate)
         return x + F.dropout(self.mlp_out(self.activation(self.mlp_in(self.mlp_norm(x, e)))), rate)
@@ -68,7 +103,14 @@ class Transformer(nn.Module):
         self.blocks = nn.ModuleList(Block(layout, embedding_size) for _ in range(layout.layers))
         self.norm = ConditionalLayerNorm(layout.width, embedding_size)
 
-    def forward(self, x: Tensor, e: Tensor | None, rows: slice, rows_e: Tensor | None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        e: Tensor | None,
+        rows: Rows,
+        rows_e: Tensor | None,
+        memory: Memory | None = None,
+    ) -> Tensor:
         """Return the outputs (B, R, C) at `rows`, the only ones that the last block computes.
 
         e and rows_e condition all tokens and those rows, as `ConditionalLayerNorm` takes them.
@@ -76,5 +118,5 @@ class Transformer(nn.Module):
         x = F.dropout(x, self.dropout, self.training)
         *early, last = self.blocks
         for block in early:
-            x = block(x, e)
-        return self.norm(last(x, e, rows, rows_e), rows_e)
+            x = block(x, e, memory=memory)
+        return self.norm(last(x, e, rows, rows_e, memory), rows_e)

@@ -1,13 +1,15 @@
 """One process's share of each update's windows and hints, on its device."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from dt_cnt.algos.spec import ActionCoder, Spec
 from dt_cnt.cnt.noise import Hint, training_hint
-from dt_cnt.cnt.targets import Classes
-from dt_cnt.data.windows import Batch, Windows, stacked
+from dt_cnt.data.spaces import Nest, mapped
+from dt_cnt.data.windows import Windows
 from dt_cnt.engine.runner import Prefetcher
 from dt_cnt.engine.seeds import generator
 from dt_cnt.progress import say
@@ -19,48 +21,58 @@ class Feed:
         self,
         windows: Windows,
         settings: RlSettings,
-        target: Classes,
+        spec: Spec,
         share: slice,
         device: torch.device,
         updates: int,
     ) -> None:
-        self.updates, self.target = updates, target
         self.windows, self.settings, self.share, self.device = windows, settings, share, device
+        self.updates, self.spec = updates, spec
         gpu, place = device.type == "cuda", settings.data.kept_in
         wanted = place == "device" or (place == "auto" and gpu)
         moved = wanted and windows.move(device)
         if wanted and not moved:
-            say(f"The frames do not fit on {device}, so each batch is prefetched.")
+            say(f"The data does not fit on {device}, so each batch is prefetched.")
         prefetch = not moved and (wanted or gpu or settings.data.prefetch)
         self._ahead = Prefetcher(self._whole, device) if prefetch else None
+        self._coders = {d: ActionCoder(spec).to(d) for d in (windows.device, device)}
+        self._recipe = spec.target.coded(settings.cnt)
 
-    def _draw(self, update: int) -> tuple[Tensor, Tensor, list[Tensor]]:
+    def _coded(self, actions: Tensor, device: torch.device) -> Tensor:
+        return self._coders[device].encode(actions) if self.spec.continuous else actions
+
+    def batch(self, windows: Windows, fields: dict[str, Nest]) -> Any:
+        """Put a batch together on the device, with its actions in the model's units."""
+        fields = mapped(lambda field: field.to(self.device), fields)
+        return windows.assemble(fields | {"actions": self._coded(fields["actions"], self.device)})
+
+    def _draw(self, update: int) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """Return the global count of real actions, and this share's windows and hint.
 
         All are drawn for the global batch, so that splitting it changes nothing.
         """
-        train, cnt = self.settings.train, self.settings.cnt
+        train = self.settings.train
         indices = self.windows.indices(update, train.batch_size, train.seed)
         actions, mask = self.windows.labels(indices)
-        stream = generator(train.seed, "hint", update)
-        hint = training_hint(self.target.dense(actions), cnt, update / self.updates, stream)
-        return mask.sum(), indices[self.share], [part[self.share] for part in hint or ()]
+        hint: dict[str, Tensor] = {}
+        if self._recipe.conditional:
+            target = self.spec.target.dense(self._coded(actions, self.windows.device))
+            stream = generator(train.seed, "hint", update)
+            whole = training_hint(target, self._recipe, update / self.updates, stream)
+            hint = {name: part[self.share] for name, part in zip("ty", whole or (), strict=True)}
+        return mask.sum().clamp(min=1), indices[self.share], hint
 
-    def _whole(self, update: int) -> list[Tensor]:
+    def _whole(self, update: int) -> list[Nest]:
         count, indices, hint = self._draw(update)
-        return [count, *self.windows.fields(indices), *hint]
+        return [count, self.windows.fields(indices), hint]
 
     def parts(
         self, update: int, parts: Iterable[slice]
-    ) -> Iterator[tuple[Batch, Hint | None, Tensor]]:
+    ) -> Iterator[tuple[Any, Hint | None, Tensor]]:
         """Yield each micro-batch with its hint, and the divisor of the update's loss."""
-        if self._ahead:
-            count, *rest = self._ahead(update)
-            whole, hint = rest[: len(Batch._fields)], rest[len(Batch._fields) :]
-        else:
-            count, indices, hint = self._draw(update)
+        count, chosen, hint = self._ahead(update) if self._ahead else self._draw(update)
         for part in parts:
+            own = mapped(lambda whole, rows=part: whole[rows], {"chosen": chosen, "hint": hint})
             # Gathered part by part, the frames are still in the cache when they are used.
-            fields = [f[part] for f in whole] if self._ahead else self.windows.fields(indices[part])
-            batch = stacked(*(field.to(self.device) for field in fields))
-            yield batch, Hint(hint[0][part], hint[1][part]) if hint else None, count
+            fields = own["chosen"] if self._ahead else self.windows.fields(own["chosen"])
+            yield self.batch(self.windows, fields), Hint(**own["hint"]) if hint else None, count

@@ -17,7 +17,7 @@ def adamw(model: nn.Module, settings: OptimSettings) -> torch.optim.Optimizer:
         {"params": [p for p in trained if id(p) not in decays], "weight_decay": 0.0},
     ]
     fused = all(p.is_contiguous() for p in trained)
-    return torch.optim.AdamW(groups, settings.lr, settings.betas, fused=fused)
+    return torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps, fused=fused)
 
 
 def cosine_rate(update: int, updates: int, targets_per_update: int, s: OptimSettings) -> float:

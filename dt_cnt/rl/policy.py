@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,16 +11,17 @@ from torch import Tensor, nn
 
 from dt_cnt.algos.actor import State
 from dt_cnt.cnt.noise import draw
-from dt_cnt.data.atari.emulation import FRAME_SHAPE, FRAME_STACK
+from dt_cnt.data.spaces import Nest, mapped
+from dt_cnt.data.windows import as_tensor
 from dt_cnt.engine.devices import choose_device
 from dt_cnt.engine.seeds import generator
 from dt_cnt.errors import UserError
-from dt_cnt.rl.agent import Agent, load_agent
+from dt_cnt.rl.agent import Agent, Factory, load_agent
 from dt_cnt.rl.rules import Rules, rules_for
 
 
 class Histories:
-    """The last K steps of games that started together.
+    """The states of games that started together.
 
     Each game draws its noise and its actions from a generator of its own, so it plays the same
     however many run beside it.
@@ -32,49 +34,54 @@ class Histories:
         targets: Sequence[float],
         generators: Sequence[torch.Generator],
     ) -> None:
-        self.agent, self.rules, self.generators = agent, rules, list(generators)
-        self.remaining = np.array(targets, np.float64)
-        self.steps = 0
-        self.stacks = torch.zeros(len(targets), FRAME_STACK, *FRAME_SHAPE, dtype=torch.uint8)
-        self.actor, self.state = agent.card.algorithm.actor(agent.model), State()
-        self.actions = [0] * len(targets)  # the last that were taken
+        self.device, self.generators, self.steps = agent.device, list(generators), 0
+        self.actor = agent.card.algorithm().actor(agent.model, rules.style).to(self.device)
+        self.spec, count = self.actor.spec, len(targets)
+        self.state: State = {
+            "remaining": torch.tensor(targets, dtype=torch.float64, device=self.device),
+            "steps": torch.zeros(count, dtype=torch.int64, device=self.device),
+        }
+        self.last = torch.zeros(count)  # the actions that were taken, in the actor's terms
+        self.found = torch.zeros(count, 0)  # what the actor made of the last step
 
     def keep(self, games: list[int]) -> None:
         """Forget all games but these."""
-        self.generators = [self.generators[game] for game in games]
-        self.actions = [self.actions[game] for game in games]
-        self.remaining, self.stacks = self.remaining[games], self.stacks[games]
-        self.state = {name: past[games] for name, past in self.state.items()}
+        self.generators, self.last = [self.generators[game] for game in games], self.last[games]
+        self.state = mapped(lambda past: past[games], self.state)
+
+    def _noise(self) -> Tensor:
+        spec = self.spec
+        noise = torch.zeros(len(self.generators), 2, spec.num_actions)
+        for own, stream in zip(noise, self.generators, strict=True):
+            if spec.cnt.conditional:
+                own[0] = draw(own[0].shape, spec.cnt.noise, stream)
+            if spec.model.gaussian:
+                own[1].normal_(generator=stream)
+        return noise
 
     @torch.no_grad()
-    def observe(self, frames: np.ndarray, rewards: np.ndarray) -> Tensor:
-        """Take each game's new frame and last raw reward, and return logits (games, actions)."""
-        card = self.agent.card
-        self.remaining -= rewards.clip(-1, 1) if self.rules.clip_rewards else rewards
-        if card.eval.clamp_target:
-            self.remaining = self.remaining.clip(min=card.lowest_target)
-        self.stacks = torch.cat([self.stacks[:, 1:], torch.tensor(frames).unsqueeze(1)], dim=1)
-        size = self.actor.spec.num_actions if card.cnt.conditional else 0
-        noise = torch.stack([draw((size,), card.cnt.noise, stream) for stream in self.generators])
-        inputs = (
-            self.stacks,
-            torch.tensor(self.remaining).float(),
-            torch.tensor(self.actions),
-            noise,
-        )
-        self.steps += 1
-        return self.actor(self.state, *(x.to(self.agent.device) for x in inputs), self.steps - 1)
+    def observe(self, observations: Nest, rewards: np.ndarray) -> Tensor:
+        """Take each game's observation and last raw reward. Return what the actor makes of them."""
+        seen = mapped(as_tensor, self.spec.spaces.observation.nest, observations)
+        inputs = seen, torch.tensor(rewards), self.last, self._noise()
+        sent = (mapped(lambda x: x.to(self.device), nest) for nest in inputs)
+        found, self.state = self.actor(self.state, *sent)
+        self.found, self.steps = found.cpu(), self.steps + 1
+        return self.found
 
-    def sample(self, logits: Tensor) -> list[int]:
-        cumulative = (
-            (logits.cpu().double() / self.agent.card.eval.temperature).softmax(-1).cumsum(-1)
-        )
+    def sample(self, probabilities: Tensor) -> Tensor:
         chance = torch.stack([torch.rand(1, generator=stream) for stream in self.generators])
-        return (cumulative[:, :-1] <= chance).sum(-1).tolist()
+        return (probabilities.double().cumsum(-1)[:, :-1] <= chance).sum(-1)
 
-    def act(self, frames: np.ndarray, rewards: np.ndarray) -> list[int]:
-        self.actions = self.sample(self.observe(frames, rewards))
-        return self.actions
+    def act(self, observations: Nest, rewards: np.ndarray) -> list[Any]:
+        found, space = self.observe(observations, rewards), self.spec.spaces.action
+        if not found.isfinite().all():
+            raise UserError("The model gave NaN or infinite outputs in play.")
+        if self.spec.continuous:
+            self.last = found
+            return list(found.reshape(-1, *space.shape).numpy().copy())
+        self.last = self.sample(found)
+        return (self.last + space.start).tolist()
 
 
 def play_generator(seed: int) -> torch.Generator:
@@ -91,6 +98,13 @@ class Policy:
         self.game, self.model = agent.card.game, agent.model
         self.default_target = rules.default_target
 
+    @property
+    def probabilities(self) -> np.ndarray:
+        """The distribution that the last discrete action was drawn from."""
+        if self._histories is None or not self._histories.steps or self._histories.spec.continuous:
+            raise UserError("There are probabilities only after act(), and for discrete actions.")
+        return self._histories.found[0].numpy().copy()
+
     def reset(self, target_return: float | None = None, *, seed: int | None = None) -> None:
         """Start a game. As in Gymnasium, the random stream goes on unless a seed is given."""
         target = self.default_target if target_return is None else target_return
@@ -98,21 +112,25 @@ class Policy:
             raise UserError(f"The target return must be a finite number, not {target}.")
         if seed is not None:
             self._generator = play_generator(seed)
-        self._histories = Histories(self._agent, self._rules, [target], [self._generator])
+        self._histories = Histories(self._agent, self._rules, [float(target)], [self._generator])
 
-    def act(self, frame: np.ndarray, reward: float = 0.0) -> int:
-        """Return an action for one 84x84 uint8 frame, given the raw reward of the last action."""
+    def act(self, frame: Nest, reward: float = 0.0) -> Any:
+        """Return an action for an observation, given the raw reward of the last action.
+
+        On Atari the observation is one 84x84 uint8 frame. A continuous action is a NumPy array.
+        """
         if self._histories is None:
             raise UserError("Call reset(target_return) before act().")
-        frame = np.asarray(frame)
-        if frame.shape != FRAME_SHAPE or frame.dtype != np.uint8:
+        space, batch = self._agent.card.spaces.observation, mapped(lambda x: np.array([x]), frame)
+        if self.game and (np.shape(frame) != space.shape or batch.dtype != np.uint8):
             raise UserError(
-                f"act() takes one 84x84 uint8 frame, not {frame.dtype} of shape {frame.shape}. "
-                "dt_cnt.make_env gives such frames."
+                f"act() takes one 84x84 uint8 frame, not {np.asarray(frame).dtype} of shape "
+                f"{np.shape(frame)}. dt_cnt.make_env gives such frames."
             )
         if not math.isfinite(reward):
             raise UserError(f"The reward must be a finite number, not {reward}.")
-        return self._histories.act(np.array([frame]), np.array([float(reward)]))[0]
+        seen = space.checked(batch, "The observations that act() got")
+        return self._histories.act(seen, np.array([float(reward)]))[0]
 
 
 def load_policy(
@@ -120,8 +138,18 @@ def load_policy(
     *,
     protocol: str | None = None,
     device: str = "cpu",
-    model: nn.Module | None = None,
+    model: nn.Module | Factory | None = None,
+    encoder: Factory | None = None,
+    update: int | None = None,
+    temperature: float | None = None,
+    sample_steps: int | None = None,
+    folded: bool = False,
 ) -> Policy:
-    """Load the agent of a run folder or model file. `model` receives the weights, if given."""
-    agent = load_agent(run, choose_device(str(device)), model)
-    return Policy(agent, rules_for(agent.card, protocol))
+    """Load the agent of a run folder or model file.
+
+    `model` is a module that receives the weights, or the factory that the run was trained with.
+    With `folded` the hint's noise is fixed at zero, as in an exported policy.
+    """
+    agent = load_agent(run, choose_device(str(device)), model, encoder, update)
+    style: dict[str, Any] = {"temperature": temperature, "sample_steps": sample_steps}
+    return Policy(agent, rules_for(agent.card, protocol, **style, folded=folded))

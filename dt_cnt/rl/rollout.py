@@ -1,4 +1,4 @@
-"""Playing whole games in the emulator, and the report of their scores."""
+"""Playing whole games, and the report of their scores."""
 
 import itertools
 import statistics
@@ -11,16 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from dt_cnt.envs.atari.emulator import AtariEnv
+from dt_cnt.data.spaces import mapped
 from dt_cnt.envs.atari.published import human_normalised
 from dt_cnt.progress import Progress, say
 from dt_cnt.rl import workers
-from dt_cnt.rl.agent import Agent, read_model
+from dt_cnt.rl.agent import Agent, Card
 from dt_cnt.rl.policy import Histories, play_generator
-from dt_cnt.rl.rules import Rules, rules_for
+from dt_cnt.rl.rules import Rules
 from dt_cnt.runs import Run
 
 DEFAULT_BATCH = 50
+SHOWN = 30  # scores in a printed line; the report has all
 ROUND_STEPS = 30  # between reports of progress
 
 
@@ -34,46 +35,39 @@ class Game:
     cut: bool = False
     # If it is to be filmed: each action, and the remaining target that it was chosen for.
     filmed: bool = False
-    moves: list[tuple[int, float]] = field(default_factory=list)
+    moves: list[tuple[Any, float]] = field(default_factory=list)
 
 
-def make_env(
-    run: str | Path,
-    *,
-    protocol: str | None = None,
-    sticky: float | None = None,
-    max_steps: int | None = None,
-) -> AtariEnv:
-    """Return a Gymnasium environment for a run's game: 84x84 uint8 frames and raw rewards."""
-    _, card = read_model(run)
-    return AtariEnv(card.game, rules_for(card, protocol, sticky, max_steps).emulator)
+def _stacked(*observations: Any) -> np.ndarray:
+    return np.stack(observations)
 
 
 def _play_share(agent: Agent, rules: Rules, games: Sequence[Game]) -> Iterator[list[Game]]:
     """Play the games in one batch. After each round, yield those that have ended in it."""
     ended = []
-    live = [(game, AtariEnv(agent.card.game, rules.emulator)) for game in games]
-    frames = np.stack([env.reset(seed=game.seed)[0] for game, env in live])
+    live = [(game, rules.make_env(agent.card)) for game in games]
+    seen = [env.reset(seed=game.seed)[0] for game, env in live]
     rewards = np.zeros(len(live))
     targets, generators = [g.target for g in games], [play_generator(g.seed) for g in games]
     histories = Histories(agent, rules, targets, generators)
     while live:
         going = []
-        for i, action in enumerate(histories.act(frames, rewards)):
+        for i, action in enumerate(histories.act(mapped(_stacked, *seen), rewards)):
             game, env = live[i]
-            frames[i], reward, over, game.cut, _ = env.step(action)
-            rewards[i] = reward
+            seen[i], rewards[i], over, cut, _ = env.step(action)
+            reward, game.cut = float(rewards[i]), bool(cut and not over)
             game.score += reward
             game.clipped_score += max(-1, min(reward, 1))
             game.steps += 1
             if game.filmed:
-                game.moves.append((action, float(histories.remaining[i])))
-            if over or game.cut:
+                game.moves.append((action, float(histories.state["remaining"][i])))
+            if over or cut:
                 ended.append(game)
+                env.close()
             else:
                 going.append(i)
         if len(going) < len(live):
-            live, frames, rewards = [live[i] for i in going], frames[going], rewards[going]
+            live, seen, rewards = [live[i] for i in going], [seen[i] for i in going], rewards[going]
             histories.keep(going)
         if not live or histories.steps % ROUND_STEPS == 0:
             yield ended
@@ -91,15 +85,20 @@ def _play_together(
             yield from itertools.chain(*by_share)
 
 
-def _summarise(name: str, games: list[Game]) -> dict[str, Any]:
+def _summarise(card: Card, games: list[Game]) -> dict[str, Any]:
     scores = [game.score for game in games]
-    mean = statistics.fmean(scores)
+    mean, more = statistics.fmean(scores), {}
+    if card.references:
+        more["normalised"] = (
+            100 * (mean - card.references[0]) / (card.references[1] - card.references[0])
+        )
     return {
         "target_return": games[0].target,
         "returns": scores,
         "mean": mean,
         "std": statistics.stdev(scores) if len(scores) > 1 else 0.0,
-        "human_normalised": human_normalised(name, mean),
+        "human_normalised": human_normalised(card.game, mean),
+        **more,
         "clipped_returns": [game.clipped_score for game in games],
         "steps": [game.steps for game in games],
         "cut": [game.cut for game in games],
@@ -124,15 +123,18 @@ def play(
     by_target = [[played[target, seed] for seed in seeds] for target in targets]
     card = agent.card
     report = {
-        "game": card.game,
+        **({"game": card.game} if card.game else {"env": rules.env and rules.env.id}),
+        "policy": card.model.policy,
         "method": card.cnt.method,
         "source": card.source,
         "update": card.update,
         "protocol": rules.name,
-        "emulator": rules.emulator.model_dump(),
-        "target_unit": "clipped" if rules.clip_rewards else "raw",
+        "emulator": rules.emulator.model_dump(include=None if card.game else {"max_steps"}),
+        "temperature": rules.style.temperature,
+        "sample_steps": rules.style.sample_steps,
+        "target_unit": "clipped" if rules.style.clip_rewards else "raw",
         "seeds": list(seeds),
-        "targets": [_summarise(card.game, group) for group in by_target],
+        "targets": [_summarise(card, group) for group in by_target],
     }
     return report, [group[0] for group in by_target]
 
@@ -148,19 +150,23 @@ def keep_report(where: Path, report: dict[str, Any]) -> None:
 
 
 def format_report(report: dict[str, Any]) -> str:
-    seeds = report["seeds"]
+    seeds, steps = report["seeds"], report["sample_steps"]
+    how = [f"protocol {report['protocol']}"] if "game" in report else []
+    how += [f"{steps} sampling steps"] if steps > 1 else []
+    key, scale = ("human_normalised", "human %") if "game" in report else ("normalised", "expert %")
+    what = report["method"] if report["policy"] != "cql" else "CQL"
     lines = [
-        f"{report['game']}, {report['method']}, trained on {report['source']} data for "
-        f"{report['update']:,} updates; protocol {report['protocol']}, "
-        f"seeds {seeds[0]}-{seeds[-1]}",
-        f"{'target':>9} {'mean':>9} {'std':>9} {'human %':>8} {'cut':>4}  raw scores",
+        f"{report.get('game') or report['env']}, {what}, trained on {report['source']} data for "
+        f"{report['update']:,} updates; {', '.join([*how, f'seeds {seeds[0]}-{seeds[-1]}'])}",
+        f"{'target':>9} {'mean':>9} {'std':>9} {scale:>8} {'cut':>4}  raw scores",
     ]
     for row in report["targets"]:
-        human = "-" if row["human_normalised"] is None else f"{row['human_normalised']:.1f}"
-        lines.append(
-            f"{row['target_return']:>9g} {row['mean']:>9.1f} {row['std']:>9.1f} {human:>8} "
-            f"{sum(row['cut']):>4}  {' '.join(f'{score:.0f}' for score in row['returns'])}"
-        )
+        share = "-" if row.get(key) is None else f"{row[key]:.1f}"
+        small = max(map(abs, row["returns"])) < 10 and "game" not in report
+        mean, std = (format(row[name], ">9.2f" if small else ">9.1f") for name in ("mean", "std"))
+        scores = [format(score, ".2g" if small else ".0f") for score in row["returns"]]
+        figures = f"{row['target_return']:>9g} {mean} {std} {share:>8} {sum(row['cut']):>4}"
+        lines.append(f"{figures}  {' '.join(scores[:SHOWN])}{' ...' if scores[SHOWN:] else ''}")
     if report["target_unit"] == "clipped":
         lines.append("Targets count clipped rewards, as the data does.")
     return "\n".join(lines)

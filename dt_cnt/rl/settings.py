@@ -1,12 +1,14 @@
 """The settings of offline RL. The defaults are Atari's `paper` preset."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
 from dt_cnt import config
-from dt_cnt.algos.settings import ModelSettings
-from dt_cnt.config import Fraction, RunSettings, Section, Seed
+from dt_cnt.algos.settings import CqlSettings, ModelSettings
+from dt_cnt.cnt.recipe import MAX_SAMPLE_STEPS, Recipe
+from dt_cnt.config import Args, Fraction, RunSettings, Section, Seed, stock_or_own
+from dt_cnt.errors import UserError
 
 MAX_TRANSITIONS = 100_000_000
 MAX_GAMES = 10_000
@@ -25,10 +27,13 @@ class DataSettings(Section):
 
 
 class OptimSettings(Section):
+    name: Annotated[str, stock_or_own("adamw")] = "adamw"
+    args: Args = {}
     lr: float = Field(default=6e-4, gt=0)
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    eps: float = Field(default=1e-8, gt=0)
     weight_decay: float = Field(default=0.1, ge=0)
-    grad_clip: float = Field(default=1.0, gt=0)
+    grad_clip: float | None = Field(default=1.0, gt=0)
     warmup_targets: int = Field(default=10_240, ge=0)  # predictions, whatever the batch size
     decay_span: float = Field(default=1.2, gt=0)  # length of the cosine, as a multiple of the run's
     floor: float = Field(default=0.1, ge=0, le=1)  # lowest rate, as a share of lr
@@ -43,7 +48,9 @@ class EvalSettings(Section):
     max_steps: int | None = Field(default=None, ge=1)
     target_quantile: float = Field(default=1.0, ge=0, le=1)  # of the data's returns: the default
     clamp_target: bool = False  # keep the remaining target at or above the lowest in the data
-    temperature: float = Field(default=1.0, gt=0)
+    temperature: float = Field(default=1.0, ge=0)  # 0 is greedy
+    epsilon: float = Field(default=0.0, ge=0, le=1)  # chance of a random discrete action
+    sample_steps: int = Field(default=1, ge=1, le=MAX_SAMPLE_STEPS)  # of denoising an action
     device: str | None = None  # to play on; unset, that of training
 
     @field_validator("targets", mode="before")
@@ -56,7 +63,24 @@ class RlSettings(RunSettings):
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
     optim: OptimSettings = OptimSettings()
+    cql: CqlSettings = CqlSettings()
     eval: EvalSettings = EvalSettings()
+
+    def check(self, own_model: bool) -> None:
+        own_model = own_model or "model.name" in self.parts()
+        if self.model.policy == "cql" and (own_model or self.cnt.conditional):
+            raise UserError("--policy cql has no CNT, and takes --encoder but not --model.")
+
+
+def check_play(play: EvalSettings, model: ModelSettings, cnt: Recipe, continuous: bool) -> None:
+    """Refuse settings that do not suit the kind of action."""
+    if continuous and (model.policy == "cql" or play.epsilon):
+        raise UserError("--policy cql and eval.epsilon need discrete actions.")
+    if not continuous and (model.gaussian or play.sample_steps > 1):
+        raise UserError("--sample-steps and model.gaussian need continuous actions.")
+    reason = "its head is Gaussian" if model.gaussian else cnt.cannot_sample()
+    if play.sample_steps > 1 and reason:
+        raise UserError(f"This model cannot take --sample-steps: {reason}.")
 
 
 ALIASES = config.COMMON_ALIASES | {
@@ -65,6 +89,8 @@ ALIASES = config.COMMON_ALIASES | {
     "data_seed": "data.seed",
     "top_fraction": "data.top_fraction",
     "policy": "model.policy",
+    "encoder": "model.encoder",
+    "sample_steps": "eval.sample_steps",
     "eval_episodes": "eval.episodes",
     "eval_every": "eval.every",
     "eval_targets": "eval.targets",

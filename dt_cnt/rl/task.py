@@ -1,10 +1,8 @@
 """What the training loop needs for offline RL: batches, hints, the loss and play."""
 
 import copy
-import inspect
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,32 +10,31 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd import grad
 
-from dt_cnt.cnt.embedding import HintEmbedding
+from dt_cnt.algos import leaks
+from dt_cnt.algos.spec import action_range
 from dt_cnt.cnt.noise import Hint, pure_noise
 from dt_cnt.cnt.norms import mixes_examples
-from dt_cnt.cnt.recipe import Recipe
 from dt_cnt.data.store import Store
-from dt_cnt.data.windows import Batch, Windows
+from dt_cnt.data.windows import Windows
+from dt_cnt.engine import parts
 from dt_cnt.engine.devices import choose_device
-from dt_cnt.engine.loop import evaluating
 from dt_cnt.engine.runner import Runner
-from dt_cnt.engine.saving import unwrapped
 from dt_cnt.engine.seeds import generator, seeded
 from dt_cnt.engine.tracking import tracker
-from dt_cnt.errors import UserError
 from dt_cnt.nn.fast import accelerate
 from dt_cnt.progress import say
-from dt_cnt.rl.agent import Agent, Card
+from dt_cnt.rl import rollout
+from dt_cnt.rl.agent import Agent, Card, build_model
 from dt_cnt.rl.feed import Feed
 from dt_cnt.rl.optim import adamw, cosine_rate
 from dt_cnt.rl.rules import rules_for
 from dt_cnt.rl.settings import DataSettings, RlSettings
 from dt_cnt.runs import Run
 
-CPU_MICRO_BATCH_STEPS = 480  # about what stays in the cache
+CPU_MICRO_BATCH_STEPS = 480  # of Atari's frames: about what stays in the cache
 HELD_OUT_STEPS = 8192
+NOTICEABLE = 0.1  # change in a continuous action, in units of half its range
 
 
 def split_episodes(store: Store, settings: DataSettings) -> tuple[list[int], list[int]]:
@@ -51,24 +48,6 @@ def split_episodes(store: Store, settings: DataSettings) -> tuple[list[int], lis
     return np.setdiff1d(kept, held).tolist(), sorted(held.tolist())
 
 
-def check_model(model: nn.Module, cnt: Recipe) -> None:
-    """Refuse a user's model that cannot be called as the task will call it."""
-    hint = {"hint": None} if cnt.conditional else {}
-    try:
-        inspect.signature(unwrapped(model).forward).bind(None, None, None, None, **hint)
-    except TypeError:
-        raise UserError(
-            f"With method {cnt.method}, the model's forward must take (returns_to_go, states, "
-            f"actions, first_step{', hint' if hint else ''})."
-        ) from None
-    embeddings = [module for module in model.modules() if isinstance(module, HintEmbedding)]
-    if cnt.gate and any(not e.gate or tuple(e.betas) != cnt.betas for e in embeddings):
-        raise UserError(
-            f"This run has cnt.gate, so build the model's HintEmbedding with gate=True and "
-            f"betas={cnt.betas}, or set cnt.gate=false."
-        )
-
-
 class RlTask:
     def __init__(
         self,
@@ -77,73 +56,75 @@ class RlTask:
         run: Run,
         device: torch.device,
         model: nn.Module | None = None,
+        about: dict[str, Any] | None = None,
+        env: str | None = None,
     ) -> None:
-        self.settings, self.run, self.device = settings, run, device
-        context, train = settings.model.context, settings.train
+        """Outside Atari, `about` is the card's account of the environment, and `env` is --env."""
+        self.settings, self.run, self.device, self.env = settings, run, device, env
+        train, named = settings.train, settings.parts()
         trained, held = split_episodes(store, settings.data)
-        on_disk = {"memory": False, "disk": True}.get(settings.data.kept_in)
-        self.windows = Windows(store, context, trained, on_disk=on_disk)
-        self.held_out = Windows(store, context, held, on_disk=True) if held else None
         card = Card(
-            game=store.game,
+            **(about or {"game": store.game, "protocol": store.protocol}),
+            **{name: getattr(settings, name) for name in ("model", "cnt", "cql", "eval")},
             custom_model=model is not None,
-            model=settings.model,
-            cnt=settings.cnt,
-            eval=settings.eval,
+            parts={key: parts.fingerprint(name) for key, name in named.items()},
             source=store.source,
-            protocol=store.protocol,
             rewards_clipped=store.rewards_clipped,
             max_timestep=int(store.lengths[trained].max()) - 1,
             default_target=np.quantile(store.returns, settings.eval.target_quantile).item(),
-            lowest_target=self.windows.lowest_return_to_go(),
         )
-        self.algorithm = card.algorithm
-        self.spec = self.algorithm.spec
-        if model is None:
-            with seeded(torch.device("cpu"), train.seed, "init"):
-                model = self.algorithm.build()
-            if settings.model.frames == "standardised":
-                model.get_buffer("encoder.mean_frame").copy_(self.windows.mean_frame())
-        self.model: nn.Module = model.to(device)
+        on_disk = {"memory": False, "disk": True}.get(settings.data.kept_in)
+        self.windows = card.algorithm().windows(store, trained, on_disk)
+        self.held_out = card.algorithm().windows(store, held, True) if held else None
+        card, moments = self._measured(card)
+        self.spec = card.algorithm().spec
+        loss = parts.build_loss(settings.loss, self.spec)
+        self.algorithm = card.algorithm(named.get("model.encoder"), moments, loss)
+        with seeded(torch.device("cpu"), train.seed, "init"):
+            built = build_model(self.algorithm, named.get("model.name")) if model is None else model
+        self.model: nn.Module = built.to(device)
+        self.agent = Agent(card, self.model, device)
         if train.fast:
             accelerate(self.model)
-        self.agent = Agent(card, self.model, device)
         self.runner = Runner(self.model, train, device)
-        self.optimiser = adamw(self.model, settings.optim)
+        self.optimiser = parts.build_optimiser(settings.optim, self.model) or adamw(
+            self.model, settings.optim
+        )
         self.updates = train.steps or math.ceil(train.epochs * len(self.windows) / train.batch_size)
-        share = self.runner.share
-        self.feed = Feed(self.windows, settings, self.spec.target, share, device, self.updates)
+        self.feed = Feed(self.windows, settings, self.spec, self.runner.share, device, self.updates)
         self.grad_clip, self.evaluate_every = settings.optim.grad_clip, settings.eval.every
 
         self.micro_batch = train.batch_size
         if not mixes_examples(self.model):
-            cached = max(CPU_MICRO_BATCH_STEPS // context, 1)
-            usual = cached if device.type == "cpu" else train.batch_size
+            cached = max(CPU_MICRO_BATCH_STEPS // settings.model.context, 1)
+            usual = cached if device.type == "cpu" and card.game else train.batch_size
             self.micro_batch = train.micro_batch or usual
         self.plays = settings.eval.episodes > 0
-        if self.plays and not (find_spec("ale_py") and find_spec("gymnasium")):
+        if self.plays and card.game and not (find_spec("ale_py") and find_spec("gymnasium")):
             self.plays = False
             say("ale-py or gymnasium is not installed, so the model will be saved but not played.")
-        if card.custom_model and settings.cnt.conditional and not self._reads_hint():
-            say("The model's logits do not depend on its hint, so this run trains without CNT.")
+        if not self.agent.stock and settings.model.policy != "cql":
+            leaks.check_signature(self.model, settings.cnt)
+            middle = torch.tensor([1, 2], device=self.windows.device) * len(self.windows) // 3
+            batch = self.feed.batch(self.windows, self.windows.fields(middle))
+            leaks.check_leaks(self.model, self.spec, batch)
 
-    def _reads_hint(self) -> bool:
-        """Look for a path in the graph: the outputs show nothing while W_s and W_b are zero."""
-        batch = self.windows.gather([0, 0], self.device)
-        shape = (*batch.actions.shape, self.spec.num_actions)
-        hint = Hint(torch.ones(shape[:-1]), torch.zeros(shape, requires_grad=True))
-        # cuDNN's recurrent layers have no gradient in evaluation mode.
-        plain = torch.backends.cudnn.flags(enabled=False)
-        with evaluating(self.model, self.device), torch.enable_grad(), plain:
-            total = self._predict(batch, hint)[0].sum()
-        return total.requires_grad and grad(total, hint.y, allow_unused=True)[0] is not None
+    def _measured(self, card: Card) -> tuple[Card, dict[str, tuple[Tensor, Tensor]]]:
+        """Return the card with what the training episodes show, and their means and spreads."""
+        moments = self.windows.moments()
+        facts: dict[str, Any] = {"lowest_target": self.windows.lowest_return_to_go()}
+        if card.game and card.model.frames == "standardised":
+            moments["frames"] = self.windows.mean_frame(), torch.ones(())
+        if "actions" in moments:
+            facts["action_range"] = action_range(card.spaces.action, *moments["actions"])
+        return card.model_copy(update=facts), moments
 
     def rate(self, update: int) -> float:
         targets = self.settings.train.batch_size * self.settings.model.context
         return cosine_rate(update, self.updates, targets, self.settings.optim)
 
     def _predict(
-        self, batch: Batch, hint: Hint | None, through: Runner | None = None
+        self, batch: Any, hint: Hint | None, through: Runner | None = None
     ) -> tuple[Tensor, Tensor]:
         """Return outputs (B, K, A) and losses (B, K), which are zero on padding."""
         hint = hint and Hint(*(part.to(self.device) for part in hint))
@@ -151,6 +132,7 @@ class RlTask:
         return outputs, losses.where(batch.mask, 0)
 
     def losses(self, update: int) -> Iterator[Tensor]:
+        self.algorithm.before_update(self.model, update)
         for batch, hint, count in self.feed.parts(update, self.runner.parts(self.micro_batch)):
             yield self._predict(batch, hint, self.runner)[1].sum() / count
 
@@ -161,26 +143,31 @@ class RlTask:
         indices, found = torch.arange(count) * len(windows) // count, []
         t, y = pure_noise((count, context, self.spec.num_actions), cnt.noise, generator(stream))
         for part in torch.arange(count).split(self.micro_batch):
-            batch = windows.gather(indices[part], self.device)
-            hint = Hint(t[part], y[part]) if cnt.conditional else None
-            outputs, losses = self._predict(batch, hint)
+            batch = self.feed.batch(windows, windows.fields(indices[part].to(windows.device)))
+            outputs, losses = self._predict(
+                batch, Hint(t[part], y[part]) if cnt.conditional else None
+            )
             columns = self.spec.target.choose(outputs), batch.actions, losses
             found.append([column[batch.mask] for column in columns])
-        return [torch.cat(parts) for parts in zip(*found, strict=True)]
+        return [torch.cat(pieces) for pieces in zip(*found, strict=True)]
 
     def _noise_sensitivity(self) -> dict[str, float]:
         """Return the share of likeliest actions that differ between two draws of pure noise."""
         windows = self.windows if self.held_out is None else self.held_out
         first, second = (self._predict_sample(windows, s)[0] for s in ("held-out", "second draw"))
-        return {"noise_sensitivity": (first != second).float().mean().item()}
+        gap = (first - second).abs()
+        differ = gap.amax(-1) > NOTICEABLE if self.spec.continuous else gap > 0
+        return {"noise_sensitivity": differ.float().mean().item()}
 
     def validate(self) -> dict[str, float]:
         """Measure on held-out episodes with pure noise: the training loss has seen the answer."""
         if self.held_out is None:
             return {}
         choices, actions, losses = self._predict_sample(self.held_out, "held-out")
-        accuracy = (choices == actions).float().mean().item()
-        return {"heldout_loss": losses.mean().item(), "heldout_accuracy": accuracy}
+        figures = {"heldout_loss": losses.mean().item()} if len(losses) else {}
+        if figures and not self.spec.continuous:
+            figures["heldout_accuracy"] = (choices == actions).float().mean().item()
+        return figures
 
     def card(self, update: int) -> dict[str, Any]:
         return self.agent.card.model_dump(mode="json") | {"update": update}
@@ -197,13 +184,11 @@ class RlTask:
         return scores | figures, report
 
     def _play(self, update: int) -> tuple[dict[str, float], dict[str, Any]]:
-        from dt_cnt.rl import rollout
-
         chosen = self.settings.eval
-        agent = replace(self.agent, card=Card.model_validate(self.card(update)))
+        agent = Agent(Card.model_validate(self.card(update)), self.model, self.device)
         if chosen.device and (device := choose_device(chosen.device)) != self.device:
             agent = Agent(agent.card, copy.deepcopy(self.model).to(device), device)
-        rules = rules_for(agent.card, chosen.protocol, max_steps=chosen.max_steps)
+        rules = rules_for(agent.card, chosen.protocol, max_steps=chosen.max_steps, env=self.env)
         seeds = range(chosen.first_seed, chosen.first_seed + chosen.episodes)
         report, firsts = rollout.play(agent, rules, seeds, chosen.targets)
         self.run.write(self.run.evals / f"train-{update:09d}.json", report)
@@ -222,3 +207,25 @@ class RlTask:
         tracker.table(update, ("target", "seed", "score", "steps", "cut"), games)
         tracker.video(update, film)
         return {f"score@{row['target_return']:g}": row["mean"] for row in report["targets"]}, report
+
+
+def check(settings: RlSettings, model: nn.Module | None) -> None:
+    """Refuse what can be refused without the data."""
+    settings.check(model is not None)
+    if settings.eval.device:
+        choose_device(settings.eval.device)
+    if model is not None:
+        leaks.check_signature(model, settings.cnt)
+
+
+def facts(store: Store) -> dict[str, Any]:
+    """Return what config.json says of the data."""
+    return {
+        "store": str(store.path.resolve()),
+        "fingerprint": store.fingerprint,
+        "source": store.source,
+        "steps": len(store.actions),
+        "episodes": len(store),
+        "mean_return": store.returns.mean(),
+        "best_return": store.returns.max(),
+    }

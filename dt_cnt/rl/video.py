@@ -1,4 +1,4 @@
-"""Films of games that were played, made by repeating their actions in the emulator."""
+"""Films of games that were played, made by repeating their actions in the environment."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +8,6 @@ import av
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from dt_cnt.envs.atari.emulator import AtariEnv
 from dt_cnt.errors import UserError
 from dt_cnt.files import atomic
 from dt_cnt.progress import Progress
@@ -19,7 +18,8 @@ from dt_cnt.rl.rules import Rules
 FORMATS = (".mp4", ".gif")
 MAX_PANELS = 8
 CAPTION_HEIGHT, GAP = 28, 4
-FPS = 15  # a frame a step, which is the game's own speed
+FPS = 15  # a frame a step, for an environment that does not say its own speed
+MAX_GIF_FPS = 50  # viewers slow a faster one down
 Film = Callable[[], Iterator[Image.Image]]
 
 
@@ -34,13 +34,28 @@ def check_path(path: Path, targets: int) -> None:
 
 def replay(card: Card, rules: Rules, game: Game) -> Iterator[tuple[np.ndarray, float, float]]:
     """Yield each screen, with the score and the remaining target."""
-    env = AtariEnv(card.game, rules.emulator)
-    env.reset(seed=game.seed)
-    score = 0.0
-    for action, remaining in game.moves:
-        yield env.render(), score, remaining
-        score += env.step(action)[1]
-    yield env.render(), score, game.moves[-1][1]
+    with rules.make_env(card, render=True) as env:
+        env.reset(seed=game.seed)
+        score = 0.0
+        for action, remaining in game.moves:
+            yield env.render(), score, remaining
+            score += env.step(action)[1]
+        yield env.render(), score, game.moves[-1][1]
+
+
+def check_rendering(card: Card, rules: Rules) -> None:
+    try:
+        with rules.make_env(card, render=True) as env:
+            env.reset(seed=0)
+            shape = np.shape(env.render())
+    except UserError:
+        raise
+    except Exception as error:  # each environment has its own
+        raise UserError(
+            f"--video: the environment cannot draw: {' '.join(str(error).split())}"
+        ) from None
+    if len(shape) != 3:
+        raise UserError("--video: the environment does not draw in the mode rgb_array.")
 
 
 def _pictures(card: Card, rules: Rules, games: Sequence[Game]) -> Iterator[Image.Image]:
@@ -72,6 +87,10 @@ def _indexed(film: Film) -> Iterator[av.VideoFrame]:
         return np.asarray(picture.convert("RGBA")).view("<u4")[..., 0]
 
     colours = np.unique(np.concatenate([np.unique(packed(picture)) for picture in film()]))
+    if len(colours) > 256:  # too many, so round them to a fixed palette
+        return (
+            yield from _indexed(lambda: (p.convert("P", dither=Image.Dither.NONE) for p in film()))
+        )
     palette = np.zeros((256, 4), np.uint8)  # ARGB
     palette[: len(colours)] = np.roll(colours.view(np.uint8).reshape(-1, 4), 1, axis=1)
     for picture in film():
@@ -81,6 +100,8 @@ def _indexed(film: Film) -> Iterator[av.VideoFrame]:
 
 def write_video(path: Path, card: Card, rules: Rules, games: Sequence[Game]) -> None:
     gif, games = path.suffix.lower() == ".gif", games[:MAX_PANELS]
+    with rules.make_env(card) as env:
+        fps = round(env.metadata.get("render_fps") or FPS)
     frames = (_indexed if gif else _doubled)(lambda: _pictures(card, rules, games))
     with (
         Progress("Filming", 1 + max(game.steps for game in games), "frames") as progress,
@@ -88,7 +109,9 @@ def write_video(path: Path, card: Card, rules: Rules, games: Sequence[Game]) -> 
         temporary.open("wb") as file,  # given a name, FFmpeg would read "a:b" as a protocol
         av.open(file, "w", format="gif" if gif else "mp4") as container,
     ):
-        stream = container.add_stream("gif" if gif else "libx264", FPS)
+        stream = container.add_stream(
+            "gif" if gif else "libx264", min(fps, MAX_GIF_FPS) if gif else fps
+        )
         assert isinstance(stream, av.VideoStream)
         first = next(frames)
         stream.width, stream.height = first.width, first.height

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 def shares(agent: Agent, games: Sequence[T]) -> list[Sequence[T]]:
     """Deal the games out. They stay together where a fork is not known to be safe."""
-    safe = sys.platform == "linux" and agent.device.type == "cpu" and not agent.card.custom_model
+    safe = sys.platform == "linux" and agent.device.type == "cpu" and agent.stock
     allowed = safe and not multiprocessing.current_process().daemon
     count = min(torch.get_num_threads(), len(games)) if allowed else 1
     return [games[first::count] for first in range(count)]

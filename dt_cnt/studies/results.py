@@ -34,7 +34,8 @@ def read_folder(run: Run) -> Entry:
 def _portable(entry: Entry) -> Entry:
     """Drop paths, the evaluation that the result repeats, and most lines of metrics."""
     saved, result = entry["config"], entry["result"]
-    for section, key in ((saved["data"], "store"), (saved["settings"]["data"], "path")):
+    data, train = (saved["settings"][name] for name in ("data", "train"))
+    for section, key in ((saved["data"], "store"), (data, "path"), (train, "init_from")):
         if section.get(key):
             section[key] = Path(section[key]).name
     evals = [e for e in entry["evals"] if any(result.get(key) != e[key] for key in e)]

@@ -35,7 +35,7 @@ def _experiment(point: Point) -> Experiment:
         path = path if path in (None, "builtin") else str(Path(str(path)).expanduser().resolve())
         saved = copy.deepcopy(point.held)
         saved["settings"]["data"]["path"] = path or saved["settings"]["data"]["path"]
-        held = launch.resume(kind, Run(point.results), saved, point.overlays, {})
+        held = launch.resume(kind, Run(point.results), saved, point.overlays)
         if not point.run.result.exists():
             return replace(held, finished=True)
     return launch.find(kind, [*point.overlays, {"out": str(point.run.folder)}])
@@ -47,7 +47,7 @@ def check(study: Study, here: bool) -> list[Experiment]:
     for point in study.points:
         try:
             experiment = _experiment(point)
-            experiment.kind.check(experiment.settings, None)
+            launch.check(experiment)
             if here and not experiment.finished:
                 choose_device(experiment.settings.train.device)
             found.append(experiment)

@@ -1,6 +1,6 @@
 """Classifying a user's images with a saved model."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from PIL import Image
 from pydantic import ValidationError
-from torch import Tensor
+from torch import Tensor, nn
 
 from dt_cnt.cnt.noise import pure_noise
-from dt_cnt.engine import saving
+from dt_cnt.engine import parts, saving
 from dt_cnt.engine.devices import choose_device
 from dt_cnt.engine.seeds import generator
 from dt_cnt.errors import UserError
@@ -78,16 +78,24 @@ class Classifier:
         return Prediction(self.classes[best], chances[best], by_class)
 
 
-def load_classifier(run: str | Path, *, device: str = "cpu") -> Classifier:
-    """Load the model of a vision run's folder, or its model file."""
+def load_classifier(
+    run: str | Path, *, device: str = "cpu", model: str | Callable[..., nn.Module] | None = None
+) -> Classifier:
+    """Load the model of a vision run's folder, or its model file.
+
+    `model` is the factory that the run was trained with, if that was your own.
+    """
     path = model_file(run)
     weights, content = saving.load_model(path)
     try:
         card = Card.model_validate(content)
     except ValidationError:
         raise UserError(f"{path} is damaged, or not a vision model.") from None
-    build = partial(VisionModel, card)
-    return Classifier(card, saving.restore(build, weights, path, choose_device(str(device))))
+    parts.check_given(run, {"model.name": model}, {"model.name": card.model.name}, card.parts)
+    build = partial(VisionModel, card, model)
+    return Classifier(
+        card, saving.restore(build, weights, path, choose_device(str(device)), bool(model))
+    )
 
 
 def image_files(paths: Iterable[Path]) -> list[Path]:

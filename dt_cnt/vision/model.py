@@ -1,6 +1,7 @@
 """A network with its input statistics and embeddings, and the card that describes it."""
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 import torch
 from pydantic import Field
@@ -11,6 +12,8 @@ from dt_cnt.cnt.noise import Hint, pure_noise
 from dt_cnt.cnt.norms import apply_recipe
 from dt_cnt.cnt.recipe import Recipe
 from dt_cnt.config import Section
+from dt_cnt.engine import parts
+from dt_cnt.errors import UserError
 from dt_cnt.vision import clevr, shapes
 from dt_cnt.vision.networks import CaffeNet, ResNet, VisionTransformer, question_layer
 from dt_cnt.vision.settings import SHAPES, ModelSettings, TaskName
@@ -33,6 +36,7 @@ class Card(Section):
     task: Literal["vision"] = "vision"
     dataset: TaskName
     update: int = 0
+    parts: dict[str, str] = {}  # the fingerprint of each of the user's own
     model: ModelSettings
     cnt: Recipe
     classes: tuple[str, ...]
@@ -48,24 +52,42 @@ class Card(Section):
     def question_size(self) -> int:
         return clevr.QUESTION_SIZE if self.dataset == "sort-of-clevr" else 0
 
+    @property
+    def spec(self) -> "Spec":
+        return Spec(
+            self.outputs, (self.channels, self.size, self.size), self.question_size, self.cnt
+        )
+
+
+class Spec(NamedTuple):
+    """What a network of one's own is built from."""
+
+    num_classes: int
+    observation_shape: tuple[int, int, int]  # (C, H, W)
+    question_size: int  # if not 0, the network gets a question after the images
+    cnt: Recipe
+
 
 class VisionModel(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: Card, own: str | Callable[..., nn.Module] | None = None) -> None:
         super().__init__()
         s, cnt = card.model, card.cnt
         self.outputs, self.noise = card.outputs, cnt.noise
         self.register_buffer("mean", torch.zeros(card.channels, 1, 1))
         self.register_buffer("std", torch.ones(card.channels, 1, 1))
+        self.own, self.conditional = own is not None, cnt.conditional
+        if own is not None:
+            self.net = parts.build_model(own, card.spec, s.args, card.outputs, cnt)
+            return
         # A convolutional network meets the question in its norm layers, in every method.
         asked = bool(card.question_size) and s.name != "vit"
         embedding_size = (2 * cnt.width if cnt.conditional else 0) + (
             QUESTION_WIDTH if asked else 0
         )
         sizes = card.channels, card.size, card.outputs, embedding_size
-        self.net: nn.Module
         if s.name == "vit":
             self.net = VisionTransformer(s, *sizes, card.question_size)
         else:
@@ -81,12 +103,26 @@ class VisionModel(nn.Module):
         self, images: Tensor, question: Tensor | None = None, hint: Hint | None = None
     ) -> Tensor:
         """Return logits for images (B, C, H, W) from 0 to 255. No hint means pure noise."""
-        x = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        x = (images - self.mean) / self.std
         question = None if question is None else question.to(x.dtype)
-        parts = []
-        if self.hint_embedding is not None:
+        shown = None
+        if self.conditional:
             t, y = hint or pure_noise((len(x), self.outputs), self.noise, device=x.device)
-            parts.append(self.hint_embedding(t.to(x.device), y.to(x.device)))
+            shown = Hint(t.to(x.device), y.to(x.device))
+        if self.own:
+            return self._call_own(x, question, shown)
+        read = [self.hint_embedding(*shown)] if self.hint_embedding and shown else []
         if self.question_embedding is not None:
-            parts.append(self.question_embedding(question))
-        return self.net(x, torch.cat(parts, dim=1) if parts else None, question)
+            read.append(self.question_embedding(question))
+        x = x.contiguous(memory_format=torch.channels_last)
+        return self.net(x, torch.cat(read, dim=1) if read else None, question)
+
+    def _call_own(self, x: Tensor, question: Tensor | None, hint: Hint | None) -> Tensor:
+        inputs = [x] if question is None else [x, question]
+        logits = self.net(*inputs, **({"hint": hint} if hint else {}))
+        if not isinstance(logits, Tensor) or logits.shape != (len(x), self.outputs):
+            found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+            raise UserError(
+                f"The model must return logits ({len(x)}, {self.outputs}), not {found}."
+            )
+        return logits

@@ -8,10 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dt_cnt.cnt.norms import ConditionalBatchNorm, ConditionalGroupNorm, ConditionalScaleShift
-from dt_cnt.nn.transformer import Layout, Transformer, gpt_linear
+from dt_cnt.nn.transformer import ACTIVATIONS, Layout, Transformer, gpt_linear
 from dt_cnt.vision.settings import ModelSettings
 
-ACTIVATIONS = {"mish": F.mish, "relu": F.relu}
 STEMS = {"plain": (3, 1), "stride2": (5, 2), "stride3": (5, 3), "imagenet": (7, 2)}  # size, stride
 GROUPS = 8  # of GroupNorm, or the most that divide the channels
 

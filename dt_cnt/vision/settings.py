@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from dt_cnt import config
-from dt_cnt.config import Fraction, Overlay, RunSettings, Section, Seed
+from dt_cnt.config import Args, Fraction, Overlay, RunSettings, Section, Seed, stock_or_own
 
 TaskName = Literal[
     "shapes",
@@ -44,7 +44,8 @@ class DataSettings(Section):
 
 
 class ModelSettings(Section):
-    name: Literal["resnet18", "resnet9", "caffenet", "vit"] = "resnet18"
+    name: Annotated[str, stock_or_own("resnet18", "resnet9", "caffenet", "vit")] = "resnet18"
+    args: Args = {}
     activation: Literal["mish", "relu"] = "mish"
     dropout: Fraction = 0.1
     # The convolutional networks.
@@ -69,7 +70,8 @@ class ModelSettings(Section):
 
 
 class OptimSettings(Section):
-    name: Literal["sgd", "adam"] = "sgd"
+    name: Annotated[str, stock_or_own("sgd", "adam")] = "sgd"
+    args: Args = {}
     lr: float = Field(default=0.1, gt=0)
     momentum: Fraction = 0.9  # Adam's first beta
     weight_decay: float = Field(default=1e-4, ge=0)
@@ -99,7 +101,6 @@ OF_THE_DATA = (  # so they belong to no arm of a report
 )
 ALIASES = config.COMMON_ALIASES | {
     "data": "data.path",
-    "model": "model.name",
     "channels": "model.channels",
     "epochs": "train.epochs",
 }

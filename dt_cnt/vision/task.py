@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dt_cnt.cnt.noise import Hint, hint_at, pure_noise, training_hint
+from dt_cnt.cnt.norms import mixes_examples
 from dt_cnt.cnt.targets import Classes, Labels
+from dt_cnt.engine import parts
 from dt_cnt.engine.runner import Runner
 from dt_cnt.engine.seeds import Shuffle, derive, generator, seeded
 from dt_cnt.engine.tracking import tracker
@@ -51,6 +53,7 @@ class VisionTask:
             {
                 "dataset": settings.task,
                 "model": settings.model,
+                "parts": {k: parts.fingerprint(name) for k, name in settings.parts().items()},
                 "cnt": settings.cnt,
                 "classes": classes,
                 "channels": sample.images.shape[1],
@@ -59,16 +62,19 @@ class VisionTask:
             }
         )
         with seeded(torch.device("cpu"), settings.train.seed, "init"):
-            model = VisionModel(self.about)
+            model = VisionModel(self.about, settings.parts().get("model.name"))
         std, mean = torch.std_mean(sample.images.float(), (0, 2, 3), correction=0, keepdim=True)
         model.mean, model.std = mean[0], std[0].clamp(min=1)
         self.model: torch.nn.Module = model.to(device)
         if settings.train.fast:
             accelerate(self.model)
         self.target = (Labels if train.labels.ndim == 2 else Classes)(self.about.outputs)
-        self.optimiser = optim.optimiser(model, settings.optim)
+        self.loss = parts.build_loss(settings.loss, self.about.spec) or self.target.loss
+        self.optimiser = parts.build_optimiser(settings.optim, model) or optim.optimiser(
+            model, settings.optim
+        )
         size, micro_batch = settings.train.batch_size, settings.train.micro_batch
-        self.micro_batch = micro_batch or size
+        self.micro_batch = size if mixes_examples(model) else micro_batch or size
         self.runner = Runner(model, settings.train, device)
         self.updates = settings.train.steps or math.ceil(settings.train.epochs * len(train) / size)
         self.grad_clip = settings.optim.grad_clip
@@ -125,7 +131,7 @@ class VisionTask:
                 None if questions is None else questions[part],
                 None if hint is None else Hint(hint.t[part], hint.y[part]),
             )
-            yield self.target.loss(logits.float(), targets[part]).sum() / size
+            yield self.loss(logits.float(), targets[part]).sum() / size
 
     def _predictions(
         self, indices: Tensor, levels: tuple[float, ...], stream_name: str
@@ -150,13 +156,13 @@ class VisionTask:
     @staticmethod
     def _by_part(right: np.ndarray, test: Split, indices: Tensor) -> dict[str, float]:
         if right.ndim == 2:  # shapes: the equal-sides head is the score
-            parts = {"accuracy": right[:, 1], "accuracy_sides": right[:, 0]}
+            heads = {"accuracy": right[:, 1], "accuracy_sides": right[:, 0]}
         else:
-            parts = {"accuracy": right}
+            heads = {"accuracy": right}
         if isinstance(test, Resident) and test.questions is not None:
             types = clevr.question_types(test.questions.cpu()[indices].numpy())
-            parts |= {f"accuracy_{name}": right[types == i] for i, name in enumerate(clevr.TYPES)}
-        return {name: float(hits.mean()) for name, hits in parts.items() if len(hits)}
+            heads |= {f"accuracy_{name}": right[types == i] for i, name in enumerate(clevr.TYPES)}
+        return {name: float(hits.mean()) for name, hits in heads.items() if len(hits)}
 
     def _question_only(self, train: Split, test: Split) -> dict[str, float]:
         if not (isinstance(train, Resident) and isinstance(test, Resident)):

@@ -41,7 +41,12 @@ def _check(settings: VisionSettings, _: nn.Module | None) -> None:
     datasets.check_settings(settings)
     model, train = settings.model, settings.train
     too_small = train.batch_size < 2 * ranks.world().size
-    if model.name != "vit" and model.norm == "batch" and (too_small or train.micro_batch):
+    if (
+        model.name != "vit"
+        and ":" not in model.name
+        and model.norm == "batch"
+        and (too_small or train.micro_batch)
+    ):
         raise UserError(
             "BatchNorm needs a --batch-size of at least 2 a process, and no "
             "train.micro_batch. --set model.norm=group has neither limit."

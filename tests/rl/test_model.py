@@ -11,17 +11,19 @@ from dt_cnt.algos.settings import ModelSettings
 from dt_cnt.algos.spec import Spec
 from dt_cnt.cnt.noise import Hint
 from dt_cnt.cnt.recipe import Recipe
+from dt_cnt.data.spaces import Spaces
 from dt_cnt.nn.encoders import FrameEncoder
 from dt_cnt.nn.fast import accelerate, frames
 from dt_cnt_benchmarks.oracle import oracle_logits
 
+BREAKOUT = Spaces.of_game("Breakout")
 SMALL = {"context": 6, "layers": 3, "heads": 2, "width": 16, "channels": (4, 6, 8), "dropout": 0}
 
 
 def make_model(method="cnt", shaken=True, **changes):
     torch.manual_seed(0)
     model = DecisionTransformer(
-        Spec(4, ModelSettings(**SMALL | changes), Recipe(method=method), 20)
+        Spec(BREAKOUT, ModelSettings(**SMALL | changes), Recipe(method=method), max_timestep=20)
     )
     if shaken:  # so that what starts at zero matters too
         with torch.no_grad():
@@ -83,13 +85,13 @@ def test_cnt_equals_the_baseline_at_initialisation(method, inputs):
 
 def test_xavier_starts_away_from_the_baseline(inputs):
     model = DecisionTransformer(
-        Spec(4, ModelSettings(**SMALL), Recipe(method="cnt", init="xavier"))
+        Spec(BREAKOUT, ModelSettings(**SMALL), Recipe(method="cnt", init="xavier"))
     )
     assert not torch.allclose(model(*inputs), model(*inputs[:4]), atol=1e-3)
 
 
 def test_the_paper_model_has_two_million_parameters():
-    model = DecisionTransformer(Spec(4, ModelSettings(), Recipe(), 2654))
+    model = DecisionTransformer(Spec(BREAKOUT, ModelSettings(), Recipe(), max_timestep=2654))
     assert sum(p.numel() for p in model.parameters()) == pytest.approx(2.0e6, rel=0.02)
 
 

@@ -1,6 +1,5 @@
 import json
 import shutil
-from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -41,12 +40,12 @@ def test_the_same_history_gives_the_same_logits_in_training_and_in_play(agent, s
     for step in range(len(episode)):
         reward = episode.rewards[step - 1 : step] if step else np.zeros(1)
         played = histories.observe(episode.frames[step : step + 1], reward)
-        histories.actions = [episode.actions[step].item()]
+        histories.last = torch.tensor([episode.actions[step].item()])
         noise.append(histories.state["noise"][0, -1].clone())
         first = max(step - 4, 0)
         y = torch.stack(noise[first:] + [torch.zeros(4)] * (4 - step + first))
         batched = agent.model(*windows.gather([first])[:4], Hint(torch.ones(1, 5), y[None]))
-        assert_close(played, batched[:, step - first], atol=1e-5, rtol=1e-4)
+        assert_close(played, batched[:, step - first].softmax(-1), atol=1e-5, rtol=1e-4)
 
 
 def test_frames_are_those_of_a_plain_loop_over_the_emulator():
@@ -78,11 +77,16 @@ def test_make_env_is_a_gymnasium_environment(trained):
 def test_the_protocols(agent):
     card = agent.card.model_copy(update={"source": "dqn-replay", "rewards_clipped": True})
     data, published = rules_for(card, "data"), rules_for(card, "published")
-    assert (data.emulator.sticky, data.emulator.noop_max, data.clip_rewards) == (0.25, 0, True)
+    assert (data.emulator.sticky, data.emulator.noop_max, data.style.clip_rewards) == (
+        0.25,
+        0,
+        True,
+    )
     assert (published.emulator.sticky, published.emulator.noop_max) == (0, 29)
-    assert (published.default_target, published.clip_rewards) == (90, False)
+    assert (published.default_target, published.style.clip_rewards) == (90, False)
     collected = rules_for(card.model_copy(update={"source": "collected"}), "published")
-    assert (collected.default_target, collected.clip_rewards) == (card.default_target, True)
+    assert collected.default_target == card.default_target
+    assert collected.style.clip_rewards
     assert human_normalised("Breakout", 76.9) == pytest.approx(267.5)
 
 
@@ -92,7 +96,7 @@ def test_the_protocols(agent):
 def test_the_target_falls_in_the_protocols_unit(clip, clamp, left, agent):
     chosen = agent.card.eval.model_copy(update={"clamp_target": clamp})
     agent.card = agent.card.model_copy(update={"eval": chosen})
-    rules = replace(rules_for(agent.card, "data"), clip_rewards=clip)
+    rules = rules_for(agent.card.model_copy(update={"rewards_clipped": clip}), "data")
     histories = Histories(agent, rules, [10], [play_generator(0)])
     for reward in (0.0, 25.0):
         histories.act(np.zeros((1, 84, 84), np.uint8), np.array([reward]))
@@ -105,7 +109,7 @@ def test_actions_are_sampled_from_the_softmax(agent):
     )
     histories = Histories(agent, rules_for(agent.card, "data"), [0], [play_generator(0)] * 8000)
     chances = torch.tensor([0.1, 0.6, 0.0, 0.3])
-    counts = np.bincount(histories.sample(chances.log().expand(8000, 4)))
+    counts = np.bincount(histories.sample(chances.expand(8000, 4)))
     assert counts / 8000 == pytest.approx(chances, abs=0.02)
 
 
@@ -142,7 +146,7 @@ def test_the_report_of_the_latest_run_is_printed_and_kept(trained, cli):
     assert [row["target_return"] for row in report["targets"]] == [36, -2]
     assert "human %" in cli("eval-rollout", *options)[1]
     kept = [json.loads(path.read_text()) for path in dt_cnt.runs.Run(run).evals.iterdir()]
-    assert kept == [{"format_version": 2, **report}] * 2
+    assert kept == [{"format_version": 3, **report}] * 2
 
 
 def test_the_model_file_alone_is_enough_and_damage_is_named(trained, cli, refused, tmp_path):

@@ -41,7 +41,7 @@ def test_built_in_data_is_recorded_once_and_the_result_plays(cli):
     [run] = Path("runs").iterdir()
     result = json.loads((run / "result.json").read_text())
     assert (result["update"], result["seeds"], result["protocol"]) == (2, [0, 1], "data")
-    assert torch.load(run / "checkpoint.pt", weights_only=True)["format_version"] == 2
+    assert torch.load(run / "checkpoint.pt", weights_only=True)["format_version"] == 3
     assert "finished already" in cli(*TRAIN, *options)[1]
     assert "Recording" not in cli(*TRAIN, *options, "--seed=1")[1]
     assert len({saved(folder)["data"]["fingerprint"] for folder in Path("runs").iterdir()}) == 1
@@ -123,7 +123,7 @@ def test_mistakes_are_refused_before_any_work(arguments, cause, refused):
 
 
 def test_eval_rollout_without_a_run(refused):
-    assert "no atari run" in refused("eval-rollout")
+    assert "no atari or gym run" in refused("eval-rollout")
     assert "nowhere does not exist" in refused("eval-rollout", "nowhere")
 
 

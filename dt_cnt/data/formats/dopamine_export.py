@@ -1,9 +1,7 @@
 """Writing a store as Dopamine replay checkpoints."""
 
 import math
-import os
 import pickle
-import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -15,7 +13,7 @@ from dt_cnt.data.atari.emulation import FRAME_SHAPE, FRAME_STACK
 from dt_cnt.data.formats.dopamine import MANIFEST, PADDING, PUBLISHED_ROWS, Manifest
 from dt_cnt.data.store import Store
 from dt_cnt.errors import UserError
-from dt_cnt.files import write_json
+from dt_cnt.files import atomic_folder, write_json
 from dt_cnt.progress import Progress
 
 SPARE_ROWS = FRAME_STACK  # after the cursor, where Dopamine's invalid range lies
@@ -96,14 +94,11 @@ def _write_checkpoint(
 
 def export_dopamine(store: Store, out: Path, capacity: int | None = None) -> int:
     """Return the number of checkpoints. Without `capacity`, each is as small as it can be."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} exists and is not an empty folder. Choose another --out.")
+    if not store.game:
+        raise UserError(f"{store.path} holds no Atari data. Export it --to minari.")
     groups = list(_groups(store, capacity or PUBLISHED_ROWS))
-    out = out.resolve()
-    temporary = out.with_name(f".{out.name}.{os.getpid()}.part")
-    temporary.mkdir(parents=True)
     manifest = Manifest(provenance=store.provenance, episodes={})
-    try:
+    with atomic_folder(out) as temporary:
         with Progress("Exporting", len(store.actions), "steps") as progress:
             for suffix, group in enumerate(groups):
                 lasts = _write_checkpoint(store, group, temporary, suffix, capacity, progress)
@@ -111,7 +106,4 @@ def export_dopamine(store: Store, out: Path, capacity: int | None = None) -> int
                 facts = zip(store.terminated[group].tolist(), origins, strict=True)
                 manifest.episodes[suffix] = dict(zip(lasts, facts, strict=True))
         write_json(temporary / MANIFEST, manifest.model_dump(mode="json"))
-        temporary.replace(out)
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
     return len(groups)

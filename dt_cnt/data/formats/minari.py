@@ -32,17 +32,18 @@ from dt_cnt.errors import UserError
 from dt_cnt.files import read_json
 
 METADATA, MAIN_FILE = "metadata.json", "main_data.hdf5"
+MANIFEST_KEY = "dt_cnt_provenance"  # in the metadata of our own exports
 
 
 @contextmanager
-def _naming_damage(folder: Path) -> Iterator[None]:
+def naming_damage(folder: Path) -> Iterator[None]:
     try:
         yield
     except UserError:
         raise
     except ImportError as error:
         raise UserError(
-            f"Reading {folder} needs the minari extra: pip install '.[minari]' ({error})."
+            f"{folder} needs the minari extra: pip install '.[minari]' ({error})."
         ) from None
     except (OSError, ValueError, LookupError, TypeError, AssertionError, AttributeError) as error:
         raise UserError(f"The Minari data set {folder} is damaged: {error!r}.") from None
@@ -56,7 +57,7 @@ def find(folder: Path, names: list[str]) -> Iterator[Found]:
     if MAIN_FILE in names or (METADATA in names and folder.absolute().name == "data"):
         metadata = read_json(folder / METADATA)
         if MAIN_FILE in names or "total_episodes" in metadata:
-            with _naming_damage(folder):
+            with naming_damage(folder):
                 words = [_environment(metadata).get("id", "")]
                 words += metadata.get("dataset_id", "").split("/")
                 game = next(filter(None, map(recognise_game, words)), game_in_path(folder))
@@ -66,6 +67,8 @@ def find(folder: Path, names: list[str]) -> Iterator[Found]:
 def _describe(game: str, metadata: dict[str, Any], storage: Any) -> tuple[Provenance, list[str]]:
     """Return what the store will say, and notices of what play cannot follow."""
     folder, spec = storage.data_path, _environment(metadata)
+    if MANIFEST_KEY in metadata:
+        return Provenance.model_validate_json(metadata[MANIFEST_KEY]), []
     screens = is_screen(storage.observation_space.shape)
     protocol, skip, rewards_may_differ, unknown = read_spec(spec, folder)
     doubts = [f"{name} is not understood, so play leaves it out" for name in unknown]
@@ -108,7 +111,7 @@ def _rewards(storage: Any) -> np.ndarray:
         return np.concatenate([[], *(column[:].ravel() for column in columns)])
 
 
-def _holds_jpeg(storage: Any) -> bool:
+def holds_jpeg(storage: Any) -> bool:
     """Look at the data. Where the metadata is silent minari assumes JPEG, but 0.5.2 wrote none."""
     if not storage.total_episodes:
         return False
@@ -121,7 +124,7 @@ def _holds_jpeg(storage: Any) -> bool:
 
 def _load(storage: Any, index: int) -> list[Episode]:
     folder = storage.data_path
-    with _naming_damage(folder):
+    with naming_damage(folder):
         if storage.FORMAT == "hdf5":  # minari allocates whatever the file claims
             with open_hdf5(folder / MAIN_FILE) as file:
                 for name in ("observations", "actions", "rewards", "terminations", "truncations"):
@@ -136,7 +139,7 @@ def _load(storage: Any, index: int) -> list[Episode]:
 
 
 def _entries(storage: Any) -> Entries:
-    with _naming_damage(storage.data_path):
+    with naming_damage(storage.data_path):
         listed = storage.get_episode_metadata(range(storage.total_episodes))
         lengths = [int(episode["total_steps"]) for episode in listed]
     for index, steps in enumerate(lengths):
@@ -146,7 +149,7 @@ def _entries(storage: Any) -> Entries:
 def read(found: Found, request: Request) -> Source:
     folder, game = found.path, request.settle_game(found.game, found.path)
     metadata = read_json(folder / METADATA)
-    with _naming_damage(folder):
+    with naming_damage(folder):
         # Without these, minari would import and run whatever entry point the file names.
         if not {"observation_space", "action_space"} <= set(metadata):
             raise UserError(f"{folder / METADATA} does not give the observation and action spaces.")
@@ -166,7 +169,7 @@ def read(found: Found, request: Request) -> Source:
                 f"{NUM_ACTIONS[game]}. Only data with the minimal action set can be used."
             )
         spaces = storage.observation_space, storage.action_space
-        storage = type(storage)(folder, *spaces, jpeg_encoding=_holds_jpeg(storage))
+        storage = type(storage)(folder, *spaces, jpeg_encoding=holds_jpeg(storage))
         provenance, notices = _describe(game, metadata, storage)
     part = Part(folder, partial(_entries, storage), True)
     return Source("minari", provenance, [part], tuple(notices))

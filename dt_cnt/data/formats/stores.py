@@ -20,8 +20,14 @@ def store_entries(store: Store, request: Request) -> Entries:
 
 def read(found: Found, request: Request) -> Source:
     store = open_store(found.path)
+    if not store.game:
+        raise UserError(f"{found.path} holds no Atari data. train-gym takes it.")
     request.settle_game(store.game, found.path)
     if request.checkpoints and store.provenance.episode_origin != "checkpoint":
         raise UserError(f"{found.path} names no checkpoints, so --checkpoints cannot apply.")
-    part = Part(found.path, partial(store_entries, store, request), True)
+    return source(store, request)
+
+
+def source(store: Store, request: Request | None = None) -> Source:
+    part = Part(store.path, partial(store_entries, store, request or Request()), True)
     return Source("store", store.provenance, [part])

@@ -17,7 +17,7 @@ FRAME_SKIP = 4
 class AtariEnv(gymnasium.Env[np.ndarray, Any]):
     """A Gymnasium environment with single 84x84 grey frames and raw rewards."""
 
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 60 // FRAME_SKIP}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 60 // FRAME_SKIP}
 
     def __init__(self, game: str, protocol: Emulation) -> None:
         ALEInterface.setLoggerMode(LoggerMode.Error)

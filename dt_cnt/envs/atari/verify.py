@@ -167,7 +167,7 @@ def verify(path: Path, episodes: int = 10, max_steps: int = 3000) -> dict[str, A
         "episodes": len(store),
         "problems": problems,
         "fingerprint_matches": _fingerprint_matches(store),
-        "unreplayable": store.provenance.unreplayable,
+        "unreplayable": store.provenance.unreplayable if store.game else "it is not of Atari",
         "steps_verified": 0,
         "episodes_verified": 0,
         "mismatch": None,

@@ -74,12 +74,9 @@ def _on_disk(game: str | None, path: Path) -> DataPlan:
             if settings.transitions is None or settings.transitions >= len(store.actions):
                 return store
         transitions = settings.transitions or DEFAULT_TRANSITIONS
-        job = Import(source, request, str(found.path.resolve()), transitions, settings.seed)
-        cached = job.cache_path()
-        if cached.exists():
-            return open_store(cached)
-        say(f"Importing {found.format} data, once, to {cached}.")
-        return job.write(cached)
+        return Import(
+            source, request, str(found.path.resolve()), transitions, settings.seed
+        ).cached()
 
     return DataPlan(source.provenance.game, source.provenance.source, str(path.resolve()), prepare)
 

@@ -41,6 +41,29 @@ PRESETS: dict[str, Overlay] = {
         "eval.clamp_target": True,
     },
 }
+CQL: Overlay = {
+    "model.layers": 1,  # of `model.width` units, after the convolutions
+    "optim.weight_decay": 0.0,
+    "optim.betas": (0.9, 0.999),
+    "eval.temperature": 0.0,
+    "eval.epsilon": 0.001,
+    # As d3rlpy runs it on 1% of DQN replay.
+    "paper.model.context": 1,
+    "paper.model.width": 512,
+    "paper.optim.lr": 5e-5,
+    "paper.optim.eps": 0.01 / 32,
+    "paper.optim.grad_clip": None,
+    "paper.optim.warmup_targets": 0,
+    "paper.optim.floor": 1.0,
+    "paper.train.batch_size": 32,
+    "paper.train.steps": 12_500_000,
+    "quick.model.width": 128,
+    "quick.optim.lr": 1e-3,
+    "quick.cql.alpha": 1.0,
+    "quick.cql.quantiles": 1,
+    "quick.cql.horizon": 1,
+    "quick.cql.target_period": 100,
+}
 BUILTIN_TRANSITIONS = {"quick": 100_000, "paper": 500_000}
 _PACKAGE = Path(__file__).parents[2]
 # The wheel carries the folder inside the package; a checkout has it at the top.
@@ -71,5 +94,13 @@ def resolve(game: str, preset: str, chosen: Overlay) -> AtariSettings:
     game_file = CONFIGS / f"{game}.toml"
     game_overlay = config.merged([read_config(game_file)], preset) if game_file.exists() else {}
     method = config.method_overlay(chosen)
-    overlays = [PRESETS[preset], game_overlay, method, chosen, {"game": game, "preset": preset}]
+    cql = CQL if chosen.get("model.policy") == "cql" else {}
+    overlays = [
+        PRESETS[preset],
+        cql,
+        game_overlay,
+        method,
+        chosen,
+        {"game": game, "preset": preset},
+    ]
     return build(config.merged(overlays, preset))

@@ -11,13 +11,13 @@ from dt_cnt import config, identity
 from dt_cnt.config import Overlay
 from dt_cnt.data.store import Store, open_store
 from dt_cnt.engine import launch
-from dt_cnt.engine.devices import choose_device
 from dt_cnt.errors import MissingDataError, UserError
 from dt_cnt.progress import say
+from dt_cnt.rl import task
 from dt_cnt.rl.atari import settings as atari
 from dt_cnt.rl.atari.datasets import BUILTIN, builtin_path, plan_data
 from dt_cnt.rl.atari.settings import AtariSettings
-from dt_cnt.rl.task import RlTask, check_model
+from dt_cnt.rl.settings import check_play
 
 Experiment = launch.Experiment[AtariSettings]
 
@@ -33,10 +33,8 @@ def _resolve(overlays: list[Overlay]) -> tuple[AtariSettings, str, Iterable[str]
 
 
 def _check(settings: AtariSettings, model: nn.Module | None) -> None:
-    if settings.eval.device:
-        choose_device(settings.eval.device)
-    if model is not None:
-        check_model(model, settings.cnt)
+    task.check(settings, model)
+    check_play(settings.eval, settings.model, settings.cnt, continuous=False)
 
 
 def _data_name(experiment: Experiment) -> str:
@@ -76,17 +74,9 @@ def _load(experiment: Experiment) -> launch.Data:
             f"{store.path} holds {store.game}, not {experiment.settings.game}. Move it."
         )
     say(f"{store.path}: {store!r}")
-    facts = {
-        "store": str(store.path.resolve()),
-        "fingerprint": store.fingerprint,
-        "source": store.source,
-        "recorded_as": store.provenance.model_dump(include={"game", "rewards_clipped", "protocol"}),
-        "steps": len(store.actions),
-        "episodes": len(store),
-        "mean_return": store.returns.mean(),
-        "best_return": store.returns.max(),
-    }
-    return launch.Data(facts, {"game": store.game}, partial(RlTask, experiment.settings, store))
+    recorded = store.provenance.model_dump(include={"game", "rewards_clipped", "protocol"})
+    make = partial(task.RlTask, experiment.settings, store)
+    return launch.Data(task.facts(store) | {"recorded_as": recorded}, {"game": store.game}, make)
 
 
 KIND = launch.Kind(

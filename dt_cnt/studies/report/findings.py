@@ -29,7 +29,7 @@ def _sensitivity(arm: Arm) -> list[Cell]:
 def by_arm(groups: Sequence[Group]) -> Table:
     """Return the table for a paper: a row for each task, and a column for each arm."""
     caption = (
-        "Mean and standard deviation over training seeds: raw score on Atari, and accuracy in "
+        "Mean and standard deviation over training seeds: raw score in a game, and accuracy in "
         "percent otherwise. Bold is the highest mean of its row, be that detectable or not."
     )
     arms = sorted((arm for group in groups for arm in group.arms), key=lambda arm: arm.rank)
@@ -52,9 +52,9 @@ def _published(group: Group, arm: Arm) -> float | None:
     """Return the published score, where the data and the protocol are the published ones."""
     c = group.conditions | arm.settings
     wanted = {"source": "dqn-replay", "protocol": "published", "sticky": 0, "max_steps": STEP_LIMIT}
-    if any(c[key] != value for key, value in wanted.items()) or c["data.top_fraction"] < 1:
+    if any(c.get(key) != value for key, value in wanted.items()) or c["data.top_fraction"] < 1:
         return None
-    if "model" in c:  # the user's own
+    if "model" in c or "parts" in c or c["model.policy"] == "cql":  # no such run is published
         return None
     if c["model.policy"] == "dt" and c["target"] != published.TARGETS.get(group.subject):
         return None
@@ -65,7 +65,7 @@ def atari_scores(groups: Sequence[Group]) -> Table:
     caption = f"A run's score is its final model's mean raw score over the games played. {UNIT}"
     columns = ["game", "data", "protocol", "target", "method", *SUMMARY, "human %", "published"]
     table = Table("atari", "Atari scores", caption, [*columns, SENSITIVITY])
-    for group in (group for group in groups if group.game):
+    for group in (group for group in groups if "game" in group.conditions):
         c = group.conditions
         for arm in group.arms:
             target = Number(c["target"], ",g") if arm.settings["model.policy"] == "dt" else None
@@ -75,6 +75,20 @@ def atari_scores(groups: Sequence[Group]) -> Table:
             table.rows.append(about + _summary(arm.scores, group.style) + others)
     if any(row[-2] for row in table.rows):
         table.caption += " Published scores are those of Chen et al. 2021, without CNT."
+    return table
+
+
+def gym_scores(groups: Sequence[Group]) -> Table:
+    caption = f"The final model's mean return over the episodes played, at each target. {UNIT}"
+    columns = ["environment", "data", "target", "method", *SUMMARY, SENSITIVITY]
+    table = Table("gym", "Gymnasium returns", caption, columns)
+    for group in (group for group in groups if "env" in group.conditions):
+        for target in dict.fromkeys(x for a in group.arms for r in a.records for x in r.by_target):
+            about: list[Cell] = [group.name, group.conditions["source"], Number(target, ",g")]
+            for arm in group.arms:
+                if scores := [r.by_target[target] for r in arm.records if target in r.by_target]:
+                    cells = _summary(scores, group.style) + _sensitivity(arm)
+                    table.rows.append([*about, arm.name, *cells])
     return table
 
 

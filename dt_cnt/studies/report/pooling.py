@@ -18,6 +18,7 @@ from dt_cnt.studies.report.records import Record
 # What names a difference best comes first. The data's fingerprint comes last.
 TELLING = ("source", "protocol", "preset", "model.name", "model.policy", "model.channels", "split")
 OF_THE_GAME = ("game", "data", "target")
+DRAWING = ("model.gaussian", "eval.sample_steps")  # an arm's kind names these
 T = TypeVar("T")
 
 
@@ -43,9 +44,15 @@ class Arm:
     def kind(self) -> str:
         """Return what to call it if it has no name."""
         share, policy = self.settings.get("data.top_fraction", 1), self.settings.get("model.policy")
+        if policy == "cql":
+            return "CQL" if share == 1 else f"CQL, best {100 * share:g}%"
         parts = [] if policy == "bc" and self.method == "baseline" else [self.method]
         if self.settings.get("cnt.noise") == "laplace":
             parts.append("Laplace")
+        if self.settings.get("model.gaussian"):
+            parts.append("Gaussian")
+        if (steps := self.settings.get("eval.sample_steps", 1)) > 1:
+            parts.append(f"{steps} steps")
         if policy == "bc":
             parts.append("BC" if share == 1 else f"{100 * share:g}%BC")
         elif share < 1:
@@ -54,8 +61,8 @@ class Arm:
 
     @property
     def network(self) -> Overlay:
-        """Return its settings without those of CNT."""
-        return {key: value for key, value in self.settings.items() if not key.startswith("cnt.")}
+        """Return its settings without those of CNT, and of drawing continuous actions."""
+        return {k: v for k, v in self.settings.items() if k[:4] != "cnt." and k not in DRAWING}
 
     @property
     def recipe(self) -> Overlay:
@@ -87,7 +94,9 @@ class Group:
 
     @property
     def game(self) -> str | None:
-        return self.arms[0].records[0].task.get("game")
+        """Return its game or its environment. A vision task has none."""
+        task = self.arms[0].records[0].task
+        return task.get("game") or task.get("env")
 
     @property
     def subject(self) -> str:
@@ -96,7 +105,8 @@ class Group:
     @property
     def style(self) -> str:
         """Return the format of its scores."""
-        return ",.1f" if self.game else ".2f"
+        small = "env" in self.conditions and all(abs(x) < 10 for a in self.arms for x in a.scores)
+        return ",.1f" if self.game and not small else ".2f"
 
 
 def split(things: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
@@ -201,7 +211,7 @@ def _name_arms(group: Group, first: Sequence[str]) -> None:
         arm.name = ", ".join(own if len({a.kind for a in peers}) == 1 else [*own, arm.kind])
     _name_all(arms, [arm.settings for arm in arms], first)
     # A bare method must not hide that its arm was trained in another way than its neighbours.
-    bare = [arm for arm in arms if arm.name == arm.kind]
+    bare = [arm for arm in arms if arm.name == arm.kind and not arm.kind.startswith("CQL")]
     shown = ("model.policy", "data.top_fraction")
     overlays = [{k: v for k, v in arm.network.items() if k not in shown} for arm in bare]
     if keys := _telling_keys(overlays, first):

@@ -1,5 +1,6 @@
 """Reading run folders and results files. Only JSON is needed: no weights, no data and no torch."""
 
+import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -41,6 +42,9 @@ class _Evaluation(_Checked):
     protocol: str
     emulator: Emulation
     target_unit: str
+    temperature: float | None = None  # older evaluations had the run's own
+    sample_steps: int | None = None
+    env: str | None = None
     seeds: list[int] = Field(min_length=1)
     targets: list[_Target] = Field(min_length=1)
 
@@ -67,13 +71,13 @@ class Record:
     chosen: frozenset[str] = frozenset()  # the settings that came from the user, not a preset
     sizes: Overlay = field(default_factory=dict)  # what settings that were left unset came to
     sensitivity: float | None = None  # in percent
-    by_target: dict[float, float] = field(default_factory=dict)  # Atari
+    by_target: dict[float, float] = field(default_factory=dict)  # offline RL
     # Vision: further accuracies, each with its guess.
     parts: dict[str, tuple[float, float | None]] = field(default_factory=dict)
 
     @property
     def subject(self) -> str:
-        return str(self.task.get("game") or self.task["task"])
+        return str(self.task.get("game") or self.task.get("env") or self.task.get("task"))
 
 
 @dataclass
@@ -83,7 +87,7 @@ class Found:
     left_out: list[tuple[str, str]] = field(default_factory=list)  # each with the reason
 
 
-def _places(top: Path, seen: set[str]) -> Iterator[Path]:
+def places(top: Path, seen: set[str]) -> Iterator[Path]:
     """Yield the run folders at or under `top`, and then the results files."""
     if not top.is_dir() and not (top.is_file() and top.suffix == ".jsonl"):
         raise UserError(
@@ -106,19 +110,29 @@ def _places(top: Path, seen: set[str]) -> Iterator[Path]:
             yield file
 
 
-def _played(entry: Entry) -> Iterator[tuple[Overlay, dict[float, float]]]:
-    """Yield each way in which the final model was played, with its mean score by target.
+def _played(
+    entry: Entry, settings: Overlay
+) -> Iterator[tuple[Overlay, Overlay, dict[float, float]]]:
+    """Yield each way in which the final model was played: its rules, style and scores by target.
 
     A target's first evaluation counts, so that playing again cannot pick a luckier one.
     """
     result = entry["result"]
     reports = [result, *entry["evals"]] if "targets" in result else entry["evals"]
-    found: dict[str, tuple[Overlay, dict[float, float]]] = {}
+    found: dict[str, tuple[Overlay, Overlay, dict[float, float]]] = {}
     for one in map(_Evaluation.model_validate, reports):
         if one.update == result["update"]:
             how = {"protocol": one.protocol, **one.emulator.model_dump()}
+            if one.env:
+                how = {
+                    "protocol": one.protocol,
+                    "env": one.env,
+                    "max_steps": one.emulator.max_steps,
+                }
+            chosen = {"eval.temperature": one.temperature, "eval.sample_steps": one.sample_steps}
+            style = {key: settings[key] if x is None else x for key, x in chosen.items()}
             how |= {"target unit": one.target_unit, "games": f"{one.seeds[0]}-{one.seeds[-1]}"}
-            _, scores = found.setdefault(repr(how), (how, {}))
+            *_, scores = found.setdefault(repr((how, style)), (how, style, {}))
             for row in one.targets:
                 scores.setdefault(row.target_return, row.mean)
     yield from found.values()
@@ -148,6 +162,12 @@ def _unscored(entry: Entry, label: str) -> Record:
         kind = identity.model.partition(",")[0]
         settings["model"] = f"{kind} {saved.get('backbone_fingerprint', '')[:8]}".strip()
         settings["cnt.model"] = f"{identity.model} {(identity.model_fingerprint or '')[:8]}".strip()
+    if identity.parts:
+        settings["parts"] = hashlib.sha256(identity.parts.encode()).hexdigest()[:8]
+    if identity.start:
+        settings["init_from"] = str(saved["init_from"]["label"])
+    if settings.get("model.policy") != "cql":  # which the settings of CQL do not touch
+        settings = {key: value for key, value in settings.items() if not key.startswith("cql.")}
     name = saved["settings"].get("name")
     sizes = {"train.steps": saved["updates"], "data.transitions": data.get("steps")}
     return Record(
@@ -167,7 +187,7 @@ def _scored(record: Record, entry: Entry) -> list[Record]:
     result = entry["result"]
     if (sensitivity := _Result.model_validate(result).noise_sensitivity) is not None:
         record = replace(record, sensitivity=100 * sensitivity)
-    if "game" not in record.task:
+    if "task" in record.task:  # vision
         guesses = {key: 100 * value for key, value in result.get("question_only", {}).items()}
         parts = {
             key.removeprefix("accuracy_"): (100 * float(value), guesses.get(key))
@@ -176,11 +196,12 @@ def _scored(record: Record, entry: Entry) -> list[Record]:
         }
         return [replace(record, score=100 * _Accuracy.model_validate(result).accuracy, parts=parts)]
     records: list[Record] = []
-    for how, scores in _played(entry):
+    for how, style, scores in _played(entry, record.settings):
         target, score = next(iter(scores.items()))  # the first asked for, not the best
         task = record.task | how | {"target": target}
         curves = [] if records else record.metrics  # training played under the first rules alone
-        records.append(replace(record, task=task, score=score, metrics=curves, by_target=scores))
+        played = replace(record, task=task, settings=record.settings | style, metrics=curves)
+        records.append(replace(played, score=score, by_target=scores))
     if not records:
         raise UserError("its final model has not been played; `dt-cnt eval-rollout` does that")
     return records
@@ -203,9 +224,9 @@ def _entries(place: Path, label: str) -> Iterator[tuple[str, Callable[[], Entry]
 def read_runs(tops: Iterable[Path]) -> Found:
     """Read every run. None is labelled by an absolute path, since reports are passed on."""
     found, seen = Found(), set[str]()
-    places = [(place, top) for top in tops for place in _places(top, seen)]
+    located = [(place, top) for top in tops for place in places(top, seen)]
     read: set[str] = set()
-    for place, top in sorted(places, key=lambda pair: pair[0].is_file()):
+    for place, top in sorted(located, key=lambda pair: pair[0].is_file()):
         shown = place.relative_to(top.parent) if top.is_absolute() else place
         for label, load in _entries(place, shown.as_posix()):
             try:

@@ -36,7 +36,8 @@ def write_report(
     left_out = Table("left-out", "Left out", "These runs count nowhere.", ["run", "reason"])
     left_out.rows += [list(row) for row in found.left_out + repeats]
     summary, runs = findings.by_arm(groups), findings.runs(groups)
-    every = [summary, findings.atari_scores(groups), findings.vision_scores(groups)]
+    every = [summary, findings.atari_scores(groups), findings.gym_scores(groups)]
+    every.append(findings.vision_scores(groups))
     every += [verdicts.table(tests), findings.across_games(groups, control)]
     every += [trends.table(lines), left_out]
     tables = [table for table in every if table.rows]

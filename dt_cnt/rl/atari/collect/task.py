@@ -1,6 +1,5 @@
 """DQN as a task for the training loop. One update is `update_period` steps and one minibatch."""
 
-import copy
 import math
 import statistics
 from collections import deque
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from dt_cnt.algos.dqn import QNetworks, goal, taken
 from dt_cnt.data.atari.games import NUM_ACTIONS
 from dt_cnt.data.episode import Episode
 from dt_cnt.data.provenance import Provenance
@@ -25,20 +25,6 @@ from dt_cnt.nn.fast import accelerate
 from dt_cnt.rl.atari.collect.games import Games
 from dt_cnt.rl.atari.collect.replay import Replay
 from dt_cnt.rl.atari.collect.settings import DqnSettings
-
-
-class Networks(nn.Module):
-    def __init__(self, settings: DqnSettings, num_actions: int) -> None:
-        super().__init__()
-        encoder = FrameEncoder(
-            settings.channels, settings.hidden, settings.frames == "standardised"
-        )
-        self.online = nn.Sequential(encoder, nn.ReLU(), nn.Linear(settings.hidden, num_actions))
-        for layer in self.online.modules():
-            if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
-                nn.init.xavier_uniform_(layer.weight)
-                nn.init.zeros_(layer.bias)
-        self.target = copy.deepcopy(self.online).requires_grad_(False)
 
 
 class DqnTask:
@@ -58,7 +44,10 @@ class DqnTask:
         self.provenance, self.settings, self.log, self.device = provenance, settings, log, device
         self.num_actions = NUM_ACTIONS[provenance.game]
         with seeded(torch.device("cpu"), settings.seed, "init"):
-            self.networks = Networks(settings, self.num_actions).to(device)
+            encoder = FrameEncoder(
+                settings.channels, settings.hidden, settings.frames == "standardised"
+            )
+            self.networks = QNetworks(encoder, settings.hidden, 1, self.num_actions).to(device)
         accelerate(self.networks)
         self.model: nn.Module = self.networks
         self.optimiser: torch.optim.Optimizer = torch.optim.Adam(
@@ -133,13 +122,12 @@ class DqnTask:
             seen = self.replay.frames[:, : self.replay.counts.min()]
             online.get_buffer("0.mean_frame").copy_(torch.from_numpy(seen.mean(axis=(0, 1))))
         if self.copied_at is None or self.steps - self.copied_at >= settings.target_period:
-            target.load_state_dict(online.state_dict())
+            self.networks.renew_target()
             self.copied_at = self.steps
         batch = self.replay.sample(settings.batch_size, rng)
         states, actions, rewards, discounts = (torch.from_numpy(x).to(self.device) for x in batch)
-        with torch.no_grad():
-            goal = rewards + discounts * target(states[:, 1]).amax(-1)
-        yield F.mse_loss(online(states[:, 0]).gather(1, actions[:, None])[:, 0], goal)
+        now, later = online(states[:, 0]).unsqueeze(-1), target(states[:, 1]).unsqueeze(-1)
+        yield F.mse_loss(taken(now, actions), goal(rewards, discounts, later, later))
 
     def rate(self, update: int) -> float:
         return self.settings.lr

@@ -1,0 +1,116 @@
+"""Checks of a policy of one's own, before it trains."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from dt_cnt.algos.imitation import called
+from dt_cnt.algos.spec import Spec
+from dt_cnt.cnt.embedding import HintEmbedding
+from dt_cnt.cnt.noise import Hint
+from dt_cnt.cnt.norms import mixes_examples
+from dt_cnt.cnt.recipe import Recipe
+from dt_cnt.data.spaces import Nest, mapped
+from dt_cnt.data.windows import Batch
+from dt_cnt.engine.saving import unwrapped
+from dt_cnt.engine.seeds import seeded
+from dt_cnt.errors import UserError
+from dt_cnt.progress import say
+
+TOLERANCE = 1e-4  # of the largest logit; rounding stays well below it
+
+
+def check_signature(model: nn.Module, cnt: Recipe) -> None:
+    """Refuse a model that cannot be called as the task will call it."""
+    hint = {"hint": None} if cnt.conditional else {}
+    try:
+        inspect.signature(unwrapped(model).forward).bind(None, None, None, None, **hint)
+    except TypeError:
+        raise UserError(
+            f"With method {cnt.method}, the model's forward must take (returns_to_go, states, "
+            f"actions, first_step{', hint' if hint else ''})."
+        ) from None
+    embeddings = [module for module in model.modules() if isinstance(module, HintEmbedding)]
+    if cnt.gate and any(not e.gate or tuple(e.betas) != cnt.betas for e in embeddings):
+        raise UserError(
+            f"This run has cnt.gate, so build the model's HintEmbedding with gate=True and "
+            f"betas={cnt.betas}, or set cnt.gate=false."
+        )
+
+
+@contextmanager
+def _as_if_trained(model: nn.Module) -> Iterator[None]:
+    """Fill the weights that start at zero, which would hide a path. Then put all back."""
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        for parameter in model.parameters():
+            if parameter.is_floating_point() and parameter.requires_grad and not parameter.any():
+                parameter.normal_(std=0.1)
+        for module, _ in modes:  # BatchNorm's statistics mix the steps, but pass no answer on
+            module.training = not mixes_examples(module) or any(module.children())
+        yield
+    finally:
+        model.load_state_dict(before)
+        for module, mode in modes:
+            module.training = mode
+
+
+def _altered(steps: Tensor, first: int, change: Callable[[Tensor], Tensor]) -> Tensor:
+    return torch.cat([steps[:, :first], change(steps[:, first:])], 1)
+
+
+def _other(steps: Tensor, choices: int) -> Tensor:
+    if steps.dtype == torch.uint8:
+        return torch.randint_like(steps, 256)
+    if steps.is_floating_point():
+        return steps + (1 + steps.abs()) * torch.randn_like(steps)
+    return (steps + 1) % choices
+
+
+@torch.no_grad()
+def check_leaks(model: nn.Module, spec: Spec, batch: Batch) -> None:
+    """Refuse logits that see their own action, or a later step. That would look like a triumph."""
+    model, device, (count, length) = unwrapped(model), batch.mask.device, batch.mask.shape
+
+    def logits(inputs: list[Nest]) -> Tensor:
+        hint = Hint(*inputs[4:]) if spec.cnt.conditional else None
+        with seeded(device, "the same dropout"):
+            return called(model, spec, *inputs[:4], hint=hint)
+
+    def changed(place: int, first: int) -> list[Nest]:
+        space = spec.spaces.observation if place == 1 else spec.spaces.action
+
+        def change(steps: Tensor, choices: int) -> Tensor:
+            return _altered(steps, first, lambda later: _other(later, choices))
+
+        nest = mapped(lambda steps, part: change(steps, part.n), inputs[place], space.nest)
+        return [nest if index == place else one for index, one in enumerate(inputs)]
+
+    with seeded(device, "leaks"):
+        levels = torch.full((count, length), 0.1, device=device)
+        inputs = [*batch[:4], levels, torch.randn(count, length, spec.num_actions, device=device)]
+        logits(inputs)  # lazy layers take their shapes
+        with _as_if_trained(model):
+            usual = logits(inputs)
+
+            def moves(place: int, first: int, upto: int) -> bool:
+                gap = (logits(changed(place, first)) - usual)[:, : upto + 1].abs().max()
+                return bool(gap > TOLERANCE * usual.abs().max())
+
+            if spec.cnt.conditional and torch.equal(logits(changed(5, 0)), usual):
+                say("The model's logits do not depend on its hint, so this run trains without CNT.")
+            if moves(0, length, length):
+                say("The model's logits differ between equal calls, so leaks cannot be checked.")
+                return
+            later = {0: "a later return-to-go", 1: "a later state", 5: "a later step's hint"}
+            for step in sorted({0, length // 2, max(length - 2, 0), length - 1}):
+                for place, what in ({2: "its own action, or a later one"} | later).items():
+                    if moves(place, step if place == 2 else step + 1, step):
+                        raise UserError(
+                            f"The model leaks: logit {step} or an earlier one sees {what}. Logit k "
+                            "may read returns and states up to step k, and actions before it."
+                        )

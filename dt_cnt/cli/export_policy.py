@@ -1,0 +1,31 @@
+"""Write one step of a trained agent's play as ONNX."""
+
+import argparse
+
+from dt_cnt.cli import flags
+from dt_cnt.cli.outcome import Outcome
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_agent_flags(parser)
+    parser.add_argument("--out", type=flags.path, metavar="FILE.onnx", help="default: in the run")
+    parser.set_defaults(execute=execute)
+
+
+def execute(args: argparse.Namespace) -> Outcome:
+    from dt_cnt.runs import latest_run, model_file
+
+    run = args.run or latest_run("atari", "gym").folder
+    out = args.out or model_file(run, args.update).with_suffix(".onnx")
+
+    import torch
+
+    from dt_cnt.rl import export
+    from dt_cnt.rl.agent import load_agent
+    from dt_cnt.rl.rules import rules_for
+
+    export.check_path(out)
+    agent = load_agent(run, torch.device("cpu"), args.model, args.encoder, args.update)
+    style = {"temperature": args.temperature, "sample_steps": args.sample_steps}
+    export.export_policy(agent, rules_for(agent.card, args.protocol, **style), out)
+    return Outcome(f"Wrote {out}.")

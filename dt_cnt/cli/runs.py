@@ -1,0 +1,21 @@
+"""List the runs under a folder: what each is, how far it has come, and its score."""
+
+import argparse
+
+from dt_cnt.cli import flags
+from dt_cnt.cli.outcome import Outcome
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", nargs="?", type=flags.path, metavar="DIR", help="default: runs")
+    parser.add_argument("--json", action="store_true")
+    parser.set_defaults(execute=execute)
+
+
+def execute(args: argparse.Namespace) -> Outcome:
+    from dt_cnt.runs import RUNS
+    from dt_cnt.studies.listing import format_runs, list_runs
+
+    folder = args.folder or RUNS
+    rows = list_runs(folder) if args.folder or RUNS.exists() else []
+    return Outcome(format_runs(rows) if rows else f"There is no run in {folder}.", {"runs": rows})

@@ -1,0 +1,18 @@
+"""Train a Decision Transformer on any Gymnasium task."""
+
+import argparse
+
+from dt_cnt.cli import flags
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--env", metavar="ID", help="default: the one that the data names; MODULE:ID imports")
+    add(
+        "--data",
+        metavar="PATH|MINARI-ID|builtin",
+        help="Minari, D4RL, d3rlpy or .npz data, or a store (default: builtin, for CartPole-v1, "
+        "Pendulum-v1 and dt_cnt/Obstacle-v0)",
+    )
+    add("--sample-steps", type=flags.SAMPLE_STEPS, metavar="N", help="in play (default: 1)")
+    flags.add_rl_flags(parser, "gym")

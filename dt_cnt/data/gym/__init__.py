@@ -1,0 +1,1 @@
+"""Data of any Gymnasium task: finding it, and a reader for each format."""

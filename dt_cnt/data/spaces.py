@@ -1,0 +1,180 @@
+"""What a step looks like: its observation and its action. Gymnasium is not imported."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import Field, ValidationError, model_validator
+
+from dt_cnt.config import Section
+from dt_cnt.data.atari.emulation import FRAME_SHAPE, FRAME_STACK
+from dt_cnt.data.atari.games import NUM_ACTIONS
+from dt_cnt.errors import UserError
+
+MAX_VALUES = 1 << 22  # in one observation: a 1080p picture has about half as many
+MAX_CHOICES = 100_000
+Nest = Any  # an array or a tensor, or a dict of nests
+
+
+def mapped(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
+    """Apply a function to each array of a nest, and to those at the same place in the others."""
+    if isinstance(nest, Mapping):
+        return {key: mapped(function, nest[key], *(o[key] for o in others)) for key in nest}
+    return function(nest, *others)
+
+
+def leaves(nest: Nest, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each array with its path, such as "/arm/angles", in the order of the keys."""
+    if isinstance(nest, Mapping):
+        for key in sorted(nest):
+            yield from leaves(nest[key], f"{path}/{key}")
+    else:
+        yield path, nest
+
+
+class Space(Section):
+    """A vector is a Box of any shape that is no image."""
+
+    kind: Literal["vector", "image", "discrete", "dict"]
+    shape: tuple[Annotated[int, Field(ge=1)], ...] = ()
+    n: int = Field(default=0, ge=0, le=MAX_CHOICES)  # discrete: from `start` on
+    start: int = 0
+    low: tuple[float | None, ...] = ()  # of a vector action, flat; None is unbounded
+    high: tuple[float | None, ...] = ()
+    parts: dict[str, "Space"] = {}
+
+    @model_validator(mode="after")
+    def _sound(self) -> Self:
+        if self.size > MAX_VALUES:
+            raise ValueError(f"its shape {self.shape} has over {MAX_VALUES:,} values")
+        if any("/" in key or key in ("", ".") for key in self.parts):
+            raise ValueError("a key of a Dict is empty, or has a slash")
+        return self
+
+    @property
+    def size(self) -> int:
+        return self.n or math.prod(self.shape)
+
+    @property
+    def nest(self) -> Nest:
+        """Return itself, or for a Dict the nest of its parts."""
+        return {k: part.nest for k, part in self.parts.items()} if self.kind == "dict" else self
+
+    def paths(self, path: str = "") -> Nest:
+        """Return the nest of its parts' paths, as `leaves` gives them."""
+        if self.kind != "dict":
+            return path
+        return {key: part.paths(f"{path}/{key}") for key, part in self.parts.items()}
+
+    def __str__(self) -> str:
+        if self.kind == "dict":
+            return f"Dict({', '.join(f'{key}: {part}' for key, part in self.parts.items())})"
+        return f"Discrete({self.n})" if self.n else f"{self.kind} {self.shape}"
+
+    def checked(self, nest: Nest, what: str) -> Nest:
+        """Return steps (T, ...) of this space with their values unchanged, or refuse them."""
+        if self.kind == "dict" or isinstance(nest, Mapping):
+            if not isinstance(nest, Mapping) or set(nest) != set(self.parts):
+                found = f"the keys {sorted(nest)}" if isinstance(nest, Mapping) else "no keys"
+                raise UserError(f"{what} have {found}, but should be {self}.")
+            return {k: part.checked(nest[k], f"{what} {k!r}") for k, part in self.parts.items()}
+        steps = np.asarray(nest)
+        if steps.ndim and {steps.shape[1:], self.shape} <= {(), (1,)}:  # with or without an axis
+            steps = steps.reshape(len(steps), *self.shape)
+        if steps.dtype.kind not in "biuf" or not steps.ndim or steps.shape[1:] != self.shape:
+            raise UserError(f"{what} are {steps.dtype} {steps.shape[1:]}, but should be {self}.")
+        if self.kind == "image" and steps.dtype != np.uint8:
+            raise UserError(f"{what} are {steps.dtype}, but an image should be uint8.")
+        if steps.dtype.kind == "f" and not (sound := np.abs(steps) < np.float32(1e30)).all():
+            step = np.argwhere(~sound)[0, 0]
+            raise UserError(f"{what} are NaN or infinite at step {step:,}.")
+        if self.n:
+            outside = (steps != steps.astype(np.int64)) | (steps < self.start)
+            if (wrong := steps[outside | (steps >= self.start + self.n)]).size:
+                raise UserError(f"{what} include {wrong[0]}, which is not in {self}.")
+            return steps.astype(np.int64)
+        return np.ascontiguousarray(steps)
+
+
+def _space(what: str, **fields: Any) -> Space:
+    try:
+        return Space(**fields)
+    except ValidationError as error:
+        raise UserError(f"{what} cannot be used: {error.errors()[0]['msg']}.") from None
+
+
+def _box(shape: tuple[int, ...], dtype: np.dtype[Any], what: str) -> Space:
+    image = dtype == np.uint8 and (len(shape) == 2 or (len(shape) == 3 and min(shape[::2]) <= 4))
+    return _space(what, kind="image" if image else "vector", shape=shape)
+
+
+def _from_gymnasium(space: Any, what: str, action: bool) -> Space:
+    kinds = {kind.__name__ for kind in type(space).__mro__}
+    if "Discrete" in kinds:
+        return _space(what, kind="discrete", n=int(space.n), start=int(space.start))
+    if "Box" in kinds and not action:
+        return _box(space.shape, space.dtype, what)
+    if "Box" in kinds and space.dtype.kind == "f":
+        ends = (end.ravel().tolist() for end in (space.low, space.high))
+        low, high = ([x if abs(x) < 1e30 else None for x in end] for end in ends)
+        return _space(what, kind="vector", shape=space.shape, low=low, high=high)
+    if "Dict" in kinds and not action and space.spaces:
+        parts = {k: _from_gymnasium(space[k], what, False) for k in sorted(space.spaces)}
+        return _space(what, kind="dict", parts=parts)
+    usable = "Discrete, or a Box of floats" if action else "Box, Discrete, or a Dict of those"
+    raise UserError(f"{what} include {str(space)[:80]}, and must be {usable}.")
+
+
+def telling(*arrays: Any) -> np.ndarray:
+    """Return enough of several arrays to read a space off: all of them only if they are choices."""
+    first = np.asarray(arrays[0][:1])
+    if first.dtype.kind in "biu" and first.shape[1:] in ((), (1,)):
+        return np.concatenate([np.ravel(a[:]) for a in arrays]).reshape(-1, *first.shape[1:])
+    return first
+
+
+def _from_arrays(nest: Nest, what: str, action: bool) -> Space:
+    if isinstance(nest, Mapping) and nest and not action:
+        parts = {key: _from_arrays(nest[key], what, False) for key in sorted(nest)}
+        return _space(what, kind="dict", parts=parts)
+    steps = np.asarray(nest)
+    if steps.dtype.kind not in "biuf" or not steps.size or not steps.ndim:
+        raise UserError(f"{what} should be an array of numbers, with a row for each step.")
+    whole, shape = steps.dtype.kind != "f", steps.shape[1:]
+    if whole and shape in (((), (1,)) if action else ((),)):
+        start = min(int(steps.min()), 0)
+        return _space(what, kind="discrete", n=int(steps.max()) + 1 - start, start=start)
+    if not action:
+        return _box(shape or (1,), steps.dtype, what)
+    if whole:
+        raise UserError(f"{what} are several whole numbers a step, and must be one, or floats.")
+    unbounded = (None,) * math.prod(shape)
+    return _space(what, kind="vector", shape=shape or (1,), low=unbounded, high=unbounded)
+
+
+class Spaces(Section):
+    observation: Space
+    action: Space
+    stack: int = Field(default=1, ge=1, le=FRAME_STACK)  # observations that a model sees as a state
+    declared: bool = True  # False: read off the data, so an action may be missing from them
+
+    @classmethod
+    def of_game(cls, game: str) -> "Spaces":
+        frame, choice = Space(kind="image", shape=FRAME_SHAPE), NUM_ACTIONS[game]
+        return cls(observation=frame, action=Space(kind="discrete", n=choice), stack=FRAME_STACK)
+
+    @classmethod
+    def of_gymnasium(cls, observations: Any, actions: Any, where: object) -> "Spaces":
+        return cls(
+            observation=_from_gymnasium(observations, f"The observations of {where}", False),
+            action=_from_gymnasium(actions, f"The actions of {where}", True),
+        )
+
+    @classmethod
+    def of_arrays(cls, observations: Nest, actions: Nest, where: object) -> "Spaces":
+        return cls(
+            observation=_from_arrays(observations, f"The observations of {where}", False),
+            action=_from_arrays(actions, f"The actions of {where}", True),
+            declared=False,
+        )

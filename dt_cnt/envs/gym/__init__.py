@@ -1,0 +1,1 @@
+"""Making Gymnasium environments, one of our own, and the players of the built-in data."""

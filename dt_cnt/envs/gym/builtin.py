@@ -1,0 +1,112 @@
+"""The built-in data of three small tasks: scripted play, made worse by random actions."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dt_cnt.data.episode import Episode
+from dt_cnt.data.provenance import Environment, GymProvenance
+from dt_cnt.data.store import Store
+from dt_cnt.data.writer import DATA, save_episodes
+from dt_cnt.envs.gym import obstacle
+from dt_cnt.envs.gym.make import make, spaces_of
+from dt_cnt.errors import UserError
+
+RECIPE = 1  # rises when a player or ladder changes, so that older recordings are not reused
+Rng = np.random.Generator
+
+
+def _cart_pole(seen: np.ndarray, rng: Rng) -> int:
+    """Push the cart under the pole, with a lean towards the middle."""
+    return int(seen @ [0.1, 0.3, 3, 1] > 0)
+
+
+def _pendulum(seen: np.ndarray, rng: Rng) -> list[float]:
+    """Swing until it has the energy to stand, then balance."""
+    cos, sin, speed = seen.tolist()
+    if cos > 0.85:
+        return [-10 * math.atan2(sin, cos) - 2 * speed]
+    lack = 15 * (1 - cos) - speed**2 / 2
+    return [lack * math.copysign(1, speed)]
+
+
+def _obstacle(seen: np.ndarray, rng: Rng) -> list[float]:
+    """Toss a coin for the side, and come back to the middle behind the wall."""
+    x, row = seen[0], round(seen[1] * obstacle.STEPS)
+    side = np.sign(x) if row else rng.choice([-1, 1])
+    aim = 0.4 * side if row < obstacle.WALL_ROWS[-1] else 0
+    return [np.clip((aim - x) / obstacle.SPEED, -0.9, 0.9) + rng.normal(0, 0.04)]
+
+
+class Recording(NamedTuple):
+    player: Callable[[np.ndarray, Rng], Any]
+    ladder: tuple[float, ...]  # the chance of a random action in successive episodes
+    transitions: int
+
+
+RECORDINGS = {
+    "CartPole-v1": Recording(_cart_pole, (0, 1, 0.7, 0.2, 0.8, 0.6, 0.4, 1), 20_000),
+    "Pendulum-v1": Recording(_pendulum, (0, 1, 0.1, 0.6, 0, 0.3), 40_000),
+    obstacle.ID: Recording(_obstacle, (0,), 12_000),
+}
+
+
+def recording(name: str) -> Recording:
+    if name not in RECORDINGS:
+        raise UserError(f"There is built-in data only for {', '.join(RECORDINGS)}. Pass --data.")
+    return RECORDINGS[name]
+
+
+def builtin_path(name: str, transitions: int | None, seed: int) -> Path:
+    size = transitions or recording(name).transitions
+    return DATA / f"{name.rpartition('/')[2]}-scripted-v{RECIPE}-{size}-seed{seed}.h5"
+
+
+def _episodes(env: Any, script: Recording, transitions: int, seed: int) -> Iterator[Episode]:
+    # A stream of its own, so that no evaluation seed replays an episode of the data.
+    rng, space = np.random.default_rng([seed, *b"builtin"]), env.action_space
+    space.seed(int(rng.integers(2**32)))
+    for epsilon in itertools.cycle(script.ladder):
+        seen, steps, over, cut = (
+            env.reset(seed=int(rng.integers(2**32, 2**62)))[0],
+            [],
+            False,
+            False,
+        )
+        while not (over or cut):
+            action = space.sample() if rng.random() < epsilon else script.player(seen, rng)
+            if space.shape:
+                action = np.clip(action, space.low, space.high).astype(space.dtype)
+            following, reward, over, cut, _ = env.step(action)
+            steps.append((seen, action, reward))
+            seen = following
+        observations, actions, rewards = map(np.array, zip(*steps, strict=True))
+        yield Episode(observations, actions, rewards, over, epsilon)
+        if (transitions := transitions - len(steps)) <= 0:
+            return
+
+
+def builtin_provenance(name: str, transitions: int | None, seed: int) -> GymProvenance:
+    size = transitions or recording(name).transitions
+    with make(Environment(id=name), False) as env:
+        assert env.spec
+        return GymProvenance(
+            source="scripted",
+            spaces=spaces_of(env),
+            env=Environment(id=name, max_steps=env.spec.max_episode_steps),
+            origin={"format": "builtin", "recipe": RECIPE, "transitions": size, "seed": seed},
+            episode_origin="epsilon",
+        )
+
+
+def record_builtin(path: Path, name: str, transitions: int | None, seed: int) -> Store:
+    script, size = recording(name), transitions or recording(name).transitions
+    with make(Environment(id=name), False) as env:
+        provenance = builtin_provenance(name, size, seed)
+        return save_episodes(
+            path, _episodes(env, script, size, seed), provenance, "Recording", size
+        )
