@@ -93,7 +93,8 @@ def check_leaks(model: nn.Module, spec: Spec, batch: Batch) -> None:
     with seeded(device, "leaks"):
         levels = torch.full((count, length), 0.1, device=device)
         inputs = [*batch[:4], levels, torch.randn(count, length, spec.num_actions, device=device)]
-        logits(inputs)  # lazy layers take their shapes
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            logits(inputs)  # which gives them their shapes
         with _as_if_trained(model):
             usual = logits(inputs)
 
