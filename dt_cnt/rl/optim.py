@@ -1,23 +1,39 @@
 """The optimiser and its schedule."""
 
 import math
+from typing import Any
 
 import torch
 from torch import nn
 
+from dt_cnt.rl.muon import Muon
 from dt_cnt.rl.settings import OptimSettings
 
+MIN_MUON_SIDE = 16  # thinner matrices, such as a head, do better with AdamW
 
-def adamw(model: nn.Module, settings: OptimSettings) -> torch.optim.Optimizer:
-    """AdamW, with weight decay on linear and convolution weights only."""
+
+def stock_optimiser(model: nn.Module, settings: OptimSettings) -> torch.optim.Optimizer:
+    """AdamW or Muon, with weight decay on linear and convolution weights only."""
     decays = {id(m.weight) for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d)}
     trained = [p for p in model.parameters() if p.requires_grad]
+    muon = settings.name == "muon"
+    hidden = {
+        id(p)
+        for p in trained
+        if muon and id(p) in decays and min(p.flatten(1).shape) >= MIN_MUON_SIDE
+    }
+
+    def group(members: set[int], decay: float) -> dict[str, Any]:
+        return {"params": [p for p in trained if id(p) in members], "weight_decay": decay}
+
     groups = [
-        {"params": [p for p in trained if id(p) in decays], "weight_decay": settings.weight_decay},
-        {"params": [p for p in trained if id(p) not in decays], "weight_decay": 0.0},
+        group(decays - hidden, settings.weight_decay),
+        group(set(map(id, trained)) - decays, 0.0),
+        *([group(hidden, settings.weight_decay) | {"muon": True}] if muon else []),
     ]
     fused = all(p.is_contiguous() for p in trained)
-    return torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps, fused=fused)
+    kind = Muon if muon else torch.optim.AdamW
+    return kind(groups, settings.lr, settings.betas, settings.eps, fused=fused)
 
 
 def cosine_rate(update: int, updates: int, targets_per_update: int, s: OptimSettings) -> float:

@@ -19,6 +19,7 @@ class DataSettings(Section):
     path: str | None = None  # "builtin", a store, or anything that `import` reads
     transitions: int | None = Field(default=None, ge=1, le=MAX_TRANSITIONS)
     seed: Seed = 0
+    recording: int = Field(default=1, ge=1, le=2)  # Atari's built-in data; new runs have the latest
     top_fraction: float = Field(default=1.0, gt=0, le=1)  # of the steps, from the best episodes
     holdout: float = Field(default=0.02, ge=0, le=0.5)  # of the episodes
     # The observations. auto: on the GPU, or else in memory, if they take under half.
@@ -27,7 +28,7 @@ class DataSettings(Section):
 
 
 class OptimSettings(Section):
-    name: Annotated[str, stock_or_own("adamw")] = "adamw"
+    name: Annotated[str, stock_or_own("adamw", "muon")] = "adamw"
     args: Args = {}
     lr: float = Field(default=6e-4, gt=0)
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)

@@ -27,7 +27,7 @@ from dt_cnt.progress import say
 from dt_cnt.rl import rollout
 from dt_cnt.rl.agent import Agent, Card, build_model
 from dt_cnt.rl.feed import Feed
-from dt_cnt.rl.optim import adamw, cosine_rate
+from dt_cnt.rl.optim import cosine_rate, stock_optimiser
 from dt_cnt.rl.rules import rules_for
 from dt_cnt.rl.settings import DataSettings, RlSettings
 from dt_cnt.runs import Run
@@ -87,7 +87,7 @@ class RlTask:
         if train.fast:
             accelerate(self.model)
         self.runner = Runner(self.model, train, device)
-        self.optimiser = parts.build_optimiser(settings.optim, self.model) or adamw(
+        self.optimiser = parts.build_optimiser(settings.optim, self.model) or stock_optimiser(
             self.model, settings.optim
         )
         self.updates = train.steps or math.ceil(train.epochs * len(self.windows) / train.batch_size)

@@ -4,7 +4,7 @@ from dt_cnt.algos.dt import DecisionTransformer
 from dt_cnt.algos.settings import ModelSettings
 from dt_cnt.cnt.recipe import Recipe
 from dt_cnt.config import OptimSettings
-from dt_cnt.rl.optim import adamw, cosine_rate
+from dt_cnt.rl.optim import cosine_rate, stock_optimiser
 
 
 def test_the_rate_warms_up_falls_and_stays_at_its_floor():
@@ -17,7 +17,7 @@ def test_the_rate_warms_up_falls_and_stays_at_its_floor():
 
 def test_only_linear_and_convolution_weights_decay():
     model = DecisionTransformer(ModelSettings(layers=1), Recipe(), 4, 9)
-    decayed, spared = adamw(model, OptimSettings()).param_groups
+    decayed, spared = stock_optimiser(model, OptimSettings()).param_groups
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     assert (decayed["weight_decay"], spared["weight_decay"]) == (0.1, 0)
     expected = {n for n in names.values() if n.endswith(".weight") and "norm" not in n}

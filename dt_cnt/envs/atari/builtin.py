@@ -1,9 +1,13 @@
 """The built-in data: scripted play, made worse by random actions, from novice to good."""
 
 import itertools
-from collections.abc import Iterator
+import multiprocessing
+import signal
+import sys
+from collections import deque
+from collections.abc import Generator
+from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,17 +16,21 @@ from dt_cnt.data.episode import Episode
 from dt_cnt.data.provenance import Provenance
 from dt_cnt.data.store import Store
 from dt_cnt.data.writer import save_episodes
+from dt_cnt.engine import limits
 from dt_cnt.envs.atari.players import LADDERS, PLAYERS
 from dt_cnt.errors import UserError
 from dt_cnt.progress import say
 
-if TYPE_CHECKING:
-    from dt_cnt.envs.atari.emulator import AtariEnv
+# 1 plays its games in turn from one random stream. 2 gives each game a stream of its own, so that
+# all cores can record. The number also rises when a player or ladder changes.
+RECIPE = 2
+AHEAD = 4  # games under way for each process, since their lengths differ
+STEPS_A_PROCESS = 5000  # at the least
+MAX_PROCESSES = 8  # about what one writer can compress for
+GAME_SECONDS = 600  # a game that takes longer has lost its process
 
-RECIPE = 1  # rises when a player or ladder changes, so that older recordings are not reused
 
-
-def builtin_provenance(game: str, transitions: int, seed: int) -> Provenance:
+def builtin_provenance(game: str, transitions: int, seed: int, recipe: int = RECIPE) -> Provenance:
     if game not in PLAYERS:
         raise UserError(
             f"There is built-in data only for {', '.join(PLAYERS)}. For {game}, get data with "
@@ -32,57 +40,103 @@ def builtin_provenance(game: str, transitions: int, seed: int) -> Provenance:
         game=game,
         source="scripted",
         rewards_clipped=False,
-        origin={"format": "builtin", "recipe": RECIPE, "transitions": transitions, "seed": seed},
+        origin={"format": "builtin", "recipe": recipe, "transitions": transitions, "seed": seed},
         episode_origin="epsilon",
     )
 
 
-def builtin_name(game: str, transitions: int, seed: int) -> str:
-    return f"{game}-scripted-v{RECIPE}-{transitions}-seed{seed}.h5"
+def builtin_name(game: str, transitions: int, seed: int, recipe: int = RECIPE) -> str:
+    return f"{game}-scripted-v{recipe}-{transitions}-seed{seed}.h5"
 
 
-def recorder(game: str, seed: int) -> tuple["AtariEnv", np.random.Generator]:
-    """Return the emulator as a recording starts, and the stream of its random actions.
+class Recorder:
+    """The seed decides when each action sticks, so `verify` can repeat a recording exactly."""
 
-    The seed decides when each action sticks, so `verify` can repeat a recording exactly.
-    """
-    from dt_cnt.envs.atari.emulator import (
-        AtariEnv,  # training on a store must not need the emulator
-    )
+    def __init__(self, game: str, seed: int, recipe: int) -> None:
+        from dt_cnt.envs.atari import emulator  # training on a store must not need it
 
-    # A stream of its own, so that no evaluation seed replays a game of the data.
-    rng = np.random.default_rng([seed, *b"builtin"])
-    env = AtariEnv(game, Emulation())
-    env.reset(seed=int(rng.integers(2**32, 2**62)))
-    return env, rng
+        self.game, self.seed, self.recipe = game, seed, recipe
+        self.env = (emulator.AtariEnv if recipe == 1 else emulator.ReseedableEnv)(game, Emulation())
+        if recipe == 1:
+            self._reseed()
 
+    def _reseed(self, *index: int) -> np.ndarray:
+        # A stream of its own, so that no evaluation seed replays a game of the data.
+        self._rng = np.random.default_rng([self.seed, *b"builtin", *index])
+        return self.env.reset(seed=int(self._rng.integers(2**32, 2**62)))[0]
 
-def scripted_episodes(game: str, transitions: int, seed: int) -> Iterator[Episode]:
-    """Play whole games, each on the next rung of the ladder, until there are enough steps."""
-    env, rng = recorder(game, seed)
-    ram, steps = np.zeros(128, np.uint8), 0
-    for epsilon in itertools.cycle(LADDERS[game]):
-        player, frame, action = PLAYERS[game](), env.reset()[0], 0
+    def start(self, index: int) -> np.ndarray:
+        """Return that game's first frame."""
+        return self.env.reset()[0] if self.recipe == 1 else self._reseed(index)
+
+    def play(self, index: int) -> Episode:
+        """Play a whole game, on its rung of the ladder."""
+        env, ladder, ram = self.env, LADDERS[self.game], np.zeros(128, np.uint8)
+        player, epsilon = PLAYERS[self.game](), ladder[index % len(ladder)]
+        frame, action = self.start(index), 0
         frames, actions, rewards, over, cut = [], [], [], False, False
         while not (over or cut):
             env.ale.getRAM(ram)
             action = player(ram.tolist(), action)
-            if rng.random() < epsilon:
-                action = int(rng.integers(len(env.action_set)))
+            if self._rng.random() < epsilon:
+                action = int(self._rng.integers(len(env.action_set)))
             frames.append(frame)
             frame, reward, over, cut, _ = env.step(action)
             actions.append(action)
             rewards.append(reward)
-        yield Episode(np.stack(frames), np.array(actions), np.array(rewards), over, epsilon)
-        steps += len(actions)
-        if steps >= transitions:
-            return
+        return Episode(np.stack(frames), np.array(actions), np.array(rewards), over, epsilon)
 
 
-def record_builtin(path: Path, game: str, transitions: int, seed: int) -> Store:
-    provenance = builtin_provenance(game, transitions, seed)
-    episodes = scripted_episodes(game, transitions, seed)
-    store = save_episodes(path, episodes, provenance, "Recording", transitions)
+_inherited: list[Recorder] = []  # in a forked process
+
+
+def _adopt(recorder: Recorder) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops, and ends this process
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # it ends in silence if the parent is killed
+    signal.set_wakeup_fd(-1)
+    _inherited.append(recorder)
+
+
+def _play(index: int) -> Episode:
+    return _inherited[0].play(index)
+
+
+def _games(recorder: Recorder, processes: int) -> Generator[Episode, None, None]:
+    """Yield games in order, without end."""
+    forks = sys.platform == "linux" and not multiprocessing.current_process().daemon
+    if processes == 1 or recorder.recipe == 1 or not forks:
+        yield from map(recorder.play, itertools.count())
+    with multiprocessing.get_context("fork").Pool(processes, _adopt, (recorder,)) as pool:
+        jobs = (pool.apply_async(_play, (index,)) for index in itertools.count())
+        started = deque(itertools.islice(jobs, AHEAD * processes))
+        for job in jobs:
+            started.append(job)
+            try:
+                yield started.popleft().get(GAME_SECONDS)
+            except multiprocessing.TimeoutError:
+                raise UserError("A process that records was killed, perhaps for memory.") from None
+
+
+def scripted_episodes(
+    recorder: Recorder, transitions: int, processes: int
+) -> Generator[Episode, None, None]:
+    """Yield whole games until there are enough steps. They are the same for any `processes`."""
+    steps = 0
+    with closing(_games(recorder, processes)) as games:
+        while steps < transitions:
+            episode = next(games)
+            steps += len(episode)
+            yield episode
+
+
+def record_builtin(
+    path: Path, game: str, transitions: int, seed: int, recipe: int = RECIPE
+) -> Store:
+    provenance = builtin_provenance(game, transitions, seed, recipe)
+    processes = min(limits.cores(), -(-transitions // STEPS_A_PROCESS), MAX_PROCESSES)
+    with closing(scripted_episodes(Recorder(game, seed, recipe), transitions, processes)) as games:
+        store = save_episodes(path, games, provenance, "Recording", transitions)
     if len(store) < len(LADDERS[game]):
         say(
             f"{path} has {len(store)} of the {len(LADDERS[game])} games that lead from novice to "

@@ -83,3 +83,30 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
 
     def render(self) -> Any:
         return self.ale.getScreenRGB()
+
+
+class ReseedableEnv(AtariEnv):
+    """The same games, with the sticky actions drawn here and not in ALE.
+
+    ALE takes a new seed only by loading the ROM again, which costs as much as 300 steps.
+    """
+
+    def __init__(self, game: str, protocol: Emulation) -> None:
+        super().__init__(game, protocol)
+        self.ale.setFloat("repeat_action_probability", 0.0)
+        super().reset(seed=0)
+        self._loaded, self._held = self.ale.cloneState(include_rng=True), 0
+
+    def _load_rom(self) -> None:
+        if self.action_set:
+            self.ale.restoreState(self._loaded)
+            self._held = 0
+        else:
+            super()._load_rom()
+
+    def advance(self, actions: list[int]) -> tuple[np.ndarray, float, bool]:
+        taken = []
+        for action, draw in zip(actions, self.np_random.random(len(actions)), strict=True):
+            self._held = self._held if draw < self.protocol.sticky else action
+            taken.append(self._held)
+        return super().advance(taken)

@@ -10,7 +10,7 @@ import numpy as np
 from dt_cnt.data.atari.emulation import Emulation
 from dt_cnt.data.episode import Episode
 from dt_cnt.data.store import Fingerprint, Store
-from dt_cnt.envs.atari.builtin import recorder
+from dt_cnt.envs.atari.builtin import RECIPE, Recorder
 from dt_cnt.envs.atari.replayer import UNKNOWN, Replayed, Replayer
 from dt_cnt.errors import UserError
 from dt_cnt.progress import Progress
@@ -89,16 +89,15 @@ def _judge(
     return False, f"the search gave up after {result.tries:,} tries"
 
 
-def _repeat(store: Store, seed: int, count: int) -> int:
+def _repeat(store: Store, recorder: Recorder, count: int) -> int:
     """Play our own recording's first `count` games again. Return how many came out the same."""
-    env, _ = recorder(store.game, seed)
     with Progress("Replaying", int(store.episode_ends[count - 1]), "steps") as progress:
         for index in range(count):
-            episode, frame, over, cut = store[index], env.reset()[0], False, False
+            episode, frame, over, cut = store[index], recorder.start(index), False, False
             for step, action in enumerate(episode.actions.tolist()):
                 if over or cut or not np.array_equal(frame, episode.frames[step]):
                     return index
-                frame, reward, over, cut, _ = env.step(action)
+                frame, reward, over, cut, _ = recorder.env.step(action)
                 if reward != episode.rewards[step]:
                     return index
                 progress.advance()
@@ -109,10 +108,10 @@ def _repeat(store: Store, seed: int, count: int) -> int:
 
 def _replay(store: Store, episodes: int, max_steps: int) -> dict[str, Any]:
     chosen = np.linspace(0, len(store) - 1, min(episodes, len(store))).round().astype(int).tolist()
-    seed = store.provenance.origin.get("seed")
+    seed, recipe = (store.provenance.origin.get(key) for key in ("seed", "recipe"))
     ours = store.provenance.origin.get("format") == "builtin" and store.protocol == Emulation()
-    if ours and isinstance(seed, int) and seed >= 0:
-        same = _repeat(store, seed, chosen[-1] + 1)
+    if ours and isinstance(seed, int) and seed >= 0 and recipe in (1, RECIPE):
+        same = _repeat(store, Recorder(store.game, seed, recipe), chosen[-1] + 1)
         if same > chosen[-1]:
             return {"steps_verified": int(store.episode_ends[same - 1]), "episodes_verified": same}
         # The search names the cause. It starts at that game, and goes through all of it.

@@ -46,7 +46,8 @@ def default_store(game: str) -> Path | None:
 
 
 def builtin_path(game: str, settings: DataSettings) -> Path:
-    return DATA / builtin_name(game, settings.transitions or DEFAULT_TRANSITIONS, settings.seed)
+    transitions = settings.transitions or DEFAULT_TRANSITIONS
+    return DATA / builtin_name(game, transitions, settings.seed, settings.recording)
 
 
 def _builtin(game: str) -> DataPlan:
@@ -58,7 +59,7 @@ def _builtin(game: str) -> DataPlan:
         if path.exists():
             return open_store(path)
         say(f"Recording {transitions:,} steps of scripted play, once, to {path}.")
-        return record_builtin(path, game, transitions, settings.seed)
+        return record_builtin(path, game, transitions, settings.seed, settings.recording)
 
     return DataPlan(game, "scripted", BUILTIN, prepare)
 

@@ -15,7 +15,8 @@ class AtariSettings(RlSettings):
 
 
 SCHEMA = AtariSettings
-OF_THE_DATA = "game", "data.transitions", "data.seed"  # so they belong to no arm of a report
+# These belong to no arm of a report.
+OF_THE_DATA = "game", "data.transitions", "data.seed", "data.recording"
 PRESETS: dict[str, Overlay] = {
     "paper": {},
     "quick": {

@@ -11,6 +11,7 @@ from dt_cnt import config, identity
 from dt_cnt.config import Overlay
 from dt_cnt.data.store import Store, open_store
 from dt_cnt.engine import launch
+from dt_cnt.envs.atari.builtin import RECIPE
 from dt_cnt.errors import MissingDataError, UserError
 from dt_cnt.progress import say
 from dt_cnt.rl import task
@@ -28,8 +29,11 @@ def _resolve(overlays: list[Overlay]) -> tuple[AtariSettings, str, Iterable[str]
     plan = plan_data(first.game, first.data.path)
     preset = first.preset or ("paper" if plan.source == "dqn-replay" else "quick")
     chosen = config.merged(overlays, preset) | {"data.path": plan.path}
-    size = {"data.transitions": atari.BUILTIN_TRANSITIONS[preset]} if plan.path == BUILTIN else {}
-    return atari.resolve(plan.game, preset, size | chosen), plan.game, ["game", *chosen]
+    builtin = {"data.transitions": atari.BUILTIN_TRANSITIONS[preset], "data.recording": RECIPE}
+    settings = atari.resolve(
+        plan.game, preset, builtin | chosen if plan.path == BUILTIN else chosen
+    )
+    return settings, plan.game, ["game", *chosen]
 
 
 def _check(settings: AtariSettings, model: nn.Module | None) -> None:
@@ -85,7 +89,7 @@ KIND = launch.Kind(
     atari.ALIASES,
     _resolve,
     _check,
-    lambda s: (s.game, s.data.path, s.data.transitions, s.data.seed),
+    lambda s: (s.game, s.data.path, s.data.transitions, s.data.seed, s.data.recording),
     _data_name,
     _load,
 )
