@@ -112,7 +112,7 @@ def our_play(task: RlTask, store: Store) -> Iterator[Work]:
 
 
 class Peer:
-    """d3rlpy's discrete Decision Transformer, in a process of its own."""
+    """One of d3rlpy's algorithms, in a process of its own."""
 
     version = ""
 
@@ -139,22 +139,23 @@ def d3rlpy(python: Path, task: RlTask, store: Store, scratch: Path) -> Iterator[
     count = min(int(np.searchsorted(store.episode_ends, PEER_STEPS)) + 1, len(store))
     steps, terminals = store.episode_ends[count - 1], np.zeros(len(store.actions))
     terminals[store.episode_ends - 1] = 1
-    columns = {"actions": store.actions, "rewards": store.rewards, "terminals": terminals}
-    arrays: dict[str, Any] = {name: column[:steps] for name, column in columns.items()}
-    arrays["frames"] = np.concatenate(
-        [episode.frames for episode in itertools.islice(store, count)]
-    )
-    np.savez(scratch / "episodes.npz", **arrays)
+    seen = np.concatenate([episode.frames for episode in itertools.islice(store, count)])
+    kind = "cql" if task.settings.model.policy == "cql" else "atari" if store.game else "vectors"
+    columns = store.actions, store.rewards, terminals
+    np.savez(scratch / f"{kind}.npz", seen, *(column[:steps] for column in columns))
     shape = task.settings.model.model_dump() | {
-        "episodes": str(scratch / "episodes.npz"),
-        "actions": store.num_actions,
+        "kind": kind,
+        "episodes": str(scratch / f"{kind}.npz"),
+        "observation": task.spec.observation_shape,
+        "quantiles": task.settings.cql.quantiles,
+        "actions": task.spec.num_actions,
         "max_timestep": int(store.lengths.max()),
         "batch_size": task.settings.train.batch_size,
         "threads": torch.get_num_threads(),
         "device": f"{task.device.type}:{task.device.index or 0}",
     }
     command = [str(python.absolute()), "-P", str(Path(__file__).with_name("d3rlpy_peer.py"))]
-    log, pipe = scratch / "d3rlpy.log", subprocess.PIPE
+    log, pipe = scratch / f"{kind}.log", subprocess.PIPE
     with log.open("w") as errors:
         process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors, text=True)
     try:

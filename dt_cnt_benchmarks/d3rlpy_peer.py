@@ -13,36 +13,53 @@ from typing import Any
 import numpy as np
 
 
-def _learner(shape: dict[str, Any]) -> tuple[Any, Any]:
-    import d3rlpy
+def _dataset(shape: dict[str, Any]) -> Any:
+    from d3rlpy import dataset
 
     with np.load(shape["episodes"]) as data:
-        dataset = d3rlpy.dataset.MDPDataset(
-            *(data[name][:, None] for name in ("frames", "actions", "rewards")),
-            data["terminals"],
-            trajectory_slicer=d3rlpy.dataset.FrameStackTrajectorySlicer(4),
-            action_size=shape["actions"],
+        seen, actions, rewards, terminals = (data[f"arr_{i}"] for i in range(4))
+    if shape["kind"] == "vectors":
+        return dataset.MDPDataset(seen, actions, rewards, terminals)
+    return dataset.MDPDataset(
+        *(column[:, None] for column in (seen, actions, rewards)),
+        terminals,
+        trajectory_slicer=dataset.FrameStackTrajectorySlicer(4),
+        transition_picker=dataset.FrameStackTransitionPicker(4),
+        action_size=shape["actions"],
+    )
+
+
+def _config(shape: dict[str, Any]) -> Any:
+    from d3rlpy import algos, models, optimizers, preprocessing
+
+    filters, width = list(zip(shape["channels"], (8, 4, 3), (4, 2, 1), strict=True)), shape["width"]
+    if shape["kind"] == "cql":
+        return algos.DiscreteCQLConfig(
+            batch_size=shape["batch_size"],
+            encoder_factory=models.PixelEncoderFactory(filters, width),
+            q_func_factory=models.QRQFunctionFactory(n_quantiles=shape["quantiles"]),
+            observation_scaler=preprocessing.PixelObservationScaler(),
+            reward_scaler=preprocessing.ClipRewardScaler(-1.0, 1.0),
         )
-    filters = list(zip(shape["channels"], (8, 4, 3), (4, 2, 1), strict=True))
-    algorithm = d3rlpy.algos.DiscreteDecisionTransformerConfig(
-        batch_size=shape["batch_size"],
+    shared = {f"{name}_dropout": shape["dropout"] for name in ("attn", "resid", "embed")}
+    shared |= {name: shape[name] for name in ("batch_size", "max_timestep")}
+    shared |= {f"num_{name}": shape[name] for name in ("heads", "layers")}
+    if shape["kind"] == "vectors":
+        return algos.DecisionTransformerConfig(
+            **shared,
+            context_size=shape["context"],
+            encoder_factory=models.VectorEncoderFactory([width], exclude_last_activation=True),
+            optim_factory=optimizers.AdamWFactory(weight_decay=1e-4, clip_grad_norm=0.25),
+        )
+    return algos.DiscreteDecisionTransformerConfig(
+        **shared,
         context_size=shape["context"],
-        max_timestep=shape["max_timestep"],
-        num_heads=shape["heads"],
-        num_layers=shape["layers"],
-        attn_dropout=shape["dropout"],
-        resid_dropout=shape["dropout"],
-        embed_dropout=shape["dropout"],
-        encoder_factory=d3rlpy.models.PixelEncoderFactory(
-            filters, feature_size=shape["width"], exclude_last_activation=True
-        ),
-        optim_factory=d3rlpy.optimizers.GPTAdamWFactory(
+        encoder_factory=models.PixelEncoderFactory(filters, width, exclude_last_activation=True),
+        optim_factory=optimizers.GPTAdamWFactory(
             betas=(0.9, 0.95), weight_decay=0.1, clip_grad_norm=1.0
         ),
-        observation_scaler=d3rlpy.preprocessing.PixelObservationScaler(),
-    ).create(shape["device"])
-    algorithm.create_impl((4, 84, 84), shape["actions"])
-    return algorithm, dataset
+        observation_scaler=preprocessing.PixelObservationScaler(),
+    )
 
 
 def main() -> None:
@@ -53,7 +70,8 @@ def main() -> None:
 
     shape = json.loads(input())
     torch.set_num_threads(shape["threads"])
-    algorithm, dataset = _learner(shape)
+    algorithm, dataset = _config(shape).create(shape["device"]), _dataset(shape)
+    algorithm.create_impl(tuple(shape["observation"]), shape["actions"])
     sampler = d3rlpy.algos.SoftmaxTransformerActionSampler(1.0)
     players: dict[int, Any] = defaultdict(lambda: algorithm.as_stateful_wrapper(90, sampler))
     stacks: dict[int, Any] = defaultdict(lambda: deque(np.zeros((4, 84, 84), np.uint8), 4))
@@ -63,7 +81,10 @@ def main() -> None:
         if not (line := sys.stdin.readline()):
             return
         if (step := json.loads(line)) == "update":
-            batch = dataset.sample_trajectory_batch(shape["batch_size"], shape["context"])
+            if shape["kind"] == "cql":
+                batch = dataset.sample_transition_batch(shape["batch_size"])
+            else:
+                batch = dataset.sample_trajectory_batch(shape["batch_size"], shape["context"])
             answer = float(algorithm.update(batch)["loss"])
         else:
             game, frame, reward = step

@@ -7,7 +7,9 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +20,15 @@ from dt_cnt.data.formats.dopamine_export import export_dopamine
 from dt_cnt.data.importer import import_path
 from dt_cnt.data.source import Request
 from dt_cnt.data.store import Store
-from dt_cnt.engine.devices import choose_device, describe_machine, using_threads
+from dt_cnt.engine.devices import choose_device, computing, describe_machine, using_threads
+from dt_cnt.envs.atari.builtin import RECIPE
 from dt_cnt.errors import UserError
 from dt_cnt.progress import Progress, say
 from dt_cnt.rl.atari import settings as atari
 from dt_cnt.rl.atari.datasets import plan_data
 from dt_cnt.rl.task import RlTask
 from dt_cnt.runs import Run
-from dt_cnt_benchmarks import contenders
+from dt_cnt_benchmarks import contenders, others
 from dt_cnt_benchmarks.contenders import Work
 
 IMPORT_STEPS = 20_000
@@ -37,6 +40,11 @@ RATIOS = {
     "CNT's update over the baseline's": ("CNT update", "baseline update"),
     "the same for ResNet18": ("ResNet18 CNT update", "ResNet18 baseline update"),
     "gathering over the update": ("gathering", "CNT update"),
+    "on vectors, times as fast as d3rlpy": ("d3rlpy vector update", "vector update"),
+    "CQL, times as fast as d3rlpy": ("d3rlpy CQL update", "CQL update"),
+    "10 sampling steps over 1, ten games": ("ten games, 10 sampling steps", "ten games, 1 step"),
+    "10 sampling steps over 1, one game": ("one game, 10 sampling steps", "one game, 1 step"),
+    "onnxruntime, times as fast as torch": ("torch's step", "onnxruntime's step"),
 }
 
 
@@ -96,56 +104,116 @@ def summarise(seconds: dict[str, list[float]], imported: int) -> dict[str, Any]:
         "ratios": {
             label: spread([x / y for x, y in zip(seconds[a], seconds[b], strict=True)])
             for label, (a, b) in RATIOS.items()
-            if a in seconds
+            if a in seconds and b in seconds
         },
     }
 
 
+@dataclass
+class Bench:
+    """What the contenders share. `python` has d3rlpy, if given."""
+
+    store: Store
+    chosen: config.Overlay  # changes to the `paper` presets
+    python: Path | None
+    device: torch.device
+    scratch: Path
+    stack: ExitStack
+    versions: dict[str, str]
+    notes: list[str]
+
+    def task(self, **changes: str) -> RlTask:
+        chosen = self.chosen | atari.normalise(changes)
+        settings = atari.resolve(self.store.game, "paper", chosen)
+        return RlTask(settings, self.store, Run(self.scratch), self.device)
+
+    def peer(self, task: RlTask, store: Store) -> contenders.Peer:
+        assert self.python
+        peer = self.stack.enter_context(contenders.d3rlpy(self.python, task, store, self.scratch))
+        self.versions["d3rlpy"] = peer.version
+        return peer
+
+
+def _atari(bench: Bench) -> dict[str, Work]:
+    ours, plain, device = bench.task(method="cnt"), bench.task(method="baseline"), bench.device
+    train = ours.settings.train
+    works: dict[str, Work] = {
+        "CNT update": contenders.update(ours, train),
+        "baseline update": contenders.update(plain, train),
+        "gathering": contenders.gather(ours),
+        "play": bench.stack.enter_context(contenders.our_play(ours, bench.store)),
+        "ResNet18 CNT update": contenders.resnet18_update("cnt", train, device),
+        "ResNet18 baseline update": contenders.resnet18_update("baseline", train, device),
+        "matrix product": contenders.matrix_product(device),
+        "--help": partial(_command, "train-atari", "--help"),
+    }
+    if bench.python:
+        peer = bench.peer(ours, bench.store)
+        works["d3rlpy update"] = partial(peer.ask, "update")
+        works["d3rlpy play"] = contenders.play(bench.store, peer.act)
+    return works | {"oracle update": contenders.oracle_update(ours)}
+
+
+def _others(bench: Bench) -> dict[str, Work]:
+    """Each of these is done `others.REPEATS` times."""
+    vectors, works = others.vector_store(bench.scratch), {}
+    plain, cnt = (
+        others.vector_task(vectors, bench.chosen | {"cnt.method": method}, bench.device)
+        for method in ("baseline", "cnt")
+    )
+    cql = bench.task(method="baseline", policy="cql")
+    for name, task, store in ("vector update", plain, vectors), ("CQL update", cql, bench.store):
+        works[name] = others.repeated(contenders.update(task, task.settings.train))
+        if bench.python:
+            works[f"d3rlpy {name}"] = others.repeated(
+                partial(bench.peer(task, store).ask, "update")
+            )
+    for name, games in ("ten games", 10), ("one game", 1):
+        works[f"{name}, 1 step"] = others.deciding(cnt, vectors[0].frames[:games])
+        works[f"{name}, 10 sampling steps"] = others.deciding(cnt, vectors[0].frames[:games], 10)
+    ours, frames = bench.task(method="cnt"), bench.store[0].frames[:1]
+    works["torch's step"] = others.deciding(ours, frames)
+    if all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        works["onnxruntime's step"] = others.exported(ours, frames[0], bench.scratch)
+    else:
+        bench.notes.append("The exported policy was not timed: it needs the onnx extra.")
+    return works
+
+
 def benchmark(
-    game: str | None, data: str, assignments: list[str], rounds: int, python: Path | None
+    game: str | None,
+    data: str,
+    assignments: list[str],
+    rounds: int,
+    python: Path | None,
+    only: str | None = None,
 ) -> dict[str, Any]:
-    """Time the `paper` preset, changed by the `assignments`. `python` has d3rlpy, if given."""
+    """Time the `paper` presets, changed by the `assignments`."""
     chosen = config.merged((atari.normalise(config.parse_assignment(a)) for a in assignments), None)
     plan = plan_data(game, data)
-    cnt, baseline = (
-        atari.resolve(plan.game, "paper", chosen | {"cnt.method": method})
-        for method in ("cnt", "baseline")
-    )
-    device, store = choose_device(cnt.train.device), plan.prepare(cnt.data)
+    settings = atari.resolve(plan.game, "paper", {"data.recording": RECIPE} | chosen)
+    device, store = choose_device(settings.train.device), plan.prepare(settings.data)
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        stack.enter_context(using_threads(cnt.train.threads or torch.get_num_threads()))
+        stack.enter_context(using_threads(settings.train.threads or torch.get_num_threads()))
+        stack.enter_context(computing(settings.train, device))
         say("Measuring the memory of a short run.")  # first: a child's peak includes our own
         short = "--cnt", "--preset=paper", "--steps=2", "--eval-episodes=0", "--set", *assignments
         peak = _command("train-atari", "--data", store.path, "--out", scratch / "run", *short)
 
-        ours, plain = (RlTask(s, store, Run(scratch), device) for s in (cnt, baseline))
-        with progress.silenced():
-            importing, imported = _importing(store, scratch)
-        works: dict[str, Work] = {
-            "CNT update": contenders.update(ours, cnt.train),
-            "baseline update": contenders.update(plain, baseline.train),
-            "gathering": contenders.gather(ours),
-            "play": stack.enter_context(contenders.our_play(ours, store)),
-            "ResNet18 CNT update": contenders.resnet18_update("cnt", cnt.train, device),
-            "ResNet18 baseline update": contenders.resnet18_update("baseline", cnt.train, device),
-            "matrix product": contenders.matrix_product(device),
-            "import": importing,
-            "--help": partial(_command, "train-atari", "--help"),
-        }
-        about, notes = describe_machine(device), []
-        if python:
-            peer = stack.enter_context(contenders.d3rlpy(python, ours, store, scratch))
-            works["d3rlpy update"] = partial(peer.ask, "update")
-            works["d3rlpy play"] = contenders.play(store, peer.act)
-            about["versions"]["d3rlpy"] = peer.version
-        else:
-            notes.append("d3rlpy was not timed: `make benchmark` installs it, or pass --d3rlpy.")
-        works["oracle update"] = contenders.oracle_update(ours)
-        figures = summarise(_in_turns(works, rounds, device), imported)
-    return (
-        about | {"data": repr(store), "rounds": rounds, "peak_gb": peak, "notes": notes} | figures
-    )
+        about, seconds, imported = describe_machine(device), {}, 0
+        notes = ["d3rlpy was not timed: `make benchmark` installs it, or pass --d3rlpy."]
+        chosen.pop("game", None)
+        bench = Bench(store, chosen, python, device, scratch, stack, about["versions"], [])
+        if only != "others":
+            with progress.silenced():
+                importing, imported = _importing(store, scratch)
+            seconds |= _in_turns(_atari(bench) | {"import": importing}, rounds, device)
+        if only != "atari":
+            timed = _in_turns(_others(bench), 3 * rounds, device)
+            seconds |= {name: [s / others.REPEATS for s in each] for name, each in timed.items()}
+    about |= {"data": repr(store), "rounds": rounds, "peak_gb": peak}
+    return about | {"notes": bench.notes + ([] if python else notes)} | summarise(seconds, imported)
 
 
 def format_figures(figures: dict[str, Any]) -> str:
@@ -157,7 +225,7 @@ def format_figures(figures: dict[str, Any]) -> str:
     for part in ("seconds", "rates", "ratios"):
         lines += ["", f"{part:<38}{'median':>10}{'min':>10}{'max':>10}"]
         for name, values in figures[part].items():
-            cells = (f"{x:>10,.0f}" if x >= 100 else f"{x:>10.3f}" for x in values.values())
+            cells = (f"{x:>10,.0f}" if x >= 100 else f"{x:>10.3g}" for x in values.values())
             lines.append(f"{name:<38}{''.join(cells)}")
     lines += ["", f"A run on this data peaks at {figures['peak_gb']:.2f} GB.", *figures["notes"]]
     return "\n".join(lines)

@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--data", default="builtin", metavar="PATH|builtin", help="default: builtin")
     add("--transitions", type=flags.TRANSITIONS, default=100_000, metavar="N")
     add("--rounds", type=flags.whole(1, 1000), default=5, metavar="N", help="default: 5")
+    add("--only", choices=("atari", "others"), help="others: vectors, CQL, sampling and ONNX")
     add("--d3rlpy", type=flags.path, metavar="PYTHON", help=f"one that has it (default: {PEER})")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     flags.add_set_flag(parser, "section.key=value")
@@ -32,5 +33,5 @@ def execute(args: argparse.Namespace) -> Outcome:
     game = args.game or ("Breakout" if args.data == "builtin" else None)
     chosen = [f"transitions={args.transitions}", f"device={args.device}", *args.set]
     peer = args.d3rlpy or (PEER if PEER.is_file() else None)
-    figures = benchmark(game, args.data, chosen, args.rounds, peer)
+    figures = benchmark(game, args.data, chosen, args.rounds, peer, args.only)
     return Outcome(format_figures(figures), figures)

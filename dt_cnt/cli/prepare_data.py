@@ -43,6 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
         add("--out", type=flags.path, metavar="FILE", help="default: under ./data")
         add("--overwrite", action="store_true", help="replace other data at --out")
+    builtin.add_argument(
+        "--recording", type=int, choices=(1, 2), default=2, help="1: Atari's older, one-core way"
+    )
     for maker in (builtin, importing, collect):
         default = None if maker is collect else 0  # a resumed collector keeps its own
         maker.add_argument("--seed", type=flags.SEED, default=default, metavar="N")
@@ -112,7 +115,7 @@ def _builtin(args: argparse.Namespace) -> Outcome:
         if not args.overwrite:
             check_free(out, builtin.builtin_provenance(name, args.transitions, args.seed))
         return _written(builtin.record_builtin(out, name, args.transitions, args.seed))
-    recipe = canonical_game(args.game), args.transitions or BUILTIN_SIZE, args.seed
+    recipe = canonical_game(args.game), args.transitions or BUILTIN_SIZE, args.seed, args.recording
     provenance, out = builtin_provenance(*recipe), args.out or DATA / builtin_name(*recipe)
     if not args.overwrite:
         check_free(out, provenance)

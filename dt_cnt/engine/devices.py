@@ -28,6 +28,11 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
+def has_bf16() -> bool:
+    """Say whether the CPU has instructions for it: AVX512-BF16, AMX or Arm's."""
+    return any(on for name, on in torch.cpu.get_capabilities().items() if "bf16" in name)
+
+
 @contextmanager
 def using_threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from dt_cnt.config import TrainSettings
+from dt_cnt.engine.devices import has_bf16
 from dt_cnt.engine.graphs import Graphs
 from dt_cnt.engine.ranks import world
 from dt_cnt.progress import say
@@ -28,6 +29,8 @@ class Runner:
         if self._graphed and (device.type != "cuda" or self._parallel):
             self._graphed = False
             say("This run has no CUDA graphs: they need one process, on a CUDA device.")
+        if settings.bf16 and device.type == "cpu" and not has_bf16():
+            say("This CPU has no bf16 instructions, so train.bf16 makes the run slower.")
         if settings.compile:
             self._call = torch.compile(self._call, dynamic=False)
 

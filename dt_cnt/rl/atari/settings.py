@@ -47,7 +47,6 @@ CQL: Overlay = {
     "optim.weight_decay": 0.0,
     "optim.betas": (0.9, 0.999),
     "eval.temperature": 0.0,
-    "eval.epsilon": 0.001,
     # As d3rlpy runs it on 1% of DQN replay.
     "paper.model.context": 1,
     "paper.model.width": 512,
@@ -56,10 +55,13 @@ CQL: Overlay = {
     "paper.optim.grad_clip": None,
     "paper.optim.warmup_targets": 0,
     "paper.optim.floor": 1.0,
+    "paper.eval.epsilon": 0.001,
     "paper.train.batch_size": 32,
     "paper.train.steps": 12_500_000,
     "quick.model.width": 128,
     "quick.optim.lr": 1e-3,
+    "quick.train.batch_size": 12,  # so that an update costs about what the transformer's does
+    "quick.eval.epsilon": 0.01,  # with less, Breakout stalls for minutes before a serve
     "quick.cql.alpha": 1.0,
     "quick.cql.quantiles": 1,
     "quick.cql.horizon": 1,
