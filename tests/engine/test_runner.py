@@ -102,3 +102,10 @@ def test_hints_are_drawn_on_the_cpu_wherever_the_frames_are(store_path, monkeypa
 def test_a_run_that_asks_for_graphs_and_gets_none_says_so(make, capsys):
     assert losses(make(cuda_graphs=True)) == losses(make())
     assert "no CUDA graphs" in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize("has", [False, True])
+def test_bf16_says_where_it_would_be_slower(has, store_path, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": has, "avx2": True})
+    atari_task(open_store(store_path), {"train.bf16": True})
+    assert ("slower" in "".join(capsys.readouterr())) != has

@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,11 +8,15 @@ import numpy as np
 import pytest
 
 from dt_cnt import open_store
+from dt_cnt.data.atari.emulation import Emulation
 from dt_cnt.data.importer import import_path
 from dt_cnt.data.source import Request
 from dt_cnt.data.writer import save_episodes
-from dt_cnt.envs.atari import replayer
-from dt_cnt.envs.atari.builtin import record_builtin
+from dt_cnt.envs.atari import builtin, replayer
+from dt_cnt.envs.atari.builtin import Recorder, record_builtin, scripted_episodes
+from dt_cnt.envs.atari.emulator import AtariEnv, ReseedableEnv
+from dt_cnt.envs.atari.players import LADDERS
+from tests.helpers import ROOT, assert_same_episodes
 
 
 @pytest.fixture(scope="module", params=["Asterix", "Breakout", "Pong", "Qbert", "Seaquest"])
@@ -89,13 +94,39 @@ def test_what_cannot_be_replayed_never_passes(store, verdict, monkeypatch):
     assert verdict(rewritten(store, origin={}))["status"] == "not verifiable"
 
 
-@pytest.mark.parametrize("store", ["Seaquest"], indirect=True)
-def test_our_own_recordings_pass_whole_with_no_search(store, verdict, monkeypatch):
+def test_our_own_recordings_pass_whole_with_no_search(verdict, monkeypatch):
     monkeypatch.setattr(replayer, "PATIENCE", 0)
-    longer = record_builtin(Path("x.h5"), store.game, len(store.actions) + 1, 0)
-    found = verdict(longer.path)
-    assert (len(longer), found["status"]) == (2, "passed")
-    assert found["steps_verified"] == len(longer.actions)
+    monkeypatch.setitem(LADDERS, "Breakout", (0.9, 1.0))
+    store = record_builtin(Path("x.h5"), "Breakout", 500, 0)
+    found = verdict(store.path)
+    assert (len(store) > 1, found["status"]) == (True, "passed")
+    assert found["steps_verified"] == len(store.actions)
+
+
+def test_a_released_recording_verifies_and_can_be_made_again(verdict, cli, monkeypatch):
+    monkeypatch.setattr(replayer, "PATIENCE", 0)
+    released = open_store(ROOT / "tests/released/recording-1.h5")
+    assert verdict(released.path)["steps_verified"] == len(released.actions)
+    size = f"--transitions={released.provenance.origin['transitions']}"
+    cli("prepare-data", "builtin", "--game=Breakout", size, "--recording=1", "--out=again.h5")
+    assert open_store("again.h5").fingerprint == released.fingerprint
+
+
+@pytest.mark.parametrize("game", LADDERS)
+def test_a_recording_is_the_same_on_any_number_of_cores(game, monkeypatch):
+    monkeypatch.setitem(LADDERS, game, (0.9, 1.0))
+    monkeypatch.setattr(builtin, "Emulation", lambda: Emulation(max_steps=150))
+    one, three = (list(scripted_episodes(Recorder(game, 5, 2), 700, n)) for n in (1, 3))
+    assert_same_episodes(one, three)
+    assert len({episode.actions.tobytes() for episode in one}) == len(one) > 3
+    assert not multiprocessing.active_children()
+
+
+def test_an_action_sticks_for_each_further_frame_one_time_in_four(monkeypatch):
+    env = ReseedableEnv("Breakout", Emulation())
+    monkeypatch.setattr(AtariEnv, "advance", lambda _, taken: taken)
+    stuck = np.mean([np.not_equal(env.advance([a] * 4), a) for a in range(1, 20_000)], axis=0)
+    assert stuck == pytest.approx(0.25 ** np.arange(1, 5), abs=0.008)
 
 
 def test_the_best_rung_of_the_built_in_data_plays_well(store):

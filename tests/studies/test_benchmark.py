@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from dt_cnt.vision import presets
-from dt_cnt_benchmarks import contenders
+from dt_cnt_benchmarks import contenders, others
 from dt_cnt_benchmarks import timing as benchmark
 from tests.helpers import TINY, as_flags
 
@@ -17,6 +17,7 @@ def small(monkeypatch, store_path):
     monkeypatch.setattr(contenders, "PLAY_STEPS", 2)
     monkeypatch.setattr(contenders, "GAMES", 2)
     monkeypatch.setattr(contenders, "MATRIX_SIDE", 16)
+    monkeypatch.setattr(others, "REPEATS", 1)
     return "benchmark", "--data", store_path, "--rounds=1", *as_flags(TINY)
 
 

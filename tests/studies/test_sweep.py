@@ -145,6 +145,15 @@ def test_cores_and_gpus_are_divided(monkeypatch):
     assert found == [("5", "5"), ("5", "7"), ("5", "5")]
 
 
+@pytest.mark.parametrize(("device", "seen"), [("cuda", "7"), ("cuda:1", "5,7")])
+def test_a_run_that_names_its_gpu_sees_them_all(device, seen, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
+    monkeypatch.setattr(sweep.subprocess, "Popen", lambda *_, env, **__: env)
+    Path("s.toml").write_text(f'command = "train-vision"\n[settings]\ndevice = "{device}"')
+    [point] = read_study(Path("s.toml")).points
+    assert sweep.start(point, {"CUDA_VISIBLE_DEVICES": "7"})["CUDA_VISIBLE_DEVICES"] == seen
+
+
 @pytest.mark.parametrize("path", sorted(STUDIES.glob("*.toml")), ids=lambda path: path.stem)
 def test_each_point_of_our_studies_is_another_valid_run(path):
     points, preset = read_study(path).points, "paper" if path.stem.startswith("paper") else "quick"
