@@ -79,9 +79,10 @@ def test_which_norms_are_conditioned_in_a_network_and_in_play(norms, places, sto
     policy.reset(5)
     frames, history = dt_cnt.open_store(store_path)[0].frames[:1], policy._histories
     played = history.observe(frames, np.zeros(1))
-    inputs = history.window("returns"), history.stacks[:, None], history.window("actions")
-    noise = torch.ones(1, 1), history.window("noise")
-    assert_close(played, policy.model(*inputs, torch.zeros(1, dtype=int), noise)[:, -1])
+    state = history.state
+    inputs = state["returns"], state["stack"][:, None], state["actions"], torch.zeros(1, dtype=int)
+    logits = policy.model(*inputs, (torch.ones(1, 1), state["noise"]))
+    assert_close(played, logits[:, -1].softmax(-1))
 
 
 def test_a_norm_without_the_hint_still_reads_the_question():

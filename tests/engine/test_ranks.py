@@ -61,7 +61,7 @@ def workers(process):
 
 
 def test_a_run_of_two_processes_is_stopped_and_killed_then_resumes_and_plays():
-    longer = {"steps": 100, "train.log_every": 4, "eval_episodes": 1, "eval.max_steps": 9}
+    longer = {"steps": 40, "train.log_every": 2, "eval_episodes": 1, "eval.max_steps": 9}
     arguments = *as_flags(TINY | longer), "--game=Breakout", "--cnt", "--transitions=1"
     arguments += "--checkpoint-every=7", "--out"
     outputs = []

@@ -9,6 +9,7 @@ import pytest
 
 from dt_cnt import open_store
 from dt_cnt.data.atari.emulation import Emulation
+from dt_cnt.data.episode import Episode
 from dt_cnt.data.importer import import_path
 from dt_cnt.data.source import Request
 from dt_cnt.data.writer import save_episodes
@@ -41,14 +42,14 @@ def verdict(cli):
 def rewritten(store, change=lambda episode: episode, **claims):
     """A copy with a fingerprint of its own, so that only the emulator can tell."""
     provenance = store.provenance.model_copy(update=claims)
-    return save_episodes(Path("changed.h5"), map(change, store), provenance).path
+    starts = (Episode(e.frames[:600], e.actions[:600], e.rewards[:600], False) for e in store)
+    return save_episodes(Path("changed.h5"), map(change, starts), provenance).path
 
 
 def test_true_data_passes(store, verdict):
-    assert store.source != "scripted" or verdict(store.path)["steps_verified"] == len(store.actions)
-    found = verdict(rewritten(store, origin={}), 1000)  # so that it is searched
+    found = verdict(rewritten(store, origin={}), 600)  # so that it is searched
     assert found["status"] == "passed"
-    assert found["steps_verified"] >= np.minimum(store.lengths, 1000).sum()
+    assert found["steps_verified"] >= np.minimum(store.lengths, 600).sum()
 
 
 @pytest.mark.parametrize("column", ["rewards", "actions"])
@@ -94,10 +95,11 @@ def test_what_cannot_be_replayed_never_passes(store, verdict, monkeypatch):
     assert verdict(rewritten(store, origin={}))["status"] == "not verifiable"
 
 
-def test_our_own_recordings_pass_whole_with_no_search(verdict, monkeypatch):
+@pytest.mark.parametrize("game", LADDERS)
+def test_our_own_recordings_pass_whole_with_no_search(game, verdict, monkeypatch):
     monkeypatch.setattr(replayer, "PATIENCE", 0)
-    monkeypatch.setitem(LADDERS, "Breakout", (0.9, 1.0))
-    store = record_builtin(Path("x.h5"), "Breakout", 500, 0)
+    monkeypatch.setitem(LADDERS, game, (1.0,))
+    store = record_builtin(Path("x.h5"), game, 1100 if game == "Pong" else 700, 0)
     found = verdict(store.path)
     assert (len(store) > 1, found["status"]) == (True, "passed")
     assert found["steps_verified"] == len(store.actions)

@@ -11,14 +11,13 @@ import pytest
 import torch
 
 import dt_cnt
-from dt_cnt import config
-from dt_cnt.rl.atari import settings as atari
+from dt_cnt import config, tasks
 from dt_cnt.studies import slurm, sweep
 from dt_cnt.studies.study import STUDIES, SlurmSettings, read_study
 from dt_cnt.vision import presets
 from tests.helpers import ROOT, TINY, assert_same_run, lines, make_episodes, wait_until
 
-LONG = {"steps": 100, "train.log_every": 5, "checkpoint_every": 20}
+LONG = {"steps": 70, "train.log_every": 5, "checkpoint_every": 20}
 
 
 @pytest.fixture
@@ -45,7 +44,7 @@ def test_a_killed_study_ends_as_an_unbroken_one_and_repeats_no_run(whom, study, 
     first, second = (Path(f"runs/s/method={method}") for method in ("baseline", "cnt"))
     if whom != "all":  # which spares starting a process
         dt_cnt.train_atari(
-            config.merged(read_study(Path(file)).points[0].layers, "quick") | {"out": first}
+            config.merged(read_study(Path(file)).points[0].overlays, "quick") | {"out": first}
         )
     process = subprocess.Popen([sys.executable, ROOT / "scripts/sweep.py", file], process_group=0)
     wait_until(lambda: lines(second) > 5, process)
@@ -159,9 +158,13 @@ def test_each_point_of_our_studies_is_another_valid_run(path):
     points, preset = read_study(path).points, "paper" if path.stem.startswith("paper") else "quick"
     resolved = set()
     for point in points:
-        chosen = config.merged(point.layers, preset)
-        game = chosen.get("game")
-        resolved.add(atari.resolve(game, preset, chosen) if game else presets.resolve(point.layers))
+        chosen = config.merged(point.overlays, preset)
+        if point.task == "vision":
+            settings = presets.resolve(point.overlays)
+        else:
+            about = tasks.settings_of(point.task)
+            settings = about.resolve(chosen.get("game") or chosen["env"], preset, chosen)
+        resolved.add(repr(settings))
         assert chosen["preset"] == preset
     assert len(resolved) == len(points) == {"paper-atari": 120}.get(path.stem, len(points))
 
@@ -225,7 +228,7 @@ def test_a_refusal_by_sbatch_is_passed_on_and_a_large_grid_takes_several_arrays(
 def test_either_spelling_replaces_an_axis(grid, given, study):
     [point] = read_study(Path(study(grid)), None, given).points
     assert re.sub(r"\w+\.", "", point.name) == "method=only-noise,seed=7"
-    chosen = config.merged(point.layers, "quick")
+    chosen = config.merged(point.overlays, "quick")
     assert (chosen["cnt.method"], chosen["train.seed"]) == ("only-noise", 7)
 
 

@@ -24,7 +24,6 @@ PRESETS: dict[str, Overlay] = {
         "model.layers": 3,
         "model.heads": 1,
         "model.activation": "relu",
-        "model.tokens": "mujoco",
         "model.returns": "thousands",
         "model.squash": True,
         "optim.lr": 1e-4,
@@ -51,12 +50,12 @@ PRESETS: dict[str, Overlay] = {
         "optim.warmup_targets": 25_600,
         "optim.decay_span": 1.0,
         "optim.floor": 0.02,
-        "train.steps": 5000,
+        "train.steps": 3000,
         "train.batch_size": 64,
         "eval.clamp_target": True,
     },
 }
-BOTH: Overlay = {"cnt.scale": 0.2, "eval.protocol": "data"}
+BOTH: Overlay = {"model.tokens": "mujoco", "cnt.scale": 0.2, "eval.protocol": "data"}
 CQL: Overlay = {
     "model.context": 1,
     "model.layers": 2,
