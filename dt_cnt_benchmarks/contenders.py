@@ -55,7 +55,8 @@ def oracle_update(task: RlTask) -> Work:
         [(batch, hint, _)] = task.feed.parts(next(updates), [slice(None)])
         hint = None if hint is None else Hint(*(part.to(task.device) for part in hint))
         with task.device:
-            logits = oracle_logits(task.model, *[*batch[:4], hint])
+            inputs: list[Any] = [*batch[:4], hint]
+            logits = oracle_logits(task.model, *inputs)
         F.cross_entropy(logits[batch.mask], batch.actions[batch.mask]).backward()
         task.optimiser.step()
         task.optimiser.zero_grad()

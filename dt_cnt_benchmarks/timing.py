@@ -201,7 +201,8 @@ def benchmark(
         short = "--cnt", "--preset=paper", "--steps=2", "--eval-episodes=0", "--set", *assignments
         peak = _command("train-atari", "--data", store.path, "--out", scratch / "run", *short)
 
-        about, seconds, imported = describe_machine(device), {}, 0
+        about, imported = describe_machine(device), 0
+        seconds: dict[str, list[float]] = {}
         notes = ["d3rlpy was not timed: `make benchmark` installs it, or pass --d3rlpy."]
         chosen.pop("game", None)
         bench = Bench(store, chosen, python, device, scratch, stack, about["versions"], [])

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,7 +13,7 @@ from dt_cnt.studies.report.records import read_runs
 from tests.helpers import ROOT, assert_same_episodes, make_episodes
 
 
-@pytest.fixture(autouse=True, params=["v1", "v2"])
+@pytest.fixture(autouse=True, params=["v1", "v2", "v3"])
 def expected(request, tmp_path):
     """A version holds only the kinds of file that it changed, so it is laid over the first."""
     for version in ("v1", request.param):
@@ -55,3 +56,21 @@ def test_a_collector_goes_on(cli):
     options = "--game=Breakout", "--steps=600", "--out=collected.h5"
     code, out, _ = cli("prepare-data", "collect", *options)
     assert (code, "Resuming from update" in out) == (0, True)
+
+
+@pytest.mark.parametrize("expected", ["v3"], indirect=True)
+def test_the_files_of_vectors_and_of_cql(expected, cli):
+    store = dt_cnt.open_store("vectors.h5")
+    assert store.returns.tolist() == [-9, -4, -7]
+    assert store[1].observations.tolist() == (np.arange(12).reshape(4, 3) / 10).tolist()
+    policy = dt_cnt.load_policy("gym", sample_steps=3)
+    policy.reset(-5, seed=0)
+    actions = [policy.act(np.full(3, step / 5), -1.0).item() for step in range(3)]
+    assert actions == pytest.approx(expected["actions"], abs=1e-4)
+    states = dt_cnt.Windows(dt_cnt.open_store("store.h5"), 5).gather([0]).states
+    values = dt_cnt.load_policy("cql").model(states)[0, -1]
+    assert values.tolist() == pytest.approx(expected["values"], abs=1e-5)
+    records = read_runs([Path("results.jsonl")]).records
+    assert [record.score for record in records] == expected["scores"]
+    for command, folder in ("train-gym", "gym"), ("train-atari", "cql"):
+        assert "Resuming from update 4 of 6" in cli(command, "--out", folder)[1]

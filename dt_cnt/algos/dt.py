@@ -17,6 +17,8 @@ RETURN_SCALE = 1000  # the Decision Transformer's, on MuJoCo
 class DecisionTransformer(nn.Module):
     """To change it, subclass it, and name the subclass with --model."""
 
+    last_time: Tensor
+
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         self.settings, self.noise, self.num_actions = spec.model, spec.cnt.noise, spec.num_actions
@@ -29,7 +31,10 @@ class DecisionTransformer(nn.Module):
         self.tokens_per_step = 3 if s.policy == "dt" else 2
         slots = self.tokens_per_step * s.context if s.tokens == "atari" else 0
         self.slots = nn.Parameter(torch.zeros(slots, width)) if slots else None
-        self.times = nn.Parameter(torch.zeros(spec.max_timestep + 1 if s.timesteps else 1, width))
+        table = s.timesteps and s.clock == "table"
+        self.times = nn.Parameter(torch.zeros(spec.max_timestep + 1 if table else 1, width))
+        if s.timesteps and not table:
+            self.register_buffer("last_time", torch.tensor(float(max(spec.max_timestep, 1))))
         self.token_norm = nn.LayerNorm(width) if s.tokens == "mujoco" else None
         activation = ACTIVATIONS[s.activation]
         layout = Layout(width, s.layers, s.heads, 4 * width, s.dropout, activation=activation)
@@ -58,18 +63,23 @@ class DecisionTransformer(nn.Module):
         self, returns_to_go: Tensor, features: Tensor, actions: Tensor, first_step: Tensor
     ) -> Tensor:
         """Return tokens (B, 3K, width), from the encoder's features (B, K, width)."""
-        table, last_time = self.action_table, len(self.times) - 1
+        table = self.action_table
         tokens = [features, actions @ table if actions.ndim == 3 else F.embedding(actions, table)]
         if self.return_layer is not None:
             tokens.insert(0, self.return_layer(self._scaled(returns_to_go).unsqueeze(-1)))
         x = torch.stack(tokens, dim=2)  # (B, K, 3, width)
         if self.token_norm is not None:  # each step has its own time
             steps = first_step[:, None] + torch.arange(x.shape[1], device=x.device)
-            times = F.embedding(steps.clamp(max=last_time), self.times)
-            return self.token_norm(x + times.unsqueeze(2)).flatten(1, 2)
+            return self.token_norm(x + self._time(steps).unsqueeze(2)).flatten(1, 2)
         assert self.slots is not None
-        x, time = x.flatten(1, 2).tanh(), F.embedding(first_step.clamp(max=last_time), self.times)
-        return x + self.slots[: x.shape[1]] + time.unsqueeze(1)
+        x = x.flatten(1, 2).tanh()
+        return x + self.slots[: x.shape[1]] + self._time(first_step).unsqueeze(1)
+
+    def _time(self, steps: Tensor) -> Tensor:
+        """Return a vector (..., width) for each episode time. Past the data's last, time stops."""
+        if self.settings.timesteps and self.settings.clock == "line":
+            return (4 * (steps / self.last_time).clamp(max=1) - 2).unsqueeze(-1) * self.times[0]
+        return F.embedding(steps.clamp(max=len(self.times) - 1), self.times)
 
     def _scaled(self, returns: Tensor) -> Tensor:
         if self.standardise is not None:

@@ -29,7 +29,9 @@ class ModelSettings(Section):
     # As the Decision Transformer has them there. atari: tanh, a vector for each place in the
     # window, and the time of its first step. mujoco: each step's own time, and LayerNorm.
     tokens: Literal["atari", "mujoco"] = "atari"
-    timesteps: bool = True  # a learned vector for each episode time
+    timesteps: bool = True  # embed the episode time
+    # table: a learned vector for each time. line: one vector times the time, which needs less data.
+    clock: Literal["table", "line"] = "table"
     # Continuous actions.
     squash: bool = False  # outputs go through tanh
     gaussian: bool = False  # learn a variance too, and draw from it in play

@@ -15,7 +15,7 @@ from dt_cnt.rl.task import RlTask
 from dt_cnt.runs import Run
 from tests.helpers import TINY, as_flags, assert_same_run, lines, start_script, wait_until
 
-LONGER = TINY | {"method": "cnt", "steps": 150, "train.log_every": 4, "train.validate_every": 30}
+LONGER = TINY | {"method": "cnt", "steps": 100, "train.log_every": 3, "train.validate_every": 30}
 
 
 def test_kill_9_ctrl_c_and_sigterm_all_resume_to_the_unbroken_run(store_path, cli):

@@ -24,6 +24,7 @@ PRESETS: dict[str, Overlay] = {
         "model.layers": 3,
         "model.heads": 1,
         "model.activation": "relu",
+        "model.tokens": "mujoco",
         "model.returns": "thousands",
         "model.squash": True,
         "optim.lr": 1e-4,
@@ -44,6 +45,7 @@ PRESETS: dict[str, Overlay] = {
         "model.channels": (16, 32, 32),
         "model.dropout": 0.0,
         "model.returns": "standardised",
+        "model.clock": "line",
         "cnt.width": 16,
         "optim.lr": 2e-3,
         "optim.weight_decay": 0.01,
@@ -55,7 +57,7 @@ PRESETS: dict[str, Overlay] = {
         "eval.clamp_target": True,
     },
 }
-BOTH: Overlay = {"model.tokens": "mujoco", "cnt.scale": 0.2, "eval.protocol": "data"}
+BOTH: Overlay = {"cnt.scale": 0.2, "eval.protocol": "data"}
 CQL: Overlay = {
     "model.context": 1,
     "model.layers": 2,
