@@ -74,7 +74,8 @@ CQL: Overlay = {
 }
 # The built-in tasks need less.
 ENVS: dict[str, Overlay] = {
-    "CartPole-v1": {"quick.train.steps": 1000},
+    # The data's weaker players blur the policy, and a few stray pushes drop the pole.
+    "CartPole-v1": {"quick.train.steps": 1000, "quick.eval.temperature": 0.5},
     "Pendulum-v1": {"quick.train.steps": 2000},
     "dt_cnt/Obstacle-v0": {
         "quick.train.steps": 2000,
