@@ -15,6 +15,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial, reduce
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,13 +29,19 @@ from dt_cnt.engine.models import plain
 from dt_cnt.errors import UserError, suggestion
 from dt_cnt.progress import say
 
-INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+def _library_folders() -> tuple[str, ...]:
+    """Python's own, each one that pip installs into, and torch's, which may be a source build."""
+    installs = [path for path in sys.path if path and any(Path(path).glob("*.dist-info"))]
+    folders = (sysconfig.get_path("stdlib"), os.path.dirname(torch.__file__), *installs)
+    return tuple(os.path.join(folder, "") for folder in folders)
 
 
 def _failure(what: str, error: Exception) -> UserError:
     """Say where the user's own code failed, in one line."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if os.path.isfile(f.filename)]
-    own = [f for f in frames if not f.filename.startswith((*INSTALLED, os.path.dirname(__file__)))]
+    others = (*_library_folders(), os.path.dirname(__file__))
+    own = [f for f in frames if not f.filename.startswith(others)]
     where = f" at line {own[-1].lineno} of {own[-1].filename}" if own else ""
     return UserError(f"{what}{where}: {type(error).__name__}: {' '.join(str(error).split())}")
 
@@ -142,7 +149,9 @@ def check_given(
 def _is_own(thing: Any, package: str) -> bool:
     module = thing if inspect.ismodule(thing) else sys.modules.get(thing.__module__)
     top, file = getattr(module, "__name__", "").partition(".")[0], getattr(module, "__file__", None)
-    return top == package or (top != "dt_cnt" and not (file or INSTALLED[0]).startswith(INSTALLED))
+    if top == package:
+        return True
+    return top != "dt_cnt" and file is not None and not file.startswith(_library_folders())
 
 
 def _reached(thing: Any, package: str, seen: set[int]) -> Iterator[object]:

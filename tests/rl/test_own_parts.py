@@ -132,6 +132,19 @@ def test_a_fingerprint_follows_constants_and_other_files(write_mine):
     assert len(found) == 3
 
 
+def test_a_fingerprint_stops_at_a_library_wherever_it_is_installed(write_mine):
+    Path("elsewhere/helper-1.0.dist-info").mkdir(parents=True)
+    sys.path.append(str(Path("elsewhere").resolve()))
+    found = set()
+    for helper in "x", "-x":
+        Path("elsewhere/helper.py").write_text(f"def f(x):\n    return {helper}\n")
+        sys.modules.pop("helper", None)
+        write_mine("import helper\ndef make(spec):\n    return helper.f(1)\n")
+        found.add(parts.fingerprint("mine:make"))
+    del sys.modules["helper"]
+    assert len(found) == 1
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
