@@ -56,6 +56,13 @@ def test_named_arms_are_tested_against_the_control(report):
     assert wide["rules out"] == f"a gain over {high:.1f} or a loss over {-low:.1f}"
 
 
+def test_arms_at_a_ceiling_are_not_called_equal_or_short_of_seeds(report):
+    arm([500] * 3, "slow", **{"optim.lr": 1e-4})
+    arm([500] * 3, "fast", **{"optim.lr": 1e-2})
+    assert "with scores that vary" in report("--control=slow")
+    assert table("comparisons")[0]["verdict"] == "no spread between seeds to test against"
+
+
 def test_a_setting_is_a_control_for_each_method(report):
     for method in ("baseline", "cnt"):
         arm(LOW, method=method, **{"optim.lr": 0.001})

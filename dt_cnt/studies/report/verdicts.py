@@ -76,7 +76,10 @@ def in_words(groups: Sequence[Group], tests: Sequence[Test], control: str | None
         controls = " and ".join(test.control.name for test in same)
         said.append(f"On {same[0].group.name}, {same[0].claim} than {controls}.")
     if not tested:
-        said.append("Nothing could be tested: that takes two seeds each of an arm and its control.")
+        said.append(
+            "Nothing could be tested: that takes two seeds each of an arm and its control, "
+            "with scores that vary."
+        )
         if control is None:
             said.append("To compare arms other than CNT and its controls, pass --control.")
     if rest := len(tested) - len(detected):
