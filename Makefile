@@ -28,13 +28,12 @@ gpu-check: .venv/.installed
 	$(BIN)/pytest -q tests/test_cuda.py
 	$(BIN)/dt-cnt gpu-check
 
-# Writes docs/map, docs/laptop and docs/gym from the files in results/.
+# Writes docs/map and docs/laptop from the files in results/.
 results: .venv/.installed
 	$(BIN)/python scripts/report.py results/map-*.jsonl --out runs/results/map \
 		--by data.train_images --by steps
-	$(BIN)/python scripts/report.py results/gym-*.jsonl --out runs/results/gym --control baseline
 	$(BIN)/python scripts/report.py results/laptop-*.jsonl --out runs/results/laptop
-	for name in map laptop gym; do \
+	for name in map laptop; do \
 		rm -rf docs/$$name && mkdir docs/$$name && \
 		cp runs/results/$$name/report.md runs/results/$$name/*.png docs/$$name; \
 	done
