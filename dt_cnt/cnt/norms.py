@@ -85,6 +85,7 @@ class ConditionalLayerNorm(ConditionalScaleShift):
     """
 
     def _normalise(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        weight = torch.ones_like(self.weight) if weight is None else weight  # a faster kernel
         return F.layer_norm(x, self.weight.shape, weight, bias)
 
     def _modulate(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:

@@ -56,6 +56,8 @@ class Memory:
 
 
 class Block(nn.Module):
+    attend = staticmethod(F.scaled_dot_product_attention)
+
     def __init__(self, layout: Layout, embedding_size: int) -> None:
         super().__init__()
         width, self.heads, self.dropout = layout.width, layout.heads, layout.dropout
@@ -91,7 +93,7 @@ class Block(nn.Module):
         q = self.query(normed).unflatten(-1, (self.heads, -1)).transpose(1, 2)  # (B, H, R, C/H)
         rate = self.dropout if self.training else 0.0
         causal = self.causal and visible is None
-        mixed = F.scaled_dot_product_attention(q, k, v, visible, rate, is_causal=causal)
+        mixed = self.attend(q, k, v, visible, rate, is_causal=causal)
         x = x + F.dropout(self.attention_out(mixed.transpose(1, 2).flatten(2)), rate)
         return x + F.dropout(self.mlp_out(self.activation(self.mlp_in(self.mlp_norm(x, e)))), rate)
 

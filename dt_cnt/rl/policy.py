@@ -16,6 +16,8 @@ from dt_cnt.data.windows import as_tensor
 from dt_cnt.engine.devices import choose_device
 from dt_cnt.engine.seeds import generator
 from dt_cnt.errors import UserError
+from dt_cnt.nn.fast import accelerated
+from dt_cnt.nn.fast.play import Shortcuts
 from dt_cnt.rl.agent import Agent, Factory, load_agent
 from dt_cnt.rl.rules import Rules, rules_for
 
@@ -35,7 +37,10 @@ class Histories:
         generators: Sequence[torch.Generator],
     ) -> None:
         self.device, self.generators, self.steps = agent.device, list(generators), 0
-        self.actor = agent.card.algorithm().actor(agent.model, rules.style).to(self.device)
+        fast = agent.stock and self.device.type == "cpu" and accelerated(agent.model)
+        self._shortcuts = Shortcuts(agent.model) if fast else None
+        model = self._shortcuts.model if self._shortcuts else agent.model
+        self.actor = agent.card.algorithm().actor(model, rules.style).to(self.device)
         self.spec, count = self.actor.spec, len(targets)
         self.state: State = {
             "remaining": torch.tensor(targets, dtype=torch.float64, device=self.device),
@@ -59,13 +64,15 @@ class Histories:
                 own[1].normal_(generator=stream)
         return noise
 
-    @torch.no_grad()
     def observe(self, observations: Nest, rewards: np.ndarray) -> Tensor:
         """Take each game's observation and last raw reward. Return what the actor makes of them."""
         seen = mapped(as_tensor, self.spec.spaces.observation.nest, observations)
         inputs = seen, torch.tensor(rewards), self.last, self._noise()
         sent = (mapped(lambda x: x.to(self.device), nest) for nest in inputs)
-        found, self.state = self.actor(self.state, *sent)
+        if self._shortcuts:
+            self._shortcuts.refresh()
+        with torch.inference_mode() if self._shortcuts else torch.no_grad():
+            found, self.state = self.actor(self.state, *sent)
         self.found, self.steps = found.cpu(), self.steps + 1
         return self.found
 

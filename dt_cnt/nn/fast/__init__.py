@@ -1,6 +1,6 @@
 """Every CPU accelerator. The plain models know none, and `train.fast=false` leaves them out.
 
-They follow edits to the model: two replace single calls of torch, and the third is checked.
+They follow edits to the model: most replace single calls or layers, and the encoder's is checked.
 """
 
 from collections.abc import Callable
@@ -36,6 +36,12 @@ def _forward(module: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         return type(module).forward(module, x, *args, **kwargs)
     with _Replacing(replacements):
         return type(module).forward(module, x, *args, **kwargs)
+
+
+def accelerated(model: nn.Module) -> bool:
+    """Say whether its transformer has been through `accelerate`, and no other `forward` was set."""
+    blocks = [module for module in model.modules() if isinstance(module, Block)]
+    return bool(blocks) and all(getattr(b.forward, "func", None) is _forward for b in blocks)
 
 
 def accelerate(model: nn.Module) -> None:

@@ -1,0 +1,147 @@
+"""Shortcuts for play, where the weights stand still and a window moves on by one step.
+
+They go on a twin of the model, which has its classes, weights and hooks. So the model's own code
+runs, with any edit, and only single layers and calls are done another way.
+"""
+
+import copy
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from dt_cnt.cnt.embedding import HintEmbedding
+from dt_cnt.cnt.norms import ConditionalLayerNorm, Modulation
+from dt_cnt.nn.fast import linear
+from dt_cnt.nn.transformer import Block
+
+# Below these sizes, a shortcut costs what it saves.
+MIN_PRODUCTS, MIN_KEYS, MIN_HINTS = 5_000_000, 32, 60
+KEY_MULTIPLE = 16  # attention is a quarter faster on whole vectors of keys
+WINDOWS = 4  # that a table of scales and shifts has room for
+
+
+def _twin(module: nn.Module) -> nn.Module:
+    twin = copy.copy(module)
+    twin._modules = {name: inner and _twin(inner) for name, inner in module._modules.items()}
+    return twin
+
+
+def _longer(x: Tensor, more: int) -> Tensor:
+    """Lengthen (B, H, T, D) by whatever follows in memory, or else by zeros."""
+    shape = (*x.shape[:2], x.shape[2] + more, x.shape[3])
+    last = x.storage_offset() + sum((n - 1) * s for n, s in zip(shape, x.stride(), strict=True))
+    if last * x.element_size() < x.untyped_storage().nbytes():
+        return x.as_strided(shape, x.stride())
+    return F.pad(x, (0, 0, 0, more))
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Add keys after the last query's, which causal attention hides."""
+    if kwargs.get("is_causal") and k.ndim == 4 and (keys := k.shape[2]) == q.shape[2] >= MIN_KEYS:
+        k, v = _longer(k, -keys % KEY_MULTIPLE), _longer(v, -keys % KEY_MULTIPLE)
+    return F.scaled_dot_product_attention(q, k, v, *args, **kwargs)
+
+
+class _Linear:
+    """A layer with its weight laid out as the matrix product reads it fastest."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        self.weight, self.bias = layer.weight, layer.bias
+        self.laid_out: Tensor | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.numel() * len(self.weight) < MIN_PRODUCTS or self.bias is None:
+            return F.linear(x, self.weight, self.bias)
+        rows, dnn = x.numel() // x.shape[-1], torch.ops.mkldnn
+        if linear.WORTHWHILE:  # with the operators that torch.compile uses for frozen layers
+            if self.laid_out is None:
+                self.laid_out = dnn._reorder_linear_weight(self.weight, rows)
+            return dnn._linear_pointwise(x, self.laid_out, self.bias, "none", [], "")
+        if self.laid_out is None:
+            self.laid_out = self.weight.t().contiguous()
+        room = x.new_empty(rows + KEY_MULTIPLE, len(self.weight))
+        room[rows:] = 0  # so that `attend` need not copy
+        out = torch.mm(x.reshape(rows, -1), self.laid_out, out=room[:rows])
+        return out.add_(self.bias).view(*x.shape[:-1], -1)
+
+
+class _Affines:
+    """Every norm's scales and shifts for a window. A step's stay the same while it is in there."""
+
+    def __init__(self, norms: list[ConditionalLayerNorm]) -> None:
+        self.modulations = [norm.modulation for norm in norms if norm.modulation]
+        self.terms: list[Tensor] = [term for norm in norms for term in (norm.weight, norm.bias)]
+        self.hint: tuple[Tensor, ...] = ()
+        self.e = self.table = self.weight = self.bias = torch.zeros(0)
+        self.end, self.parts = 0, (self.table,)
+        self.agrees: dict[Modulation, bool] = {}
+
+    def embed(self, module: HintEmbedding, t: Tensor, y: Tensor) -> Tensor:
+        if t.ndim != 2 or t.numel() < MIN_HINTS or (steps := t.shape[1]) == 1:
+            return HintEmbedding.forward(module, t, y)
+        if not self.hint:
+            self.weight = torch.cat([one.weight for one in self.modulations])
+            self.bias = torch.cat(self.terms)
+        pairs = zip(self.hint, (t, y), strict=False)
+        moved = self.hint and all(old[:, 1 - steps :].equal(new[:, :-1]) for old, new in pairs)
+        if moved and self.end < self.table.shape[1]:
+            new = HintEmbedding.forward(module, t[:, -1:], y[:, -1:])
+            self.e = torch.cat([self.e[:, 1 - steps :], new], 1)
+        else:
+            self.e = new = HintEmbedding.forward(module, t, y)
+            self.table, self.end = new.new_empty(len(t), WINDOWS * steps, len(self.bias)), 0
+        self.table[:, self.end : self.end + new.shape[1]] = F.linear(new, self.weight, self.bias)
+        self.hint, self.end = (t, y), self.end + new.shape[1]
+        window = self.table[:, self.end - steps : self.end]
+        self.parts = window.split([len(term) for term in self.terms], -1)
+        return self.e
+
+    def modulate(self, index: int, e: Tensor, *terms: Tensor) -> Any:
+        """Each layer's first answer is checked, since an edit to it may have made them differ."""
+        module, kept = self.modulations[index], self.parts[2 * index : 2 * index + 2]
+        if e is self.e and self.agrees.get(module):
+            return kept
+        own: Any = Modulation.forward(module, e, *terms)
+        if e is self.e and module not in self.agrees:
+            self.agrees[module] = all(map(partial(torch.allclose, atol=1e-5), own, kept))
+        return own
+
+
+class Shortcuts:
+    """`model` is the twin. Call `refresh` before each step, and use it without gradients."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self._weights = _twin(model).eval(), list(model.parameters())
+        self._versions: list[int] = []
+        blocks = [module for module in self.model.modules() if isinstance(module, Block)]
+        for block in blocks:
+            del block.forward  # the accelerators of training
+            if block.attend is F.scaled_dot_product_attention:
+                vars(block)["attend"] = attend
+
+        def plain(kind: type, within: list[Any]) -> list[Any]:
+            found = (module for part in within for module in part.modules())
+            return [one for one in found if type(one) is kind and "forward" not in vars(one)]
+
+        self._layers, self._embeddings = (
+            plain(nn.Linear, blocks),
+            plain(HintEmbedding, [self.model]),
+        )
+        whole = [one for one in plain(Modulation, blocks) if not one.unread]
+        self._norms = [n for n in plain(ConditionalLayerNorm, blocks) if n.modulation in whole]
+
+    def refresh(self) -> None:
+        """Start again from the weights, if they have been trained since."""
+        versions = [0 if w.is_inference() else w._version for w in self._weights]
+        if versions == self._versions:
+            return
+        self._versions, affines = versions, _Affines(self._norms)
+        for layer in self._layers:
+            layer.forward = _Linear(layer)
+        for embedding in self._embeddings if self._norms else ():
+            embedding.forward = partial(affines.embed, embedding)
+        for index, modulation in enumerate(affines.modulations):
+            vars(modulation)["forward"] = partial(affines.modulate, index)
