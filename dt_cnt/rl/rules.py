@@ -64,7 +64,7 @@ def rules_for(
     if env:
         from dt_cnt.envs.gym.make import described
 
-        where = described(env, card.env)
+        where = described(env, card.env, card.spaces.declared)
     if where and where.max_steps:
         emulator["max_steps"] = where.max_steps
     changes = {"sticky": sticky, "max_steps": max_steps}

@@ -262,6 +262,19 @@ def test_the_number_of_actions_comes_from_the_environment(cli):
     assert dt_cnt.load_policy("run").model.head.out_features == 3
 
 
+@pytest.mark.parametrize("way", ["id", "no version", "module", "environment", "through Minari"])
+def test_play_ends_at_the_environments_step_limit(way, swings, cli):
+    ids = {"no version": "Pendulum", "module": "gymnasium:Pendulum-v1"}
+    env = gymnasium.make("Pendulum-v1") if way == "environment" else ids.get(way, "Pendulum-v1")
+    dt_cnt.write_store(data := "x.h5", swings, env=env)
+    if way == "through Minari":
+        assert cli("prepare-data", "export", data, "--to=minari", "--out=minari/back-v0")[0] == 0
+        data = "minari/back-v0"
+    run = dt_cnt.train_gym({"data": data, "steps": 1, "eval_episodes": 0})["run"]
+    played = dt_cnt.evaluate(run, seeds=1, env=env if way == "module" else None)
+    assert played["targets"][0]["steps"] == [200]
+
+
 def test_each_command_refuses_the_others_data(store_path, swings, refused):
     dt_cnt.write_store("x.h5", swings)
     assert "train-gym takes it" in refused("train-atari", "--game=Pong", "--data=x.h5")

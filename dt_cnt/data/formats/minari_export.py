@@ -41,9 +41,11 @@ def _environment(store: Store) -> Any:
         env = store.provenance.env
         if env is None or ":" in env.id:
             return None
-        entry = registry[env.id].entry_point if env.id in registry else None
-        entry = entry if isinstance(entry, str) else None
-        return EnvSpec(env.id, entry, max_episode_steps=env.max_steps, kwargs=dict(env.options))
+        known = registry.get(env.id)
+        entry = known.entry_point if known and isinstance(known.entry_point, str) else None
+        only_named = not store.provenance.spaces.declared
+        limit = known.max_episode_steps if known and only_named else env.max_steps
+        return EnvSpec(env.id, entry, max_episode_steps=limit, kwargs=dict(env.options))
     game, emulation = store.game, store.protocol
     options = {"game": rom_id(game), "frameskip": 1, "repeat_action_probability": emulation.sticky}
     options["max_num_frames_per_episode"] = 4 * emulation.max_steps

@@ -37,9 +37,12 @@ def _bare(name: str) -> str:
     return name.rpartition(":")[2]
 
 
-def described(name: str, recorded: Environment | None) -> Environment:
-    """Return what --env names. It keeps the data's options, if that is of the same environment."""
-    if recorded and _bare(recorded.id) == _bare(name):
+def described(name: str, recorded: Environment | None, declared: bool = True) -> Environment:
+    """Return what --env names. It keeps the data's options, if that is of the same environment.
+
+    Data that declares no spaces gave only an id, so the step limit is the registered one.
+    """
+    if recorded and declared and _bare(recorded.id) == _bare(name):
         return recorded.model_copy(update={"id": name})
     with make(Environment(id=name), True) as env:
         assert env.spec

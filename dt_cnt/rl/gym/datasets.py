@@ -64,7 +64,7 @@ def environment(store: Store, env: str | None, may_import: bool, plays: bool) ->
 
         if ":" in env and not may_import:
             raise UserError(f"A file never causes an import. Pass --env {env} yourself.")
-        with make(where := described(env, about.env), may_import) as made:
+        with make(where := described(env, about.env, spaces.declared), may_import) as made:
             spaces = require_spaces(made, spaces, store.path)
     recorded = (
         about.env and where and about.env.id.rpartition(":")[2] == where.id.rpartition(":")[2]
