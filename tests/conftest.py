@@ -31,7 +31,7 @@ def _own_folder(tmp_path, monkeypatch):
 def real_sample():
     path = Path(__file__).parents[2] / "shared/samples/rl_unplugged"
     if not path.exists():
-        pytest.skip("the real RL Unplugged shard is not part of the project, and is absent here")
+        pytest.skip("the real samples of data are not part of the project, and are absent here")
     return path
 
 

@@ -81,7 +81,8 @@ def test_which_norms_are_conditioned_in_a_network_and_in_play(norms, places, sto
     played = history.observe(frames, np.zeros(1))
     state = history.state
     inputs = state["returns"], state["stack"][:, None], state["actions"], torch.zeros(1, dtype=int)
-    logits = policy.model(*inputs, (torch.ones(1, 1), state["noise"]))
+    with torch.no_grad():
+        logits = policy.model(*inputs, (torch.ones(1, 1), state["noise"]))
     assert_close(played, logits[:, -1].softmax(-1))
 
 
