@@ -7,13 +7,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from dt_cnt.nn.encoders import FrameEncoder
 from dt_cnt.nn.fast import dropout, frames, linear, memory
-from dt_cnt.nn.fast.tracing import eager_cpu
+from dt_cnt.nn.fast.tracing import eager_cpu, in_bf16
 from dt_cnt.nn.transformer import Block
 
 
@@ -26,10 +27,18 @@ class _Replacing(TorchFunctionMode):
         return self.replacements.get(func, func)(*args, **kwargs or {})
 
 
+def _attend_in_float32(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """In bf16, the fused kernel's backward pass takes ten times as long at our sizes."""
+    with torch.autocast("cpu", enabled=False):
+        return F.scaled_dot_product_attention(q.float(), k.float(), v.float(), *args, **kwargs)
+
+
 def _forward(module: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     replacements: dict[Any, Callable[..., Tensor]] = {}
     if eager_cpu(x) and linear.WORTHWHILE:
         replacements[F.linear] = linear.linear
+    if eager_cpu(x) and in_bf16():
+        replacements[F.scaled_dot_product_attention] = _attend_in_float32
     if eager_cpu(x) and module.training and isinstance(module, Block) and module.dropout:
         replacements |= {F.dropout: dropout.dropout, F.scaled_dot_product_attention: dropout.attend}
     if not replacements:

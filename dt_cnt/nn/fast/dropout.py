@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from dt_cnt.nn.fast.tracing import in_bf16
+
 LEVELS = 1 << 16  # each element gets 16 random bits of its own
+BF16_VECTOR = 32  # a softmax over whole vectors is over twice as fast
 
 
 def _mask(like: Tensor, rate: float) -> tuple[Tensor, float]:
@@ -47,6 +50,9 @@ def attend(
         hidden = hidden.fill_(-math.inf).triu_(1)
     elif attn_mask is not None:
         hidden = hidden.masked_fill_(~attn_mask, -math.inf)
+    if in_bf16() and (more_keys := -key.shape[2] % BF16_VECTOR):
+        key, value = (F.pad(x, (0, 0, 0, more_keys)) for x in (key, value))
+        hidden = F.pad(hidden, (0, more_keys), value=-math.inf)
     queries, keys = query.flatten(0, 1) / math.sqrt(query.shape[-1]), key.flatten(0, 1)
     weights = torch.baddbmm(hidden, queries, keys.transpose(1, 2)).softmax(-1)
     kept, factor = _mask(weights, dropout_p)

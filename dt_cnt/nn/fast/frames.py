@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 from dt_cnt.nn.encoders import FrameEncoder
 from dt_cnt.nn.fast import linear
-from dt_cnt.nn.fast.tracing import eager_cpu
+from dt_cnt.nn.fast.tracing import eager_cpu, in_bf16
 
 MIN_STACKS = 16  # with fewer, finding the changes costs more than it saves
 MAX_CHANGED = 0.4  # and likewise when more than this share of the first layer's outputs changed
@@ -53,7 +53,7 @@ def _sources(changed: np.ndarray) -> np.ndarray:
 def _where_changed(encoder: FrameEncoder, stacks: np.ndarray) -> Tensor | None:
     kernel = encoder.first_kernel()
     wide = linear.WORTHWHILE and encoder.conv2.out_channels >= 64
-    places = _padded_places if wide else np.nonzero
+    places = _padded_places if wide or in_bf16() else np.nonzero
     product = linear.linear if wide else F.linear
     changed = _spread(_changed_cells(stacks), 2, 1)  # (20, 20, N): a patch is 2x2 cells
     row, column, stack = places(changed)
