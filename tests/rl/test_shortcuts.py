@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import dt_cnt
-from dt_cnt.cnt.norms import Modulation
+from dt_cnt.cnt.norms import ConditionalLayerNorm, Modulation
 from dt_cnt.nn.fast import linear, play
 from dt_cnt.nn.transformer import Block
 from dt_cnt.rl.agent import load_agent
@@ -71,11 +71,13 @@ def test_with_sampling():
     assert_plays_as_the_plain_model(dt_cnt.train_gym(chosen)["run"], seen, sample_steps=3)
 
 
-@pytest.mark.parametrize("edit", ["modulation", "attention"])
+@pytest.mark.parametrize("edit", ["modulation", "norm", "attention"])
 def test_they_follow_an_edit(edit, trained, monkeypatch):
     usual = Modulation.forward
     if edit == "modulation":
         monkeypatch.setattr(Modulation, "forward", lambda m, e, *terms: usual(m, e.cos(), *terms))
+    elif edit == "norm":
+        monkeypatch.setattr(ConditionalLayerNorm, "_normalise", lambda _, x, *terms: x.tanh())
     else:
         monkeypatch.setattr(Block, "attend", staticmethod(lambda q, *_, **__: q.cos()))
     frames = np.random.default_rng(0).integers(256, size=(40, 84, 84), dtype=np.uint8)
@@ -91,3 +93,28 @@ def test_a_policy_that_was_loaded_in_inference_mode_plays(trained):
             policy.act(np.zeros((84, 84), np.uint8))
         found.append(policy.probabilities)
     assert_close(*found)
+
+
+@pytest.mark.parametrize("tokens", [7, 64, 65, 80, 90, 96, 150])
+def test_attention_in_bands(tokens):
+    q, k, v = torch.randn(3, 2, 4, tokens, 8, generator=torch.Generator().manual_seed(0))
+    scores = (q @ k.mT / 8**0.5).masked_fill(torch.ones(tokens, tokens).triu(1) > 0, -torch.inf)
+    assert_close(play.attend(q, k, v, None, 0.0, is_causal=True), scores.softmax(-1) @ v)
+
+
+@pytest.mark.parametrize("name", ["mlp_norm", "mlp_norm.modulation", "mlp_in"])
+def test_they_follow_a_hook_that_comes_in_the_middle_of_a_game(name, trained):
+    found = []
+    for fast in True, False:
+        policy = dt_cnt.load_policy(trained)
+        shake(policy.model)
+        for module in () if fast else policy.model.modules():
+            vars(module).pop("forward", None)
+        policy.reset(seed=0)
+        for step in range(8):
+            if step == 6:
+                layer = policy.model.transformer.blocks[0].get_submodule(name)
+                layer.register_forward_pre_hook(lambda _, args: (args[0].cos(), *args[1:]))
+            policy.act(np.full((84, 84), step, np.uint8))
+        found.append(policy.probabilities)
+    assert_close(*found, atol=2e-5, rtol=1e-4)

@@ -5,7 +5,7 @@ runs, with any edit, and only single layers and calls are done another way.
 """
 
 import copy
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from dt_cnt.nn.transformer import Block
 # Below these sizes, a shortcut costs what it saves.
 MIN_PRODUCTS, MIN_KEYS, MIN_HINTS = 5_000_000, 32, 60
 KEY_MULTIPLE = 16  # attention is a quarter faster on whole vectors of keys
+BAND = 32  # queries that torch's attention takes at a time
 WINDOWS = 4  # that a table of scales and shifts has room for
 
 
@@ -38,46 +39,66 @@ def _longer(x: Tensor, more: int) -> Tensor:
     return F.pad(x, (0, 0, 0, more))
 
 
+@cache
+def _bands(keys: int, dtype: torch.dtype) -> list[tuple[int, Tensor]]:
+    """Cut a causal mask into bands of queries, each with the keys up to its end."""
+    hidden = torch.full((keys, keys + -keys % KEY_MULTIPLE), -torch.inf, dtype=dtype).triu(1)
+    ends = range(BAND, keys + BAND, BAND)
+    return [(end, hidden[end - BAND : end, :end].contiguous()) for end in ends]
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Add keys after the last query's, which causal attention hides."""
+    """Add keys after the last query's, which causal attention hides. Pass over hidden blocks."""
+    usual = F.scaled_dot_product_attention
     if kwargs.get("is_causal") and k.ndim == 4 and (keys := k.shape[2]) == q.shape[2] >= MIN_KEYS:
         k, v = _longer(k, -keys % KEY_MULTIPLE), _longer(v, -keys % KEY_MULTIPLE)
-    return F.scaled_dot_product_attention(q, k, v, *args, **kwargs)
+        if keys > 2 * BAND and len(q) > 1 and args == (None, 0) and len(kwargs) == 1:
+            bands = [
+                usual(q[:, :, end - BAND : end], k[:, :, :end], v[:, :, :end], mask).transpose(1, 2)
+                for end, mask in _bands(keys, q.dtype)
+            ]
+            return torch.cat(bands, 1).transpose(1, 2)
+    return usual(q, k, v, *args, **kwargs)
 
 
 class _Linear:
     """A layer with its weight laid out as the matrix product reads it fastest."""
 
-    def __init__(self, layer: nn.Linear) -> None:
-        self.weight, self.bias = layer.weight, layer.bias
+    def __init__(self, layer: nn.Linear, spare_rows: int) -> None:
+        self.weight, self.bias, self.spare_rows = layer.weight, layer.bias, spare_rows
         self.laid_out: Tensor | None = None
+        self.least = MIN_PRODUCTS / len(self.weight)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if x.numel() * len(self.weight) < MIN_PRODUCTS or self.bias is None:
+        if x.numel() < self.least or self.bias is None:
             return F.linear(x, self.weight, self.bias)
-        rows, dnn = x.numel() // x.shape[-1], torch.ops.mkldnn
         if linear.WORTHWHILE:  # with the operators that torch.compile uses for frozen layers
+            dnn = torch.ops.mkldnn
             if self.laid_out is None:
-                self.laid_out = dnn._reorder_linear_weight(self.weight, rows)
+                self.laid_out = dnn._reorder_linear_weight(self.weight, x.numel() // x.shape[-1])
             return dnn._linear_pointwise(x, self.laid_out, self.bias, "none", [], "")
         if self.laid_out is None:
             self.laid_out = self.weight.t().contiguous()
-        room = x.new_empty(rows + KEY_MULTIPLE, len(self.weight))
-        room[rows:] = 0  # so that `attend` need not copy
-        out = torch.mm(x.reshape(rows, -1), self.laid_out, out=room[:rows])
-        return out.add_(self.bias).view(*x.shape[:-1], -1)
+        if not self.spare_rows:
+            return (x @ self.laid_out).add_(self.bias)
+        rows = x.flatten(0, -2)
+        room = x.new_empty(rows.shape[0] + self.spare_rows, self.laid_out.shape[1])
+        out, spare = room.split_with_sizes([rows.shape[0], self.spare_rows])
+        spare.zero_()  # so that `attend` need not copy
+        return torch.mm(rows, self.laid_out, out=out).add_(self.bias).view(*x.shape[:-1], -1)
 
 
 class _Affines:
     """Every norm's scales and shifts for a window. A step's stay the same while it is in there."""
 
     def __init__(self, norms: list[ConditionalLayerNorm]) -> None:
-        self.modulations = [norm.modulation for norm in norms if norm.modulation]
+        self.norms, self.modulations = norms, [n.modulation for n in norms if n.modulation]
         self.terms: list[Tensor] = [term for norm in norms for term in (norm.weight, norm.bias)]
         self.hint: tuple[Tensor, ...] = ()
         self.e = self.table = self.weight = self.bias = torch.zeros(0)
         self.end, self.parts = 0, (self.table,)
-        self.agrees: dict[Modulation, bool] = {}
+        self.agrees: dict[int, bool] = {}
+        self.ones = [torch.ones_like(norm.weight) for norm in norms]
 
     def embed(self, module: HintEmbedding, t: Tensor, y: Tensor) -> Tensor:
         if t.ndim != 2 or t.numel() < MIN_HINTS or (steps := t.shape[1]) == 1:
@@ -95,18 +116,25 @@ class _Affines:
             self.table, self.end = new.new_empty(len(t), WINDOWS * steps, len(self.bias)), 0
         self.table[:, self.end : self.end + new.shape[1]] = F.linear(new, self.weight, self.bias)
         self.hint, self.end = (t, y), self.end + new.shape[1]
-        window = self.table[:, self.end - steps : self.end]
+        window = self.table[:, self.end - steps : self.end, None]
         self.parts = window.split([len(term) for term in self.terms], -1)
         return self.e
 
-    def modulate(self, index: int, e: Tensor, *terms: Tensor) -> Any:
+    def normalise(self, index: int, x: Tensor, e: Tensor | None = None) -> Tensor:
         """Each layer's first answer is checked, since an edit to it may have made them differ."""
-        module, kept = self.modulations[index], self.parts[2 * index : 2 * index + 2]
-        if e is self.e and self.agrees.get(module):
-            return kept
-        own: Any = Modulation.forward(module, e, *terms)
-        if e is self.e and module not in self.agrees:
-            self.agrees[module] = all(map(partial(torch.allclose, atol=1e-5), own, kept))
+        norm, agrees = self.norms[index], self.agrees.get(index)
+        inner = self.modulations[index]
+        if e is not self.e or agrees is False or inner._forward_hooks or inner._forward_pre_hooks:
+            return ConditionalLayerNorm.forward(norm, x, e)
+        scale, shift = self.parts[2 * index : 2 * index + 2]
+        ones = self.ones[index]
+        out = torch.layer_norm(x, ones.shape, ones)
+        runs = out.view(*scale.shape[:2], -1, *ones.shape)
+        torch.addcmul(shift, runs, scale, out=runs)
+        if agrees:
+            return out
+        own = ConditionalLayerNorm.forward(norm, x, e)
+        self.agrees[index] = torch.allclose(own, out, atol=1e-5)
         return own
 
 
@@ -119,6 +147,7 @@ class Shortcuts:
         blocks = [module for module in self.model.modules() if isinstance(module, Block)]
         for block in blocks:
             del block.forward  # the accelerators of training
+            vars(block).update(block.named_children())  # found sooner than by `__getattr__`
             if block.attend is F.scaled_dot_product_attention:
                 vars(block)["attend"] = attend
 
@@ -130,6 +159,7 @@ class Shortcuts:
             plain(nn.Linear, blocks),
             plain(HintEmbedding, [self.model]),
         )
+        self._keys = [block.key_value for block in blocks]
         whole = [one for one in plain(Modulation, blocks) if not one.unread]
         self._norms = [n for n in plain(ConditionalLayerNorm, blocks) if n.modulation in whole]
 
@@ -140,8 +170,8 @@ class Shortcuts:
             return
         self._versions, affines = versions, _Affines(self._norms)
         for layer in self._layers:
-            layer.forward = _Linear(layer)
+            layer.forward = _Linear(layer, KEY_MULTIPLE * (layer in self._keys))
         for embedding in self._embeddings if self._norms else ():
             embedding.forward = partial(affines.embed, embedding)
-        for index, modulation in enumerate(affines.modulations):
-            vars(modulation)["forward"] = partial(affines.modulate, index)
+        for index, norm in enumerate(self._norms):
+            norm.forward = partial(affines.normalise, index)
