@@ -70,6 +70,25 @@ class Block(nn.Module):
         self.mlp_in = gpt_linear(width, layout.hidden)
         self.mlp_out = gpt_linear(layout.hidden, width)
 
+    def attention(self, x: Tensor, rows: Rows | None, memory: Memory | None) -> Tensor:
+        k, v = self.key_value(x).unflatten(-1, (2, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        given: Rows = slice(None)
+        if memory is not None:
+            k, v, given = memory.recall(self, k, v)
+        if rows is not None:
+            x = x[:, rows]
+        visible = None
+        if self.causal and x.shape[1] < k.shape[2]:
+            places = torch.arange(k.shape[2], device=x.device)
+            visible = places <= places[given][slice(None) if rows is None else rows, None]  # (R, T)
+        q = self.query(x).unflatten(-1, (self.heads, -1)).transpose(1, 2)  # (B, H, R, C/H)
+        rate = self.dropout if self.training else 0.0
+        mixed = self.attend(q, k, v, visible, rate, is_causal=self.causal and visible is None)
+        return self.attention_out(mixed.transpose(1, 2).flatten(2))
+
+    def mlp(self, x: Tensor) -> Tensor:
+        return self.mlp_out(self.activation(self.mlp_in(x)))
+
     def forward(
         self,
         x: Tensor,
@@ -79,23 +98,12 @@ class Block(nn.Module):
         memory: Memory | None = None,
     ) -> Tensor:
         """Transform tokens x (B, T, C). With `rows`, compute only those outputs."""
-        normed = self.attention_norm(x, e)
-        k, v = self.key_value(normed).unflatten(-1, (2, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        given: Rows = slice(None)
-        if memory is not None:
-            k, v, given = memory.recall(self, k, v)
-        if rows is not None:
-            x, normed, e = x[:, rows], normed[:, rows], rows_e
-        visible = None
-        if self.causal and x.shape[1] < k.shape[2]:
-            places = torch.arange(k.shape[2], device=x.device)
-            visible = places <= places[given][slice(None) if rows is None else rows, None]  # (R, T)
-        q = self.query(normed).unflatten(-1, (self.heads, -1)).transpose(1, 2)  # (B, H, R, C/H)
         rate = self.dropout if self.training else 0.0
-        causal = self.causal and visible is None
-        mixed = self.attend(q, k, v, visible, rate, is_causal=causal)
-        x = x + F.dropout(self.attention_out(mixed.transpose(1, 2).flatten(2)), rate)
-        return x + F.dropout(self.mlp_out(self.activation(self.mlp_in(self.mlp_norm(x, e)))), rate)
+        change = self.attention(self.attention_norm(x, e), rows, memory)
+        if rows is not None:
+            x, e = x[:, rows], rows_e
+        x = x + F.dropout(change, rate)
+        return x + F.dropout(self.mlp(self.mlp_norm(x, e)), rate)
 
 
 class Transformer(nn.Module):

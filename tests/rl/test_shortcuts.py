@@ -71,11 +71,15 @@ def test_with_sampling():
     assert_plays_as_the_plain_model(dt_cnt.train_gym(chosen)["run"], seen, sample_steps=3)
 
 
-@pytest.mark.parametrize("edit", ["modulation", "norm", "attention"])
+@pytest.mark.parametrize("edit", ["modulation", "norm", "mlp", "attention"])
 def test_they_follow_an_edit(edit, trained, monkeypatch):
     usual = Modulation.forward
     if edit == "modulation":
         monkeypatch.setattr(Modulation, "forward", lambda m, e, *terms: usual(m, e.cos(), *terms))
+    elif edit == "mlp":
+        monkeypatch.setattr(
+            Block, "mlp", lambda b, x: b.mlp_out(b.activation(h := b.mlp_in(x)) * h)
+        )
     elif edit == "norm":
         monkeypatch.setattr(ConditionalLayerNorm, "_normalise", lambda _, x, *terms: x.tanh())
     else:

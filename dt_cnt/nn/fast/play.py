@@ -5,6 +5,7 @@ runs, with any edit, and only single layers and calls are done another way.
 """
 
 import copy
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from dt_cnt.cnt.norms import ConditionalLayerNorm, Modulation
 from dt_cnt.nn.fast import linear
 from dt_cnt.nn.transformer import Block
 
+Step = Callable[..., Tensor | None]  # a shortcut gives None where it does not apply
 # Below these sizes, a shortcut costs what it saves.
 MIN_PRODUCTS, MIN_KEYS, MIN_HINTS = 5_000_000, 32, 60
 KEY_MULTIPLE = 16  # attention is a quarter faster on whole vectors of keys
@@ -88,16 +90,41 @@ class _Linear:
         return torch.mm(rows, self.laid_out, out=out).add_(self.bias).view(*x.shape[:-1], -1)
 
 
+class _Checked:
+    """A shortcut for a method. Its first answer is compared, since an edit may have changed that.
+
+    A hook on one of the layers that it passes over turns it off.
+    """
+
+    def __init__(self, own: Step, short: Step, passed: list[nn.Module]) -> None:
+        self.own, self.short = own, short
+        self.hooks = [hooks for m in passed for hooks in (m._forward_hooks, m._forward_pre_hooks)]
+        self.agrees: bool | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor | None:
+        off = self.agrees is False or kwargs or any(self.hooks)
+        out = None if off else self.short(*args)
+        if out is not None and self.agrees:
+            return out
+        own = self.own(*args, **kwargs)
+        if out is not None and own is not None:
+            self.agrees = own.shape == out.shape and torch.allclose(own, out, atol=1e-5)
+        return own
+
+
+def _mlp_in_place(first: Step, second: Step, x: Tensor) -> Tensor | None:
+    return second(torch.ops.aten.gelu_.default(first(x)))
+
+
 class _Affines:
     """Every norm's scales and shifts for a window. A step's stay the same while it is in there."""
 
     def __init__(self, norms: list[ConditionalLayerNorm]) -> None:
-        self.norms, self.modulations = norms, [n.modulation for n in norms if n.modulation]
+        self.modulations = [norm.modulation for norm in norms if norm.modulation]
         self.terms: list[Tensor] = [term for norm in norms for term in (norm.weight, norm.bias)]
         self.hint: tuple[Tensor, ...] = ()
         self.e = self.table = self.weight = self.bias = torch.zeros(0)
         self.end, self.parts = 0, (self.table,)
-        self.agrees: dict[int, bool] = {}
         self.ones = [torch.ones_like(norm.weight) for norm in norms]
 
     def embed(self, module: HintEmbedding, t: Tensor, y: Tensor) -> Tensor:
@@ -120,22 +147,14 @@ class _Affines:
         self.parts = window.split([len(term) for term in self.terms], -1)
         return self.e
 
-    def normalise(self, index: int, x: Tensor, e: Tensor | None = None) -> Tensor:
-        """Each layer's first answer is checked, since an edit to it may have made them differ."""
-        norm, agrees = self.norms[index], self.agrees.get(index)
-        inner = self.modulations[index]
-        if e is not self.e or agrees is False or inner._forward_hooks or inner._forward_pre_hooks:
-            return ConditionalLayerNorm.forward(norm, x, e)
-        scale, shift = self.parts[2 * index : 2 * index + 2]
-        ones = self.ones[index]
+    def normalise(self, index: int, x: Tensor, e: Tensor | None = None) -> Tensor | None:
+        if e is not self.e:
+            return None
+        (scale, shift), ones = self.parts[2 * index : 2 * index + 2], self.ones[index]
         out = torch.layer_norm(x, ones.shape, ones)
         runs = out.view(*scale.shape[:2], -1, *ones.shape)
         torch.addcmul(shift, runs, scale, out=runs)
-        if agrees:
-            return out
-        own = ConditionalLayerNorm.forward(norm, x, e)
-        self.agrees[index] = torch.allclose(own, out, atol=1e-5)
-        return own
+        return out
 
 
 class Shortcuts:
@@ -159,6 +178,9 @@ class Shortcuts:
             plain(nn.Linear, blocks),
             plain(HintEmbedding, [self.model]),
         )
+        self._blocks = [
+            one for one in blocks if type(one).mlp is Block.mlp and "mlp" not in vars(one)
+        ]
         self._keys = [block.key_value for block in blocks]
         whole = [one for one in plain(Modulation, blocks) if not one.unread]
         self._norms = [n for n in plain(ConditionalLayerNorm, blocks) if n.modulation in whole]
@@ -174,4 +196,9 @@ class Shortcuts:
         for embedding in self._embeddings if self._norms else ():
             embedding.forward = partial(affines.embed, embedding)
         for index, norm in enumerate(self._norms):
-            norm.forward = partial(affines.normalise, index)
+            own, short = partial(type(norm).forward, norm), partial(affines.normalise, index)
+            norm.forward = _Checked(own, short, [norm.modulation])
+        for block in self._blocks:
+            short = partial(_mlp_in_place, block.mlp_in.forward, block.mlp_out.forward)
+            own = partial(Block.mlp, block)
+            vars(block)["mlp"] = _Checked(own, short, [block.mlp_in, block.mlp_out])
