@@ -35,3 +35,13 @@ def test_attention_is_torchs_with_a_tenth_of_the_weights_dropped(visible, causal
     direction = torch.randn_like(found)
     ours, theirs = (torch.autograd.grad(x, (q, k), direction) for x in (found, expected))
     assert_close(ours, theirs, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_keys_that_are_added_in_bf16_get_no_weight(causal):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 2, 4, 12, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = attend(q, k, v, None, 1e-9, causal)  # too low a rate to drop any
+    expected = F.scaled_dot_product_attention(q, k, v, is_causal=causal)
+    assert_close(found.float(), expected, atol=0.03, rtol=0)

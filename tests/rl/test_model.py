@@ -63,6 +63,20 @@ def test_outputs_and_gradients_equal_the_oracles(method, changes, windows, input
     assert_close(ours, theirs, atol=1e-4, rtol=1e-3)
 
 
+def test_in_bf16_the_accelerated_gradients_stay_near_the_oracles(inputs):
+    model = make_model()
+    with torch.autocast("cpu", torch.bfloat16):
+        fast = model(*inputs)
+    plain = oracle_logits(model, *inputs)
+    assert fast.dtype == torch.bfloat16
+    assert (fast - plain).norm() < 0.03 * plain.norm()
+    found = (
+        torch.autograd.grad(x.float().square().sum(), model.parameters()) for x in (fast, plain)
+    )
+    for ours, theirs in zip(*found, strict=True):
+        assert (ours - theirs).norm() < 0.15 * theirs.norm()
+
+
 @given(st.lists(st.tuples(*(st.integers(0, n - 1) for n in (2, 9, 4, 84, 84))), max_size=12))
 def test_the_encoder_misses_no_changed_pixel(pixels):
     torch.manual_seed(0)
