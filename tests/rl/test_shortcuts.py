@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional as F
 from torch.testing import assert_close
 
 import dt_cnt
@@ -15,6 +16,7 @@ from dt_cnt.nn.transformer import Block
 from dt_cnt.rl.agent import load_agent
 from dt_cnt.rl.policy import Histories, play_generator
 from dt_cnt.rl.rules import rules_for
+from tests.helpers import TINY
 
 
 @pytest.fixture(autouse=True)
@@ -122,3 +124,18 @@ def test_they_follow_a_hook_that_comes_in_the_middle_of_a_game(name, trained):
             policy.act(np.full((84, 84), step, np.uint8))
         found.append(policy.probabilities)
     assert_close(*found, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["mlp_in", "gate"])
+def test_a_gated_mlp_plays(name, store_path, monkeypatch):
+    usual = Block.__init__
+
+    def build(block, layout, embedding_size):
+        usual(block, layout, embedding_size)
+        del block.mlp_in
+        setattr(block, name, torch.nn.Linear(layout.width, 2 * layout.hidden))
+
+    monkeypatch.setattr(Block, "__init__", build)
+    monkeypatch.setattr(Block, "mlp", lambda b, x: b.mlp_out(F.glu(getattr(b, name)(x))))
+    run = dt_cnt.train_atari(TINY | {"data": store_path, "cnt": True})["run"]
+    assert_plays_as_the_plain_model(run, np.zeros((40, 84, 84), np.uint8))

@@ -112,6 +112,14 @@ class _Checked:
         return own
 
 
+def _has_the_usual_mlp(block: Block) -> bool:
+    first, second = (getattr(block, name, None) for name in ("mlp_in", "mlp_out"))
+    if not (isinstance(first, nn.Linear) and isinstance(second, nn.Linear)):
+        return False
+    unchanged = type(block).mlp is Block.mlp and "mlp" not in vars(block)
+    return unchanged and block.activation is F.gelu and first.out_features == second.in_features
+
+
 def _mlp_in_place(first: Step, second: Step, x: Tensor) -> Tensor | None:
     return second(torch.ops.aten.gelu_.default(first(x)))
 
@@ -121,30 +129,36 @@ class _Affines:
 
     def __init__(self, norms: list[ConditionalLayerNorm]) -> None:
         self.modulations = [norm.modulation for norm in norms if norm.modulation]
-        self.terms: list[Tensor] = [term for norm in norms for term in (norm.weight, norm.bias)]
-        self.hint: tuple[Tensor, ...] = ()
-        self.e = self.table = self.weight = self.bias = torch.zeros(0)
-        self.end, self.parts = 0, (self.table,)
+        terms: list[Tensor] = [term for norm in norms for term in (norm.weight, norm.bias)]
+        self.weight = torch.cat([one.weight for one in self.modulations])
+        self.bias, self.sizes = torch.cat(terms), [len(term) for term in terms]
         self.ones = [torch.ones_like(norm.weight) for norm in norms]
+        self.hint: tuple[Tensor, ...] = ()  # of the last window
+        self.window = self.table = self.e = self.weight
+        self.end, self.parts = 0, (self.table,)
 
-    def embed(self, module: HintEmbedding, t: Tensor, y: Tensor) -> Tensor:
-        if t.ndim != 2 or t.numel() < MIN_HINTS or (steps := t.shape[1]) == 1:
-            return HintEmbedding.forward(module, t, y)
-        if not self.hint:
-            self.weight = torch.cat([one.weight for one in self.modulations])
-            self.bias = torch.cat(self.terms)
-        pairs = zip(self.hint, (t, y), strict=False)
+    def _of_window(self, module: HintEmbedding, t: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        steps, pairs = t.shape[1], zip(self.hint, (t, y), strict=False)
         moved = self.hint and all(old[:, 1 - steps :].equal(new[:, :-1]) for old, new in pairs)
         if moved and self.end < self.table.shape[1]:
             new = HintEmbedding.forward(module, t[:, -1:], y[:, -1:])
-            self.e = torch.cat([self.e[:, 1 - steps :], new], 1)
+            self.window = torch.cat([self.window[:, 1 - steps :], new], 1)
         else:
-            self.e = new = HintEmbedding.forward(module, t, y)
+            self.window = new = HintEmbedding.forward(module, t, y)
             self.table, self.end = new.new_empty(len(t), WINDOWS * steps, len(self.bias)), 0
         self.table[:, self.end : self.end + new.shape[1]] = F.linear(new, self.weight, self.bias)
         self.hint, self.end = (t, y), self.end + new.shape[1]
-        window = self.table[:, self.end - steps : self.end, None]
-        self.parts = window.split([len(term) for term in self.terms], -1)
+        return self.window, self.table[:, self.end - steps : self.end]
+
+    def embed(self, module: HintEmbedding, t: Tensor, y: Tensor) -> Tensor:
+        if t.ndim != 2:
+            return HintEmbedding.forward(module, t, y)
+        if t.numel() >= MIN_HINTS and t.shape[1] > 1:
+            self.e, affines = self._of_window(module, t, y)
+        else:
+            self.e = HintEmbedding.forward(module, t, y)
+            affines = F.linear(self.e, self.weight, self.bias)
+        self.parts = affines.unsqueeze(2).split_with_sizes(self.sizes, -1)
         return self.e
 
     def normalise(self, index: int, x: Tensor, e: Tensor | None = None) -> Tensor | None:
@@ -155,6 +169,11 @@ class _Affines:
         runs = out.view(*scale.shape[:2], -1, *ones.shape)
         torch.addcmul(shift, runs, scale, out=runs)
         return out
+
+
+def _plain(kind: type, within: list[Any]) -> list[Any]:
+    found = (module for part in within for module in part.modules())
+    return [one for one in found if type(one) is kind and "forward" not in vars(one)]
 
 
 class Shortcuts:
@@ -170,35 +189,31 @@ class Shortcuts:
             if block.attend is F.scaled_dot_product_attention:
                 vars(block)["attend"] = attend
 
-        def plain(kind: type, within: list[Any]) -> list[Any]:
-            found = (module for part in within for module in part.modules())
-            return [one for one in found if type(one) is kind and "forward" not in vars(one)]
+        whole = [one for one in _plain(Modulation, [self.model]) if not one.unread]
+        norms = _plain(ConditionalLayerNorm, [self.model])
+        self._norms = [norm for norm in norms if norm.modulation in whole]
+        self._embeddings = _plain(HintEmbedding, [self.model])
+        self._layers = _plain(nn.Linear, blocks)
+        self._keys = [getattr(block, "key_value", None) for block in blocks]
+        self._blocks = [block for block in blocks if _has_the_usual_mlp(block)]
 
-        self._layers, self._embeddings = (
-            plain(nn.Linear, blocks),
-            plain(HintEmbedding, [self.model]),
-        )
-        self._blocks = [
-            one for one in blocks if type(one).mlp is Block.mlp and "mlp" not in vars(one)
-        ]
-        self._keys = [block.key_value for block in blocks]
-        whole = [one for one in plain(Modulation, blocks) if not one.unread]
-        self._norms = [n for n in plain(ConditionalLayerNorm, blocks) if n.modulation in whole]
-
+    @torch.no_grad()
     def refresh(self) -> None:
         """Start again from the weights, if they have been trained since."""
         versions = [0 if w.is_inference() else w._version for w in self._weights]
         if versions == self._versions:
             return
-        self._versions, affines = versions, _Affines(self._norms)
+        self._versions = versions
         for layer in self._layers:
             layer.forward = _Linear(layer, KEY_MULTIPLE * (layer in self._keys))
-        for embedding in self._embeddings if self._norms else ():
-            embedding.forward = partial(affines.embed, embedding)
-        for index, norm in enumerate(self._norms):
-            own, short = partial(type(norm).forward, norm), partial(affines.normalise, index)
-            norm.forward = _Checked(own, short, [norm.modulation])
         for block in self._blocks:
             short = partial(_mlp_in_place, block.mlp_in.forward, block.mlp_out.forward)
             own = partial(Block.mlp, block)
             vars(block)["mlp"] = _Checked(own, short, [block.mlp_in, block.mlp_out])
+        if self._norms:
+            affines = _Affines(self._norms)
+            for embedding in self._embeddings:
+                embedding.forward = partial(affines.embed, embedding)
+            for index, norm in enumerate(self._norms):
+                own, short = partial(type(norm).forward, norm), partial(affines.normalise, index)
+                norm.forward = _Checked(own, short, [norm.modulation])
