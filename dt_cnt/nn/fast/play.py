@@ -135,7 +135,8 @@ class _Affines:
         self.ones = [torch.ones_like(norm.weight) for norm in norms]
         self.hint: tuple[Tensor, ...] = ()  # of the last window
         self.window = self.table = self.e = self.weight
-        self.end, self.parts = 0, (self.table,)
+        self.parts: tuple[Tensor, ...] = ()
+        self.end = 0
 
     def _of_window(self, module: HintEmbedding, t: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         steps, pairs = t.shape[1], zip(self.hint, (t, y), strict=False)
