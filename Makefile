@@ -31,7 +31,7 @@ gpu-check: .venv/.installed
 # Writes docs/map and docs/laptop from the files in results/.
 results: .venv/.installed
 	$(BIN)/python scripts/report.py results/map-*.jsonl --out runs/results/map \
-		--by data.train_images --by steps
+		--by model.channels --by data.train_images --by steps
 	$(BIN)/python scripts/report.py results/laptop-*.jsonl --out runs/results/laptop
 	for name in map laptop; do \
 		rm -rf docs/$$name && mkdir docs/$$name && \
