@@ -89,6 +89,9 @@ class Block(nn.Module):
     def mlp(self, x: Tensor) -> Tensor:
         return self.mlp_out(self.activation(self.mlp_in(x)))
 
+    def dropped(self, x: Tensor) -> Tensor:
+        return F.dropout(x, self.dropout) if self.training else x
+
     def forward(
         self,
         x: Tensor,
@@ -98,12 +101,11 @@ class Block(nn.Module):
         memory: Memory | None = None,
     ) -> Tensor:
         """Transform tokens x (B, T, C). With `rows`, compute only those outputs."""
-        rate = self.dropout if self.training else 0.0
         change = self.attention(self.attention_norm(x, e), rows, memory)
         if rows is not None:
             x, e = x[:, rows], rows_e
-        x = x + F.dropout(change, rate)
-        return x + F.dropout(self.mlp(self.mlp_norm(x, e)), rate)
+        x = x + self.dropped(change)
+        return x + self.dropped(self.mlp(self.mlp_norm(x, e)))
 
 
 class Transformer(nn.Module):

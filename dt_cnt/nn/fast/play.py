@@ -63,31 +63,32 @@ def attend(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor
     return usual(q, k, v, *args, **kwargs)
 
 
+def _by_columns(weight: Tensor) -> Tensor:
+    return weight.t().contiguous().t()
+
+
 class _Linear:
     """A layer with its weight laid out as the matrix product reads it fastest."""
 
     def __init__(self, layer: nn.Linear, spare_rows: int) -> None:
-        self.weight, self.bias, self.spare_rows = layer.weight, layer.bias, spare_rows
-        self.laid_out: Tensor | None = None
+        self.weight, self.bias, self.spare_rows = _by_columns(layer.weight), layer.bias, spare_rows
+        self.packed: Tensor | None = None
         self.least = MIN_PRODUCTS / len(self.weight)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if x.numel() < self.least or self.bias is None:
+        special = self.spare_rows or linear.WORTHWHILE
+        if not special or x.numel() < self.least or self.bias is None:
             return F.linear(x, self.weight, self.bias)
+        rows = x.flatten(0, -2)
         if linear.WORTHWHILE:  # with the operators that torch.compile uses for frozen layers
             dnn = torch.ops.mkldnn
-            if self.laid_out is None:
-                self.laid_out = dnn._reorder_linear_weight(self.weight, x.numel() // x.shape[-1])
-            return dnn._linear_pointwise(x, self.laid_out, self.bias, "none", [], "")
-        if self.laid_out is None:
-            self.laid_out = self.weight.t().contiguous()
-        if not self.spare_rows:
-            return (x @ self.laid_out).add_(self.bias)
-        rows = x.flatten(0, -2)
-        room = x.new_empty(rows.shape[0] + self.spare_rows, self.laid_out.shape[1])
+            if self.packed is None:
+                self.packed = dnn._reorder_linear_weight(self.weight.contiguous(), rows.shape[0])
+            return dnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
+        room = x.new_empty(rows.shape[0] + self.spare_rows, self.weight.shape[0])
         out, spare = room.split_with_sizes([rows.shape[0], self.spare_rows])
         spare.zero_()  # so that `attend` need not copy
-        return torch.mm(rows, self.laid_out, out=out).add_(self.bias).view(*x.shape[:-1], -1)
+        return torch.addmm(self.bias, rows, self.weight.t(), out=out).view(*x.shape[:-1], -1)
 
 
 class _Checked:
@@ -130,7 +131,7 @@ class _Affines:
     def __init__(self, norms: list[ConditionalLayerNorm]) -> None:
         self.modulations = [norm.modulation for norm in norms if norm.modulation]
         terms: list[Tensor] = [term for norm in norms for term in (norm.weight, norm.bias)]
-        self.weight = torch.cat([one.weight for one in self.modulations])
+        self.weight = _by_columns(torch.cat([one.weight for one in self.modulations]))
         self.bias, self.sizes = torch.cat(terms), [len(term) for term in terms]
         self.ones = [torch.ones_like(norm.weight) for norm in norms]
         self.hint: tuple[Tensor, ...] = ()  # of the last window
@@ -146,7 +147,9 @@ class _Affines:
             self.window = torch.cat([self.window[:, 1 - steps :], new], 1)
         else:
             self.window = new = HintEmbedding.forward(module, t, y)
-            self.table, self.end = new.new_empty(len(t), WINDOWS * steps, len(self.bias)), 0
+            self.end, shape = 0, (len(t), WINDOWS * steps, len(self.bias))
+            if self.table.shape != shape:
+                self.table = new.new_empty(shape)
         self.table[:, self.end : self.end + new.shape[1]] = F.linear(new, self.weight, self.bias)
         self.hint, self.end = (t, y), self.end + new.shape[1]
         return self.window, self.table[:, self.end - steps : self.end]
