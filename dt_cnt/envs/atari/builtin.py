@@ -1,10 +1,6 @@
 """The built-in data: scripted play, made worse by random actions, from novice to good."""
 
 import itertools
-import multiprocessing
-import signal
-import sys
-from collections import deque
 from collections.abc import Generator
 from contextlib import closing
 from pathlib import Path
@@ -16,7 +12,7 @@ from dt_cnt.data.episode import Episode
 from dt_cnt.data.provenance import Provenance
 from dt_cnt.data.store import Store
 from dt_cnt.data.writer import save_episodes
-from dt_cnt.engine import limits
+from dt_cnt.engine import forks, limits
 from dt_cnt.envs.atari.players import LADDERS, PLAYERS
 from dt_cnt.errors import UserError
 from dt_cnt.progress import say
@@ -24,10 +20,8 @@ from dt_cnt.progress import say
 # 1 plays its games in turn from one random stream. 2 gives each game a stream of its own, so that
 # all cores can record. The number also rises when a player or ladder changes.
 RECIPE = 2
-AHEAD = 4  # games under way for each process, since their lengths differ
 STEPS_A_PROCESS = 5000  # at the least
 MAX_PROCESSES = 8  # about what one writer can compress for
-GAME_SECONDS = 600  # a game that takes longer has lost its process
 
 
 def builtin_provenance(game: str, transitions: int, seed: int, recipe: int = RECIPE) -> Provenance:
@@ -87,35 +81,11 @@ class Recorder:
         return Episode(np.stack(frames), np.array(actions), np.array(rewards), over, epsilon)
 
 
-_inherited: list[Recorder] = []  # in a forked process
-
-
-def _adopt(recorder: Recorder) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops, and ends this process
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # it ends in silence if the parent is killed
-    signal.set_wakeup_fd(-1)
-    _inherited.append(recorder)
-
-
-def _play(index: int) -> Episode:
-    return _inherited[0].play(index)
-
-
 def _games(recorder: Recorder, processes: int) -> Generator[Episode, None, None]:
     """Yield games in order, without end."""
-    forks = sys.platform == "linux" and not multiprocessing.current_process().daemon
-    if processes == 1 or recorder.recipe == 1 or not forks:
-        yield from map(recorder.play, itertools.count())
-    with multiprocessing.get_context("fork").Pool(processes, _adopt, (recorder,)) as pool:
-        jobs = (pool.apply_async(_play, (index,)) for index in itertools.count())
-        started = deque(itertools.islice(jobs, AHEAD * processes))
-        for job in jobs:
-            started.append(job)
-            try:
-                yield started.popleft().get(GAME_SECONDS)
-            except multiprocessing.TimeoutError:
-                raise UserError("A process that records was killed, perhaps for memory.") from None
+    if processes == 1 or recorder.recipe == 1 or not forks.allowed():
+        return (recorder.play(index) for index in itertools.count())
+    return forks.in_order(recorder.play, processes)
 
 
 def scripted_episodes(
