@@ -59,7 +59,9 @@ class Spec:
         if self.spaces.stack == 1:
             return self._encoder(self.spaces.observation, "")
         s = self.model
-        encoder = encoders.FrameEncoder(s.channels, s.width, s.frames == "standardised")
+        encoder = encoders.FrameEncoder(
+            s.channels, s.width, s.frames != "scaled", s.frames == "differences"
+        )
         if "frames" in self.moments:
             encoder.mean_frame.copy_(self.moments["frames"][0])
         return encoder

@@ -100,8 +100,8 @@ def resolve(game: str, preset: str, chosen: Overlay) -> AtariSettings:
     cql = CQL if chosen.get("model.policy") == "cql" else {}
     overlays = [
         PRESETS[preset],
-        cql,
         game_overlay,
+        cql,
         method,
         chosen,
         {"game": game, "preset": preset},
