@@ -1,6 +1,6 @@
 """Every CPU accelerator. The plain models know none, and `train.fast=false` leaves them out.
 
-They follow edits to the model: most replace single calls or layers, and the encoder's is checked.
+They follow edits to the model: most replace single calls or layers, and the others are checked.
 """
 
 from collections.abc import Callable
@@ -12,10 +12,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from dt_cnt.cnt.norms import ConditionalBatchNorm
 from dt_cnt.nn.encoders import FrameEncoder
-from dt_cnt.nn.fast import dropout, frames, linear, memory
+from dt_cnt.nn.fast import dropout, frames, linear, memory, norms
 from dt_cnt.nn.fast.tracing import eager_cpu, in_bf16
 from dt_cnt.nn.transformer import Block
+
+LARGE_MODULATION = 1 << 17  # weights
 
 
 class _Replacing(TorchFunctionMode):
@@ -54,7 +57,7 @@ def accelerated(model: nn.Module) -> bool:
 
 
 def accelerate(model: nn.Module) -> None:
-    """Speed up the transformer blocks and frame encoders in `model`, in place."""
+    """Speed up the model's transformer blocks, frame encoders and BatchNorms, in place."""
     memory.keep_freed()
     for module in model.modules():
         if isinstance(module, Block):
@@ -62,3 +65,7 @@ def accelerate(model: nn.Module) -> None:
         elif isinstance(module, FrameEncoder) and frames.agrees(module):
             vars(module)["convolve"] = partial(frames.convolve, module)
             vars(module.linear)["forward"] = partial(_forward, module.linear)
+        elif type(module) is ConditionalBatchNorm and norms.agrees(module):
+            vars(module)["forward"] = partial(norms.forward, module)
+            if (inner := module.modulation) and inner.weight.numel() >= LARGE_MODULATION:
+                vars(inner)["forward"] = partial(_forward, inner)

@@ -1,0 +1,100 @@
+"""Conditional BatchNorm in few more passes over memory than the ordinary one takes.
+
+Normalising and then modulating are one product and one sum for each example and channel, and so is
+the gradient of each input. The normalised activations are never stored.
+"""
+
+import copy
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from dt_cnt.cnt.norms import ConditionalBatchNorm
+from dt_cnt.nn.fast.tracing import eager_cpu, in_bf16
+
+Running = tuple[Tensor, Tensor]  # the mean and the variance
+MOMENTUM, EPS = 0.1, 1e-5  # torch's
+MIN_VALUES = 1 << 14  # of one example: with fewer, the calls cost what the passes save
+
+
+def _lines(x: Tensor) -> Tensor:
+    """View images (B, C, H, W) as (B, H, W * C), which is wide enough for vector instructions."""
+    return x.permute(0, 2, 3, 1).flatten(2)
+
+
+def _affine(x: Tensor, slope: Tensor, offset: Tensor) -> Tensor:
+    out, width = torch.empty_like(x), x.shape[3]
+    torch.addcmul(offset.tile(width), _lines(x), slope.tile(width), out=_lines(out))
+    return out
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scale: Tensor, shift: Tensor, running: Running) -> Tensor:
+        mean, variance = torch.batch_norm_update_stats(x, *running, MOMENTUM)
+        inverse = (variance + EPS).rsqrt_()
+        gain = (scale * inverse)[:, None]
+        ctx.save_for_backward(x, gain, mean, inverse)
+        return _affine(x, gain, shift[:, None] - mean * gain)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, gain, mean, inverse = ctx.saved_tensors
+        gradient = gradient.contiguous(memory_format=torch.channels_last)
+        # An example's scale and shift get what BatchNorm's weight and bias would from it alone.
+        rest = torch.ones_like(mean), None, None, mean, inverse, True, EPS, [False, True, True]
+        each = [
+            torch.ops.aten.native_batch_norm_backward.default(*one, *rest)[1:]
+            for one in zip(gradient.split(1), x.split(1), strict=True)
+        ]
+        of_scale, of_shift = map(torch.stack, zip(*each, strict=True))
+        # Every input also moves the batch's variance and mean.
+        count = x[:, 0].numel()
+        slope = (gain[:, 0] * of_scale).sum(0) * inverse / -count
+        of_x = _affine(x, slope, (gain[:, 0] * of_shift).sum(0) / -count - mean * slope)
+        _lines(of_x).addcmul_(_lines(gradient), gain.tile(x.shape[3]))
+        return of_x, of_scale, of_shift, None
+
+
+def _fused(norm: ConditionalBatchNorm, x: Tensor, e: Tensor | None) -> Tensor:
+    assert norm.modulation is not None
+    affine = norm.modulation(e, norm.weight, norm.bias)
+    return _Fused.apply(x, *affine, (norm.running_mean, norm.running_var))
+
+
+def forward(norm: ConditionalBatchNorm, x: Tensor, e: Tensor | None = None) -> Tensor:
+    """Stands in for the layer's own method."""
+    if (
+        eager_cpu(x)
+        and norm.training
+        and norm.modulation is not None
+        and e is not None
+        and not in_bf16()
+        and x.is_contiguous(memory_format=torch.channels_last)
+        and x.numel() >= MIN_VALUES * len(x)
+    ):
+        return _fused(norm, x, e)
+    return type(norm).forward(norm, x, e)
+
+
+@torch.no_grad()
+def agrees(norm: ConditionalBatchNorm) -> bool:
+    """Say whether this file computes what the layer does. After an edit to it, it may not."""
+    if norm.modulation is None or not norm.weight.is_cpu:
+        return False
+    draws = torch.Generator().manual_seed(0)
+    plain = copy.deepcopy(norm).train().float()
+    for weight in plain.parameters():
+        weight.normal_(0, 0.1, generator=draws)
+    fast = copy.deepcopy(plain)
+    x = torch.rand(3, 2, 2, len(norm.weight), generator=draws).permute(0, 3, 1, 2) / 10
+    e = torch.randn(3, norm.modulation.unread + norm.modulation.weight.shape[1], generator=draws)
+    with suppress(RuntimeError, ValueError, TypeError, AttributeError):  # other buffers or shapes
+        found = _fused(fast, x, e), *fast.buffers()
+        expected = type(norm).forward(plain, x, e), *plain.buffers()
+        return all(a.allclose(b, atol=1e-4) for a, b in zip(found, expected, strict=True))
+    return False

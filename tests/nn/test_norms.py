@@ -1,0 +1,71 @@
+import copy
+
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+from dt_cnt.cnt.norms import ConditionalBatchNorm
+from dt_cnt.nn.fast import accelerate, linear
+
+
+def layer(channels, size=5):
+    torch.manual_seed(0)
+    norm = ConditionalBatchNorm(channels, size).double()
+    for weight in norm.parameters():
+        weight.data.normal_()
+    return norm
+
+
+def images(*shape):
+    x = 3 + 2 * torch.randn(shape, dtype=torch.float64)
+    return x.contiguous(memory_format=torch.channels_last).requires_grad_()
+
+
+def is_fused(out):
+    return "Fused" in out.grad_fn.name()
+
+
+@pytest.mark.parametrize("shape", [(3, 64, 16, 16), (1, 1, 100, 170), (2, 20_000, 1, 1)])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_outputs_gradients_and_statistics_equal_the_plain_layers(shape, layout):
+    plain = layer(shape[1])
+    fast = copy.deepcopy(plain)
+    accelerate(fast)
+    x, e = images(*shape), torch.randn(shape[0], 5, dtype=torch.float64, requires_grad=True)
+    direction = torch.randn(shape, dtype=torch.float64).contiguous(memory_format=layout)
+    found = []
+    for norm in (fast, plain):
+        out = norm(x, e)
+        assert is_fused(out) == (norm is fast)
+        gradients = torch.autograd.grad(out, [x, e, *norm.parameters()], direction)
+        found.append([out, *gradients, *norm.buffers(), norm.eval()(x, e)])
+    assert_close(*found)
+
+
+def test_an_edited_layer_is_left_as_it_is(monkeypatch):
+    def with_more_momentum(self, x, weight, bias):
+        return F.batch_norm(x, self.running_mean, self.running_var, weight, bias, True, 0.5)
+
+    monkeypatch.setattr(ConditionalBatchNorm, "_normalise", with_more_momentum)
+    norm, x = layer(64), images(3, 64, 16, 16)
+    accelerate(norm)
+    norm(x, torch.zeros(3, 5, dtype=torch.float64))
+    assert_close(norm.running_mean, x.mean((0, 2, 3)) / 2)
+
+
+def test_accelerating_draws_no_random_numbers_and_changes_no_weight():
+    norm = layer(8)
+    before = copy.deepcopy(norm.state_dict()), torch.get_rng_state()
+    accelerate(norm)
+    assert_close((norm.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
+
+
+def test_large_modulations_give_the_same_through_onednn(monkeypatch):
+    monkeypatch.setattr(linear, "WORTHWHILE", True)
+    plain = layer(128, 1024).float()
+    fast = copy.deepcopy(plain)
+    accelerate(fast)
+    assert "forward" in vars(fast.modulation)
+    x, e = torch.randn(100, 128, 2, 2), torch.randn(100, 1024) / 32
+    assert_close(fast(x, e), plain(x, e), atol=1e-4, rtol=1e-4)
