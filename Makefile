@@ -13,6 +13,8 @@ test: .venv/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	@# Many tests start the command anew, and some machines keep Python from saving its bytecode.
+	$(BIN)/python -m compileall -q dt_cnt dt_cnt_benchmarks
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 # dopamine-rl brings TensorFlow and JAX (3.6 GB), so it has an environment of its own.
@@ -44,5 +46,7 @@ results: .venv/.installed
 .venv-d3rlpy/.installed: WANTED = $(TORCH) d3rlpy==2.8.1
 %/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $*
-	$*/bin/pip install -q $(WANTED)
+	$*/bin/pip install -q --no-compile $(WANTED)
+	@# pip would compile on one core, the libraries' own tests included. Some files are for other Pythons.
+	@$*/bin/python -m compileall -qq -j 0 -x '/tests?/' $*/lib || true
 	touch $@
