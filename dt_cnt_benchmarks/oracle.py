@@ -50,7 +50,7 @@ def _one_window(
     x = states.float()
     x = x / 255 if settings.frames == "scaled" else (x - w["encoder.mean_frame"]) / 32
     if settings.frames == "differences":
-        x = torch.cat([2 * x.diff(dim=1), x[:, -1:] / 4], dim=1)
+        x = torch.cat([x.diff(dim=1), x[:, -1:]], dim=1)
     for layer, stride in [("conv1", 4), ("conv2", 2), ("conv3", 1)]:
         bias = w.get(f"encoder.{layer}.bias")
         x = F.relu(F.conv2d(x, w[f"encoder.{layer}.weight"], bias, stride))

@@ -23,7 +23,7 @@ class ModelSettings(Section):
     channels: tuple[Channels, Channels, Channels] = (32, 64, 64)
     dropout: float = Field(default=0.1, ge=0, lt=1)
     # scaled: x / 255. standardised: (x - the mean frame) / 32. differences: those between
-    # successive standardised frames, beside a faint copy of the newest.
+    # successive standardised frames, and the newest itself.
     frames: Literal["scaled", "standardised", "differences"] = "scaled"
     activation: Literal["gelu", "relu", "mish"] = "gelu"
     # log: the signed logarithm of 1 + the return-to-go. standardised: by the data.

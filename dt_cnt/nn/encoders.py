@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from dt_cnt.data.atari.emulation import FRAME_SHAPE, FRAME_STACK
 
 # With `differences`, each row makes one input of the first convolution from the four frames.
-DIFFERENCES = (-2, 2, 0, 0), (0, -2, 2, 0), (0, 0, -2, 2), (0, 0, 0, 0.25)
+DIFFERENCES = (-1.0, 1, 0, 0), (0, -1, 1, 0), (0, 0, -1, 1), (0, 0, 0, 1)
 
 
 class FrameEncoder(nn.Module):
