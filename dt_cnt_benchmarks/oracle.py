@@ -48,12 +48,9 @@ def _one_window(
         return F.mish(linear(f"{name}.2", F.mish(linear(f"{name}.0", x))))
 
     x = states.float()
-    x = x / 255 if settings.frames == "scaled" else (x - w["encoder.mean_frame"]) / 32
-    if settings.frames == "differences":
-        x = torch.cat([x.diff(dim=1), x[:, -1:]], dim=1)
+    x = (x - w["encoder.mean_frame"]) / 32 if settings.frames == "standardised" else x / 255
     for layer, stride in [("conv1", 4), ("conv2", 2), ("conv3", 1)]:
-        bias = w.get(f"encoder.{layer}.bias")
-        x = F.relu(F.conv2d(x, w[f"encoder.{layer}.weight"], bias, stride))
+        x = F.relu(F.conv2d(x, w[f"encoder.{layer}.weight"], w[f"encoder.{layer}.bias"], stride))
     seen = linear("encoder.linear", x.permute(0, 2, 3, 1).flatten(1))
 
     tokens: list[Tensor] = []

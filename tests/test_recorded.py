@@ -22,11 +22,10 @@ ATARI |= {"model.width": 16, "model.channels": [4, 4, 4], "optim.warmup_targets"
 ATARI["eval.temperature"] = 0.03  # so that actions follow the logits more than the draws
 VISION = BOTH | {"channels": 2, "data.train_images": 20, "data.test_images": 8, "optim.lr": 0.003}
 VIT = {"model": "vit", "model.width": 8, "model.hidden": 8, "model.dropout": 0.1}
-QUICK = ATARI | {"model.frames": "standardised", "optim.lr": 1.5e-3}  # over Breakout's own file
 RUNS = {
     "atari cnt": ATARI | {"cnt": True, "preset": "paper", "data.frames": "disk"},
-    "atari cnt-plus": QUICK | {"method": "cnt-plus", "train.micro_batch": 3},
-    "atari bc": QUICK | {"policy": "bc", "model.frames": "scaled"},
+    "atari cnt-plus": ATARI | {"method": "cnt-plus", "train.micro_batch": 3},
+    "atari bc": ATARI | {"policy": "bc", "model.frames": "scaled"},
     "vision cnt": VISION | {"cnt": True, "data.mixup": 1, "data.pad": 2, "data.flip": True},
     "vision vit": VISION | VIT | {"task": "sort-of-clevr", "method": "only-noise"},
     "collector": {"warmup": 1500, "hidden": 8, "capacity": 500, "horizon": 3, "target_period": 64},

@@ -22,9 +22,7 @@ class ModelSettings(Section):
     width: int = Field(default=128, ge=1, le=4096)
     channels: tuple[Channels, Channels, Channels] = (32, 64, 64)
     dropout: float = Field(default=0.1, ge=0, lt=1)
-    # scaled: x / 255. standardised: (x - the mean frame) / 32. differences: those between
-    # successive standardised frames, and the newest itself.
-    frames: Literal["scaled", "standardised", "differences"] = "scaled"
+    frames: Literal["scaled", "standardised"] = "scaled"  # x / 255, or (x - the mean frame) / 32
     activation: Literal["gelu", "relu", "mish"] = "gelu"
     # log: the signed logarithm of 1 + the return-to-go. standardised: by the data.
     returns: Literal["raw", "log", "thousands", "standardised"] = "raw"

@@ -59,9 +59,7 @@ class Spec:
         if self.spaces.stack == 1:
             return self._encoder(self.spaces.observation, "")
         s = self.model
-        encoder = encoders.FrameEncoder(
-            s.channels, s.width, s.frames != "scaled", s.frames == "differences"
-        )
+        encoder = encoders.FrameEncoder(s.channels, s.width, s.frames == "standardised")
         if "frames" in self.moments:
             encoder.mean_frame.copy_(self.moments["frames"][0])
         return encoder

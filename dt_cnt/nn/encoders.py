@@ -9,39 +9,24 @@ from torch.nn import functional as F
 
 from dt_cnt.data.atari.emulation import FRAME_SHAPE, FRAME_STACK
 
-# With `differences`, each row makes one input of the first convolution from the four frames.
-DIFFERENCES = (-1.0, 1, 0, 0), (0, -1, 1, 0), (0, 0, -1, 1), (0, 0, 0, 1)
-
 
 class FrameEncoder(nn.Module):
     """DQN's convolutions. They map uint8 stacks (..., 4, 84, 84) to features (..., width)."""
 
     mean_frame: Tensor
-    mix: Tensor | None
 
-    def __init__(
-        self,
-        channels: tuple[int, int, int],
-        width: int,
-        standardise: bool,
-        differences: bool = False,
-    ) -> None:
+    def __init__(self, channels: tuple[int, int, int], width: int, standardise: bool) -> None:
         super().__init__()
         self.standardise = standardise
         self.register_buffer("mean_frame", torch.zeros(FRAME_SHAPE))
-        self.register_buffer("mix", torch.tensor(DIFFERENCES) if differences else None)
-        bias = not differences  # without, the background has no features at all
-        self.conv1 = nn.Conv2d(FRAME_STACK, channels[0], 8, 4, bias=bias)
-        self.conv2 = nn.Conv2d(channels[0], channels[1], 4, 2, bias=bias)
-        self.conv3 = nn.Conv2d(channels[1], channels[2], 3, 1, bias=bias)
+        self.conv1 = nn.Conv2d(FRAME_STACK, channels[0], 8, 4)
+        self.conv2 = nn.Conv2d(channels[0], channels[1], 4, 2)
+        self.conv3 = nn.Conv2d(channels[1], channels[2], 3, 1)
         self.linear = nn.Linear(7 * 7 * channels[2], width)  # reads (row, column, channel)
 
     def first_kernel(self) -> Tensor:
-        """Return conv1's weight for unscaled, unmixed frames: that spares a pass over them."""
-        kernel = self.conv1.weight / (32 if self.standardise else 255)
-        if self.mix is None:
-            return kernel
-        return (kernel.unsqueeze(2) * self.mix[..., None, None]).sum(1)
+        """Return conv1's weight over the pixels' scale, which spares dividing every pixel."""
+        return self.conv1.weight / (32 if self.standardise else 255)
 
     def convolve(self, stacks: Tensor) -> Tensor:
         """Map stacks (B, K, 4, 84, 84) to feature maps (B * K, 7, 7, channels)."""

@@ -49,7 +49,6 @@ def inputs(store_path):
         ("baseline", {}),
         ("cnt", {"policy": "bc", "layers": 1}),
         ("only-noise", {"frames": "standardised", "returns": "log", "timesteps": False}),
-        ("cnt", {"frames": "differences"}),
     ],
 )
 @pytest.mark.parametrize("windows", [1, 4], ids=["plain convolutions", "changes only"])

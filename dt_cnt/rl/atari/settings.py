@@ -100,8 +100,8 @@ def resolve(game: str, preset: str, chosen: Overlay) -> AtariSettings:
     cql = CQL if chosen.get("model.policy") == "cql" else {}
     overlays = [
         PRESETS[preset],
-        game_overlay,
         cql,
+        game_overlay,
         method,
         chosen,
         {"game": game, "preset": preset},
