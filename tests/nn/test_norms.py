@@ -6,12 +6,12 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from dt_cnt.cnt.norms import ConditionalBatchNorm
-from dt_cnt.nn.fast import accelerate, linear
+from dt_cnt.nn.fast import accelerate
 
 
-def layer(channels, size=5):
+def layer(channels):
     torch.manual_seed(0)
-    norm = ConditionalBatchNorm(channels, size).double()
+    norm = ConditionalBatchNorm(channels, 5).double()
     for weight in norm.parameters():
         weight.data.normal_()
     return norm
@@ -26,7 +26,7 @@ def is_fused(out):
     return "Fused" in out.grad_fn.name()
 
 
-@pytest.mark.parametrize("shape", [(3, 64, 16, 16), (1, 1, 100, 170), (2, 20_000, 1, 1)])
+@pytest.mark.parametrize("shape", [(3, 64, 24, 22), (1, 1, 200, 170), (2, 40_000, 1, 1)])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_outputs_gradients_and_statistics_equal_the_plain_layers(shape, layout):
     plain = layer(shape[1])
@@ -48,7 +48,7 @@ def test_an_edited_layer_is_left_as_it_is(monkeypatch):
         return F.batch_norm(x, self.running_mean, self.running_var, weight, bias, True, 0.5)
 
     monkeypatch.setattr(ConditionalBatchNorm, "_normalise", with_more_momentum)
-    norm, x = layer(64), images(3, 64, 16, 16)
+    norm, x = layer(64), images(3, 64, 24, 22)
     accelerate(norm)
     norm(x, torch.zeros(3, 5, dtype=torch.float64))
     assert_close(norm.running_mean, x.mean((0, 2, 3)) / 2)
@@ -59,13 +59,3 @@ def test_accelerating_draws_no_random_numbers_and_changes_no_weight():
     before = copy.deepcopy(norm.state_dict()), torch.get_rng_state()
     accelerate(norm)
     assert_close((norm.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
-
-
-def test_large_modulations_give_the_same_through_onednn(monkeypatch):
-    monkeypatch.setattr(linear, "WORTHWHILE", True)
-    plain = layer(128, 1024).float()
-    fast = copy.deepcopy(plain)
-    accelerate(fast)
-    assert "forward" in vars(fast.modulation)
-    x, e = torch.randn(100, 128, 2, 2), torch.randn(100, 1024) / 32
-    assert_close(fast(x, e), plain(x, e), atol=1e-4, rtol=1e-4)

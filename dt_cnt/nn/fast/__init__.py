@@ -18,8 +18,6 @@ from dt_cnt.nn.fast import dropout, frames, linear, memory, norms
 from dt_cnt.nn.fast.tracing import eager_cpu, in_bf16
 from dt_cnt.nn.transformer import Block
 
-LARGE_MODULATION = 1 << 17  # weights
-
 
 class _Replacing(TorchFunctionMode):
     def __init__(self, replacements: dict[Any, Callable[..., Tensor]]) -> None:
@@ -67,5 +65,3 @@ def accelerate(model: nn.Module) -> None:
             vars(module.linear)["forward"] = partial(_forward, module.linear)
         elif type(module) is ConditionalBatchNorm and norms.agrees(module):
             vars(module)["forward"] = partial(norms.forward, module)
-            if (inner := module.modulation) and inner.weight.numel() >= LARGE_MODULATION:
-                vars(inner)["forward"] = partial(_forward, inner)

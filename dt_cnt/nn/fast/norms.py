@@ -1,4 +1,4 @@
-"""Conditional BatchNorm in few more passes over memory than the ordinary one takes.
+"""Conditional BatchNorm in fewer passes over memory.
 
 Normalising and then modulating are one product and one sum for each example and channel, and so is
 the gradient of each input. The normalised activations are never stored.
@@ -17,7 +17,7 @@ from dt_cnt.nn.fast.tracing import eager_cpu, in_bf16
 
 Running = tuple[Tensor, Tensor]  # the mean and the variance
 MOMENTUM, EPS = 0.1, 1e-5  # torch's
-MIN_VALUES = 1 << 14  # of one example: with fewer, the calls cost what the passes save
+MIN_VALUES = 1 << 15  # of one example: with fewer, the calls cost what the passes save
 
 
 def _lines(x: Tensor) -> Tensor:
