@@ -43,6 +43,19 @@ def test_outputs_gradients_and_statistics_equal_the_plain_layers(shape, layout):
     assert_close(*found)
 
 
+def test_a_penalty_on_gradients_trains_as_with_the_plain_layer():
+    plain = layer(64)
+    fast = copy.deepcopy(plain)
+    accelerate(fast)
+    x, e, found = images(3, 64, 24, 22), torch.randn(3, 5, dtype=torch.float64), []
+    for norm in (fast, plain):
+        out = norm(x, e)
+        assert is_fused(out) == (norm is fast)
+        [slope] = torch.autograd.grad(out.sin().sum(), x, create_graph=True)
+        found.append(torch.autograd.grad(slope.square().mean(), [x, *norm.parameters()]))
+    assert_close(*found)
+
+
 def test_an_edited_layer_is_left_as_it_is(monkeypatch):
     def with_more_momentum(self, x, weight, bias):
         return F.batch_norm(x, self.running_mean, self.running_var, weight, bias, True, 0.5)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
 
 from dt_cnt.cnt.norms import ConditionalBatchNorm
 from dt_cnt.nn.fast.tracing import eager_cpu, in_bf16
@@ -31,19 +31,24 @@ def _affine(x: Tensor, slope: Tensor, offset: Tensor) -> Tensor:
     return out
 
 
+def _scaled(x: Tensor, scale: Tensor) -> Tensor:
+    return F.batch_norm(x, None, None, training=True) * scale[..., None, None]
+
+
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, scale: Tensor, shift: Tensor, running: Running) -> Tensor:
         mean, variance = torch.batch_norm_update_stats(x, *running, MOMENTUM)
         inverse = (variance + EPS).rsqrt_()
         gain = (scale * inverse)[:, None]
-        ctx.save_for_backward(x, gain, mean, inverse)
+        ctx.save_for_backward(x, scale, gain, mean, inverse)
         return _affine(x, gain, shift[:, None] - mean * gain)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, gain, mean, inverse = ctx.saved_tensors
+        x, scale, gain, mean, inverse = ctx.saved_tensors
+        if torch.is_grad_enabled():  # this gradient is to be differentiated in its turn
+            return *torch.func.vjp(_scaled, x, scale)[1](gradient), gradient.sum((2, 3)), None
         gradient = gradient.contiguous(memory_format=torch.channels_last)
         # An example's scale and shift get what BatchNorm's weight and bias would from it alone.
         rest = torch.ones_like(mean), None, None, mean, inverse, True, EPS, [False, True, True]
