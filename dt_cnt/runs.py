@@ -24,6 +24,7 @@ class Run:
         self.checkpoint = self.folder / "checkpoint.pt"
         self.model = self.folder / "model.safetensors"
         self.result = self.folder / "result.json"
+        self.diverged = self.folder / "diverged.json"
         self.evals = self.folder / "evals"
         self.tracking = self.folder / "wandb.json"
         self.board = self.folder / "tensorboard"
@@ -46,6 +47,10 @@ class Run:
         content = {"format_version": FORMAT_VERSION, **content}
         write_json(path, content)
         return content
+
+    def diverged_by(self) -> int | None:
+        """Return the update by which its last try had diverged, if it did."""
+        return int(self.read(self.diverged)["update"]) if self.diverged.exists() else None
 
     def check_usable(self) -> None:
         """Refuse a place where starting a run would overwrite something."""

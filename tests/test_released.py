@@ -51,6 +51,13 @@ def test_a_results_file(expected):
     assert [record.score / 100 for record in records] == pytest.approx(expected["accuracies"])
 
 
+@pytest.mark.parametrize("expected", ["v4"], indirect=True)
+def test_the_line_of_a_diverged_run():
+    found = read_runs([Path("results.jsonl")])
+    assert [record.settings["optim.lr"] for record in found.diverged] == [1e30]
+    assert found.left_out == [("results.jsonl:1", "seed 0 diverged by update 2")]
+
+
 @pytest.mark.parametrize("expected", ["v1"], indirect=True)
 def test_a_collector_goes_on(cli):
     options = "--game=Breakout", "--steps=600", "--out=collected.h5"

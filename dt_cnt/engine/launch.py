@@ -21,7 +21,7 @@ from dt_cnt.engine.models import describe_model
 from dt_cnt.engine.ranks import world
 from dt_cnt.engine.tracking import tracked
 from dt_cnt.engine.transfer import Start
-from dt_cnt.errors import MissingDataError, UserError
+from dt_cnt.errors import DivergedError, MissingDataError, UserError
 from dt_cnt.identity import ADJUSTABLE, Identity
 from dt_cnt.progress import say
 from dt_cnt.runs import RUNS, Run
@@ -278,6 +278,19 @@ def _finished(run: Run, model: nn.Module | None) -> dict[str, Any]:
     return Run.read(run.result) | {"run": str(run.folder)}
 
 
+def _trained(loop: Loop) -> dict[str, Any]:
+    """Train. A run that diverges leaves a record of it, since that is its outcome."""
+    run, first = loop.run, world().first
+    if first:
+        run.diverged.unlink(missing_ok=True)
+    try:
+        return loop.train()
+    except DivergedError:
+        if first:
+            run.write(run.diverged, {"update": loop.state.update})
+        raise
+
+
 def train(kind: Kind[S], overlays: list[Overlay], model: nn.Module | None = None) -> dict[str, Any]:
     """Train with the user's overlays of settings, of which later ones win.
 
@@ -312,7 +325,7 @@ def train(kind: Kind[S], overlays: list[Overlay], model: nn.Module | None = None
                 together.wait()
                 return _finished(run, model)
             with tracked(run) if settings.train.wandb and together.first else nullcontext():
-                figures = loop.train()
+                figures = _trained(loop)
                 if together.first:
                     run.write(run.result, data.headline | figures)
             together.wait()

@@ -32,6 +32,7 @@ def _row(run: Run) -> dict[str, Any]:
         "update": update,
         "updates": saved.get("updates", update),
         "finished": result is not None,
+        "diverged": run.diverged.exists(),
         "score": played["targets"][0]["mean"] if played else (result or {}).get("accuracy"),
         "kept": run.kept_updates(),
     }
@@ -56,6 +57,8 @@ def format_runs(rows: list[dict[str, Any]]) -> str:
         cells = row | {"progress": f"{row['update']:,} of {row['updates']:,}"}
         if row["finished"]:
             cells["progress"] = f"{row['update']:,}, finished"
+        elif row["diverged"]:
+            cells["progress"] += ", diverged"
         if row["score"] is not None:
             cells["score"] = format(row["score"], ".2%" if row["task"] == "vision" else ",.1f")
         table.append([shown(cells[name]) for name in COLUMNS])

@@ -37,9 +37,9 @@ class Job:
             time.sleep(sweep.POLL_SECONDS)
         if code in STOPPED:  # Slurm signals the run too, and may do so first
             time.sleep(GRACE_SECONDS)
+        results.keep(point.results, [point.run])
         if code:
             raise RuntimeError(sweep.failure(point, code))
-        results.keep(point.results, [point.run])
 
     def checkpoint(self, point: Point) -> Any:
         """submitit calls this on pre-emption and at the time limit, and requeues the result."""

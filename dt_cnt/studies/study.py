@@ -69,6 +69,7 @@ class Point:
     @property
     def state(self) -> str:
         started = "interrupted" if self.run.config.exists() else "new"
+        started = "diverged" if self.run.diverged.exists() else started
         return "finished" if self.held or self.run.result.exists() else started
 
     @property

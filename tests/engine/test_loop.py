@@ -92,6 +92,11 @@ def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(store_path, cli, m
     assert "update 2 is kept" in error
     assert all(w.isfinite().all() for w in load_file("run/model.safetensors").values())
     assert not Path("run/result.json").exists()
+    assert Run("run").diverged_by() > 2
+
+    monkeypatch.setattr(RlTask, "losses", losses)
+    assert cli("train-atari", "--out=run")[0] == 0
+    assert Run("run").diverged_by() is None
 
 
 def test_two_processes_cannot_train_in_one_folder(store_path, refused):

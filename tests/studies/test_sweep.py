@@ -68,6 +68,23 @@ def test_it_goes_on_past_a_failed_run_and_names_it(study, cli):
     assert "optim.lr=1e+30 failed: The loss or the weights became NaN" in out.splitlines()[-1]
     assert Path("runs/s/optim.lr=0.001/result.json").exists()
 
+    # The divergence is told from the folders, from the results file alone, and once from both.
+    assert "diverged" in cli("runs", "runs/s")[1]
+    assert cli("sweep", "s.toml", "--dry-run")[1].startswith("diverged")
+    for source in "runs/s/optim.lr=1e+30", "runs/s/results.jsonl", "runs/s":
+        told = cli("report", source)[1]
+        assert told.count("seed 0 diverged by update") == 1
+        assert "flatters their arms: 1 of Breakout, baseline." in told
+
+    # The line does not stop another try, and a try that finishes does not erase it.
+    shutil.rmtree("runs/s/optim.lr=1e+30")
+    file = study('optim.lr = [{ name = "1e+30", optim.lr = 2e-3 }, 1e-3]')
+    [point] = read_study(Path(file)).unfinished
+    dt_cnt.train_atari(config.merged(point.overlays, "quick") | {"out": point.run.folder})
+    assert cli("sweep", file)[0] == cli("sweep", file)[0] == 0
+    held = [json.loads(line) for line in point.results.read_text().splitlines()]
+    assert [line["result"] is None for line in held if line["run"] == point.name] == [True, False]
+
 
 def test_a_vision_study_runs_with_a_table_and_a_config_file(cli):
     Path("base.toml").write_text("channels = 2\ndata = { train_images = 8, test_images = 4 }")

@@ -84,6 +84,7 @@ class Record:
 class Found:
     records: list[Record] = field(default_factory=list)
     unfinished: list[Record] = field(default_factory=list)  # they have curves, and no score
+    diverged: list[Record] = field(default_factory=list)  # some of those
     left_out: list[tuple[str, str]] = field(default_factory=list)  # each with the reason
 
 
@@ -241,6 +242,9 @@ def read_runs(tops: Iterable[Path]) -> Found:
                     found.unfinished.append(record)
                     done = record.metrics[-1]["update"] if record.metrics else 0
                     total = entry["config"]["updates"]
+                    if by := entry.get("diverged"):
+                        found.diverged.append(record)
+                        raise UserError(f"seed {record.seed} diverged by update {by:,}")
                     raise UserError(f"unfinished, at update {done:,} of {total:,}")
                 found.records += _scored(record, entry)
             except UserError as error:

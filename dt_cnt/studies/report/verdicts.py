@@ -1,10 +1,12 @@
 """Testing arms against their controls, and saying what was found."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from dt_cnt.studies.report import stats
 from dt_cnt.studies.report.pooling import Arm, Group, contrasts, split
+from dt_cnt.studies.report.records import Record
 from dt_cnt.studies.report.stats import Comparison
 from dt_cnt.studies.report.tables import INTERVAL, Cell, Table, numbers
 
@@ -92,3 +94,10 @@ def in_words(groups: Sequence[Group], tests: Sequence[Test], control: str | None
     if control is not None and lacking:
         said.append(f"There is no {control} to test against on {'; '.join(lacking)}.")
     return " ".join(said)
+
+
+def divergences(records: Sequence[Record]) -> str:
+    """Warn of runs that diverged: the seeds that are left are no fair sample of their arm."""
+    arms = Counter(", ".join(dict.fromkeys([r.subject, *r.names, Arm([r]).kind])) for r in records)
+    listed = "; ".join(f"{count:,} of {arm}" for arm, count in sorted(arms.items()))
+    return f" Diverged runs count in no mean, which flatters their arms: {listed}." if arms else ""

@@ -32,7 +32,7 @@ def write_report(
     check_control(groups, control)
     lines = [trend for key in dict.fromkeys(keys) for trend in trends.trends(key, records, control)]
     tests = verdicts.run_tests(groups, control)
-    verdict = verdicts.in_words(groups, tests, control)
+    verdict = verdicts.in_words(groups, tests, control) + verdicts.divergences(found.diverged)
     left_out = Table("left-out", "Left out", "These runs count nowhere.", ["run", "reason"])
     left_out.rows += [list(row) for row in found.left_out + repeats]
     summary, runs = findings.by_arm(groups), findings.runs(groups)
