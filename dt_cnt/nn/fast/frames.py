@@ -52,7 +52,7 @@ def _sources(changed: np.ndarray) -> np.ndarray:
 
 def _where_changed(encoder: FrameEncoder, stacks: np.ndarray) -> Tensor | None:
     kernel = encoder.first_kernel()
-    wide = linear.WORTHWHILE and encoder.conv2.out_channels >= 64
+    wide = linear.WORTHWHILE and encoder.conv2.out_channels >= 64  # narrower ones gain nothing
     places = _padded_places if wide or in_bf16() else np.nonzero
     product = linear.linear if wide else F.linear
     changed = _spread(_changed_cells(stacks), 2, 1)  # (20, 20, N): a patch is 2x2 cells
