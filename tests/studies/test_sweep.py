@@ -202,6 +202,15 @@ def test_a_preempted_job_is_requeued_and_ends_as_an_unbroken_run(study, unbroken
     assert_same_run(point.run.folder, unbroken)
 
 
+def test_a_job_whose_run_diverges_fails_and_leaves_its_line(study):
+    read = read_study(Path(study("optim.lr = [1e30]")))
+    with pytest.raises(RuntimeError, match="became NaN"):
+        slurm.Job()(*read.points)
+    line = json.loads(read.results.read_text())
+    assert (line["run"], line["result"]) == ("optim.lr=1e+30", None)
+    assert line["diverged"] > 0
+
+
 def test_the_batch_script_is_a_requeueing_array(study, cli, refused, monkeypatch):
     file = study("seed = [0, 1, 2]", '[slurm]\npartition = "gpu"\ngpus-per-node = 1')
     Path("bin").mkdir()
