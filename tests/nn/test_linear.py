@@ -22,11 +22,36 @@ def assert_same_function(found, expected, inputs):
 
 
 @pytest.mark.parametrize("rows", [slice(None), slice(1, None, 3)])
-def test_the_convolution_equals_the_matrix_product(rows):
-    shapes = (4, 9, 16), (24, 16), (24,)
-    x, weight, bias = inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
-    found, expected = (f(x[:, rows], weight, bias) for f in (linear.linear, F.linear))
-    assert_same_function(found, expected, inputs)
+@pytest.mark.parametrize("outputs", [8, 24])
+@pytest.mark.parametrize("learned", ["xwb", "xw", "wb", "x"])
+def test_it_equals_the_matrix_product(rows, outputs, learned):
+    shapes = {"x": (4, 9, 16), "w": (outputs, 16), "b": (outputs,)}
+    x, weight, bias = (torch.randn(s, requires_grad=name in learned) for name, s in shapes.items())
+    inputs = x[:, rows], weight, bias if "b" in learned else None
+    found, expected = (f(*inputs).relu_() for f in (linear.linear, F.linear))
+    assert_same_function(found, expected, [t for t in (x, weight, bias) if t.requires_grad])
+
+
+def test_a_gradient_can_be_differentiated():
+    x, weight = inputs = [torch.randn(s, requires_grad=True) for s in ((9, 16), (8, 16))]
+
+    def gradients(f):
+        found = torch.autograd.grad(f(x, weight).tanh().sum(), inputs, create_graph=True)
+        return torch.cat(found)
+
+    assert_same_function(gradients(linear.linear), gradients(F.linear), inputs)
+
+
+def test_other_types_and_function_transforms_get_what_torch_gives():
+    x, weight = torch.randn(3, 9, 16), torch.randn(8, 16)
+
+    def results(f):
+        with torch.autocast("cpu", torch.bfloat16):
+            halved = f(x, weight)
+        each = torch.func.vmap(torch.func.grad(lambda w, x: f(x, w).tanh().sum()), (None, 0))
+        return halved, f(x.double(), weight.double()), each(weight, x)
+
+    assert_close(results(linear.linear), results(F.linear))
 
 
 def test_padding_the_changed_places_changes_no_feature_and_no_gradient():

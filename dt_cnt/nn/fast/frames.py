@@ -52,9 +52,8 @@ def _sources(changed: np.ndarray) -> np.ndarray:
 
 def _where_changed(encoder: FrameEncoder, stacks: np.ndarray) -> Tensor | None:
     kernel = encoder.first_kernel()
-    wide = linear.WORTHWHILE and encoder.conv2.out_channels >= 64  # narrower ones gain nothing
-    places = _padded_places if wide or in_bf16() else np.nonzero
-    product = linear.linear if wide else F.linear
+    places = _padded_places if linear.WORTHWHILE or in_bf16() else np.nonzero
+    product = linear.linear if linear.WORTHWHILE else F.linear
     changed = _spread(_changed_cells(stacks), 2, 1)  # (20, 20, N): a patch is 2x2 cells
     row, column, stack = places(changed)
     if len(stack) > MAX_CHANGED * changed.size:
