@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from dt_cnt.errors import UserError
 from dt_cnt.files import check_version, read_json, read_text, write_json
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 5
 RUNS = Path("runs")
 
 

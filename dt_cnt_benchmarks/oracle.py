@@ -48,7 +48,10 @@ def _one_window(
         return F.mish(linear(f"{name}.2", F.mish(linear(f"{name}.0", x))))
 
     x = states.float()
-    x = (x - w["encoder.mean_frame"]) / 32 if settings.frames == "standardised" else x / 255
+    if settings.frames == "scaled":
+        x = x / 255
+    else:
+        x = (x - w["encoder.mean_frame"]) / w.get("encoder.spread_frame", 32)
     for layer, stride in [("conv1", 4), ("conv2", 2), ("conv3", 1)]:
         x = F.relu(F.conv2d(x, w[f"encoder.{layer}.weight"], w[f"encoder.{layer}.bias"], stride))
     seen = linear("encoder.linear", x.permute(0, 2, 3, 1).flatten(1))

@@ -19,13 +19,14 @@ RELEASED = Path(__file__).parent / "released"
 BOTH = {"steps": 5, "batch_size": 4, "cnt.width": 4, "train.log_every": 1, "train.threads": 1}
 ATARI = BOTH | {"data": RELEASED / "v1/store.h5", "eval_episodes": 0, "model.context": 5}
 ATARI |= {"model.width": 16, "model.channels": [4, 4, 4], "optim.warmup_targets": 0}
+QUICK = {"model.frames": "standardised", "optim.lr": 1.5e-3, "optim.weight_decay": 0.1}
 ATARI["eval.temperature"] = 0.03  # so that actions follow the logits more than the draws
 VISION = BOTH | {"channels": 2, "data.train_images": 20, "data.test_images": 8, "optim.lr": 0.003}
 VIT = {"model": "vit", "model.width": 8, "model.hidden": 8, "model.dropout": 0.1}
 RUNS = {
     "atari cnt": ATARI | {"cnt": True, "preset": "paper", "data.frames": "disk"},
-    "atari cnt-plus": ATARI | {"method": "cnt-plus", "train.micro_batch": 3},
-    "atari bc": ATARI | {"policy": "bc", "model.frames": "scaled"},
+    "atari cnt-plus": ATARI | QUICK | {"method": "cnt-plus", "train.micro_batch": 3},
+    "atari bc": ATARI | QUICK | {"policy": "bc", "model.frames": "scaled"},
     "vision cnt": VISION | {"cnt": True, "data.mixup": 1, "data.pad": 2, "data.flip": True},
     "vision vit": VISION | VIT | {"task": "sort-of-clevr", "method": "only-noise"},
     "collector": {"warmup": 1500, "hidden": 8, "capacity": 500, "horizon": 3, "target_period": 64},

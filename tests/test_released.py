@@ -13,7 +13,7 @@ from dt_cnt.studies.report.records import read_runs
 from tests.helpers import ROOT, assert_same_episodes, make_episodes
 
 
-@pytest.fixture(autouse=True, params=["v1", "v2", "v3"])
+@pytest.fixture(autouse=True, params=["v1", "v2", "v3", "v5"])
 def expected(request, tmp_path):
     """A version holds only the kinds of file that it changed, so it is laid over the first."""
     for version in ("v1", request.param):

@@ -22,7 +22,9 @@ class ModelSettings(Section):
     width: int = Field(default=128, ge=1, le=4096)
     channels: tuple[Channels, Channels, Channels] = (32, 64, 64)
     dropout: float = Field(default=0.1, ge=0, lt=1)
-    frames: Literal["scaled", "standardised"] = "scaled"  # x / 255, or (x - the mean frame) / 32
+    # scaled: x / 255. standardised: (x - the mean frame) / 32. by-pixel: the same over that pixel's
+    # standard deviation + 10, so that what is seldom there, such as a ball, stands out.
+    frames: Literal["scaled", "standardised", "by-pixel"] = "scaled"
     activation: Literal["gelu", "relu", "mish"] = "gelu"
     # log: the signed logarithm of 1 + the return-to-go. standardised: by the data.
     returns: Literal["raw", "log", "thousands", "standardised"] = "raw"

@@ -13,6 +13,8 @@ from dt_cnt.cnt.targets import Classes, Gaussian, Real, Target
 from dt_cnt.data.spaces import Space, Spaces, mapped
 from dt_cnt.nn import encoders
 
+LEAST_SPREAD = 10  # grey levels added to a pixel's, so that one that never varies stays finite
+
 
 @dataclass(frozen=True)
 class Spec:
@@ -58,10 +60,13 @@ class Spec:
             return self.own_encoder(self)
         if self.spaces.stack == 1:
             return self._encoder(self.spaces.observation, "")
-        s = self.model
-        encoder = encoders.FrameEncoder(s.channels, s.width, s.frames == "standardised")
+        s, by_pixel = self.model, self.model.frames == "by-pixel"
+        encoder = encoders.FrameEncoder(s.channels, s.width, s.frames != "scaled", by_pixel)
         if "frames" in self.moments:
-            encoder.mean_frame.copy_(self.moments["frames"][0])
+            mean, spread = self.moments["frames"]
+            encoder.mean_frame.copy_(mean)
+            if encoder.spread_frame is not None:
+                encoder.spread_frame.copy_(spread + LEAST_SPREAD)
         return encoder
 
     def _encoder(self, space: Space, path: str) -> nn.Module:

@@ -146,11 +146,16 @@ class Windows:
     def _evenly(self) -> Tensor:
         return torch.arange(0, len(self), max(len(self) // SAMPLE_STEPS, 1), device=self.device)
 
-    def mean_frame(self) -> Tensor:
-        """Return the mean (84, 84) of about 10,000 evenly spaced frames."""
+    def frame_moments(self) -> tuple[Tensor, Tensor]:
+        """Return the mean and spread (84, 84) of about 10,000 evenly spaced frames."""
         rows = self._evenly()
-        total = sum(self._take(part).sum(0, dtype=torch.float64) for part in rows.split(250))
-        return torch.as_tensor(total / len(rows)).float().cpu()
+        parts = (self._take(part).double() for part in rows.split(250))
+        totals = sum(torch.stack([part.sum(0), part.square().sum(0)]) for part in parts)
+        mean, square = torch.as_tensor(totals / len(rows)).cpu()
+        return mean.float(), (square - mean**2).clamp(min=0).sqrt().float()
+
+    def mean_frame(self) -> Tensor:
+        return self.frame_moments()[0]
 
     def moments(self) -> dict[str, tuple[Tensor, Tensor]]:
         """Return the mean and spread of "returns", "actions", and each vector by its path."""

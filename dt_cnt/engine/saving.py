@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from dt_cnt.errors import UserError
 from dt_cnt.files import atomic, check_version
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 5
 M = TypeVar("M", bound=nn.Module)
 
 

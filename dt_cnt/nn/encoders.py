@@ -14,11 +14,15 @@ class FrameEncoder(nn.Module):
     """DQN's convolutions. They map uint8 stacks (..., 4, 84, 84) to features (..., width)."""
 
     mean_frame: Tensor
+    spread_frame: Tensor | None  # with it, each pixel has a scale of its own
 
-    def __init__(self, channels: tuple[int, int, int], width: int, standardise: bool) -> None:
+    def __init__(
+        self, channels: tuple[int, int, int], width: int, standardise: bool, by_pixel: bool = False
+    ) -> None:
         super().__init__()
         self.standardise = standardise
         self.register_buffer("mean_frame", torch.zeros(FRAME_SHAPE))
+        self.register_buffer("spread_frame", torch.ones(FRAME_SHAPE) if by_pixel else None)
         self.conv1 = nn.Conv2d(FRAME_STACK, channels[0], 8, 4)
         self.conv2 = nn.Conv2d(channels[0], channels[1], 4, 2)
         self.conv3 = nn.Conv2d(channels[1], channels[2], 3, 1)
@@ -26,6 +30,8 @@ class FrameEncoder(nn.Module):
 
     def first_kernel(self) -> Tensor:
         """Return conv1's weight over the pixels' scale, which spares dividing every pixel."""
+        if self.spread_frame is not None:
+            return self.conv1.weight
         return self.conv1.weight / (32 if self.standardise else 255)
 
     def convolve(self, stacks: Tensor) -> Tensor:
@@ -36,6 +42,8 @@ class FrameEncoder(nn.Module):
         x = pixels.flatten().to(kernel.dtype).view(-1, *FRAME_SHAPE, FRAME_STACK)
         if self.standardise:
             x = x - self.mean_frame.unsqueeze(-1).repeat(1, 1, FRAME_STACK)
+        if self.spread_frame is not None:
+            x = x / self.spread_frame.unsqueeze(-1).repeat(1, 1, FRAME_STACK)
         x = F.conv2d(x.permute(0, 3, 1, 2), kernel, self.conv1.bias, self.conv1.stride).relu_()
         return self.conv3(self.conv2(x).relu_()).relu_().permute(0, 2, 3, 1)
 

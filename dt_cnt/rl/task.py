@@ -113,8 +113,8 @@ class RlTask:
         """Return the card with what the training episodes show, and their means and spreads."""
         moments = self.windows.moments()
         facts: dict[str, Any] = {"lowest_target": self.windows.lowest_return_to_go()}
-        if card.game and card.model.frames == "standardised":
-            moments["frames"] = self.windows.mean_frame(), torch.ones(())
+        if card.game and card.model.frames != "scaled":
+            moments["frames"] = self.windows.frame_moments()
         if "actions" in moments:
             facts["action_range"] = action_range(card.spaces.action, *moments["actions"])
         return card.model_copy(update=facts), moments

@@ -16,7 +16,6 @@ from dt_cnt.files import atomic, check_version, read_text
 from dt_cnt.runs import FORMAT_VERSION, Run
 
 NAME = "results.jsonl"  # in the study's folder, unless the user names another file
-DIVERGED_VERSION = 4  # of the line of a run that diverged; the others have a run folder's
 MAX_BYTES = 1 << 30
 MAX_CURVE_POINTS = 100
 Entry = dict[str, Any]  # run, config, result, evals and metrics; and diverged, if it did
@@ -47,8 +46,7 @@ def _portable(entry: Entry) -> Entry:
     lines = [line for line in entry["metrics"] if set(line) - plain] or entry["metrics"]
     lines = lines[:: -(len(lines) // MAX_CURVE_POINTS + 1)][::-1]  # so that the last stays
     metrics = [{k: v for k, v in line.items() if k != "format_version"} for line in lines]
-    version = DIVERGED_VERSION if "diverged" in entry else FORMAT_VERSION
-    return {"format_version": version, **entry, "evals": evals, "metrics": metrics}
+    return {"format_version": FORMAT_VERSION, **entry, "evals": evals, "metrics": metrics}
 
 
 def lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -63,7 +61,7 @@ def parse(text: str, where: str) -> Entry:
         raise UserError(f"{where} is not valid JSON. Mend or remove that line.") from None
     fields = entry if isinstance(entry, dict) else {}
     if "format_version" in fields:  # first, since a later version may have other fields
-        check_version(where, fields["format_version"], max(FORMAT_VERSION, DIVERGED_VERSION))
+        check_version(where, fields["format_version"], FORMAT_VERSION)
     kinds = {"format_version": int, "run": str, "config": dict, "evals": list, "metrics": list}
     kinds |= {"diverged": int, "result": NoneType} if "diverged" in fields else {"result": dict}
     if not all(name in fields and isinstance(fields[name], kinds[name]) for name in kinds):

@@ -30,6 +30,8 @@ def make_model(method="cnt", shaken=True, **changes):
             for parameter in model.parameters():
                 parameter += 0.05 * torch.randn_like(parameter)
             model.encoder.mean_frame += 50 * torch.rand(84, 84)
+            if changes.get("frames") == "by-pixel":
+                model.encoder.spread_frame += 10 + 50 * torch.rand(84, 84)
     accelerate(model)
     return model
 
@@ -49,6 +51,7 @@ def inputs(store_path):
         ("baseline", {}),
         ("cnt", {"policy": "bc", "layers": 1}),
         ("only-noise", {"frames": "standardised", "returns": "log", "timesteps": False}),
+        ("cnt", {"frames": "by-pixel"}),
     ],
 )
 @pytest.mark.parametrize("windows", [1, 4], ids=["plain convolutions", "changes only"])

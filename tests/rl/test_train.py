@@ -41,7 +41,7 @@ def test_built_in_data_is_recorded_once_and_the_result_plays(cli):
     [run] = Path("runs").iterdir()
     result = json.loads((run / "result.json").read_text())
     assert (result["update"], result["seeds"], result["protocol"]) == (2, [0, 1], "data")
-    assert torch.load(run / "checkpoint.pt", weights_only=True)["format_version"] == 3
+    assert torch.load(run / "checkpoint.pt", weights_only=True)["format_version"] == 5
     assert "finished already" in cli(*TRAIN, *options)[1]
     assert "Recording" not in cli(*TRAIN, *options, "--seed=1")[1]
     assert len({saved(folder)["data"]["fingerprint"] for folder in Path("runs").iterdir()}) == 1
@@ -183,3 +183,20 @@ def test_training_on_a_store_needs_no_emulator(store_path):
     assert done.returncode == 0, done.stderr
     assert "saved but not played" in done.stdout
     assert Path("run/model.safetensors").exists()
+
+
+def test_frames_by_pixel_are_scaled_by_the_training_data(store_path):
+    chosen = {"model.frames": "by-pixel", "data.holdout": 0, "steps": 1}
+    dt_cnt.train_atari(TINY | chosen | {"data": store_path, "out": "run"})
+    seen = torch.cat([torch.tensor(e.frames) for e in dt_cnt.open_store(store_path)]).float()
+    encoder = dt_cnt.load_policy("run").model.encoder
+    torch.testing.assert_close(encoder.mean_frame, seen.mean(0))
+    torch.testing.assert_close(encoder.spread_frame, seen.std(0, correction=0) + 10)
+
+
+def test_breakouts_short_recipe_leaves_cql_its_own_and_can_be_undone():
+    cql = settings.resolve("Breakout", "quick", {"model.policy": "cql"})
+    assert (cql.optim.lr, cql.optim.weight_decay, cql.model.frames) == (1e-3, 0, "standardised")
+    longer = merged([settings.read_config(Path("Breakout-6000.toml"))], "quick")
+    undone = settings.resolve("Breakout", "quick", longer)
+    assert undone == settings.resolve("Alien", "quick", {}).model_copy(update={"game": "Breakout"})

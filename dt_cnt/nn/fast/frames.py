@@ -50,6 +50,12 @@ def _sources(changed: np.ndarray) -> np.ndarray:
     return changed.cumsum().reshape(changed.shape) - 1
 
 
+def _patches(frame: Tensor, row: np.ndarray, column: np.ndarray) -> Tensor:
+    """Return what the first layer's outputs at those places see of one frame, as (U, 1, 64)."""
+    every = frame.unfold(0, 8, 4).unfold(1, 8, 4).reshape(-1, 1, 64)
+    return every.index_select(0, torch.from_numpy(row * 20 + column))
+
+
 def _where_changed(encoder: FrameEncoder, stacks: np.ndarray) -> Tensor | None:
     kernel = encoder.first_kernel()
     places = _padded_places if linear.WORTHWHILE or in_bf16() else np.nonzero
@@ -64,8 +70,9 @@ def _where_changed(encoder: FrameEncoder, stacks: np.ndarray) -> Tensor | None:
     pixels = np.ascontiguousarray(lines).view(np.uint8).astype(np.float32)
     x = torch.from_numpy(pixels).to(kernel.dtype).flatten(2)  # (U, 4, 64)
     if encoder.standardise:
-        means = encoder.mean_frame.unfold(0, 8, 4).unfold(1, 8, 4).reshape(-1, 1, 64)
-        x -= means.index_select(0, torch.from_numpy(row * 20 + column))
+        x -= _patches(encoder.mean_frame, row, column)
+    if encoder.spread_frame is not None:
+        x /= _patches(encoder.spread_frame, row, column)
     x = product(x.flatten(1), kernel.flatten(1), encoder.conv1.bias).relu_()  # (U, channels)
 
     for conv in (encoder.conv2, encoder.conv3):

@@ -59,6 +59,7 @@ CQL: Overlay = {
     "paper.train.batch_size": 32,
     "paper.train.steps": 12_500_000,
     "quick.model.width": 128,
+    "quick.model.frames": "standardised",
     "quick.optim.lr": 1e-3,
     "quick.train.batch_size": 12,  # so that an update costs about what the transformer's does
     "quick.eval.epsilon": 0.01,  # with less, Breakout stalls for minutes before a serve
@@ -100,8 +101,8 @@ def resolve(game: str, preset: str, chosen: Overlay) -> AtariSettings:
     cql = CQL if chosen.get("model.policy") == "cql" else {}
     overlays = [
         PRESETS[preset],
-        cql,
         game_overlay,
+        cql,
         method,
         chosen,
         {"game": game, "preset": preset},
