@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from dt_cnt.data.atari.emulation import FRAME_SHAPE, FRAME_STACK
 
@@ -44,7 +43,7 @@ class FrameEncoder(nn.Module):
             x = x - self.mean_frame.unsqueeze(-1).repeat(1, 1, FRAME_STACK)
         if self.spread_frame is not None:
             x = x / self.spread_frame.unsqueeze(-1).repeat(1, 1, FRAME_STACK)
-        x = F.conv2d(x.permute(0, 3, 1, 2), kernel, self.conv1.bias, self.conv1.stride).relu_()
+        x = self.conv1._conv_forward(x.permute(0, 3, 1, 2), kernel, self.conv1.bias).relu_()
         return self.conv3(self.conv2(x).relu_()).relu_().permute(0, 2, 3, 1)
 
     def forward(self, states: Tensor) -> Tensor:
