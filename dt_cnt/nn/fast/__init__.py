@@ -1,4 +1,4 @@
-"""Every CPU accelerator. The plain models know none, and `train.fast=false` leaves them out.
+"""Every accelerator. The plain models know none, and `train.fast=false` leaves them out.
 
 They follow edits to the model: most replace single calls or layers, and the others are checked.
 """
@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from dt_cnt.cnt.norms import ConditionalBatchNorm
+from dt_cnt.cnt.norms import ConditionalBatchNorm, ConditionalLayerNorm
 from dt_cnt.nn.encoders import FrameEncoder
-from dt_cnt.nn.fast import dropout, frames, linear, memory, norms
+from dt_cnt.nn.fast import affines, cells, dropout, frames, linear, memory, norms
 from dt_cnt.nn.fast.tracing import eager_cpu, in_bf16
-from dt_cnt.nn.transformer import Block
+from dt_cnt.nn.transformer import Block, Transformer
 
 
 class _Replacing(TorchFunctionMode):
@@ -54,12 +54,25 @@ def accelerated(model: nn.Module) -> bool:
     return bool(blocks) and all(getattr(b.forward, "func", None) is _forward for b in blocks)
 
 
+def _share_product(transformer: Transformer) -> None:
+    every = [module for module in transformer.modules() if type(module) is ConditionalLayerNorm]
+    if shared := [norm for norm in every if affines.agrees(norm)]:
+        vars(transformer)["forward"] = partial(affines.forward, transformer, shared)
+    for modulation in filter(None, (norm.modulation for norm in shared)):
+        vars(modulation)["forward"] = partial(affines.look_up, modulation)
+
+
 def accelerate(model: nn.Module) -> None:
-    """Speed up the model's transformer blocks, frame encoders and BatchNorms, in place."""
+    """Speed up the model's transformers, frame encoders and BatchNorms, in place."""
     memory.keep_freed()
     for module in model.modules():
         if isinstance(module, Block):
             vars(module)["forward"] = partial(_forward, module)
+        elif type(module) is Transformer and "forward" not in vars(module):
+            _share_product(module)
+        elif isinstance(module, FrameEncoder) and module.mean_frame.is_cuda:
+            if cells.agrees(module):
+                vars(module)["convolve"] = partial(cells.convolve, module)
         elif isinstance(module, FrameEncoder) and frames.agrees(module):
             vars(module)["convolve"] = partial(frames.convolve, module)
             vars(module.linear)["forward"] = partial(_forward, module.linear)

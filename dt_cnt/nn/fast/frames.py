@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 from dt_cnt.nn.encoders import FrameEncoder
 from dt_cnt.nn.fast import linear
-from dt_cnt.nn.fast.tracing import eager_cpu, in_bf16
+from dt_cnt.nn.fast.tracing import eager_cpu, in_bf16, same_maps
 
 MIN_STACKS = 16  # with fewer, finding the changes costs more than it saves
 MAX_CHANGED = 0.4  # and likewise when more than this share of the first layer's outputs changed
@@ -104,7 +104,7 @@ def agrees(encoder: FrameEncoder) -> bool:
     pixels = np.random.default_rng(0).integers(256, size=(1, 1, 4, 84, 84), dtype=np.uint8)
     stacks = pixels.repeat(4, axis=1)
     with suppress(RuntimeError, ValueError, IndexError, AttributeError):  # other layers or shapes
-        plain = type(encoder).convolve(encoder, torch.from_numpy(stacks)).flatten()
+        plain = type(encoder).convolve(encoder, torch.from_numpy(stacks))
         fast = _where_changed(encoder, stacks)
-        return fast is not None and bool((fast.flatten() - plain).norm() <= 1e-4 * plain.norm())
+        return fast is not None and same_maps(fast, plain)
     return False

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from dt_cnt.cnt.embedding import HintEmbedding
 from dt_cnt.cnt.norms import ConditionalLayerNorm, Modulation
-from dt_cnt.nn.fast import linear
+from dt_cnt.nn.fast import affines, linear
 from dt_cnt.nn.transformer import Block
 
 Step = Callable[..., Tensor | None]  # a shortcut gives None where it does not apply
@@ -28,6 +28,8 @@ WINDOWS = 4  # that a table of scales and shifts has room for
 
 def _twin(module: nn.Module) -> nn.Module:
     twin = copy.copy(module)
+    if getattr(module.forward, "func", None) in (affines.forward, affines.look_up):
+        del twin.forward  # they are for training
     twin._modules = {name: inner and _twin(inner) for name, inner in module._modules.items()}
     return twin
 
@@ -158,11 +160,11 @@ class _Affines:
         if t.ndim != 2:
             return HintEmbedding.forward(module, t, y)
         if t.numel() >= MIN_HINTS and t.shape[1] > 1:
-            self.e, affines = self._of_window(module, t, y)
+            self.e, table = self._of_window(module, t, y)
         else:
             self.e = HintEmbedding.forward(module, t, y)
-            affines = F.linear(self.e, self.weight, self.bias)
-        self.parts = affines.unsqueeze(2).split_with_sizes(self.sizes, -1)
+            table = F.linear(self.e, self.weight, self.bias)
+        self.parts = table.unsqueeze(2).split_with_sizes(self.sizes, -1)
         return self.e
 
     def normalise(self, index: int, x: Tensor, e: Tensor | None = None) -> Tensor | None:
@@ -215,9 +217,9 @@ class Shortcuts:
             own = partial(Block.mlp, block)
             vars(block)["mlp"] = _Checked(own, short, [block.mlp_in, block.mlp_out])
         if self._norms:
-            affines = _Affines(self._norms)
+            kept = _Affines(self._norms)
             for embedding in self._embeddings:
-                embedding.forward = partial(affines.embed, embedding)
+                embedding.forward = partial(kept.embed, embedding)
             for index, norm in enumerate(self._norms):
-                own, short = partial(type(norm).forward, norm), partial(affines.normalise, index)
+                own, short = partial(type(norm).forward, norm), partial(kept.normalise, index)
                 norm.forward = _Checked(own, short, [norm.modulation])
