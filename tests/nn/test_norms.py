@@ -26,7 +26,9 @@ def is_fused(out):
     return "Fused" in out.grad_fn.name()
 
 
-@pytest.mark.parametrize("shape", [(3, 64, 24, 22), (1, 1, 200, 170), (2, 40_000, 1, 1)])
+@pytest.mark.parametrize(
+    "shape", [(3, 64, 24, 22), (3, 5, 50, 40), (1, 1, 200, 170), (2, 40_000, 1, 1)]
+)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_outputs_gradients_and_statistics_equal_the_plain_layers(shape, layout):
     plain = layer(shape[1])
@@ -41,6 +43,24 @@ def test_outputs_gradients_and_statistics_equal_the_plain_layers(shape, layout):
         gradients = torch.autograd.grad(out, [x, e, *norm.parameters()], direction)
         found.append([out, *gradients, *norm.buffers(), norm.eval()(x, e)])
     assert_close(*found)
+
+
+def test_float32_rounds_as_little_as_the_plain_layer_on_inputs_far_from_zero():
+    torch.manual_seed(0)
+    plain = ConditionalBatchNorm(64, 1024).double()
+    plain.modulation.weight.data.normal_(std=0.02)
+    fast = copy.deepcopy(plain).float()
+    accelerate(fast)
+    x, e, direction = 50 + images(40, 64, 16, 16), torch.randn(40, 1024), images(40, 64, 16, 16)
+
+    def passed(norm, kind):
+        inputs = [part.to(kind).requires_grad_() for part in (x, e)]
+        out = norm(*inputs)
+        return out, *torch.autograd.grad(out, [*inputs, *norm.parameters()], direction.to(kind))
+
+    passes = passed(fast, torch.float32), passed(plain, torch.float64)
+    for found, exact, usual in zip(*passes, passed(plain.float(), torch.float32), strict=True):
+        assert (found - exact).norm() < 2 * (usual - exact).norm() + 1e-6 * exact.norm()
 
 
 def test_a_penalty_on_gradients_trains_as_with_the_plain_layer():

@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from dt_cnt.cnt.norms import ConditionalBatchNorm, ConditionalLayerNorm
+from dt_cnt.cnt.norms import ConditionalBatchNorm, ConditionalLayerNorm, Modulation
 from dt_cnt.nn.encoders import FrameEncoder
 from dt_cnt.nn.fast import affines, cells, dropout, frames, linear, memory, norms
 from dt_cnt.nn.fast.tracing import eager_cpu, in_bf16
 from dt_cnt.nn.transformer import Block, Transformer
+
+LARGE_MODULATION = 1 << 16  # weights: with fewer, oneDNN has nothing to gain
 
 
 class _Replacing(TorchFunctionMode):
@@ -78,3 +80,5 @@ def accelerate(model: nn.Module) -> None:
             vars(module.linear)["forward"] = partial(_forward, module.linear)
         elif type(module) is ConditionalBatchNorm and norms.agrees(module):
             vars(module)["forward"] = partial(norms.forward, module)
+        elif type(module) is Modulation and module.weight.numel() >= LARGE_MODULATION:
+            vars(module).setdefault("forward", partial(_forward, module))

@@ -17,18 +17,28 @@ from dt_cnt.nn.fast.tracing import eager_cpu, in_bf16
 
 Running = tuple[Tensor, Tensor]  # the mean and the variance
 MOMENTUM, EPS = 0.1, 1e-5  # torch's
-MIN_VALUES = 1 << 15  # of one example: with fewer, the calls cost what the passes save
+MIN_VALUES = 1 << 13  # of one example: with fewer, the calls cost what the passes save
+WIDE = 64  # channels that are enough for vector instructions
 
 
-def _lines(x: Tensor) -> Tensor:
-    """View images (B, C, H, W) as (B, H, W * C), which is wide enough for vector instructions."""
-    return x.permute(0, 2, 3, 1).flatten(2)
+def _rows(x: Tensor) -> Tensor:
+    """View images (B, C, H, W) as (B, H * W, C), or with few channels as (B, H, W * C)."""
+    last = x.permute(0, 2, 3, 1)
+    return last.flatten(1, 2) if x.shape[1] >= WIDE else last.flatten(2)
 
 
-def _affine(x: Tensor, slope: Tensor, offset: Tensor) -> Tensor:
-    out, width = torch.empty_like(x), x.shape[3]
-    torch.addcmul(offset.tile(width), _lines(x), slope.tile(width), out=_lines(out))
+def _spread(factor: Tensor, x: Tensor) -> Tensor:
+    return factor if x.shape[1] >= WIDE else factor.tile(x.shape[3])
+
+
+def _affine(x: Tensor, slope: Tensor, offset: Tensor, out: Tensor) -> Tensor:
+    torch.addcmul(_spread(offset, x), _rows(x), _spread(slope, x), out=_rows(out))
     return out
+
+
+def _sums(x: Tensor) -> Tensor:
+    """Sum each example's channels over the image."""
+    return _rows(x).sum(1).reshape(len(x), -1, x.shape[1]).sum(1)
 
 
 def _scaled(x: Tensor, scale: Tensor) -> Tensor:
@@ -42,7 +52,7 @@ class _Fused(torch.autograd.Function):
         inverse = (variance + EPS).rsqrt_()
         gain = (scale * inverse)[:, None]
         ctx.save_for_backward(x, scale, gain, mean, inverse)
-        return _affine(x, gain, shift[:, None] - mean * gain)
+        return _affine(x, gain, shift[:, None] - mean * gain, torch.empty_like(x))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -50,18 +60,13 @@ class _Fused(torch.autograd.Function):
         if torch.is_grad_enabled():  # this gradient is to be differentiated in its turn
             return *torch.func.vjp(_scaled, x, scale)[1](gradient), gradient.sum((2, 3)), None
         gradient = gradient.contiguous(memory_format=torch.channels_last)
-        # An example's scale and shift get what BatchNorm's weight and bias would from it alone.
-        rest = torch.ones_like(mean), None, None, mean, inverse, True, EPS, [False, True, True]
-        each = [
-            torch.ops.aten.native_batch_norm_backward.default(*one, *rest)[1:]
-            for one in zip(gradient.split(1), x.split(1), strict=True)
-        ]
-        of_scale, of_shift = map(torch.stack, zip(*each, strict=True))
+        of_x, of_shift = gradient * x, _sums(gradient)
+        of_scale = (_sums(of_x) - mean * of_shift) * inverse
         # Every input also moves the batch's variance and mean.
         count = x[:, 0].numel()
         slope = (gain[:, 0] * of_scale).sum(0) * inverse / -count
-        of_x = _affine(x, slope, (gain[:, 0] * of_shift).sum(0) / -count - mean * slope)
-        _lines(of_x).addcmul_(_lines(gradient), gain.tile(x.shape[3]))
+        _affine(x, slope, (gain[:, 0] * of_shift).sum(0) / -count - mean * slope, of_x)
+        _rows(of_x).addcmul_(_rows(gradient), _spread(gain, x))
         return of_x, of_scale, of_shift, None
 
 
