@@ -27,7 +27,7 @@ benchmark: .venv/.installed .venv-d3rlpy/.installed
 
 # The tests that need a GPU, then a table of every CUDA setting.
 gpu-check: .venv/.installed
-	$(BIN)/pytest -q tests/test_cuda.py
+	$(BIN)/pytest -q --gpu tests/test_cuda.py
 	$(BIN)/dt-cnt gpu-check
 
 # Writes docs/map and docs/laptop from the files in results/.

@@ -21,6 +21,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="let the tests see CUDA devices")
+
+
+def pytest_configure(config):
+    """`--device auto` would take a GPU, where the many tests of exact results do not hold."""
+    if not config.getoption("gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
     """Keep ./data and ./runs out of the checkout."""

@@ -19,7 +19,9 @@ from tests.helpers import TINY, as_flags
 from tests.tasks import atari_task, vision_task
 from tests.vision import writers
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = pytest.mark.skipif(
+    not torch.cuda.is_available(), reason="needs a CUDA device, and pytest's --gpu"
+)
 SMALL = writers.TINY | {"data.train_images": 20, "data.test_images": 8}
 EXACT = {"train.tf32": "none", "train.deterministic": True}
 
@@ -48,6 +50,20 @@ def losses(task, updates=4):
 
 def test_a_gpu_trains_as_the_cpu_does(make):
     assert losses(make(**EXACT)) == pytest.approx(losses(make("cpu")), rel=1e-4)
+
+
+@pytest.mark.parametrize("frames", ["scaled", "standardised", "by-pixel"])
+def test_accelerated_gradients_equal_those_of_the_plain_model_on_the_cpu(frames, store_path):
+    def gradients(device, fast):
+        chosen = {"cnt": True, "cnt.init": "xavier", "model.dropout": 0, "train.fast": fast}
+        chosen |= EXACT | {"batch_size": 16, "model.frames": frames, "model.channels": [8, 8, 8]}
+        task = atari_task(dt_cnt.open_store(store_path), chosen, device=device)
+        assert ("convolve" in vars(task.model.encoder)) == fast
+        with computing(task.settings.train, task.device):
+            sum(task.losses(0)).backward()
+        return {name: weight.grad.cpu() for name, weight in task.model.named_parameters()}
+
+    assert_close(gradients("cuda", True), gradients("cpu", False), rtol=1e-3, atol=1e-5)
 
 
 def test_graphs_leave_the_same_weights_and_averages(make):
