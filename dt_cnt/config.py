@@ -72,7 +72,7 @@ class TrainSettings(Section):
     micro_batch: int | None = Field(default=None, ge=1)  # unset: what suits the device
     device: str = "auto"
     threads: int | None = Field(default=None, ge=1, le=1024)
-    fast: bool = True  # use the CPU accelerators of nn/fast
+    fast: bool = True  # use the accelerators of nn/fast
     bf16: bool = False
     compile: bool = False
     # These three are for a GPU.
