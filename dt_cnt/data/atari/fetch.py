@@ -64,6 +64,13 @@ class _Body(io.RawIOBase):
         return len(data)
 
 
+class _ShortReads(io.BufferedReader):
+    """From Python 3.12, gzip asks for 128 KB at a time."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return super().read(size and min(size, READ_BYTES))
+
+
 def _check_status(response: requests.Response, url: str) -> None:
     status = f"{response.status_code} {response.reason}".strip()
     if response.status_code in (408, 429) or response.status_code >= 500:
@@ -103,7 +110,7 @@ class Fetcher:
         headers = {"Accept-Encoding": "gzip"}  # or the bucket may inflate the shard for us
         with requests.get(url, headers=headers, stream=True, timeout=self.timeout) as response:
             _check_status(response, url)
-            body = io.BufferedReader(_Body(response, self._on_read), READ_BYTES)
+            body = _ShortReads(_Body(response, self._on_read), READ_BYTES)
             start = body.peek(1)
             if not start:
                 raise _TemporaryError("the server sent nothing")
