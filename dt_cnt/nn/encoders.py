@@ -31,7 +31,8 @@ class FrameEncoder(nn.Module):
         """Return conv1's weight over the pixels' scale, which spares dividing every pixel."""
         if self.spread_frame is not None:
             return self.conv1.weight
-        return self.conv1.weight / (32 if self.standardise else 255)
+        # torch 2.11 cannot export a weight over an integer to ONNX.
+        return self.conv1.weight / (32.0 if self.standardise else 255.0)
 
     def convolve(self, stacks: Tensor) -> Tensor:
         """Map stacks (B, K, 4, 84, 84) to feature maps (B * K, 7, 7, channels)."""
