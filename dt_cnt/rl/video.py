@@ -113,9 +113,9 @@ def write_video(path: Path, card: Card, rules: Rules, games: Sequence[Game]) -> 
             "gif" if gif else "libx264", min(fps, MAX_GIF_FPS) if gif else fps
         )
         assert isinstance(stream, av.VideoStream)
-        first = next(frames)
-        stream.width, stream.height = first.width, first.height
-        stream.pix_fmt = "pal8" if gif else "yuv420p"
+        first, codec = next(frames), stream.codec_context
+        codec.width, codec.height = first.width, first.height
+        codec.pix_fmt = "pal8" if gif else "yuv420p"
         for frame in itertools.chain([first], frames):
             container.mux(stream.encode(frame))
             progress.advance()
