@@ -58,7 +58,7 @@ def test_accelerated_gradients_equal_those_of_the_plain_model_on_the_cpu(frames,
         chosen = {"cnt": True, "cnt.init": "xavier", "model.dropout": 0, "train.fast": fast}
         chosen |= EXACT | {"batch_size": 16, "model.frames": frames, "model.channels": [8, 8, 8]}
         task = atari_task(dt_cnt.open_store(store_path), chosen, device=device)
-        assert ("convolve" in vars(task.model.encoder)) == fast
+        assert ("forward" in vars(task.model.transformer)) == fast
         with computing(task.settings.train, task.device):
             sum(task.losses(0)).backward()
         return {name: weight.grad.cpu() for name, weight in task.model.named_parameters()}

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from dt_cnt.cnt.norms import ConditionalBatchNorm, ConditionalLayerNorm, Modulation
 from dt_cnt.nn.encoders import FrameEncoder
-from dt_cnt.nn.fast import affines, cells, dropout, frames, linear, memory, norms
+from dt_cnt.nn.fast import affines, dropout, frames, linear, memory, norms
 from dt_cnt.nn.fast.tracing import eager_cpu, in_bf16
 from dt_cnt.nn.transformer import Block, Transformer
 
@@ -72,9 +72,6 @@ def accelerate(model: nn.Module) -> None:
             vars(module)["forward"] = partial(_forward, module)
         elif type(module) is Transformer and "forward" not in vars(module):
             _share_product(module)
-        elif isinstance(module, FrameEncoder) and module.mean_frame.is_cuda:
-            if cells.agrees(module):
-                vars(module)["convolve"] = partial(cells.convolve, module)
         elif isinstance(module, FrameEncoder) and frames.agrees(module):
             vars(module)["convolve"] = partial(frames.convolve, module)
             vars(module.linear)["forward"] = partial(_forward, module.linear)

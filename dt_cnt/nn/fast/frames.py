@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 from dt_cnt.nn.encoders import FrameEncoder
 from dt_cnt.nn.fast import linear
-from dt_cnt.nn.fast.tracing import eager_cpu, in_bf16, same_maps
+from dt_cnt.nn.fast.tracing import eager_cpu, in_bf16
 
 MIN_STACKS = 16  # with fewer, finding the changes costs more than it saves
 MAX_CHANGED = 0.4  # and likewise when more than this share of the first layer's outputs changed
@@ -96,6 +96,13 @@ def convolve(encoder: FrameEncoder, stacks: Tensor) -> Tensor:
     return type(encoder).convolve(encoder, stacks) if x is None else x
 
 
+def _same_maps(fast: Tensor, plain: Tensor) -> bool:
+    """Compare feature maps (..., C). Flat ones, as behind dead units, would match any edit."""
+    rows = plain.flatten(0, -2)
+    error = (fast.flatten() - rows.flatten()).norm()
+    return bool(error < min(1e-4 * rows.norm(), 1e-2 * (rows - rows[0]).norm()))
+
+
 @torch.no_grad()
 def agrees(encoder: FrameEncoder) -> bool:
     """Say whether this file computes what the encoder does. After an edit to it, it may not."""
@@ -106,5 +113,5 @@ def agrees(encoder: FrameEncoder) -> bool:
     with suppress(RuntimeError, ValueError, IndexError, AttributeError):  # other layers or shapes
         plain = type(encoder).convolve(encoder, torch.from_numpy(stacks))
         fast = _where_changed(encoder, stacks)
-        return fast is not None and same_maps(fast, plain)
+        return fast is not None and _same_maps(fast, plain)
     return False

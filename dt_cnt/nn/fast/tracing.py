@@ -11,10 +11,3 @@ def eager_cpu(x: Tensor) -> bool:
 
 def in_bf16() -> bool:
     return torch.is_autocast_enabled("cpu")
-
-
-def same_maps(fast: Tensor, plain: Tensor) -> bool:
-    """Compare feature maps (..., C). Flat ones, as behind dead units, would match any edit."""
-    rows = plain.flatten(0, -2)
-    error = (fast.flatten() - rows.flatten()).norm()
-    return bool(error < min(1e-4 * rows.norm(), 1e-2 * (rows - rows[0]).norm()))
