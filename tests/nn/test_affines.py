@@ -63,12 +63,16 @@ def test_a_block_may_change_its_embedding_or_be_recomputed(monkeypatch):
     assert_close(*map(passed, pair()))
 
 
+def double_the_scale(module, inputs, out):
+    out[0].mul_(2)
+
+
 @pytest.mark.parametrize(
     "change",
     [
         lambda model: prune.l1_unstructured(model.norm, "weight", 0.5),
         lambda model: prune.l1_unstructured(model.norm.modulation, "weight", 0.5),
-        lambda model: model.norm.modulation.register_forward_hook(lambda _, __, out: out[::-1]),
+        lambda model: model.norm.modulation.register_forward_hook(double_the_scale),
         lambda model: fold_norms(model.blocks[0], torch.ones(5, dtype=torch.float64)),
     ],
 )

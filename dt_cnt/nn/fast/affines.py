@@ -51,8 +51,8 @@ def forward(
 ) -> Tensor:
     """Stands in for the transformer's own method."""
     layers = [layer for norm in norms for layer in (norm, norm.modulation)]
-    # Since `accelerate`, one may have been folded away, or pruned by a hook.
-    changed = any(layer is None or layer._forward_pre_hooks for layer in layers)
+    # Since `accelerate`, one may have been folded away, or been given a hook.
+    changed = any(one is None or one._forward_pre_hooks or one._forward_hooks for one in layers)
     if transformer.training and e is not None and e is rows_e and not changed:
         e = rows_e = _carrying(e, norms)
     return type(transformer).forward(transformer, x, e, rows, rows_e, *args, **kwargs)
