@@ -4,8 +4,6 @@ They travel with the embedding that they were made from, and each norm's `Modula
 up there. A norm that is given any other embedding computes as usual.
 """
 
-import copy
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dt_cnt.cnt.norms import ConditionalLayerNorm, Modulation
-from dt_cnt.nn.fast import linear
+from dt_cnt.nn.fast import linear, trials
 from dt_cnt.nn.fast.tracing import eager_cpu
 from dt_cnt.nn.transformer import Rows, Transformer
 
@@ -52,25 +50,20 @@ def forward(
     """Stands in for the transformer's own method."""
     layers = [layer for norm in norms for layer in (norm, norm.modulation)]
     # Since `accelerate`, one may have been folded away, or been given a hook.
-    changed = any(one is None or one._forward_pre_hooks or one._forward_hooks for one in layers)
+    changed = any(one is None or trials.hooked(one) for one in layers)
     if transformer.training and e is not None and e is rows_e and not changed:
         e = rows_e = _carrying(e, norms)
     return type(transformer).forward(transformer, x, e, rows, rows_e, *args, **kwargs)
 
 
-@torch.no_grad()
 def agrees(norm: ConditionalLayerNorm) -> bool:
     """Say whether this file computes what the layer does. After an edit to it, it may not."""
     if type(norm.modulation) is not Modulation or "forward" in vars(norm.modulation):
         return False
-    draws = torch.Generator().manual_seed(0)
-    with suppress(RuntimeError, ValueError, TypeError, AttributeError):  # other weights or shapes
-        trial: Any = copy.deepcopy(norm).train().cpu().float()
-        for weight in trial.parameters():
-            weight.normal_(generator=draws)
-        e = torch.randn(3, trial.modulation.weight.shape[1], generator=draws)
-        [(_, *found)] = vars(_carrying(e, [trial]))["affines"]
-        with torch.random.fork_rng([]):
-            expected = trial.modulation.forward(e, trial.weight, trial.bias)
-        return all(a.allclose(b, atol=1e-4) for a, b in zip(found, expected, strict=True))
-    return False
+    e = torch.randn(3, norm.modulation.weight.shape[1], generator=torch.Generator().manual_seed(0))
+    return trials.agree(
+        lambda one, e: torch.cat(vars(_carrying(e, [one]))["affines"][0][1:]),
+        lambda one, e: torch.cat(one.modulation.forward(e, one.weight, one.bias)),
+        norm,
+        e,
+    )

@@ -6,7 +6,6 @@ as one matrix product, and points at them from everywhere else. Outputs and grad
 the ordinary convolutions.
 """
 
-from contextlib import suppress
 from functools import reduce
 
 import numpy as np
@@ -16,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dt_cnt.nn.encoders import FrameEncoder
-from dt_cnt.nn.fast import linear
+from dt_cnt.nn.fast import linear, trials
 from dt_cnt.nn.fast.tracing import eager_cpu, in_bf16
 
 MIN_STACKS = 16  # with fewer, finding the changes costs more than it saves
@@ -89,29 +88,31 @@ def _where_changed(encoder: FrameEncoder, stacks: np.ndarray) -> Tensor | None:
 def convolve(encoder: FrameEncoder, stacks: Tensor) -> Tensor:
     """Stands in for the encoder's own method."""
     usable = eager_cpu(stacks) and stacks.dtype == torch.uint8 and stacks.stride(-1) == 1
-    hooked = any(conv._forward_hooks or conv._forward_pre_hooks for conv in encoder.children())
+    hooked = any(map(trials.hooked, encoder.children()))
     x = None
     if usable and not hooked and stacks.shape[0] * stacks.shape[1] >= MIN_STACKS:
         x = _where_changed(encoder, stacks.numpy())
     return type(encoder).convolve(encoder, stacks) if x is None else x
 
 
-def _same_maps(fast: Tensor, plain: Tensor) -> bool:
-    """Compare feature maps (..., C). Flat ones, as behind dead units, would match any edit."""
-    rows = plain.flatten(0, -2)
-    error = (fast.flatten() - rows.flatten()).norm()
-    return bool(error < min(1e-4 * rows.norm(), 1e-2 * (rows - rows[0]).norm()))
+def _close(fast: list[Tensor], plain: list[Tensor]) -> bool:
+    """Compare feature maps (..., C), and then gradients.
+
+    Flat maps, as behind dead units, would match any edit. Rounding may put a unit on the other side
+    of its ReLU, which moves the gradients by a few percent.
+    """
+    rows = plain[0].flatten(0, -2)
+    error = (fast[0].flatten() - rows.flatten()).norm()
+    rest = ((a - b).norm() <= 0.1 * b.norm() for a, b in zip(fast[1:], plain[1:], strict=True))
+    return bool(error < min(1e-4 * rows.norm(), 1e-2 * (rows - rows[0]).norm())) and all(rest)
 
 
-@torch.no_grad()
 def agrees(encoder: FrameEncoder) -> bool:
     """Say whether this file computes what the encoder does. After an edit to it, it may not."""
-    if not encoder.mean_frame.is_cpu:
-        return False
     pixels = np.random.default_rng(0).integers(256, size=(1, 1, 4, 84, 84), dtype=np.uint8)
-    stacks = pixels.repeat(4, axis=1)
-    with suppress(RuntimeError, ValueError, IndexError, AttributeError):  # other layers or shapes
-        plain = type(encoder).convolve(encoder, torch.from_numpy(stacks))
-        fast = _where_changed(encoder, stacks)
-        return fast is not None and _same_maps(fast, plain)
-    return False
+    ways = lambda one, stacks: _where_changed(one, stacks.numpy()), type(encoder).convolve
+    stacks = torch.from_numpy(pixels.repeat(4, axis=1))
+    return encoder.mean_frame.is_cpu and all(
+        trials.agree(*ways, encoder, stacks, close=_close, redraw=False, training=training)
+        for training in (True, False)
+    )

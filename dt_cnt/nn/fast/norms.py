@@ -4,8 +4,6 @@ Normalising and then modulating are one product and one sum for each example and
 the gradient of each input. The normalised activations are never stored.
 """
 
-import copy
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dt_cnt.cnt.norms import ConditionalBatchNorm
+from dt_cnt.nn.fast import trials
 from dt_cnt.nn.fast.tracing import eager_cpu, in_bf16
 
 Running = tuple[Tensor, Tensor]  # the mean and the variance
@@ -91,20 +90,11 @@ def forward(norm: ConditionalBatchNorm, x: Tensor, e: Tensor | None = None) -> T
     return type(norm).forward(norm, x, e)
 
 
-@torch.no_grad()
 def agrees(norm: ConditionalBatchNorm) -> bool:
     """Say whether this file computes what the layer does. After an edit to it, it may not."""
     if norm.modulation is None or not norm.weight.is_cpu:
         return False
     draws = torch.Generator().manual_seed(0)
-    plain = copy.deepcopy(norm).train().float()
-    for weight in plain.parameters():
-        weight.normal_(0, 0.1, generator=draws)
-    fast = copy.deepcopy(plain)
     x = torch.rand(3, 2, 2, len(norm.weight), generator=draws).permute(0, 3, 1, 2) / 10
     e = torch.randn(3, norm.modulation.unread + norm.modulation.weight.shape[1], generator=draws)
-    with suppress(RuntimeError, ValueError, TypeError, AttributeError):  # other buffers or shapes
-        found = _fused(fast, x, e), *fast.buffers()
-        expected = type(norm).forward(plain, x, e), *plain.buffers()
-        return all(a.allclose(b, atol=1e-4) for a, b in zip(found, expected, strict=True))
-    return False
+    return trials.agree(_fused, type(norm).forward, norm, x, e)
