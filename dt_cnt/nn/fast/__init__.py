@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from dt_cnt.cnt.norms import ConditionalBatchNorm, ConditionalLayerNorm, Modulation
 from dt_cnt.nn.encoders import FrameEncoder
-from dt_cnt.nn.fast import affines, dropout, frames, linear, memory, norms
+from dt_cnt.nn.fast import affines, dropout, frames, layer_norm, linear, memory, mish, norms
 from dt_cnt.nn.fast.tracing import eager_cpu, in_bf16
 from dt_cnt.nn.transformer import Block, Transformer
 
@@ -62,12 +62,17 @@ def _share_product(transformer: Transformer) -> None:
         vars(transformer)["forward"] = partial(affines.forward, transformer, shared)
     for modulation in filter(None, (norm.modulation for norm in shared)):
         vars(modulation)["forward"] = partial(affines.look_up, modulation)
+    for norm in filter(layer_norm.agrees, shared):
+        vars(norm)["forward"] = partial(layer_norm.forward, norm)
 
 
 def accelerate(model: nn.Module) -> None:
-    """Speed up the model's transformers, frame encoders and BatchNorms, in place."""
+    """Speed up the model's transformers, frame encoders, BatchNorms and Mish, in place."""
     memory.keep_freed()
     for module in model.modules():
+        ours = type(module).__module__.startswith("dt_cnt.")
+        if ours and vars(module).get("activation") is F.mish:
+            vars(module)["activation"] = mish.mish
         if isinstance(module, Block):
             vars(module)["forward"] = partial(_forward, module)
         elif type(module) is Transformer and "forward" not in vars(module):
@@ -77,5 +82,7 @@ def accelerate(model: nn.Module) -> None:
             vars(module.linear)["forward"] = partial(_forward, module.linear)
         elif type(module) is ConditionalBatchNorm and norms.agrees(module):
             vars(module)["forward"] = partial(norms.forward, module)
+        elif type(module) is nn.Mish:
+            vars(module).setdefault("forward", partial(mish.forward, module))
         elif type(module) is Modulation and module.weight.numel() >= LARGE_MODULATION:
             vars(module).setdefault("forward", partial(_forward, module))

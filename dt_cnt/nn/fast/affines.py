@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dt_cnt.cnt.norms import ConditionalLayerNorm, Modulation
-from dt_cnt.nn.fast import linear, trials
+from dt_cnt.nn.fast import layer_norm, linear, trials
 from dt_cnt.nn.fast.tracing import eager_cpu
 from dt_cnt.nn.transformer import Rows, Transformer
 
@@ -52,7 +52,8 @@ def forward(
     # Since `accelerate`, one may have been folded away, or been given a hook.
     changed = any(one is None or trials.hooked(one) for one in layers)
     if transformer.training and e is not None and e is rows_e and not changed:
-        e = rows_e = _carrying(e, norms)
+        compiled = layer_norm.carrying(e, norms)  # which is faster still, where it can run
+        e = rows_e = _carrying(e, norms) if compiled is None else compiled
     return type(transformer).forward(transformer, x, e, rows, rows_e, *args, **kwargs)
 
 
