@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from dt_cnt.cnt.norms import ConditionalBatchNorm
-from dt_cnt.nn.fast import accelerate
+from dt_cnt.nn.fast import accelerate, compiled
 
 
 def layer(channels):
@@ -43,6 +43,25 @@ def test_outputs_gradients_and_statistics_equal_the_plain_layers(shape, layout):
         gradients = torch.autograd.grad(out, [x, e, *norm.parameters()], direction)
         found.append([out, *gradients, *norm.buffers(), norm.eval()(x, e)])
     assert_close(*found)
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("shape", [(3, 64, 24, 22), (1, 67, 13, 11), (5, 9000, 1, 1)])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_the_compiled_backward_pass_equals_the_plain_one(monkeypatch, shape, layout):
+    plain, calls, call = layer(shape[1]), [], compiled.call
+    fast = copy.deepcopy(plain).float()
+    accelerate(fast)
+    monkeypatch.setattr(compiled, "call", lambda *args: calls.append(call(*args)))
+    x, e = images(*shape), torch.randn(shape[0], 5, dtype=torch.float64, requires_grad=True)
+    direction = torch.randn(shape).contiguous(memory_format=layout)
+    found, expected = (
+        torch.autograd.grad(out, [x, e, *norm.parameters()], direction)
+        for norm, out in ((fast, fast(x.float(), e.float())), (plain, plain(x, e)))
+    )
+    assert len(calls) == 2
+    for a, b in zip(found, expected, strict=True):
+        assert (a - b).norm() < 2e-5 * b.norm()
 
 
 def test_float32_rounds_as_little_as_the_plain_layer_on_inputs_far_from_zero():

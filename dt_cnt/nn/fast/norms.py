@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dt_cnt.cnt.norms import ConditionalBatchNorm
-from dt_cnt.nn.fast import trials
+from dt_cnt.nn.fast import compiled, trials
 from dt_cnt.nn.fast.tracing import eager_cpu, in_bf16
 
 Running = tuple[Tensor, Tensor]  # the mean and the variance
@@ -58,14 +58,30 @@ class _Fused(torch.autograd.Function):
         x, scale, gain, mean, inverse = ctx.saved_tensors
         if torch.is_grad_enabled():  # this gradient is to be differentiated in its turn
             return *torch.func.vjp(_scaled, x, scale)[1](gradient), gradient.sum((2, 3)), None
-        gradient = gradient.contiguous(memory_format=torch.channels_last)
-        of_x, of_shift = gradient * x, _sums(gradient)
-        of_scale = (_sums(of_x) - mean * of_shift) * inverse
+        x, gradient = (part.contiguous(memory_format=torch.channels_last) for part in (x, gradient))
+        large = x.shape[1] >= WIDE and x[0].numel() >= MIN_VALUES
+        wanted = (
+            large
+            and gain.numel() == len(x) * x.shape[1]
+            and compiled.takes(x, gradient, gain, mean, inverse)
+        )
+        kernels, sizes = wanted and compiled.library("norms"), (len(x), x[0, 0].numel(), x.shape[1])
+        if kernels:
+            of_x, (of_shift, of_scale) = torch.empty_like(x), x.new_zeros(2, *x.shape[:2])
+            compiled.call(kernels.sums, sizes, x, gradient, mean, of_shift, of_scale)
+        else:
+            of_x, of_shift = gradient * x, _sums(gradient)
+            of_scale = _sums(of_x) - mean * of_shift
+        of_scale = of_scale * inverse
         # Every input also moves the batch's variance and mean.
         count = x[:, 0].numel()
         slope = (gain[:, 0] * of_scale).sum(0) * inverse / -count
-        _affine(x, slope, (gain[:, 0] * of_shift).sum(0) / -count - mean * slope, of_x)
-        _rows(of_x).addcmul_(_rows(gradient), _spread(gain, x))
+        offset = (gain[:, 0] * of_shift).sum(0) / -count - mean * slope
+        if kernels:
+            factors = map(Tensor.contiguous, (gain, slope, offset))
+            compiled.call(kernels.combine, sizes, x, gradient, *factors, of_x)
+        else:
+            _rows(_affine(x, slope, offset, of_x)).addcmul_(_rows(gradient), _spread(gain, x))
         return of_x, of_scale, of_shift, None
 
 
