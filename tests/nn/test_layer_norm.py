@@ -54,7 +54,7 @@ def assert_same(found, expected):
 
 
 def is_compiled(model):
-    return "Compiled" in outputs(model)[0].grad_fn.name()
+    return "Compiled" in type(outputs(model)[0].grad_fn).__name__
 
 
 @pytest.fixture(params=[1, 3])

@@ -21,7 +21,7 @@ def assert_same(x, loss):
     found = []
     for function, given in ((mish, x), (F.mish, x.double())):
         out = function(given)
-        assert ("Compiled" in out.grad_fn.name()) == (function is mish)
+        assert ("Compiled" in type(out.grad_fn).__name__) == (function is mish)
         found.append([out.float(), torch.autograd.grad(loss(out), given)[0].float()])
     assert_close(*found, rtol=1e-5, atol=1e-6, equal_nan=True)
 
@@ -46,7 +46,7 @@ def test_any_layout(of_input, of_gradient):
     x = of_input(values())
     direction = of_gradient(torch.randn(x.shape))
     out = mish(x)
-    assert "Compiled" in out.grad_fn.name()
+    assert "Compiled" in type(out.grad_fn).__name__
     assert_close(out, F.mish(x))
     assert_close(*(torch.autograd.grad(y, x, direction) for y in (out, F.mish(x))))
 
@@ -55,7 +55,7 @@ def test_a_gradient_without_memory():
     assert_same(values(), lambda out: out.sgn().sum())
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
 def test_other_ways_to_differentiate():
     def ways(function):
         x = values(2, 20_000)
@@ -74,5 +74,5 @@ def test_layers_and_blocks_use_it_unless_they_work_in_place():
     model = nn.ModuleList([nn.Mish(), nn.Mish(inplace=True), block])
     accelerate(model)
     x = values() * 1
-    assert all("Compiled" in f(x).grad_fn.name() for f in (model[0], block.activation))
+    assert all("Compiled" in type(f(x).grad_fn).__name__ for f in (model[0], block.activation))
     assert model[1](x) is x
