@@ -27,7 +27,7 @@ COMMON: Overlay = {
     "paper.cnt.width": 512,
     "quick.model.name": "resnet9",
     "quick.model.channels": 16,
-    "quick.model.activation": "relu",  # on a CPU, Mish takes a quarter of an update
+    "quick.model.activation": "relu",  # torch's Mish would take a quarter of a CPU's update
     "quick.model.dropout": 0.0,
     "quick.cnt.width": 16,
     "quick.cnt.scale": 0.2,
