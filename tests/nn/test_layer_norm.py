@@ -1,7 +1,6 @@
 import copy
 import os
 import weakref
-from functools import cache
 
 import pytest
 import torch
@@ -75,9 +74,8 @@ def test_outputs_and_gradients_equal_the_plain_ones_and_repeat_exactly(widths, s
     assert_close(passed(fast, *sizes), passed(copy.deepcopy(fast), *sizes), rtol=0, atol=0)
 
 
-def test_the_kernel_for_processors_without_avx512(monkeypatch):
-    monkeypatch.setattr(compiled, "FLAGS", [*compiled.FLAGS, "-mno-avx512f"])
-    monkeypatch.setattr(compiled, "library", cache(compiled.library.__wrapped__))
+@pytest.mark.usefixtures("other_vectors")
+def test_the_kernel_of_other_processors():
     fast, plain = pair()
     assert is_compiled(fast)
     assert_same(passed(fast, 13, 29, 3), passed(plain, 13, 29, 3))

@@ -1,81 +1,62 @@
 /* The two passes of layer_norm.py, which sets C (the channels) and E (the embedding's size).
 
-   x is (steps * tokens, C), e is (steps, E) and weight is (2 C, E). of_x is the gradient of x. */
+   x is (steps * tokens, C), e is (steps, E) and weight is (2 C, E). of_x is the gradient of x.
+   `saved` holds each step's scale (steps, C), each token's mean, and each one's inverse deviation. */
 
 #include <math.h>
 #include <omp.h>
-#include <stdbool.h>
+
+#include "products.h"
 
 #define EPS 1e-5f
-#define ROWS 6    /* a tile of ROWS x VECTORS sums fills most of the registers */
-#define STEPS 120 /* at most, whose gradients stay in the cache until they are used */
-#ifdef __AVX512F__
-#define LANES 16
-#define VECTORS 4
-#else
-#define LANES 8
-#define VECTORS 2
-#endif
-#define EACH(i, n) for (long i = 0; i < (n); i++)
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
-#define INLINE static inline __attribute__((always_inline))
-#define ALIGNED __attribute__((aligned(64)))
+#define FEW (2 * ROWS) /* steps that are worked on together */
+#define MANY 120       /* steps whose gradients stay in the cache until they are used */
+#define CHANNELS(c) for (long c = 0; c < C; c += LANES)
+#define FROM(array, step, size) {array + (step) * (size), sizeof(float) * FEW * (size)}
 
-typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-
-/* Write or add a (rows, depth) b (depth, width) to out. a's strides are `down` and `along`. */
-INLINE void product(long rows, long depth, long width, const float *a, long down, long along,
-                    const float *b, float *out, bool add) {
-  for (long j = 0; j < width; j += LANES * VECTORS)
-    for (long top = 0; top < rows; top += ROWS) {
-      vector sums[ROWS][VECTORS] = {0};
-      EACH(k, depth) EACH(i, ROWS) {
-        float factor = a[MIN(top + i, rows - 1) * down + k * along];
-        EACH(v, VECTORS) sums[i][v] += factor * ((vector *)(b + k * width + j))[v];
-      }
-      EACH(i, ROWS) if (top + i < rows) EACH(v, VECTORS) {
-        vector *place = (vector *)(out + (top + i) * width + j) + v;
-        if (add) sums[i][v] += *place;
-        *place = sums[i][v];
-      }
-    }
+INLINE float mean_of(vector sums) {
+  int __attribute__((vector_size(4 * LANES))) places = {0};
+  EACH(l, LANES) places[l] = l;
+  for (int half = LANES / 2; half; half /= 2) sums += __builtin_shuffle(sums, places ^ half);
+  return sums[0] / C;
 }
 
-/* Start fetching a later token than this from memory. Past the last, that does nothing. */
-INLINE void fetch_ahead(const float *token) {
-  EACH(line, C / 16) __builtin_prefetch(token + 6 * C + 16 * line);
+/* In three loops, so that one token's sum need not wait for another's. */
+INLINE void moments(long tokens, const float *x, float *restrict means, float *restrict inverses) {
+  EACH(t, tokens) {
+    vector sums = {0};
+    CHANNELS(c) sums += AT(x + t * C + c);
+    means[t] = mean_of(sums);
+  }
+  EACH(t, tokens) {
+    vector squares = {0};
+    CHANNELS(c) squares += (AT(x + t * C + c) - means[t]) * (AT(x + t * C + c) - means[t]);
+    inverses[t] = mean_of(squares);
+  }
+  EACH(t, tokens) inverses[t] = 1 / sqrtf(inverses[t] + EPS);
 }
 
-/* `saved` gets each step's scale (steps, C), then each token's mean and inverse deviation. */
-void forward(long steps, long tokens, const float *restrict x, const float *e, const float *weight,
-             const float *gamma, const float *beta, float *restrict saved, float *restrict out) {
-  float turned[E][2 * C] ALIGNED, *moments = saved + steps * C;
+void forward(long steps, long tokens, const float *x, const float *e, const float *weight,
+             const float *gamma, const float *beta, float *saved, float *out) {
+  float *means = saved + steps * C, *inverses = means + steps * tokens;
 #pragma omp parallel
   {
-#pragma omp for
-    for (long k = 0; k < E; k += 8)
-      EACH(c, 2 * C) EACH(l, 8) turned[k + l][c] = weight[c * E + k + l];
+    float panels[E * 2 * C] ALIGNED, change[FEW][2 * C] ALIGNED;
+    pack_turned(E, 2 * C, weight, panels);
 #pragma omp for nowait
-    for (long first = 0; first < steps; first += ROWS) {
-      float change[ROWS][2 * C] ALIGNED;
-      long rows = MIN(ROWS, steps - first);
-      product(rows, E, 2 * C, e + first * E, E, 1, (float *)turned, (float *)change, false);
+    for (long first = 0; first < steps; first += FEW) {
+      long rows = MIN(FEW, steps - first), start = first * tokens;
+      struct span next[] = {FROM(x, first, tokens * C), FROM(out, first, tokens * C),
+                            FROM(saved, first, C), FROM(e, first + FEW, E)};
+      product(rows, E, 2 * C, e + first * E, E, 1, panels, *change, false, next);
+      moments(rows * tokens, x + start * C, means + start, inverses + start);
       EACH(i, rows) {
         float *scale = saved + (first + i) * C, *shift = change[i] + C;
-        EACH(c, C) scale[c] = change[i][c] + gamma[c], shift[c] += beta[c];
-        EACH(t, tokens) {
-          long token = (first + i) * tokens + t;
-          const float *in = x + token * C;
-          fetch_ahead(in), fetch_ahead(out + token * C);
-          float sum = 0, squares = 0;
-#pragma omp simd reduction(+ : sum)
-          EACH(c, C) sum += in[c];
-          float mean = sum / C;
-#pragma omp simd reduction(+ : squares)
-          EACH(c, C) squares += (in[c] - mean) * (in[c] - mean);
-          float inverse = 1 / sqrtf(squares / C + EPS);
-          moments[2 * token] = mean, moments[2 * token + 1] = inverse;
-          EACH(c, C) out[token * C + c] = (in[c] - mean) * inverse * scale[c] + shift[c];
+        CHANNELS(c) AT(scale + c) = AT(change[i] + c) + AT(gamma + c), AT(shift + c) += AT(beta + c);
+        for (long t = start + i * tokens; t < start + (i + 1) * tokens; t++) {
+          float mean = means[t], inverse = inverses[t];
+          CHANNELS(c)
+            AT(out + t * C + c) = (AT(x + t * C + c) - mean) * inverse * AT(scale + c) + AT(shift + c);
         }
       }
     }
@@ -83,52 +64,57 @@ void forward(long steps, long tokens, const float *restrict x, const float *e, c
 }
 
 /* Write one token's of_x, and add to the gradients (2 C) of its scale and shift. */
-INLINE void token_backward(const float *restrict x, const float *restrict of_out,
-                           const float *restrict scale, float mean, float inverse,
-                           float *restrict of_x, float *restrict of_change) {
-  fetch_ahead(x), fetch_ahead(of_out), fetch_ahead(of_x);
-  float level = 0, slope = 0; /* every input also moves its token's mean and variance */
-#pragma omp simd reduction(+ : level, slope)
-  EACH(c, C) {
-    float of_scale = of_out[c] * (x[c] - mean) * inverse;
-    of_change[c] += of_scale, of_change[C + c] += of_out[c];
-    level += of_out[c] * scale[c], slope += of_scale * scale[c];
+INLINE void token_backward(const float *x, const float *of_out, const float *scale, float mean,
+                           float inverse, float *of_x, float *of_change) {
+  vector levels = {0}, slopes = {0}; /* every input also moves its token's mean and variance */
+  CHANNELS(c) {
+    vector of_shift = AT(of_out + c), of_scale = of_shift * (AT(x + c) - mean) * inverse;
+    levels += of_shift * AT(scale + c), slopes += of_scale * AT(scale + c);
+    AT(of_change + c) += of_scale, AT(of_change + C + c) += of_shift;
   }
-  level /= C, slope *= inverse / C;
-  EACH(c, C) of_x[c] = (of_out[c] * scale[c] - level - (x[c] - mean) * slope) * inverse;
+  float level = mean_of(levels), slope = mean_of(slopes) * inverse;
+  CHANNELS(c)
+    AT(of_x + c) = (AT(of_out + c) * AT(scale + c) - level - (AT(x + c) - mean) * slope) * inverse;
 }
 
 void backward(long steps, long tokens, const float *x, const float *e, const float *weight,
               const float *saved, const float *of_out, float *of_x, float *of_e, float *of_weight,
               float *of_gamma, float *of_beta) {
-  const float *moments = saved + steps * C;
+  const float *means = saved + steps * C, *inverses = means + steps * tokens;
+  enum { ROW = 2 * C + 16 }; /* rows a power of two apart would push each other out of the cache */
   struct share { float weight[2 * C][E], terms[2 * C]; } *shares[omp_get_max_threads()];
 #pragma omp parallel
   {
     long threads = omp_get_num_threads(), thread = omp_get_thread_num();
-    long end = steps * (thread + 1) / threads;
-    struct share own ALIGNED = {0};
-    shares[thread] = &own;
-    for (long first = steps * thread / threads; first < end; first += STEPS) {
-      float of_change[STEPS][2 * C] ALIGNED;
-      long rows = MIN(STEPS, end - first);
-      EACH(i, rows) {
-        long step = first + i;
-        EACH(c, 2 * C) of_change[i][c] = 0;
-        for (long t = step * tokens; t < (step + 1) * tokens; t++)
-          token_backward(x + t * C, of_out + t * C, saved + step * C, moments[2 * t],
-                         moments[2 * t + 1], of_x + t * C, of_change[i]);
-        EACH(c, 2 * C) own.terms[c] += of_change[i][c];
+    long start = steps * thread / threads, end = steps * (thread + 1) / threads;
+    float panels[2 * C * E] ALIGNED, of_change[MANY][ROW] ALIGNED, packed_e[MANY * E] ALIGNED;
+    struct share own ALIGNED;
+    shares[thread] = start < end ? &own : 0;
+    EACH(c, 2 * C) own.terms[c] = 0;
+    pack(2 * C, E, weight, panels);
+    for (long first = start; first < end; first += MANY) {
+      long rows = MIN(MANY, end - first);
+      for (long top = 0; top < rows; top += FEW) {
+        long few = MIN(FEW, rows - top), later = first + top + FEW;
+        for (long i = top, step = first + top; i < top + few; i++, step++) {
+          EACH(c, 2 * C) of_change[i][c] = 0;
+          for (long t = step * tokens; t < (step + 1) * tokens; t++)
+            token_backward(x + t * C, of_out + t * C, saved + step * C, means[t], inverses[t],
+                           of_x + t * C, of_change[i]);
+          EACH(c, 2 * C) own.terms[c] += of_change[i][c];
+        }
+        struct span next[] = {FROM(x, later, tokens * C), FROM(of_out, later, tokens * C),
+                              FROM(of_x, later, tokens * C), FROM(saved, later, C)};
+        product(few, 2 * C, E, of_change[top], ROW, 1, panels, of_e + (first + top) * E, false, next);
       }
-      float *both = (float *)of_change;
-      product(rows, 2 * C, E, both, 2 * C, 1, weight, of_e + first * E, false);
-      product(2 * C, rows, E, both, 1, 2 * C, e + first * E, (float *)own.weight, true);
+      pack(rows, E, e + first * E, packed_e);
+      product(2 * C, rows, E, *of_change, 1, ROW, packed_e, *own.weight, first > start, 0);
     }
 #pragma omp barrier
 #pragma omp for /* in the threads' order, so that a run repeats exactly */
     EACH(c, 2 * C) {
       float term = 0, row[E] = {0};
-      EACH(t, threads) {
+      EACH(t, threads) if (shares[t]) {
         term += shares[t]->terms[c];
         EACH(k, E) row[k] += shares[t]->weight[c][k];
       }
