@@ -20,3 +20,11 @@ def other_vectors(monkeypatch):
     flag = "-mno-avx512f" if wide else "-DLANES=16"
     monkeypatch.setattr(compiled, "FLAGS", [*compiled.FLAGS, flag])
     monkeypatch.setattr(compiled, "library", cache(compiled.library.__wrapped__))
+
+
+@pytest.fixture(params=[1, 3])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)

@@ -56,14 +56,6 @@ def is_compiled(model):
     return "Compiled" in type(outputs(model)[0].grad_fn).__name__
 
 
-@pytest.fixture(params=[1, 3])
-def threads(request):
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.mark.usefixtures("threads")
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (2, 1, 5), (1, 7, 2), (13, 29, 3)])
 @pytest.mark.parametrize("widths", [(32, 64), (128, 128), (96, 192)])

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from dt_cnt.cnt.embedding import HintEmbedding
 from dt_cnt.cnt.norms import ConditionalBatchNorm, ConditionalLayerNorm, Modulation
 from dt_cnt.nn.encoders import FrameEncoder
-from dt_cnt.nn.fast import affines, dropout, frames, layer_norm, linear, memory, mish, norms
+from dt_cnt.nn.fast import affines, branch, dropout, frames, layer_norm, linear, memory, mish, norms
 from dt_cnt.nn.fast.tracing import eager_cpu, in_bf16
 from dt_cnt.nn.transformer import Block, Transformer
 
@@ -67,7 +68,7 @@ def _share_product(transformer: Transformer) -> None:
 
 
 def accelerate(model: nn.Module) -> None:
-    """Speed up the model's transformers, frame encoders, BatchNorms and Mish, in place."""
+    """Speed up the model's transformers, frame encoders, hint embeddings, BatchNorms and Mish, in place."""
     memory.keep_freed()
     for module in model.modules():
         ours = type(module).__module__.startswith("dt_cnt.")
@@ -82,6 +83,9 @@ def accelerate(model: nn.Module) -> None:
             vars(module.linear)["forward"] = partial(_forward, module.linear)
         elif type(module) is ConditionalBatchNorm and norms.agrees(module):
             vars(module)["forward"] = partial(norms.forward, module)
+        elif isinstance(module, HintEmbedding):
+            for part in (part for part in module.children() if type(part) is nn.Sequential):
+                vars(part).setdefault("forward", partial(branch.forward, part))
         elif type(module) is nn.Mish:
             vars(module).setdefault("forward", partial(mish.forward, module))
         elif type(module) is Modulation and module.weight.numel() >= LARGE_MODULATION:

@@ -21,6 +21,7 @@ FLAGS = [
     *("-O3", "-march=native", "-mprefer-vector-width=512", "-fopenmp", "-fPIC", "-shared"),
     *("-fno-math-errno", "-fno-trapping-math"),  # unlike -ffast-math, these keep NaN and infinity
 ]
+TILE = 64  # columns that a kernel's products take at a time, at most
 # A dense tensor on the CPU. Other kinds, such as the gradient of `sgn`, may have no memory at all.
 with torch.inference_mode(False):
     ORDINARY = torch._C._dispatch_keys(torch.empty(0, device="cpu"))

@@ -15,7 +15,6 @@ from dt_cnt.nn.fast import compiled, trials
 
 MIN_PRODUCTS = 1_000_000  # a smaller pass is not worth the second that compiling takes
 MAX_WEIGHTS = 1 << 16  # of a modulation: the kernel keeps them on the stack, and in the cache
-TILE = 64  # columns that the kernel's products take at a time
 
 
 def _formula(x: Tensor, e: Tensor, weight: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
@@ -57,7 +56,7 @@ def _prepared(norm: ConditionalLayerNorm, e: Tensor) -> tuple[Any, ...] | None:
         e.numel() * 2 * channels >= MIN_PRODUCTS
         and weight.numel() <= MAX_WEIGHTS
         and (weight.shape, gamma.shape, beta.shape) == ((2 * channels, size), *[(channels,)] * 2)
-        and 2 * channels % TILE == size % TILE == 0
+        and 2 * channels % compiled.TILE == size % compiled.TILE == 0
         and compiled.takes(e, *terms)
     )
     library = suits and compiled.library("layer_norm", C=channels, E=size)

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from dt_cnt.cnt.embedding import HintEmbedding
 from dt_cnt.cnt.norms import ConditionalLayerNorm, Modulation
-from dt_cnt.nn.fast import affines, layer_norm, linear, mish
+from dt_cnt.nn.fast import affines, branch, layer_norm, linear, mish
 from dt_cnt.nn.transformer import Block
 
 Step = Callable[..., Tensor | None]  # a shortcut gives None where it does not apply
@@ -24,7 +24,7 @@ MIN_PRODUCTS, MIN_KEYS, MIN_HINTS = 5_000_000, 32, 60
 KEY_MULTIPLE = 16  # attention is a quarter faster on whole vectors of keys
 BAND = 32  # queries that torch's attention takes at a time
 WINDOWS = 4  # that a table of scales and shifts has room for
-FOR_TRAINING = affines.forward, affines.look_up, layer_norm.forward, mish.forward
+FOR_TRAINING = affines.forward, affines.look_up, branch.forward, layer_norm.forward, mish.forward
 
 
 def _twin(module: nn.Module) -> nn.Module:
