@@ -95,6 +95,44 @@ def test_a_penalty_on_gradients():
     assert_same(*found)
 
 
+def test_passes_that_stop_short_of_the_embedding_leave_nothing_behind():
+    def several(model):
+        out, [x, e, *_] = outputs(model)
+        wanted = [(3, [x]), (5, [e]), (7, [model.norm.bias]), (1, [x, e])]
+        for factor, leaves in wanted:
+            yield from torch.autograd.grad((factor * out).sin().sum(), leaves, retain_graph=True)
+
+    assert_same(*(list(several(model)) for model in pair()))
+
+
+def test_the_embeddings_gradient_is_whole_when_some_norms_take_the_other_way(monkeypatch):
+    """The last norm's gradient has no memory, and a block reads the embedding itself."""
+    usual, seen = Block.forward, []
+
+    def edited(self, x, e, *rest, **more):
+        e.register_hook(seen.append)
+        return usual(self, x, e, *rest, **more) * e.mean()
+
+    def loss(model):
+        kept = []
+        model.blocks[1].register_forward_hook(lambda *given: kept.append(given[2]))
+        return lambda out: out.sgn().sum() + kept[0].sin().sum()
+
+    monkeypatch.setattr(Block, "forward", edited)
+    assert_same(*(passed(model, loss=loss(model)) for model in pair()))
+    assert_same(seen[:2], seen[2:])
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_a_batch_of_gradients():
+    def many(model):
+        out, leaves = outputs(model)
+        directions = torch.stack([out.sin(), out.cos()]).detach()
+        return torch.autograd.grad(out, leaves, directions, is_grads_batched=True)
+
+    assert_same(*map(many, pair()))
+
+
 def test_a_diverged_weight_still_shows():
     fast = pair()[0]
     fast.norm.modulation.weight.data[3, 5] = torch.nan

@@ -55,6 +55,13 @@ def test_a_gradient_without_memory():
     assert_same(values(), lambda out: out.sgn().sum())
 
 
+def test_a_gradient_whose_sign_is_not_in_its_memory():
+    x = values()
+    direction = torch.complex(x, x).detach().conj().imag
+    assert direction.is_neg()
+    assert_close(*(torch.autograd.grad(f(x), x, direction) for f in (mish, F.mish)))
+
+
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
 def test_other_ways_to_differentiate():
     def ways(function):

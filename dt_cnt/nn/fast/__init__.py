@@ -68,7 +68,7 @@ def _share_product(transformer: Transformer) -> None:
 
 
 def accelerate(model: nn.Module) -> None:
-    """Speed up the model's transformers, frame encoders, hint embeddings, BatchNorms and Mish, in place."""
+    """Speed up the model's transformers, encoders, hint embedding, norms and Mish, in place."""
     memory.keep_freed()
     for module in model.modules():
         ours = type(module).__module__.startswith("dt_cnt.")

@@ -35,7 +35,7 @@ class _Compiled(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         saved, x, *weights = map(Tensor.contiguous, ctx.saved_tensors)
         # With gradients on, this one is to be differentiated in its turn.
-        if torch.is_grad_enabled() or not compiled.takes(gradient, saved, x, *weights):
+        if torch.is_grad_enabled() or not compiled.readable(gradient, saved, x, *weights):
             return None, *torch.func.vjp(_formula, x, *weights)[1](gradient)
         found = list(map(torch.empty_like, weights))
         given = x, weights[2], saved, gradient.contiguous()
@@ -56,7 +56,7 @@ def forward(branch: nn.Sequential, input: Tensor) -> Tensor:
         weights = layers[0].weight, layers[0].bias, layers[2].weight, layers[2].bias
         width, inputs = weights[0].shape
         suits = (
-            compiled.takes(*weights)
+            compiled.readable(*weights)
             and [w.shape for w in weights[1:]] == [(width,), (width, width), (width,)]
             and input.shape[-1:] == (inputs,)
             and input.numel() >= MIN_ROWS * inputs > 0

@@ -22,9 +22,7 @@ FLAGS = [
     *("-fno-math-errno", "-fno-trapping-math"),  # unlike -ffast-math, these keep NaN and infinity
 ]
 TILE = 64  # columns that a kernel's products take at a time, at most
-# A dense tensor on the CPU. Other kinds, such as the gradient of `sgn`, may have no memory at all.
-with torch.inference_mode(False):
-    ORDINARY = torch._C._dispatch_keys(torch.empty(0, device="cpu"))
+PLAIN = Tensor, nn.Parameter
 
 
 @cache
@@ -42,17 +40,23 @@ def library(name: str, **constants: int) -> ctypes.CDLL | None:
         return None
 
 
+def readable(*tensors: Tensor) -> bool:
+    """Say whether each is just its float32 values in the CPU's memory."""
+    try:
+        for x in tensors:
+            usual = type(x) in PLAIN and x.dtype is torch.float32 and x.is_cpu
+            if not usual or x.is_neg() or not x.data_ptr():  # the gradient of `sgn` has no memory
+                return False
+    except RuntimeError:  # nor has a sparse tensor, or one under `vmap`
+        return False
+    return forward_ad._current_level < 0
+
+
 def takes(*tensors: Tensor) -> bool:
-    """Say whether a kernel may run now, and read these as plain float32 memory."""
+    """Say whether a forward pass over these may use a kernel."""
     if not (POSSIBLE and eager_cpu(tensors[0])) or in_bf16():
         return False
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return False
-    for x in tensors:
-        usual = type(x) in (Tensor, nn.Parameter) and x.dtype is torch.float32
-        if not (usual and torch._C._dispatch_keys(x) == ORDINARY):
-            return False
-    return True
+    return not torch._C._are_functorch_transforms_active() and readable(*tensors)
 
 
 def call(kernel: Any, sizes: tuple[int, ...], *tensors: Tensor) -> None:

@@ -77,8 +77,9 @@ INLINE void token_backward(const float *x, const float *of_out, const float *sca
     AT(of_x + c) = (AT(of_out + c) * AT(scale + c) - level - (AT(x + c) - mean) * slope) * inverse;
 }
 
+/* of_e is added to. The other gradients are written. */
 void backward(long steps, long tokens, const float *x, const float *e, const float *weight,
-              const float *saved, const float *of_out, float *of_x, float *of_e, float *of_weight,
+              const float *saved, const float *of_out, float *of_e, float *of_x, float *of_weight,
               float *of_gamma, float *of_beta) {
   const float *means = saved + steps * C, *inverses = means + steps * tokens;
   enum { ROW = 2 * C + 16 }; /* rows a power of two apart would push each other out of the cache */
@@ -105,7 +106,7 @@ void backward(long steps, long tokens, const float *x, const float *e, const flo
         }
         struct span next[] = {FROM(x, later, tokens * C), FROM(of_out, later, tokens * C),
                               FROM(of_x, later, tokens * C), FROM(saved, later, C)};
-        product(few, 2 * C, E, of_change[top], ROW, 1, panels, of_e + (first + top) * E, false, next);
+        product(few, 2 * C, E, of_change[top], ROW, 1, panels, of_e + (first + top) * E, true, next);
       }
       pack(rows, E, e + first * E, packed_e);
       product(2 * C, rows, E, *of_change, 1, ROW, packed_e, *own.weight, first > start, 0);

@@ -28,7 +28,7 @@ class _Compiled(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
         [x] = ctx.saved_tensors
         # With gradients on, this one is to be differentiated in its turn.
-        if torch.is_grad_enabled() or not compiled.takes(x, gradient):
+        if torch.is_grad_enabled() or not compiled.readable(x, gradient):
             return None, torch.func.vjp(F.mish, x)[1](gradient)[0]
         of_x = torch.empty_like(x)
         inputs = _laid_out(x, of_x), _laid_out(gradient, of_x)
