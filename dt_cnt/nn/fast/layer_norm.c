@@ -104,7 +104,7 @@ void backward(long steps, long tokens, const float *x, const float *e, const flo
                            of_x + t * C, of_change[i]);
           EACH(c, 2 * C) own.terms[c] += of_change[i][c];
         }
-        struct span next[] = {FROM(x, later, tokens * C), FROM(of_out, later, tokens * C),
+        struct span next[] = {FROM(x, later, tokens * C), FROM(of_e, later, E),
                               FROM(of_x, later, tokens * C), FROM(saved, later, C)};
         product(few, 2 * C, E, of_change[top], ROW, 1, panels, of_e + (first + top) * E, true, next);
       }

@@ -32,6 +32,7 @@ INLINE void pack_turned(long depth, long width, const float *turned, float *pane
   for (long j = 0; j < width; j += 4) {
     float *to = panels + j / WIDE * depth * WIDE + j % WIDE;
     for (long k = 0; k + 4 <= depth; k += 4) {
+      __builtin_prefetch(turned + (j + 8) * depth + 4 * k);
       __m128 four[4];
       EACH(i, 4) four[i] = _mm_loadu_ps(turned + (j + i) * depth + k);
       _MM_TRANSPOSE4_PS(four[0], four[1], four[2], four[3]);
@@ -53,6 +54,7 @@ static __attribute__((noipa)) void tile(long rows, long depth, const float *a, l
                                         bool add, const char *ahead, long pace) {
   vector sums[ROWS][VECTORS] = {0};
   long k = 0;
+#pragma GCC unroll 2
   do {
     __builtin_prefetch(ahead + k * pace, 0, 2);
     EACH(i, ROWS) EACH(v, VECTORS)
