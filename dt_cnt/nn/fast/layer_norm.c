@@ -1,7 +1,7 @@
 /* The two passes of layer_norm.py, which sets C (the channels) and E (the embedding's size).
 
    x is (steps * tokens, C), e is (steps, E) and weight is (2 C, E). of_x is the gradient of x.
-   `saved` holds each step's scale (steps, C), each token's mean, and each one's inverse deviation. */
+   `saved` holds each step's scale (steps, C), then the tokens' means and inverse deviations. */
 
 #include <math.h>
 #include <omp.h>
@@ -52,11 +52,14 @@ void forward(long steps, long tokens, const float *x, const float *e, const floa
       moments(rows * tokens, x + start * C, means + start, inverses + start);
       EACH(i, rows) {
         float *scale = saved + (first + i) * C, *shift = change[i] + C;
-        CHANNELS(c) AT(scale + c) = AT(change[i] + c) + AT(gamma + c), AT(shift + c) += AT(beta + c);
+        CHANNELS(c) AT(scale + c) = AT(change[i] + c) + AT(gamma + c);
+        CHANNELS(c) AT(shift + c) += AT(beta + c);
         for (long t = start + i * tokens; t < start + (i + 1) * tokens; t++) {
           float mean = means[t], inverse = inverses[t];
-          CHANNELS(c)
-            AT(out + t * C + c) = (AT(x + t * C + c) - mean) * inverse * AT(scale + c) + AT(shift + c);
+          CHANNELS(c) {
+            vector normal = (AT(x + t * C + c) - mean) * inverse;
+            AT(out + t * C + c) = normal * AT(scale + c) + AT(shift + c);
+          }
         }
       }
     }
@@ -106,7 +109,8 @@ void backward(long steps, long tokens, const float *x, const float *e, const flo
         }
         struct span next[] = {FROM(x, later, tokens * C), FROM(of_e, later, E),
                               FROM(of_x, later, tokens * C), FROM(saved, later, C)};
-        product(few, 2 * C, E, of_change[top], ROW, 1, panels, of_e + (first + top) * E, true, next);
+        float *sums = of_e + (first + top) * E;
+        product(few, 2 * C, E, of_change[top], ROW, 1, panels, sums, true, next);
       }
       pack(rows, E, e + first * E, packed_e);
       product(2 * C, rows, E, *of_change, 1, ROW, packed_e, *own.weight, first > start, 0);

@@ -1,4 +1,4 @@
-/* Mish from one exponential. With p = exp(x) and w = p (p + 2), tanh(softplus(x)) is w / (w + 2). */
+/* Mish from one exponential: with p = exp(x), w = p (p + 2), tanh(softplus(x)) is w / (w + 2). */
 
 #define LINEAR 20 /* from here on, Mish is x in float32 */
 
