@@ -63,6 +63,35 @@ def test_a_block_may_change_its_embedding_or_be_recomputed(monkeypatch):
     assert_close(*map(passed, pair()))
 
 
+@pytest.mark.parametrize("name", ["weight", "bias", "modulation.weight"])
+def test_a_block_may_clip_its_weights_during_a_pass(monkeypatch, name):
+    usual = Block.forward
+
+    def edited(self, *given, **more):
+        with torch.no_grad():
+            self.attention_norm.get_parameter(name).clamp_(-0.5, 0.5)
+        return usual(self, *given, **more)
+
+    monkeypatch.setattr(Block, "forward", edited)
+    assert_close(*map(passed, pair()))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_block_may_change_its_embedding_in_place(monkeypatch, mode):
+    usual = Block.forward
+
+    def edited(self, x, e, *rest, **more):
+        return usual(self, x, e.mul_(2), *rest, **more)
+
+    @mode()
+    def outputs(model):
+        x, e = torch.arange(192.0).view(2, 12, 8).sin().double(), torch.ones(2, 4, 5).double()
+        return model(x, e, ROWS, e)
+
+    monkeypatch.setattr(Block, "forward", edited)
+    assert_close(*map(outputs, pair()))
+
+
 def double_the_scale(module, inputs, out):
     out[0].mul_(2)
 

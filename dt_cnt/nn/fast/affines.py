@@ -1,7 +1,7 @@
 """The scales and shifts of all a transformer's norms, from one matrix product.
 
 They travel with the embedding that they were made from, and each norm's `Modulation` looks its own
-up there. A norm that is given any other embedding computes as usual.
+up there. A norm that is given any other embedding, or is changed meanwhile, computes as usual.
 """
 
 from typing import Any
@@ -18,21 +18,32 @@ from dt_cnt.nn.transformer import Rows, Transformer
 Affine = tuple[Tensor, Tensor | None]
 
 
+def _edits(e: Tensor, *weights: Any) -> list[object]:
+    """Count each one's changes in place. Where torch keeps no count, the result equals no other."""
+    if torch.compiler.is_compiling():  # a count would break the graph
+        return []
+    return [object() if x.is_inference() else x._version for x in (e, *weights)]
+
+
 def _carrying(e: Tensor, norms: list[ConditionalLayerNorm]) -> Tensor:
     """Return a view of e. Were e itself to carry what is made from it, neither would be freed."""
-    weight = torch.cat([norm.modulation.weight for norm in norms if norm.modulation is not None])
+    weights: list[Tensor] = [n.modulation.weight for n in norms if n.modulation is not None]
     terms: list[Tensor] = [term for norm in norms for term in (norm.weight, norm.bias)]
     product = linear.linear if eager_cpu(e) and linear.WORTHWHILE else F.linear
-    parts = product(e, weight, torch.cat(terms)).split([len(term) for term in terms], -1)
+    parts = product(e, torch.cat(weights), torch.cat(terms)).split([len(t) for t in terms], -1)
     view: Any = e.view_as(e)
-    view.affines = [(norm, *parts[2 * i : 2 * i + 2]) for i, norm in enumerate(norms)]
+    view.affines = [
+        (norm, _edits(view, weight, norm.weight, norm.bias), scale, shift)
+        for norm, weight, scale, shift in zip(norms, weights, parts[::2], parts[1::2], strict=True)
+    ]
     return view
 
 
 def look_up(modulation: Modulation, e: Tensor, gamma: Tensor | None, beta: Tensor | None) -> Affine:
     """Stands in for the layer's own method."""
-    for norm, scale, shift in getattr(e, "affines", ()):
-        if norm.modulation is modulation and norm.weight is gamma and norm.bias is beta:
+    for norm, edits, scale, shift in getattr(e, "affines", ()):
+        own = norm.modulation is modulation and norm.weight is gamma and norm.bias is beta
+        if own and edits == _edits(e, modulation.weight, gamma, beta):
             return scale, shift
     return type(modulation).forward(modulation, e, gamma, beta)
 
@@ -63,7 +74,7 @@ def agrees(norm: ConditionalLayerNorm) -> bool:
         return False
     e = torch.randn(3, norm.modulation.weight.shape[1], generator=torch.Generator().manual_seed(0))
     return trials.agree(
-        lambda one, e: torch.cat(vars(_carrying(e, [one]))["affines"][0][1:]),
+        lambda one, e: torch.cat(vars(_carrying(e, [one]))["affines"][0][2:]),
         lambda one, e: torch.cat(one.modulation.forward(e, one.weight, one.bias)),
         norm,
         e,
