@@ -1,3 +1,4 @@
+import os
 import shutil
 from functools import cache
 
@@ -28,3 +29,9 @@ def threads(request):
     torch.set_num_threads(request.param)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def no_compiler(kernels, monkeypatch):
+    monkeypatch.setenv("PATH", os.devnull)
+    monkeypatch.setattr(compiled, "library", compiled.library.__wrapped__)

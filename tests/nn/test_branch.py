@@ -1,5 +1,4 @@
 import copy
-import os
 
 import pytest
 import torch
@@ -8,7 +7,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 
 from dt_cnt.cnt.embedding import HintEmbedding
-from dt_cnt.nn.fast import accelerate, branch, compiled
+from dt_cnt.nn.fast import accelerate, branch
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -99,9 +98,8 @@ def test_other_sizes_take_the_usual_way(sizes):
     assert_same(passed(fast), passed(plain))
 
 
-def test_without_a_compiler_it_takes_the_usual_way(monkeypatch):
-    monkeypatch.setenv("PATH", os.devnull)
-    monkeypatch.setattr(compiled, "library", compiled.library.__wrapped__)
+@pytest.mark.usefixtures("no_compiler")
+def test_without_a_compiler_it_takes_the_usual_way():
     fast, plain = pair()
     assert not is_compiled(fast)
     assert_same(passed(fast), passed(plain))

@@ -1,5 +1,4 @@
 import copy
-import os
 import weakref
 
 import pytest
@@ -10,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from dt_cnt.cnt.norms import ConditionalLayerNorm, fold_norms
-from dt_cnt.nn.fast import accelerate, compiled, layer_norm
+from dt_cnt.nn.fast import accelerate, layer_norm
 from dt_cnt.nn.transformer import Block, Layout, Transformer
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -148,9 +147,8 @@ def test_other_sizes_take_the_usual_way(widths):
     assert_same(passed(fast), passed(plain))
 
 
-def test_without_a_compiler_it_takes_the_usual_way(monkeypatch):
-    monkeypatch.setenv("PATH", os.devnull)
-    monkeypatch.setattr(compiled, "library", compiled.library.__wrapped__)
+@pytest.mark.usefixtures("no_compiler")
+def test_without_a_compiler_it_takes_the_usual_way():
     fast, plain = pair()
     assert not is_compiled(fast)
     assert_same(passed(fast), passed(plain))
