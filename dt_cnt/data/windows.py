@@ -18,7 +18,7 @@ from dt_cnt.errors import UserError
 from dt_cnt.progress import Progress, say
 
 SAMPLE_STEPS = 10_000
-WORST_FRAME_BYTES = 7300  # in memory, if no line of any frame recurs
+WORST_FRAME_BYTES = 8000  # in memory, if no line of any frame recurs
 MEMORY_PER_STORED_BYTE = 20  # above what the table of lines takes for each byte of a store
 
 
