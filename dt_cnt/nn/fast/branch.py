@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dt_cnt.nn.fast import compiled, mish, trials
+from dt_cnt.nn.fast.tracing import readable
 
 LAYERS = [nn.Linear, nn.Mish, nn.Linear, nn.Mish]
 MIN_ROWS = 256  # a smaller pass is not worth the second that compiling takes
@@ -35,7 +36,7 @@ class _Compiled(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         saved, x, *weights = map(Tensor.contiguous, ctx.saved_tensors)
         # With gradients on, this one is to be differentiated in its turn.
-        if torch.is_grad_enabled() or not compiled.readable(gradient, saved, x, *weights):
+        if torch.is_grad_enabled() or not readable(gradient, saved, x, *weights):
             return None, *torch.func.vjp(_formula, x, *weights)[1](gradient)
         found = list(map(torch.empty_like, weights))
         given = x, weights[2], saved, gradient.contiguous()
@@ -56,7 +57,7 @@ def forward(branch: nn.Sequential, input: Tensor) -> Tensor:
         weights = layers[0].weight, layers[0].bias, layers[2].weight, layers[2].bias
         width, inputs = weights[0].shape
         suits = (
-            compiled.readable(*weights)
+            readable(*weights)
             and [w.shape for w in weights[1:]] == [(width,), (width, width), (width,)]
             and input.shape[-1:] == (inputs,)
             and input.numel() >= MIN_ROWS * inputs > 0

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.autograd import forward_ad
+from torch import Tensor
 
-from dt_cnt.nn.fast.tracing import eager_cpu, in_bf16
+from dt_cnt.nn.fast.tracing import ordinary
 
 # With torch's own OpenMP, a kernel shares its threads. A second set would fight them for the cores.
 POSSIBLE = (Path(torch.__file__).parent / "lib" / "libgomp.so.1").exists() and (
@@ -22,7 +21,6 @@ FLAGS = [
     *("-fno-math-errno", "-fno-trapping-math"),  # unlike -ffast-math, these keep NaN and infinity
 ]
 TILE = 64  # columns that a kernel's products take at a time, at most
-PLAIN = Tensor, nn.Parameter
 
 
 @cache
@@ -40,23 +38,9 @@ def library(name: str, **constants: int) -> ctypes.CDLL | None:
         return None
 
 
-def readable(*tensors: Tensor) -> bool:
-    """Say whether each is just its float32 values in the CPU's memory."""
-    try:
-        for x in tensors:
-            usual = type(x) in PLAIN and x.dtype is torch.float32 and x.is_cpu
-            if not usual or x.is_neg() or not x.data_ptr():  # the gradient of `sgn` has no memory
-                return False
-    except RuntimeError:  # nor has a sparse tensor, or one under `vmap`
-        return False
-    return forward_ad._current_level < 0
-
-
 def takes(*tensors: Tensor) -> bool:
     """Say whether a forward pass over these may use a kernel."""
-    if not (POSSIBLE and eager_cpu(tensors[0])) or in_bf16():
-        return False
-    return not torch._C._are_functorch_transforms_active() and readable(*tensors)
+    return POSSIBLE and ordinary(*tensors)
 
 
 def call(kernel: Any, sizes: tuple[int, ...], *tensors: Tensor) -> None:

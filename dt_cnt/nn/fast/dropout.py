@@ -8,19 +8,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dt_cnt.nn.fast.tracing import in_bf16
+from dt_cnt.nn.fast.tracing import in_bf16, ordinary
 
 LEVELS = 1 << 16  # each element gets 16 random bits of its own
 BF16_VECTOR = 32  # a softmax over whole vectors is over twice as fast
+MIN_WEIGHTS = 1 << 18  # of attention: with fewer, their memory does not matter
 
 
 def _mask(like: Tensor, rate: float) -> tuple[Tensor, float]:
-    """Return ones where elements are kept, and the factor that restores their mean."""
+    """Return bytes that are 1 where elements are kept, and the factor that restores their mean."""
     dropped = min(round(rate * LEVELS), LEVELS - 1)
     bits = np.random.SFC64(int(torch.randint(1 << 62, ())))  # so torch's seed governs it
     draws = bits.random_raw(-(-like.numel() // 4)).view(np.uint16)[: like.numel()]
     kept = torch.from_numpy((draws >= dropped).view(np.uint8)).view(like.shape)
-    return kept.to(like.dtype), LEVELS / (LEVELS - dropped)
+    return kept, LEVELS / (LEVELS - dropped)
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -28,7 +29,28 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     if not (training and 0 < p < 1) or inplace:
         return F.dropout(input, p, training, inplace)
     kept, factor = _mask(input, p)
-    return input * kept.mul_(factor)
+    return input * kept.to(input.dtype).mul_(factor)
+
+
+def _mixed(weights: Tensor, kept: Tensor, values: Tensor) -> Tensor:
+    return (weights * kept.to(weights.dtype)) @ values
+
+
+class _Mixed(torch.autograd.Function):
+    """Keeps the mask as bytes. Autograd would keep two more copies the size of the weights."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, kept: Tensor, values: Tensor) -> Tensor:
+        ctx.save_for_backward(weights, kept, values)
+        return kept.float().mul_(weights) @ values
+
+    @staticmethod
+    @torch.autocast("cpu", enabled=False)
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        weights, kept, values = ctx.saved_tensors
+        kept = kept.float()
+        of_values = (weights * kept).mT @ gradient
+        return (gradient @ values.mT).mul_(kept), None, of_values
 
 
 def attend(
@@ -56,4 +78,5 @@ def attend(
     queries, keys = query.flatten(0, 1) / math.sqrt(query.shape[-1]), key.flatten(0, 1)
     weights = torch.baddbmm(hidden, queries, keys.transpose(1, 2)).softmax(-1)
     kept, factor = _mask(weights, dropout_p)
-    return ((weights * kept) @ value.flatten(0, 1) * factor).unflatten(0, query.shape[:2])
+    mix = _Mixed.apply if weights.numel() >= MIN_WEIGHTS and ordinary(weights, value) else _mixed
+    return (mix(weights, kept, value.flatten(0, 1)) * factor).unflatten(0, query.shape[:2])

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from dt_cnt.cnt.norms import ConditionalLayerNorm
 from dt_cnt.nn.fast import compiled, trials
+from dt_cnt.nn.fast.tracing import readable
 
 MIN_PRODUCTS = 1_000_000  # a smaller pass is not worth the second that compiling takes
 MAX_WEIGHTS = 1 << 16  # of a modulation: the kernel keeps them on the stack, and in the cache
@@ -58,7 +59,7 @@ class _Compiled(torch.autograd.Function):
         (library, sums, steps, tokens), (saved, x, e, weight, *terms) = ctx.plan, ctx.saved_tensors
         given = x, e, weight, saved, gradient
         # With gradients on, this one is to be differentiated in its turn.
-        if torch.is_grad_enabled() or not compiled.readable(*given):
+        if torch.is_grad_enabled() or not readable(*given):
             return None, *torch.func.vjp(_formula, x, e, weight, *terms)[1](gradient)
         x, e, weight, saved, gradient = dense = list(map(Tensor.contiguous, given))
         if (task := torch._C._current_graph_task_id()) not in sums:
@@ -84,7 +85,7 @@ def _prepared(norm: ConditionalLayerNorm, e: Tensor) -> tuple[Any, ...] | None:
         and weight.numel() <= MAX_WEIGHTS
         and (weight.shape, gamma.shape, beta.shape) == ((2 * channels, size), *[(channels,)] * 2)
         and 2 * channels % compiled.TILE == size % compiled.TILE == 0
-        and compiled.readable(*terms)
+        and readable(*terms)
     )
     library = suits and compiled.library("layer_norm", C=channels, E=size)
     return (library, channels, *map(Tensor.contiguous, terms)) if library else None

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dt_cnt.nn.fast import compiled
+from dt_cnt.nn.fast.tracing import readable
 
 MIN_VALUES = 1 << 14  # with fewer, the calls cost what the kernel saves
 
@@ -28,7 +29,7 @@ class _Compiled(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
         [x] = ctx.saved_tensors
         # With gradients on, this one is to be differentiated in its turn.
-        if torch.is_grad_enabled() or not compiled.readable(x, gradient):
+        if torch.is_grad_enabled() or not readable(x, gradient):
             return None, torch.func.vjp(F.mish, x)[1](gradient)[0]
         of_x = torch.empty_like(x)
         inputs = _laid_out(x, of_x), _laid_out(gradient, of_x)
