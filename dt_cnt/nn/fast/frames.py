@@ -12,10 +12,9 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
-from torch.nn import functional as F
 
 from dt_cnt.nn.encoders import FrameEncoder
-from dt_cnt.nn.fast import linear, trials
+from dt_cnt.nn.fast import gathered, linear, trials
 from dt_cnt.nn.fast.tracing import eager_cpu, in_bf16
 
 MIN_STACKS = 16  # with fewer, finding the changes costs more than it saves
@@ -49,16 +48,14 @@ def _sources(changed: np.ndarray) -> np.ndarray:
     return changed.cumsum().reshape(changed.shape) - 1
 
 
-def _patches(frame: Tensor, row: np.ndarray, column: np.ndarray) -> Tensor:
+def _patches(frame: Tensor, cells: Tensor) -> Tensor:
     """Return what the first layer's outputs at those places see of one frame, as (U, 1, 64)."""
-    every = frame.unfold(0, 8, 4).unfold(1, 8, 4).reshape(-1, 1, 64)
-    return every.index_select(0, torch.from_numpy(row * 20 + column))
+    return frame.unfold(0, 8, 4).unfold(1, 8, 4).reshape(-1, 1, 64).index_select(0, cells)
 
 
 def _where_changed(encoder: FrameEncoder, stacks: np.ndarray) -> Tensor | None:
     kernel = encoder.first_kernel()
     places = _padded_places if linear.WORTHWHILE or in_bf16() else np.nonzero
-    product = linear.linear if linear.WORTHWHILE else F.linear
     changed = _spread(_changed_cells(stacks), 2, 1)  # (20, 20, N): a patch is 2x2 cells
     row, column, stack = places(changed)
     if len(stack) > MAX_CHANGED * changed.size:
@@ -66,22 +63,27 @@ def _where_changed(encoder: FrameEncoder, stacks: np.ndarray) -> Tensor | None:
     patches = sliding_window_view(stacks, (8, 8), axis=(3, 4))[:, :, :, ::4, ::4]
     window, step = np.divmod(stack, stacks.shape[1])
     lines = patches.view(np.uint64)[window, step, :, row, column]  # eight pixels each
-    pixels = np.ascontiguousarray(lines).view(np.uint8).astype(np.float32)
-    x = torch.from_numpy(pixels).to(kernel.dtype).flatten(2)  # (U, 4, 64)
-    if encoder.standardise:
-        x -= _patches(encoder.mean_frame, row, column)
-    if encoder.spread_frame is not None:
-        x /= _patches(encoder.spread_frame, row, column)
-    x = product(x.flatten(1), kernel.flatten(1), encoder.conv1.bias).relu_()  # (U, channels)
+    pixels = torch.from_numpy(np.ascontiguousarray(lines).view(np.uint8)).flatten(2)  # (U, 4, 64)
+    cells = torch.from_numpy(row * 20 + column)
+
+    def scaled(pixels: Tensor, chosen: Tensor) -> Tensor:
+        x = pixels.index_select(0, chosen).to(kernel.dtype)
+        if encoder.standardise:
+            x -= _patches(encoder.mean_frame, cells[chosen])
+        if encoder.spread_frame is not None:
+            x /= _patches(encoder.spread_frame, cells[chosen])
+        return x.flatten(1)
+
+    every = torch.arange(len(pixels))
+    x = gathered.layer(pixels, every, kernel.flatten(1), encoder.conv1.bias, scaled).relu_()
 
     for conv in (encoder.conv2, encoder.conv3):
         size, stride = conv.kernel_size[0], conv.stride[0]
         fields = sliding_window_view(_sources(changed), (size, size), axis=(0, 1))
         changed = _spread(changed, size, stride)
-        inputs = torch.from_numpy(fields[::stride, ::stride][places(changed)].ravel())
+        inputs = torch.from_numpy(fields[::stride, ::stride][places(changed)]).flatten(1)
         weight = conv.weight.permute(0, 2, 3, 1).flatten(1)
-        x = product(x.index_select(0, inputs).view(-1, weight.shape[1]), weight, conv.bias)
-        x = x.relu_()
+        x = gathered.layer(x, inputs, weight, conv.bias).relu_()
     return x.index_select(0, torch.from_numpy(_sources(changed).transpose(2, 0, 1).ravel()))
 
 
@@ -89,8 +91,10 @@ def convolve(encoder: FrameEncoder, stacks: Tensor) -> Tensor:
     """Stands in for the encoder's own method."""
     usable = eager_cpu(stacks) and stacks.dtype == torch.uint8 and stacks.stride(-1) == 1
     hooked = any(map(trials.hooked, encoder.children()))
+    moments = encoder.mean_frame, encoder.spread_frame
+    learned = any(f is not None and f.requires_grad for f in moments)
     x = None
-    if usable and not hooked and stacks.shape[0] * stacks.shape[1] >= MIN_STACKS:
+    if usable and not (hooked or learned) and stacks.shape[0] * stacks.shape[1] >= MIN_STACKS:
         x = _where_changed(encoder, stacks.numpy())
     return type(encoder).convolve(encoder, stacks) if x is None else x
 

@@ -20,8 +20,9 @@ WORTHWHILE = (
 MIN_PRODUCTS = 5_000_000  # in smaller layers, setting oneDNN up costs what it saves
 
 
-def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if torch.is_grad_enabled():  # a gradient that is to be differentiated in its turn
+def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """oneDNN's has no gradient, so it is not for one that is to be differentiated in its turn."""
+    if torch.is_grad_enabled() or not WORTHWHILE:
         return F.linear(rows, weight, bias)
     return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
 
@@ -30,7 +31,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(rows, weight)
-        return _product(rows, weight, bias)
+        return product(rows, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -38,10 +39,10 @@ class _Linear(torch.autograd.Function):
         gradient, of_weight = gradient.contiguous(), None
         # The first factor is copied, so that is the narrower one.
         if wanted[1] and gradient.shape[1] <= rows.shape[1]:
-            of_weight = _product(gradient.t(), rows.t())
+            of_weight = product(gradient.t(), rows.t())
         elif wanted[1]:
-            of_weight = _product(rows.t(), gradient.t()).t()
-        of_rows = _product(gradient, weight.t()) if wanted[0] else None
+            of_weight = product(rows.t(), gradient.t()).t()
+        of_rows = product(gradient, weight.t()) if wanted[0] else None
         return of_rows, of_weight, gradient.sum(0) if wanted[2] else None
 
 
