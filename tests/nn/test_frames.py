@@ -22,3 +22,15 @@ def test_an_edit_to_the_first_layer_is_followed_even_if_it_shows_only_later(edit
     for conv in (encoder.conv1, encoder.conv2, encoder.conv3):
         x = conv(x).relu()
     assert_close(encoder(stacks), encoder.linear(x.permute(0, 2, 3, 1).flatten(1)))
+
+
+@pytest.mark.parametrize("part", [1, 13, 256])
+def test_a_screen_that_changes_everywhere_is_convolved_in_parts(part, monkeypatch):
+    monkeypatch.setattr(frames, "PART", part)
+    torch.manual_seed(0)
+    encoder = FrameEncoder((8, 8, 8), 8, False)
+    stacks = torch.randint(256, (5, 6, 4, 84, 84), dtype=torch.uint8)
+    expected = encoder(stacks)
+    accelerate(encoder)
+    assert "convolve" in vars(encoder)
+    assert_close(encoder(stacks), expected)

@@ -6,7 +6,7 @@ as one matrix product, and points at them from everywhere else. Outputs and grad
 the ordinary convolutions.
 """
 
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from dt_cnt.nn.fast.tracing import eager_cpu, in_bf16
 
 MIN_STACKS = 16  # with fewer, finding the changes costs more than it saves
 MAX_CHANGED = 0.4  # and likewise when more than this share of the first layer's outputs changed
+PART = 256  # stacks that are then convolved at a time, which takes less memory than all at once
 
 
 def _changed_cells(states: np.ndarray) -> np.ndarray:
@@ -93,10 +94,13 @@ def convolve(encoder: FrameEncoder, stacks: Tensor) -> Tensor:
     hooked = any(map(trials.hooked, encoder.children()))
     moments = encoder.mean_frame, encoder.spread_frame
     learned = any(f is not None and f.requires_grad for f in moments)
-    x = None
-    if usable and not (hooked or learned) and stacks.shape[0] * stacks.shape[1] >= MIN_STACKS:
-        x = _where_changed(encoder, stacks.numpy())
-    return type(encoder).convolve(encoder, stacks) if x is None else x
+    plain = partial(type(encoder).convolve, encoder)
+    if not usable or hooked or learned or stacks.shape[0] * stacks.shape[1] < MIN_STACKS:
+        return plain(stacks)
+    if (x := _where_changed(encoder, stacks.numpy())) is not None:
+        return x
+    parts = stacks.split(max(PART // stacks.shape[1], 1))
+    return plain(stacks) if len(parts) == 1 else torch.cat(list(map(plain, parts)))
 
 
 def _close(fast: list[Tensor], plain: list[Tensor]) -> bool:
