@@ -32,7 +32,7 @@ from dt_cnt.rl.rules import rules_for
 from dt_cnt.rl.settings import DataSettings, RlSettings
 from dt_cnt.runs import Run
 
-CPU_MICRO_BATCH_STEPS = 480  # of Atari's frames in float32: about what stays in the cache
+CPU_MICRO_BATCH_STEPS = 960  # of Atari's frames: more take more memory, and fewer more calls
 HELD_OUT_STEPS = 8192
 NOTICEABLE = 0.1  # change in a continuous action, in units of half its range
 
@@ -96,8 +96,8 @@ class RlTask:
 
         self.micro_batch = train.batch_size
         if not mixes_examples(self.model):
-            cached = max(CPU_MICRO_BATCH_STEPS * (1 + train.bf16) // settings.model.context, 1)
-            usual = cached if device.type == "cpu" and card.game else train.batch_size
+            fitting = max(CPU_MICRO_BATCH_STEPS // settings.model.context, 1)
+            usual = fitting if device.type == "cpu" and card.game else train.batch_size
             self.micro_batch = train.micro_batch or usual
         self.plays = settings.eval.episodes > 0
         if self.plays and card.game and not (find_spec("ale_py") and find_spec("gymnasium")):
