@@ -102,7 +102,7 @@ def test_a_policy_that_was_loaded_in_inference_mode_plays(trained):
 
 
 @pytest.mark.parametrize("tokens", [7, 64, 65, 80, 90, 96, 150])
-def test_attention_in_bands(tokens):
+def test_added_keys_get_no_attention(tokens):
     q, k, v = torch.randn(3, 2, 4, tokens, 8, generator=torch.Generator().manual_seed(0))
     scores = (q @ k.mT / 8**0.5).masked_fill(torch.ones(tokens, tokens).triu(1) > 0, -torch.inf)
     assert_close(play.attend(q, k, v, None, 0.0, is_causal=True), scores.softmax(-1) @ v)

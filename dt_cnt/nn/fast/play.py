@@ -6,7 +6,7 @@ runs, with any edit, and only single layers and calls are done another way.
 
 import copy
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,14 +15,13 @@ from torch.nn import functional as F
 
 from dt_cnt.cnt.embedding import HintEmbedding
 from dt_cnt.cnt.norms import ConditionalLayerNorm, Modulation
-from dt_cnt.nn.fast import affines, branch, layer_norm, linear, mish
+from dt_cnt.nn.fast import affines, attention, branch, layer_norm, linear, mish
 from dt_cnt.nn.transformer import Block
 
 Step = Callable[..., Tensor | None]  # a shortcut gives None where it does not apply
 # Below these sizes, a shortcut costs what it saves.
 MIN_PRODUCTS, MIN_KEYS, MIN_HINTS = 5_000_000, 32, 60
 KEY_MULTIPLE = 16  # attention is a quarter faster on whole vectors of keys
-BAND = 32  # queries that torch's attention takes at a time
 WINDOWS = 4  # that a table of scales and shifts has room for
 FOR_TRAINING = affines.forward, affines.look_up, branch.forward, layer_norm.forward, mish.forward
 
@@ -44,26 +43,14 @@ def _longer(x: Tensor, more: int) -> Tensor:
     return F.pad(x, (0, 0, 0, more))
 
 
-@cache
-def _bands(keys: int, dtype: torch.dtype) -> list[tuple[int, Tensor]]:
-    """Cut a causal mask into bands of queries, each with the keys up to its end."""
-    hidden = torch.full((keys, keys + -keys % KEY_MULTIPLE), -torch.inf, dtype=dtype).triu(1)
-    ends = range(BAND, keys + BAND, BAND)
-    return [(end, hidden[end - BAND : end, :end].contiguous()) for end in ends]
-
-
 def attend(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Add keys after the last query's, which causal attention hides. Pass over hidden blocks."""
-    usual = F.scaled_dot_product_attention
+    """Use the compiled kernel, or else add keys after the last query's, which are hidden."""
     if kwargs.get("is_causal") and k.ndim == 4 and (keys := k.shape[2]) == q.shape[2] >= MIN_KEYS:
+        usual = len(kwargs) == 1 and len(args) == 2 and args[0] is None and not args[1]
+        if usual and (out := attention.causal(q, k, v)) is not None:
+            return out
         k, v = _longer(k, -keys % KEY_MULTIPLE), _longer(v, -keys % KEY_MULTIPLE)
-        if keys > 2 * BAND and len(q) > 1 and args == (None, 0) and len(kwargs) == 1:
-            bands = [
-                usual(q[:, :, end - BAND : end], k[:, :, :end], v[:, :, :end], mask).transpose(1, 2)
-                for end, mask in _bands(keys, q.dtype)
-            ]
-            return torch.cat(bands, 1).transpose(1, 2)
-    return usual(q, k, v, *args, **kwargs)
+    return F.scaled_dot_product_attention(q, k, v, *args, **kwargs)
 
 
 def _by_columns(weight: Tensor) -> Tensor:

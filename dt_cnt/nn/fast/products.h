@@ -11,7 +11,9 @@
 #endif
 #endif
 #define ROWS 6 /* a tile of ROWS x VECTORS sums fills most of the registers */
+#ifndef VECTORS
 #define VECTORS (LANES / 4)
+#endif
 #define WIDE (LANES * VECTORS)
 #define EACH(i, n) for (long i = 0; i < (n); i++)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
