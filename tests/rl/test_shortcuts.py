@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import dt_cnt
 from dt_cnt.cnt.norms import ConditionalLayerNorm, Modulation
-from dt_cnt.nn.fast import linear, play
+from dt_cnt.nn.fast import attention, linear, play
 from dt_cnt.nn.transformer import Block
 from dt_cnt.rl.agent import load_agent
 from dt_cnt.rl.policy import Histories, play_generator
@@ -23,6 +23,7 @@ from tests.helpers import TINY
 def _at_any_size(monkeypatch):
     for name in "MIN_PRODUCTS", "MIN_KEYS", "MIN_HINTS":
         monkeypatch.setattr(play, name, 0)
+    monkeypatch.setattr(attention, "MIN_VALUES", 0)
 
 
 @torch.no_grad()
@@ -61,7 +62,9 @@ def assert_plays_as_the_plain_model(run, observations, **options):
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_on_atari(packed, trained, monkeypatch):
+@pytest.mark.parametrize("kernel", [False, True])
+def test_on_atari(packed, kernel, trained, monkeypatch):
+    monkeypatch.setattr(attention, "MAX_SIZE", attention.MAX_SIZE * kernel)
     monkeypatch.setattr(linear, "WORTHWHILE", packed)
     frames = np.random.default_rng(0).integers(256, size=(40, 84, 84), dtype=np.uint8)
     assert_plays_as_the_plain_model(trained, frames)
@@ -102,7 +105,8 @@ def test_a_policy_that_was_loaded_in_inference_mode_plays(trained):
 
 
 @pytest.mark.parametrize("tokens", [7, 64, 65, 80, 90, 96, 150])
-def test_added_keys_get_no_attention(tokens):
+def test_added_keys_get_no_attention(tokens, monkeypatch):
+    monkeypatch.setattr(attention, "MAX_SIZE", 0)
     q, k, v = torch.randn(3, 2, 4, tokens, 8, generator=torch.Generator().manual_seed(0))
     scores = (q @ k.mT / 8**0.5).masked_fill(torch.ones(tokens, tokens).triu(1) > 0, -torch.inf)
     assert_close(play.attend(q, k, v, None, 0.0, is_causal=True), scores.softmax(-1) @ v)
