@@ -80,6 +80,8 @@ def test_an_encoder_in_parts_equals_torchs_convolutions_whatever_it_learns(chang
             getattr(one, changed).requires_grad_(changed.endswith("frame"))
         learned = [x for x in (*one.parameters(), *one.buffers()) if x.requires_grad]
         out = one(states)
+        if changed is None:
+            one.mean_frame += 50  # as a running mean would, before the backward pass
         return out, torch.autograd.grad(out.square().sum(), learned)
 
     assert_close(results(encoder), results(plain), atol=1e-4, rtol=1e-3)

@@ -49,9 +49,9 @@ def _sources(changed: np.ndarray) -> np.ndarray:
     return changed.cumsum().reshape(changed.shape) - 1
 
 
-def _patches(frame: Tensor, cells: Tensor) -> Tensor:
-    """Return what the first layer's outputs at those places see of one frame, as (U, 1, 64)."""
-    return frame.unfold(0, 8, 4).unfold(1, 8, 4).reshape(-1, 1, 64).index_select(0, cells)
+def _patches(frame: Tensor) -> Tensor:
+    """Return a copy of what the first layer's outputs see of one frame, as (400, 1, 64)."""
+    return frame.unfold(0, 8, 4).unfold(1, 8, 4).reshape(-1, 1, 64)
 
 
 def _where_changed(encoder: FrameEncoder, stacks: np.ndarray) -> Tensor | None:
@@ -66,13 +66,15 @@ def _where_changed(encoder: FrameEncoder, stacks: np.ndarray) -> Tensor | None:
     lines = patches.view(np.uint64)[window, step, :, row, column]  # eight pixels each
     pixels = torch.from_numpy(np.ascontiguousarray(lines).view(np.uint8)).flatten(2)  # (U, 4, 64)
     cells = torch.from_numpy(row * 20 + column)
+    means = _patches(encoder.mean_frame) if encoder.standardise else None
+    spreads = None if encoder.spread_frame is None else _patches(encoder.spread_frame)
 
     def scaled(pixels: Tensor, chosen: Tensor) -> Tensor:
         x = pixels.index_select(0, chosen).to(kernel.dtype)
-        if encoder.standardise:
-            x -= _patches(encoder.mean_frame, cells[chosen])
-        if encoder.spread_frame is not None:
-            x /= _patches(encoder.spread_frame, cells[chosen])
+        if means is not None:
+            x -= means.index_select(0, cells[chosen])
+        if spreads is not None:
+            x /= spreads.index_select(0, cells[chosen])
         return x.flatten(1)
 
     every = torch.arange(len(pixels))
