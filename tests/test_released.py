@@ -1,15 +1,19 @@
 """Files that released versions wrote still open, and go on working. Never rewrite them."""
 
+import importlib
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 
 import dt_cnt
 from dt_cnt.studies.report.records import read_runs
+from examples.play_onnx import TYPES
 from tests.helpers import ROOT, assert_same_episodes, make_episodes
 
 
@@ -81,3 +85,77 @@ def test_the_files_of_vectors_and_of_cql(expected, cli):
     assert [record.score for record in records] == expected["scores"]
     for command, folder in ("train-gym", "gym"), ("train-atari", "cql"):
         assert "Resuming from update 4 of 6" in cli(command, "--out", folder)[1]
+
+
+V5 = pytest.mark.parametrize("expected", ["v5"], indirect=True)
+
+
+@pytest.fixture
+def more(monkeypatch):
+    """What the files of version 5 gave. `own.py` is their user's code."""
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "own", raising=False)
+    return json.loads(Path("more.json").read_text())
+
+
+def own_net():
+    torch.manual_seed(0)
+    return importlib.import_module("own").Net()
+
+
+def three_actions(run, **options):
+    policy = dt_cnt.load_policy(run, **options)
+    policy.reset(-3, seed=0)
+    seen = [np.full(3, i / 5) for i in range(3)]
+    if run == "dict":
+        seen = [{"far": np.full(2, 1e6 + i), "mode": 1 + i} for i in range(3)]
+    return [policy.act(one, -1.0).item() for one in seen]
+
+
+@V5
+def test_every_kind_of_policy_acts_as_it_did(more):
+    found = {run: three_actions(run) for run in ("gym", "dict", "finished")}
+    found["kept"], found["folded"] = (
+        three_actions("gym", update=2),
+        three_actions("gym", folded=True),
+    )
+    found["own"] = three_actions("own", model="own:Net")
+    found["object"] = three_actions("object", model=own_net())
+    assert found == {run: pytest.approx(x, abs=1e-4) for run, x in more["actions"].items()}
+
+
+@V5
+@pytest.mark.parametrize("run", ["gym", "dict", "own", "object", "cql"])
+def test_a_stopped_run_ends_as_that_release_ended_it(run, more):
+    Path(run, "model.safetensors").unlink()
+    train = dt_cnt.train_atari if run == "cql" else dt_cnt.train_gym
+    config = {"out": run} | ({"model": "own:Net"} if run == "own" else {})
+    result = train(config, own_net() if run == "object" else None)
+    assert result["loss"] == pytest.approx(more["last losses"][run], rel=1e-4)
+
+
+@V5
+def test_a_study_and_the_folders_of_finished_and_diverged_runs(more, cli):
+    assert "0 of them to do" in cli("sweep", "study.toml", "--results=results.jsonl")[1]
+    found = read_runs([Path("results.jsonl"), Path("finished"), Path("diverged")])
+    assert [record.score for record in found.records[2:]] == more["scores"]
+    assert len(found.diverged) == 1
+    assert "finished already" in cli("train-gym", "--out=finished")[1]
+
+
+@V5
+def test_stores_and_exports_of_other_tasks(more, cli):
+    assert [len(dt_cnt.open_store(f"{name}.h5")) for name in ("dict", "wrapped")] == [3, 2]
+    assert cli("prepare-data", "import", "bounded-v0", "--env=Pendulum-v1", "--out=back.h5")[0] == 0
+    assert_same_episodes(dt_cnt.open_store("back.h5"), dt_cnt.open_store("bounded.h5"))
+    session = onnxruntime.InferenceSession("policy.onnx")
+    given = {i.name: np.zeros(i.shape, TYPES[i.type[7:-1]]) for i in session.get_inputs()}
+    given["target"][...], given["reward"][...] = -3, -1
+    assert session.run(None, given)[0].item() == pytest.approx(more["actions"]["folded"][0], 1e-4)
+
+
+@V5
+def test_a_pickled_model_of_add_cnt(more):
+    model = torch.load("add_cnt.pt", weights_only=False)
+    found = model(torch.ones(1, 2), hint=(0.5, torch.ones(3)))[0]
+    assert found.tolist() == pytest.approx(more["add_cnt"], abs=1e-5)
