@@ -3,12 +3,15 @@
 An overlay is a flat mapping such as {"optim.lr": 1e-3}. Later overlays win.
 """
 
+import ast
+import json
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -27,10 +30,10 @@ from dt_cnt.files import read_text
 
 PRESET_NAMES = ("quick", "paper")
 MAX_CNT_WIDTH = 8192
-RENAMED = [("data.frames", "data.kept_in")]  # old names work wherever settings are read
 PART = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")  # of the user's own, as package.module:object
 # The settings that can name one, and their flags.
 PARTS = {
+    "model.policy": "--policy",
     "model.name": "--model",
     "model.encoder": "--encoder",
     "optim.name": "--optimiser",
@@ -44,7 +47,13 @@ Name = Annotated[str, Field(min_length=1, max_length=200, coerce_numbers_to_str=
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    open_sections: ClassVar[tuple[str, ...]] = ()  # whose keys are checked by whoever reads them
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        ser_json_inf_nan="constants",  # an argument for someone else's code may be infinite
+    )
 
 
 S = TypeVar("S", bound=BaseModel)
@@ -64,7 +73,20 @@ class LossSettings(Section):
     args: Args = {}
 
 
-class TrainSettings(Section):
+class Compute(Section):
+    """How a model is computed. A model file keeps these, so that it plays as it was trained."""
+
+    fast: bool = True  # use the accelerators of nn/fast
+    # These two are for a GPU.
+    tf32: Literal["none", "convolutions", "all"] = "convolutions"  # products with 10-bit mantissas
+    deterministic: bool = False  # only kernels that repeat exactly, so that resuming does
+
+    @property
+    def compute(self) -> "Compute":
+        return Compute(**self.model_dump(include=set(Compute.model_fields)))
+
+
+class TrainSettings(Compute):
     seed: Seed = 0
     steps: int | None = Field(default=None, ge=1, le=10**9)  # updates; unset, `epochs` decides
     epochs: float = Field(default=5.0, gt=0, le=10**6)
@@ -72,13 +94,9 @@ class TrainSettings(Section):
     micro_batch: int | None = Field(default=None, ge=1)  # unset: what suits the device
     device: str = "auto"
     threads: int | None = Field(default=None, ge=1, le=1024)
-    fast: bool = True  # use the accelerators of nn/fast
     bf16: bool = False
     compile: bool = False
-    # These three are for a GPU.
     cuda_graphs: bool = False
-    tf32: Literal["none", "convolutions", "all"] = "convolutions"  # products with 10-bit mantissas
-    deterministic: bool = False  # only kernels that repeat exactly, so that resuming does
     init_from: str | None = Field(default=None, min_length=1)  # a run whose weights it starts from
     wandb: bool = False
     tensorboard: bool = False
@@ -107,14 +125,12 @@ class RunSettings(Section):
         """Return the settings that name a part of the user's own."""
         values = flatten(self.model_dump())
         named = {key: values[key] for key in PARTS if ":" in str(values.get(key))}
-        for key in values:
-            section, found, _ = key.partition("args.")
-            if (
-                found
-                and (owner := section.removesuffix("_") if section[-1] == "_" else f"{section}name")
-                not in named
-            ):
-                raise UserError(f"{key} is for a part of your own, but {PARTS[owner]} names none.")
+        for owner, flag in PARTS.items():
+            prefix = (
+                f"{owner.removesuffix('name') if owner.endswith('.name') else owner + '_'}args."
+            )
+            if owner not in named and (given := [key for key in values if key.startswith(prefix)]):
+                raise UserError(f"{given[0]} is for a part of your own, but {flag} names none.")
         return named
 
     @field_validator("cnt")
@@ -142,7 +158,6 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> Overlay:
     flat: Overlay = {}
     for key, value in nested.items():
         name = prefix + str(key).replace("-", "_")
-        name = next((name.removesuffix(a) + b for a, b in RENAMED if name.endswith(a)), name)
         flat |= flatten(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
     return flat
 
@@ -154,19 +169,25 @@ def read_toml(path: Path) -> Overlay:
         raise UserError(f"{path} is not valid TOML: {error}.") from None
 
 
+def parse_value(text: str) -> Any:
+    """Read a value as TOML or Python writes it. A bare word is a string, and `none` is None."""
+    with suppress(tomllib.TOMLDecodeError):
+        return tomllib.loads(f"value = {text}")["value"]
+    with suppress(ValueError, SyntaxError, TypeError):  # `False` as text would count as true
+        return json.loads(json.dumps(ast.literal_eval(text)))
+    return {"none": None, "true": True, "false": False}.get(text.lower(), text)
+
+
 def parse_assignment(text: str) -> Overlay:
-    """Read `section.key=value`. The value is TOML; a bare word is a string, and `none` unsets."""
+    """Read `section.key=value`. `none` unsets."""
     key, equals, value = (part.strip() for part in text.partition("="))
     if not key or not equals:
         raise UserError(f"--set takes section.key=value, such as optim.lr=1e-3, not {text!r}.")
-    try:
-        return flatten({key: tomllib.loads(f"value = {value}")["value"]})
-    except tomllib.TOMLDecodeError:
-        return flatten({key: None if value.lower() == "none" else value})
+    return flatten({key: parse_value(value)})
 
 
 def setting_names(schema: type[BaseModel]) -> list[str]:
-    names = []
+    names = [f"{name}.*" for name in getattr(schema, "open_sections", ())]
     for name, field in schema.model_fields.items():
         inner = field.annotation
         if isinstance(inner, type) and issubclass(inner, BaseModel):
@@ -174,13 +195,13 @@ def setting_names(schema: type[BaseModel]) -> list[str]:
         elif is_dataclass(inner):
             names += [f"{name}.{part.name}" for part in fields(inner)]
         else:
-            names.append(name)
+            names += [name, f"{name}.*"] if name.endswith("args") else [name]
     return names
 
 
 def check_names(keys: Iterable[str], known: Iterable[str], where: str = "") -> None:
     known = list(known)
-    open_ended = tuple(f"{name}." for name in known if name.endswith("args"))
+    open_ended = tuple(name[:-1] for name in known if name.endswith(".*"))
     for key in keys:
         if key not in known and not key.startswith(open_ended):
             misplaced = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
@@ -196,7 +217,7 @@ def normalise(
     Keys under `quick.` or `paper.` keep that prefix, and apply only with that preset.
     """
     overlay: Overlay = {}
-    known = [*setting_names(schema), *aliases, "out"]
+    known = [*setting_names(schema), *aliases, "out", "policies"]
     for full_key, value in flatten(given).items():
         preset, _, key = full_key.partition(".")
         prefix, key = (f"{preset}.", key) if preset in PRESET_NAMES and key else ("", full_key)
@@ -223,6 +244,16 @@ def merged(overlays: Iterable[Overlay], preset: str | None) -> Overlay:
     return result
 
 
+def for_policy(overlays: list[Overlay]) -> list[Overlay]:
+    """Leave out those that say, in `policies`, that they are for others than the chosen one."""
+    policy = merged(overlays, None).get("model.policy", "dt")
+    for listed in (overlay.get("policies", []) for overlay in overlays):
+        if not isinstance(listed, list | tuple):
+            raise UserError(f'policies takes a list, such as ["dt", "bc"], not {listed!r}.')
+    kept = (overlay for overlay in overlays if policy in overlay.get("policies", [policy]))
+    return [{key: value for key, value in one.items() if key != "policies"} for one in kept]
+
+
 def method_overlay(chosen: Overlay) -> Overlay:
     """Return the settings that the chosen method stands for. They go under the user's own."""
     bundle = CNT_PLUS if chosen.get("cnt.method") == "cnt-plus" else {}
@@ -234,6 +265,18 @@ def _label(key: str, aliases: Mapping[str, str] | None) -> str:
     return f"{key} (--{flags[0]})" if flags else key
 
 
+@contextmanager
+def naming_bad_values(*section: str, aliases: Mapping[str, str] | None = None) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(part for part in (*section, *first["loc"]) if isinstance(part, str))
+        reason = first["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
+        value = "" if isinstance(first["input"], dict) else f" {first['input']!r}"
+        raise UserError(f"Bad value{value} for {_label(key, aliases)}: {reason}.") from None
+
+
 def build(schema: type[S], overlay: Overlay, aliases: Mapping[str, str] | None = None) -> S:
     """Validate an overlay. An error names the setting, and its flag if `aliases` gives it one."""
     nested: dict[str, Any] = {}
@@ -243,14 +286,8 @@ def build(schema: type[S], overlay: Overlay, aliases: Mapping[str, str] | None =
         for section in sections:
             place = place.setdefault(section, {})
         place[name] = value
-    try:
+    with naming_bad_values(aliases=aliases):
         return schema.model_validate(nested)
-    except ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(part for part in first["loc"] if isinstance(part, str))
-        reason = first["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
-        value = "" if isinstance(first["input"], dict) else f" {first['input']!r}"
-        raise UserError(f"Bad value{value} for {_label(key, aliases)}: {reason}.") from None
 
 
 def resumed(

@@ -12,6 +12,10 @@ class MissingDataError(UserError):
     """The data is not there at all. A finished run can do without it."""
 
 
+class NoTaskError(UserError):
+    """The command names no game, environment or data, so it can only go on with a saved run."""
+
+
 class DivergedError(RuntimeError):
     """Training produced a loss or a weight that is not finite."""
 

@@ -1,17 +1,20 @@
 """Files that appear whole or not at all."""
 
 import glob
+import hashlib
 import json
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from dt_cnt.errors import UserError
 
+DATA = Path("data")
+CACHE = DATA / "cache"
 ABANDONED_SECONDS = 3600
 MAX_TEXT_BYTES = 64 << 20
 
@@ -77,12 +80,19 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def check_version(path: Path | str, found: object, newest: int) -> None:
-    """Refuse a file whose format this release does not know."""
-    if not isinstance(found, int) or found < 1:
-        raise UserError(f"{path} has no format version, so dt-cnt did not write it.")
-    if found > newest:
-        raise UserError(
-            f"{path} has format version {found}, and this release reads up to {newest}. "
-            "Upgrade dt-cnt."
-        )
+def file_hash(path: str | Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def stamp(paths: Iterable[str | Path]) -> str:
+    """Return a hash that changes when any of the files does, without reading them.
+
+    A program can set a file's modification time back, but not the time of its last change.
+    """
+    digest = hashlib.sha256()
+    for path in paths:
+        found = os.stat(path)
+        facts = os.path.abspath(path), found.st_size, found.st_mtime_ns, found.st_ctime_ns
+        digest.update(ascii(facts).encode())
+    return digest.hexdigest()

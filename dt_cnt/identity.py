@@ -6,7 +6,7 @@ Naming, resuming, a study's skipping and a report's pooling all go by this.
 import hashlib
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 from pydantic import BaseModel
@@ -32,25 +32,22 @@ ADJUSTABLE = frozenset(
 class Identity:
     task: str
     settings: Overlay  # without the adjustable ones
-    data: str | None  # the fingerprint of its content; None until it has been read
-    model: str | None = None  # of the user's own: its class and size
-    model_fingerprint: str | None = None  # which runs of format 1 lack
-    parts: str | None = None  # the fingerprints of the parts that its settings name
+    model: str | None = None  # given as an object: its class and size
+    code: str | None = None  # the fingerprints of that model, of own parts and of an own task
     start: str | None = None  # that of the weights that it started from
 
     @classmethod
     def of(cls, saved: dict[str, Any], schema: type[BaseModel]) -> Self:
-        """Read it from a config.json. A setting that an older run lacks gets its default."""
+        """Read it from a config.json."""
         built = config.build(schema, config.flatten(saved["settings"]))
         values = config.flatten(built.model_dump(mode="json"))
+        parts = (value for _, value in sorted(saved.get("parts", {}).items()))
         return cls(
             str(saved["task"]),
             {key: value for key, value in values.items() if key not in ADJUSTABLE},
-            saved["data"]["fingerprint"] if "data" in saved else None,
             str(saved.get("model")) if saved.get("custom_model") else None,
-            saved.get("model_fingerprint"),
-            "".join(value for _, value in sorted(saved.get("parts", {}).items())) or None,
-            saved.get("init_from", {}).get("sha256"),
+            saved.get("model_fingerprint", "") + "".join(parts) or None,
+            saved.get("first_weights", "") + saved.get("init_from", {}).get("sha256", "") or None,
         )
 
     def digest(self, keys: Iterable[str], data_path: str | None) -> str:
@@ -61,35 +58,31 @@ class Identity:
         is refused and does not quietly start a second run.
         """
         values = {key: self.settings[key] for key in keys if key in self.settings}
-        model = self.model_fingerprint or self.model is not None
-        more = filter(None, (self.parts, self.start))
-        text = json.dumps([values | {"data.path": data_path}, model, *more], sort_keys=True)
+        more = [self.model is not None, *filter(None, (self.code, self.start))]
+        text = json.dumps([values | {"data.path": data_path}, *more], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:6]
 
-    def without_fingerprint(self) -> Self:
-        return replace(self, model_fingerprint=None)
-
-    def same_model(self, other: "Identity") -> bool:
-        fingerprints = {self.model_fingerprint, other.model_fingerprint} - {None}
-        return self.model == other.model and len(fingerprints) < 2
-
     def require(self, asked: "Identity", where: object) -> None:
-        """Refuse to take this saved run for one that has other settings or another model."""
+        """Refuse to take this saved run for one that has other settings, code or first weights."""
         for key in self.settings | asked.settings:
             if (was := self.settings.get(key)) != (now := asked.settings.get(key)):
                 raise UserError(
                     f"{where} was started with {key} = {was}, not {now}. Choose another --out."
                 )
-        if self.parts != asked.parts:
-            raise UserError(
-                f"The code of your own part has changed since {where} was started. Undo the "
-                "change, or choose another --out."
-            )
-        if self.start != asked.start:
-            raise UserError(f"{where} was started from other weights. Choose another --out.")
-        if not self.same_model(asked):
+        if self.model != asked.model:
             was = f"another model ({self.model})" if self.model else "the built-in model"
             raise UserError(f"{where} was started with {was}. Choose another --out.")
+        if self.code != asked.code:
+            what = "with another model, or your code" if self.model else "and your own code"
+            raise UserError(
+                f"{where} was started {what} has changed since. Undo the change, or choose "
+                "another --out."
+            )
+        if self.start != asked.start:
+            how = "Seed the model as then" if self.model else "Name those"
+            raise UserError(
+                f"{where} was started from other weights. {how}, or choose another --out."
+            )
 
 
 def other_data(where: object, detail: object) -> UserError:

@@ -10,10 +10,14 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from dt_cnt.errors import UserError
-from dt_cnt.files import check_version, read_json, read_text, write_json
+from dt_cnt.files import read_json, read_text, write_json
+from dt_cnt.upgrade import FORMAT_VERSION, check_version, upgraded
 
-FORMAT_VERSION = 5
 RUNS = Path("runs")
+
+
+def upgraded_config(content: dict[str, Any], version: object, where: Path | str) -> dict[str, Any]:
+    return upgraded("config", content, version, where) | {"format_version": FORMAT_VERSION}
 
 
 class Run:
@@ -39,8 +43,8 @@ class Run:
     @staticmethod
     def read(path: Path) -> dict[str, Any]:
         content = read_json(path)
-        check_version(path, content.get("format_version"), FORMAT_VERSION)
-        return content
+        version = check_version(path, content.get("format_version"))
+        return upgraded_config(content, version, path) if path.name == "config.json" else content
 
     @staticmethod
     def write(path: Path, content: dict[str, Any]) -> dict[str, Any]:

@@ -2,22 +2,22 @@
 
 import os
 import signal
-import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from types import FrameType
 
-NOTICE_SECONDS = 0.3  # a stop that takes less needs no notice
-GRACE_SECONDS = 2  # for a checkpoint: a terminal and a launcher may each pass one Ctrl-C on
-NOTICE = (
-    b"dt-cnt: Stopping when the work in hand allows. A second signal stops it now, and the last "
-    b"checkpoint stands.\n"
-)
+ECHO_SECONDS = 1  # a terminal and a launcher may each pass one Ctrl-C on
+NOTICE = b"dt-cnt: Stopping after the work in hand. Another signal gives that up.\n"
 
 
 class Terminated(KeyboardInterrupt):
     """SIGTERM arrived."""
+
+
+class Abandoned(KeyboardInterrupt):
+    """A second signal arrived. The last checkpoint stands, as every file is written atomically."""
 
 
 def stop(number: int, frame: FrameType | None = None) -> None:
@@ -45,52 +45,23 @@ def stoppable() -> Iterator[None]:
 
 @contextmanager
 def uninterrupted() -> Iterator[list[int]]:
-    """Hold both signals back until the block has ended. Yield the list of those held."""
+    """Hold a signal back until the block has ended, but not a second. Yield those held."""
     held: list[int] = []
-    with _handled_by(lambda number, frame: held.append(number)):
+    times: list[float] = []
+
+    def hold(number: int, frame: FrameType | None) -> None:
+        held.append(number)
+        times.append(time.monotonic())
+        if times[-1] - times[0] > ECHO_SECONDS:
+            raise Abandoned
+        if frame is not None and len(held) == 1:
+            os.write(2, NOTICE)
+
+    with _handled_by(hold):
         yield held
     if held:  # it goes to the handler outside, which may hold it in turn
         outer = signal.getsignal(held[0])
-        if callable(outer):  # directly, or `watched` would count a second signal
+        if callable(outer):
             outer(held[0], None)
         else:
             signal.raise_signal(held[0])
-
-
-def _watch(signals: socket.socket, done: threading.Event) -> None:
-    def arrival() -> int:
-        """Return the next stop signal's number, or 0 once the socket has been closed."""
-        while (byte := signals.recv(1)) and byte[0] not in (signal.SIGINT, signal.SIGTERM):
-            pass
-        return byte[0] if byte else 0
-
-    if arrival() and not done.wait(NOTICE_SECONDS):
-        with suppress(OSError):
-            os.write(2, NOTICE)
-        if (number := arrival()) and not done.wait(GRACE_SECONDS):
-            os._exit(128 + number)  # every file is written atomically
-
-
-@contextmanager
-def watched() -> Iterator[None]:
-    """Answer the first signal with a notice, and end the process on the second.
-
-    Python runs its handlers only between calls, and one call into torch can last minutes. But it
-    writes each signal's number to a socket at once, so a thread can read it there.
-    """
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    (reader, writer), done = socket.socketpair(), threading.Event()
-    with reader, writer:
-        writer.setblocking(False)
-        before = signal.set_wakeup_fd(writer.fileno())
-        thread = threading.Thread(target=_watch, args=(reader, done), daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            signal.set_wakeup_fd(before)
-            done.set()
-            writer.shutdown(socket.SHUT_WR)
-            thread.join()

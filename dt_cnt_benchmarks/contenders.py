@@ -17,9 +17,11 @@ from dt_cnt.cnt.noise import Hint
 from dt_cnt.config import TrainSettings
 from dt_cnt.data.store import Store
 from dt_cnt.engine.loop import Loop, Task, evaluating
+from dt_cnt.engine.runner import micro_batches
 from dt_cnt.envs.atari.emulator import AtariEnv
 from dt_cnt.errors import UserError
 from dt_cnt.rl import workers
+from dt_cnt.rl.environments import Changes
 from dt_cnt.rl.policy import Histories, play_generator
 from dt_cnt.rl.rollout import ROUND_STEPS
 from dt_cnt.rl.rules import rules_for
@@ -44,7 +46,8 @@ def update(task: Task, settings: TrainSettings) -> Work:
 
 def gather(task: RlTask) -> Work:
     updates = itertools.count(10**6)
-    return lambda: list(task.feed.parts(next(updates), task.runner.parts(task.micro_batch)))
+    parts = micro_batches(task.feed.share, task.micro_batch)
+    return lambda: list(task.feed.parts(next(updates), parts))
 
 
 def oracle_update(task: RlTask) -> Work:
@@ -58,8 +61,8 @@ def oracle_update(task: RlTask) -> Work:
             inputs: list[Any] = [*batch[:4], hint]
             logits = oracle_logits(task.model, *inputs)
         F.cross_entropy(logits[batch.mask], batch.actions[batch.mask]).backward()
-        task.optimiser.step()
-        task.optimiser.zero_grad()
+        task.optimisers["model"].step()
+        task.optimisers["model"].zero_grad()
 
     return work
 
@@ -100,7 +103,7 @@ def our_play(task: RlTask, store: Store) -> Iterator[Work]:
     """The games are shared among processes as in `rollout`, but never end."""
 
     def endless(games: Sequence[int]) -> Iterator[None]:
-        rules, generators = rules_for(task.agent.card, "data"), list(map(play_generator, games))
+        rules, generators = rules_for(task.agent.card, Changes()), list(map(play_generator, games))
         steps = play(store, Histories(task.agent, rules, [90] * len(games), generators).act, games)
         while True:
             with evaluating(task.model, task.device):
@@ -141,14 +144,14 @@ def d3rlpy(python: Path, task: RlTask, store: Store, scratch: Path) -> Iterator[
     steps, terminals = store.episode_ends[count - 1], np.zeros(len(store.actions))
     terminals[store.episode_ends - 1] = 1
     seen = np.concatenate([episode.frames for episode in itertools.islice(store, count)])
-    kind = "cql" if task.settings.model.policy == "cql" else "atari" if store.game else "vectors"
+    kind = f"{task.settings.model.policy} on {'frames' if store.game else 'vectors'}"
     columns = store.actions, store.rewards, terminals
     np.savez(scratch / f"{kind}.npz", seen, *(column[:steps] for column in columns))
     shape = task.settings.model.model_dump() | {
         "kind": kind,
         "episodes": str(scratch / f"{kind}.npz"),
         "observation": task.spec.observation_shape,
-        "quantiles": task.settings.cql.quantiles,
+        "quantiles": task.settings.of_algorithm.get("quantiles"),
         "actions": task.spec.num_actions,
         "max_timestep": int(store.lengths.max()),
         "batch_size": task.settings.train.batch_size,

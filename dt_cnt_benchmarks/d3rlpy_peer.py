@@ -18,7 +18,7 @@ def _dataset(shape: dict[str, Any]) -> Any:
 
     with np.load(shape["episodes"]) as data:
         seen, actions, rewards, terminals = (data[f"arr_{i}"] for i in range(4))
-    if shape["kind"] == "vectors":
+    if shape["kind"].endswith("vectors"):
         return dataset.MDPDataset(seen, actions, rewards, terminals)
     return dataset.MDPDataset(
         *(column[:, None] for column in (seen, actions, rewards)),
@@ -33,7 +33,14 @@ def _config(shape: dict[str, Any]) -> Any:
     from d3rlpy import algos, models, optimizers, preprocessing
 
     filters, width = list(zip(shape["channels"], (8, 4, 3), (4, 2, 1), strict=True)), shape["width"]
-    if shape["kind"] == "cql":
+    if shape["policy"] in ("iql", "td3bc"):
+        layers = models.VectorEncoderFactory([width] * shape["layers"])
+        sizes = {"actor_encoder_factory": layers, "critic_encoder_factory": layers}
+        sizes |= {"value_encoder_factory": layers} if shape["policy"] == "iql" else {}
+        scaler = preprocessing.StandardObservationScaler(np.zeros(1), np.ones(1))
+        kind = algos.IQLConfig if shape["policy"] == "iql" else algos.TD3PlusBCConfig
+        return kind(batch_size=shape["batch_size"], observation_scaler=scaler, **sizes)
+    if shape["policy"] == "cql":
         return algos.DiscreteCQLConfig(
             batch_size=shape["batch_size"],
             encoder_factory=models.PixelEncoderFactory(filters, width),
@@ -44,7 +51,7 @@ def _config(shape: dict[str, Any]) -> Any:
     shared = {f"{name}_dropout": shape["dropout"] for name in ("attn", "resid", "embed")}
     shared |= {name: shape[name] for name in ("batch_size", "max_timestep")}
     shared |= {f"num_{name}": shape[name] for name in ("heads", "layers")}
-    if shape["kind"] == "vectors":
+    if shape["kind"].endswith("vectors"):
         return algos.DecisionTransformerConfig(
             **shared,
             context_size=shape["context"],
@@ -81,11 +88,11 @@ def main() -> None:
         if not (line := sys.stdin.readline()):
             return
         if (step := json.loads(line)) == "update":
-            if shape["kind"] == "cql":
+            if shape["policy"] != "dt":
                 batch = dataset.sample_transition_batch(shape["batch_size"])
             else:
                 batch = dataset.sample_trajectory_batch(shape["batch_size"], shape["context"])
-            answer = float(algorithm.update(batch)["loss"])
+            answer = float(sum(algorithm.update(batch).values()))
         else:
             game, frame, reward = step
             stacks[game].append(np.frombuffer(base64.b64decode(frame), np.uint8).reshape(84, 84))

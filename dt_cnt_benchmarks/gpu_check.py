@@ -12,12 +12,13 @@ import torch
 from dt_cnt import progress
 from dt_cnt.config import Overlay
 from dt_cnt.data.episode import Episode
+from dt_cnt.data.recordings import write_store
 from dt_cnt.data.store import Store
-from dt_cnt.data.writer import write_store
 from dt_cnt.engine.devices import computing, describe_machine
 from dt_cnt.engine.loop import Loop
 from dt_cnt.progress import Progress
 from dt_cnt.rl.atari import settings as atari
+from dt_cnt.rl.environments import Game
 from dt_cnt.rl.task import RlTask
 from dt_cnt.runs import Run
 
@@ -55,12 +56,12 @@ def _measure(store: Store, preset: str, row: Overlay, device: torch.device) -> d
     with computing(settings.train, device), progress.silenced():
         weights = []
         for _ in range(2):
-            task = RlTask(settings, store, Run("unused"), device)
+            task = RlTask(settings, store, Game.of(store), Run("unused"), device)
             loop = Loop(task, Run("unused"), settings.train)
             for _ in range(COMPARED_UPDATES):
                 loop.update()
             weights.append(torch.cat([p.detach().flatten() for p in task.model.parameters()]))
-        loss, milliseconds = loop.mean_loss(), []
+        loss, milliseconds = loop.mean_losses()["loss"], []
         for _ in range(ROUNDS):
             start = time.perf_counter()
             for _ in range(ROUND_UPDATES):

@@ -1,7 +1,8 @@
-"""The contenders beyond Atari's transformer: vectors, CQL, sampling and the exported policy."""
+"""The contenders beyond Atari's transformer: vectors, critics, sampling and the exported policy."""
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,10 @@ import numpy as np
 import torch
 
 from dt_cnt.config import Overlay
+from dt_cnt.data.recordings import write_store
 from dt_cnt.data.store import Store
-from dt_cnt.data.writer import write_store
 from dt_cnt.engine.loop import evaluating
-from dt_cnt.rl.agent import Agent
+from dt_cnt.rl.environments import Changes, GymTask
 from dt_cnt.rl.export import export_policy
 from dt_cnt.rl.gym import settings as gym
 from dt_cnt.rl.policy import Histories, play_generator
@@ -38,13 +39,16 @@ def vector_store(scratch: Path) -> Store:
 
 
 def vector_task(store: Store, chosen: Overlay, device: torch.device) -> RlTask:
-    about = {"task": "gym", "env_spaces": store.spaces}
-    return RlTask(gym.resolve(None, "paper", chosen), store, Run("unused"), device, about=about)
+    settings = gym.resolve(None, "paper", chosen)
+    return RlTask(settings, store, GymTask(spaces=store.spaces), Run("unused"), device)
 
 
 def deciding(task: RlTask, seen: np.ndarray, sample_steps: int = 1) -> Work:
     """A step of play for `len(seen)` games, with full windows and no environment."""
-    rules, games = rules_for(task.agent.card, "data", sample_steps=sample_steps), range(len(seen))
+    rules, games = (
+        rules_for(task.agent.card, Changes(), sample_steps=sample_steps),
+        range(len(seen)),
+    )
     histories = Histories(task.agent, rules, [90] * len(seen), list(map(play_generator, games)))
 
     def steps(count: int) -> None:
@@ -59,8 +63,8 @@ def deciding(task: RlTask, seen: np.ndarray, sample_steps: int = 1) -> Work:
 def exported(task: RlTask, frame: np.ndarray, scratch: Path) -> Work:
     import onnxruntime
 
-    agent = Agent(task.agent.card, copy.deepcopy(task.model).cpu(), torch.device("cpu"))
-    export_policy(agent, rules_for(agent.card, "data"), scratch / "policy.onnx")
+    agent = replace(task.agent, model=copy.deepcopy(task.model).cpu(), device=torch.device("cpu"))
+    export_policy(agent, rules_for(agent.card, Changes()), scratch / "policy.onnx")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Or its threads would go on spinning while the next contender is timed.

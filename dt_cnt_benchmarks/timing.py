@@ -26,6 +26,7 @@ from dt_cnt.errors import UserError
 from dt_cnt.progress import Progress, say
 from dt_cnt.rl.atari import settings as atari
 from dt_cnt.rl.atari.datasets import plan_data
+from dt_cnt.rl.environments import Game
 from dt_cnt.rl.task import RlTask
 from dt_cnt.runs import Run
 from dt_cnt_benchmarks import contenders, others
@@ -42,6 +43,8 @@ RATIOS = {
     "gathering over the update": ("gathering", "CNT update"),
     "on vectors, times as fast as d3rlpy": ("d3rlpy vector update", "vector update"),
     "CQL, times as fast as d3rlpy": ("d3rlpy CQL update", "CQL update"),
+    "IQL, times as fast as d3rlpy": ("d3rlpy IQL update", "IQL update"),
+    "TD3+BC, times as fast as d3rlpy": ("d3rlpy TD3+BC update", "TD3+BC update"),
     "10 sampling steps over 1, ten games": ("ten games, 10 sampling steps", "ten games, 1 step"),
     "10 sampling steps over 1, one game": ("one game, 10 sampling steps", "one game, 1 step"),
     "onnxruntime, times as fast as torch": ("torch's step", "onnxruntime's step"),
@@ -125,7 +128,7 @@ class Bench:
     def task(self, **changes: str) -> RlTask:
         chosen = self.chosen | atari.normalise(changes)
         settings = atari.resolve(self.store.game, "paper", chosen)
-        return RlTask(settings, self.store, Run(self.scratch), self.device)
+        return RlTask(settings, self.store, Game.of(self.store), Run(self.scratch), self.device)
 
     def peer(self, task: RlTask, store: Store) -> contenders.Peer:
         assert self.python
@@ -157,12 +160,18 @@ def _atari(bench: Bench) -> dict[str, Work]:
 def _others(bench: Bench) -> dict[str, Work]:
     """Each of these is done `others.REPEATS` times."""
     vectors, works = others.vector_store(bench.scratch), {}
-    plain, cnt = (
-        others.vector_task(vectors, bench.chosen | {"cnt.method": method}, bench.device)
-        for method in ("baseline", "cnt")
-    )
-    cql = bench.task(method="baseline", policy="cql")
-    for name, task, store in ("vector update", plain, vectors), ("CQL update", cql, bench.store):
+
+    def on_vectors(key: str, value: str) -> RlTask:
+        return others.vector_task(vectors, bench.chosen | {key: value}, bench.device)
+
+    cnt = on_vectors("cnt.method", "cnt")
+    updates = {
+        "vector update": (on_vectors("cnt.method", "baseline"), vectors),
+        "CQL update": (bench.task(method="baseline", policy="cql"), bench.store),
+        "IQL update": (on_vectors("model.policy", "iql"), vectors),
+        "TD3+BC update": (on_vectors("model.policy", "td3bc"), vectors),
+    }
+    for name, (task, store) in updates.items():
         works[name] = others.repeated(contenders.update(task, task.settings.train))
         if bench.python:
             works[f"d3rlpy {name}"] = others.repeated(

@@ -3,6 +3,7 @@
 import torch
 
 from dt_cnt.rl.atari import settings as atari
+from dt_cnt.rl.environments import Game
 from dt_cnt.rl.task import RlTask
 from dt_cnt.runs import Run
 from dt_cnt.vision import datasets, presets
@@ -14,7 +15,7 @@ from tests.vision import writers
 
 def atari_task(store, changes, model=None, device="cpu"):
     chosen = atari.resolve("Breakout", "quick", atari.normalise(helpers.TINY | changes))
-    return RlTask(chosen, store, Run("run"), torch.device(device), model)
+    return RlTask(chosen, store, Game.of(store), Run("run"), torch.device(device), model)
 
 
 def vision_settings(**given):

@@ -1,5 +1,6 @@
 """One step of play for a batch of games. Rollouts, `load_policy` and the export all run this."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +14,7 @@ State = dict[str, Nest]  # each tensor is (games, ...)
 
 
 @dataclass(frozen=True)
-class Style:
+class PlayOptions:
     """What is chosen at play."""
 
     temperature: float = 1.0  # 0 is greedy
@@ -24,7 +25,7 @@ class Style:
     folded: bool = False  # the hint's noise is fixed at its mean, zero
 
 
-class Growing:
+class History:
     """How a state holds its last K steps: in windows (games, up to K, ...), the newest last."""
 
     def __init__(self, context: int) -> None:
@@ -46,10 +47,10 @@ class Growing:
 class Actor(nn.Module):
     """A subclass says what the model makes of a state. All else is here."""
 
-    def __init__(self, model: nn.Module, spec: Spec, style: Style) -> None:
+    def __init__(self, model: nn.Module, spec: Spec, options: PlayOptions) -> None:
         super().__init__()
-        self.model, self.spec, self.style = model, spec, style
-        self.coder, self.history = ActionCoder(spec), Growing(spec.model.context)
+        self.model, self.spec, self.options = model, spec, options
+        self.coder, self.history = ActionCoder(spec), History(spec.model.context)
 
     def outputs(self, state: State, seen: Nest, target: Tensor, noise: Tensor) -> Tensor:
         """Return the logits (games, A), or a continuous action in the model's units."""
@@ -63,10 +64,10 @@ class Actor(nn.Module):
         A game's first state has "remaining", its target, and "steps", zero. `reward` followed the
         action `last`. `noise` (games, 2, A) is for the hint, and for a Gaussian's draw.
         """
-        state, style = dict(state), self.style
-        remaining = state["remaining"] - (reward.clamp(-1, 1) if style.clip_rewards else reward)
-        if style.lowest_target is not None:
-            remaining = remaining.clamp(min=style.lowest_target)
+        state, options = dict(state), self.options
+        remaining = state["remaining"] - (reward.clamp(-1, 1) if options.clip_rewards else reward)
+        if options.lowest_target is not None:
+            remaining = remaining.clamp(min=options.lowest_target)
         if "actions" in state:  # in place of the last step's placeholder
             last = self.coder.encode(last) if self.spec.continuous else last
             state["actions"] = state["actions"].index_copy(
@@ -81,9 +82,26 @@ class Actor(nn.Module):
         return self.coder.decode(outputs) if self.spec.continuous else self._chances(outputs), state
 
     def _chances(self, logits: Tensor) -> Tensor:
-        style, size = self.style, self.spec.num_actions
-        if style.temperature:
-            chances = ((logits - logits.amax(-1, True)) / style.temperature).softmax(-1)
+        options, size = self.options, self.spec.num_actions
+        if options.temperature:
+            chances = ((logits - logits.amax(-1, True)) / options.temperature).softmax(-1)
         else:
             chances = F.one_hot(logits.argmax(-1), size).float()
-        return (1 - style.epsilon) * chances + style.epsilon / size
+        return (1 - options.epsilon) * chances + options.epsilon / size
+
+
+class StateActor(Actor):
+    """For a policy that reads the newest state alone."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        spec: Spec,
+        options: PlayOptions,
+        act: Callable[[nn.Module, Nest], Tensor],
+    ) -> None:
+        super().__init__(model, spec, options)
+        self.act = act
+
+    def outputs(self, state: State, seen: Nest, target: Tensor, noise: Tensor) -> Tensor:
+        return self.act(self.model, seen)

@@ -1,19 +1,16 @@
 """Discrete conservative Q-learning (Kumar et al. 2020), on double DQN with or without quantiles."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, cast
-
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dt_cnt.algos.actor import Actor, State, Style
-from dt_cnt.algos.base import Algorithm
-from dt_cnt.algos.dqn import QNetworks, goal, taken
+from dt_cnt.algos.base import Algorithm, Losses
+from dt_cnt.algos.critics import Dqn, state_network, taken, td_target
 from dt_cnt.cnt.noise import Hint
+from dt_cnt.config import Section
 from dt_cnt.data.spaces import Nest, mapped
-from dt_cnt.data.store import Store
-from dt_cnt.data.transitions import Runs, Transitions
+from dt_cnt.data.transitions import TransitionBatch
 
 
 def _error(values: Tensor, goals: Tensor) -> Tensor:
@@ -27,47 +24,68 @@ def _error(values: Tensor, goals: Tensor) -> Tensor:
 
 
 class Cql(Algorithm):
+    class Settings(Section):
+        alpha: float = Field(default=4.0, ge=0)  # weight of the conservative term
+        quantiles: int = Field(default=200, ge=1, le=1000)  # 1: plain values, with Huber's loss
+        discount: float = Field(default=0.99, ge=0, le=1)
+        horizon: int = Field(default=1, ge=1, le=50)  # steps of reward in a target
+        target_period: int = Field(default=2000, ge=1)  # updates between copies to the target
+        clip_rewards: bool = True
+
+    actions = ("discrete",)
+    presets = {
+        "quick": {"optim.grad_clip": 1.0, "optim.decay_span": 1.0, "optim.floor": 0.02},
+        # As d3rlpy runs it on 1% of DQN replay.
+        "atari paper": {
+            "model.width": 512,
+            "optim.lr": 5e-5,
+            "optim.eps": 0.01 / 32,
+            "train.batch_size": 32,
+            "train.steps": 12_500_000,
+        },
+        "atari quick": {
+            "optim.lr": 1e-3,
+            "optim.warmup_targets": 25_600,
+            "cql.alpha": 1.0,
+            "cql.quantiles": 1,
+            "cql.target_period": 100,
+        },
+        "gym": {
+            "optim.lr": 5e-4,
+            "train.batch_size": 128,
+            "cql.alpha": 1.0,
+            "cql.quantiles": 1,
+            "cql.target_period": 100,
+            "cql.clip_rewards": False,
+        },
+        "gym paper": {"train.steps": 100_000},
+        "gym quick": {"train.steps": 3000},
+    }
+
     def build(self) -> nn.Module:
-        s, outputs = self.spec.model, self.spec.num_actions * self.spec.cql.quantiles
-        return QNetworks(self.spec.encoder(), s.width, s.layers, outputs)
+        return Dqn(state_network(self.spec, self.spec.num_actions * self.settings.quantiles))
 
-    def windows(self, store: Store, episodes: Sequence[int], on_disk: bool | None) -> Transitions:
-        spec, s = self.spec, self.spec.cql
-        looking = s.horizon, s.discount, s.clip_rewards
-        return Transitions(
-            store, spec.model.context, episodes, *looking, on_disk=on_disk, spaces=spec.spaces
-        )
+    def _quantiles(self, network: nn.Module, states: Nest) -> Tensor:
+        return network(states).float().unflatten(-1, (self.spec.num_actions, -1))
 
-    def before_update(self, model: nn.Module, update: int) -> None:
-        if update % self.spec.cql.target_period == 0:
-            cast(QNetworks, model).renew_target()
-
-    def predict(
-        self, model: nn.Module, call: Callable[..., Any], batch: Runs, hint: Hint | None
-    ) -> tuple[Tensor, Tensor]:
-        networks, s, steps = cast(QNetworks, model), self.spec.cql, batch.actions.shape[1]
-
-        def quantiles(network: Callable[..., Tensor], first: int, stop: int | None) -> Tensor:
-            values = network(mapped(lambda states: states[:, first:stop], batch.states))
-            return values.float().unflatten(-1, (self.spec.num_actions, s.quantiles))
-
-        now = quantiles(call, 0, steps)  # (B, K, A, Q)
+    def losses(self, phase: str, model: Dqn, batch: TransitionBatch, hint: Hint | None) -> Losses:
+        s, now = self.settings, self._quantiles(model.online, batch.states)  # (B, K, A, Q)
         with torch.no_grad():
-            beyond = quantiles(networks.online, max(steps, s.horizon), None)
-            judge = torch.cat([now[:, s.horizon :], beyond], 1)
-            later = quantiles(networks.target, s.horizon, None)
-        error = _error(
-            taken(now, batch.actions), goal(batch.rewards, batch.discounts, later, judge)
-        )
+            # The online network has seen most of the next states already, as states.
+            unseen = mapped(lambda walk: walk[:, max(now.shape[1], s.horizon) :], batch.walk)
+            picker = torch.cat([now[:, s.horizon :], self._quantiles(model.online, unseen)], 1)
+            next_values = self._quantiles(model.target, batch.next_states)
+        goals = td_target(batch.rewards, batch.discounts, next_values, picker)
         # By default cross-entropy, which is the logsumexp of Q less the Q of the data's action.
-        values = now.mean(-1)
-        penalty = self.loss(values.flatten(0, 1), batch.actions.flatten()).view(error.shape)
-        return values, error + s.alpha * penalty
+        penalty = self.loss(now.mean(-1).flatten(0, 1), batch.actions.flatten())
+        return {
+            "td": _error(taken(now, batch.actions), goals),
+            "conservative": s.alpha * penalty.view(batch.mask.shape),
+        }
 
-    def actor(self, model: nn.Module, style: Style) -> Actor:
-        return QActor(model, self.spec, style)
+    def after_update(self, model: Dqn, update: int) -> None:
+        if (update + 1) % self.settings.target_period == 0:
+            model.renew_target()
 
-
-class QActor(Actor):
-    def outputs(self, state: State, seen: Nest, target: Tensor, noise: Tensor) -> Tensor:
-        return self.model(seen).unflatten(-1, (self.spec.num_actions, -1)).mean(-1)
+    def act(self, model: Dqn, states: Nest) -> Tensor:
+        return self._quantiles(model, states).mean(-1)

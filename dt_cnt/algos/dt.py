@@ -24,20 +24,22 @@ class DecisionTransformer(nn.Module):
         self.settings, self.noise, self.num_actions = spec.model, spec.cnt.noise, spec.num_actions
         s, cnt, width = spec.model, spec.cnt, spec.model.width
         self.encoder = spec.encoder()
-        self.return_layer = nn.Linear(1, width) if s.policy == "dt" else None
+        self.return_layer = nn.Linear(1, width) if s.policy != "bc" else None
         self.standardise = spec.standardiser("returns") if s.returns == "standardised" else None
         spread = 0.5 if spec.continuous else 0.02
         self.action_table = nn.Parameter(torch.randn(spec.num_actions, width) * spread)
-        self.tokens_per_step = 3 if s.policy == "dt" else 2
+        self.tokens_per_step = 2 if s.policy == "bc" else 3
         slots = self.tokens_per_step * s.context if s.tokens == "atari" else 0
         self.slots = nn.Parameter(torch.zeros(slots, width)) if slots else None
         table = s.timesteps and s.clock == "table"
         self.times = nn.Parameter(torch.zeros(spec.max_timestep + 1 if table else 1, width))
+        if table and s.tokens == "mujoco":
+            nn.init.normal_(self.times)
         if s.timesteps and not table:
             self.register_buffer("last_time", torch.tensor(float(max(spec.max_timestep, 1))))
         self.token_norm = nn.LayerNorm(width) if s.tokens == "mujoco" else None
-        activation = ACTIVATIONS[s.activation]
-        layout = Layout(width, s.layers, s.heads, 4 * width, s.dropout, activation=activation)
+        sizes = width, s.layers, s.heads, 4 * width, s.dropout
+        layout = Layout(*sizes, activation=ACTIVATIONS[s.activation], fast=spec.fast)
         self.transformer = Transformer(layout, 2 * cnt.width if cnt.conditional else 0)
         self.head = gpt_linear(width, spec.num_outputs, bias=spec.continuous)
         # Drawn last, so that one seed starts all methods from the same shared weights.
@@ -112,7 +114,7 @@ class DecisionTransformer(nn.Module):
         rows_e = e if e is None or step is None else e[:, step]
         return self.head(self.transformer(x, e, rows, rows_e, memory))
 
-    def reconsider(self, hint: Hint, memory: Memory) -> Tensor:
+    def decide_again(self, hint: Hint, memory: Memory) -> Tensor:
         """Return that step's outputs under another hint. The earlier steps come from `memory`."""
         assert self.hint_embedding is not None
         e = self.hint_embedding(*hint)

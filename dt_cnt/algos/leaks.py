@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from dt_cnt.algos.imitation import called
 from dt_cnt.algos.spec import Spec
+from dt_cnt.algos.window_actor import called
 from dt_cnt.cnt.embedding import HintEmbedding
 from dt_cnt.cnt.noise import Hint
 from dt_cnt.cnt.norms import mixes_examples

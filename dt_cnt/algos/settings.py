@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from dt_cnt.algos.registry import ALGORITHMS, TRANSFORMERS
 from dt_cnt.config import Args, Section, stock_or_own
 
 MAX_PARAMETERS = 1_000_000_000
@@ -11,12 +12,12 @@ Channels = Annotated[int, Field(ge=1, le=1024)]
 
 
 class ModelSettings(Section):
-    policy: Literal["dt", "bc", "cql"] = "dt"
+    policy: Annotated[str, stock_or_own(*ALGORITHMS)] = "dt"
     name: Annotated[str, stock_or_own("transformer")] = "transformer"
     args: Args = {}
     encoder: Annotated[str | None, stock_or_own()] = None
     encoder_args: Args = {}
-    context: int = Field(default=30, ge=1, le=1024)  # for CQL, transitions drawn in a row
+    context: int = Field(default=30, ge=1, le=1024)  # steps of a window, or transitions in a row
     layers: int = Field(default=6, ge=1, le=96)
     heads: int = Field(default=8, ge=1)
     width: int = Field(default=128, ge=1, le=4096)
@@ -34,25 +35,15 @@ class ModelSettings(Section):
     timesteps: bool = True  # embed the episode time
     # table: a learned vector for each time. line: one vector times the time, which needs less data.
     clock: Literal["table", "line"] = "table"
-    # Continuous actions.
+    # What a continuous action's -1 and 1 stand for: the ends of the data's, or the space's bounds.
+    units: Literal["data", "bounds"] = "data"
     squash: bool = False  # outputs go through tanh
     gaussian: bool = False  # learn a variance too, and draw from it in play
 
     @model_validator(mode="after")
     def _buildable(self) -> Self:
-        if self.width % self.heads and self.policy != "cql":
+        if self.width % self.heads and self.policy in TRANSFORMERS:
             raise ValueError(f"model.heads ({self.heads}) must divide model.width ({self.width})")
         if 12 * self.layers * self.width**2 > MAX_PARAMETERS:
             raise ValueError(f"its width and layers make over {MAX_PARAMETERS:,} parameters")
         return self
-
-
-class CqlSettings(Section):
-    """The defaults are those of d3rlpy's run on 1% of DQN replay."""
-
-    alpha: float = Field(default=4.0, ge=0)  # weight of the conservative term
-    quantiles: int = Field(default=200, ge=1, le=1000)  # 1: plain values, with Huber's loss
-    discount: float = Field(default=0.99, ge=0, le=1)
-    horizon: int = Field(default=1, ge=1, le=50)  # steps of reward in a goal
-    target_period: int = Field(default=2000, ge=1)  # updates between copies to the target network
-    clip_rewards: bool = True

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dt_cnt.algos.settings import CqlSettings, ModelSettings
+from dt_cnt.algos.settings import ModelSettings
 from dt_cnt.cnt.recipe import Recipe
 from dt_cnt.cnt.targets import Classes, Gaussian, Real, Target
 from dt_cnt.data.spaces import Space, Spaces, mapped
+from dt_cnt.data.units import Moments, Range, bounds
 from dt_cnt.nn import encoders
 
 LEAST_SPREAD = 10  # grey levels added to a pixel's, so that one that never varies stays finite
@@ -21,12 +22,13 @@ class Spec:
     spaces: Spaces
     model: ModelSettings
     cnt: Recipe
-    cql: CqlSettings = field(default_factory=CqlSettings)
+    settings: Any = None  # the algorithm's own
+    fast: bool = True
     max_timestep: int = 0  # of the longest episode that it trains on
-    # A continuous action's centre and half-range, or where it is unbounded, its mean and spread.
-    action_range: tuple[tuple[float, ...], tuple[float, ...]] = ((), ())
+    return_range: float = 1.0  # from the worst episode's to the best's
+    action_range: Range = ((), ())
     # Means and spreads of the training data, for a new model. A saved one has them as buffers.
-    moments: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    moments: Mapping[str, Moments] = field(default_factory=dict)
     own_encoder: Callable[["Spec"], nn.Module] | None = None
 
     @property
@@ -61,7 +63,9 @@ class Spec:
         if self.spaces.stack == 1:
             return self._encoder(self.spaces.observation, "")
         s, by_pixel = self.model, self.model.frames == "by-pixel"
-        encoder = encoders.FrameEncoder(s.channels, s.width, s.frames != "scaled", by_pixel)
+        encoder = encoders.FrameEncoder(
+            s.channels, s.width, s.frames != "scaled", by_pixel, self.fast
+        )
         if "frames" in self.moments:
             mean, spread = self.moments["frames"]
             encoder.mean_frame.copy_(mean)
@@ -94,23 +98,15 @@ class ActionCoder(nn.Module):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        space, (centre, scale) = spec.spaces.action, spec.action_range
-        low = [-torch.inf if x is None else x for x in space.low]
-        high = [torch.inf if x is None else x for x in space.high]
+        centre, scale = map(torch.tensor, spec.action_range)
+        low, high = bounds(spec.spaces.action)
         for name, values in {"centre": centre, "scale": scale, "low": low, "high": high}.items():
-            self.register_buffer(name, torch.tensor(values))
+            self.register_buffer(name, values)
 
     def encode(self, actions: Tensor) -> Tensor:
         """Data may go past the bounds, and an environment clips that."""
-        return (actions.clamp(self.low, self.high) - self.centre) / self.scale
+        gap = actions.clamp(self.low, self.high) - self.centre
+        return gap / self.scale.where(self.scale > 0, torch.inf)
 
     def decode(self, coded: Tensor) -> Tensor:
         return (self.centre + self.scale * coded).clamp(self.low, self.high)
-
-
-def action_range(space: Space, mean: Tensor, std: Tensor) -> tuple[tuple[float, ...], ...]:
-    pairs = [
-        (m, s) if low is None or high is None else ((low + high) / 2, (high - low) / 2 or 1.0)
-        for low, high, m, s in zip(space.low, space.high, mean.tolist(), std.tolist(), strict=True)
-    ]
-    return tuple(zip(*pairs, strict=True))

@@ -10,6 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     flags.add_agent_flags(parser)
     add("--env", metavar="ID", help="outside Atari; default: the run's own")
+    flags.add_env_args(parser)
     add("--seeds", type=flags.whole(1, 10_000), default=10, metavar="N", help="games (default: 10)")
     add("--first-seed", type=flags.SEED, default=0, metavar="N", help="tune on 1000 and up")
     add("--target-return", type=flags.number(), nargs="+", action="extend", default=[], metavar="X")
@@ -27,6 +28,7 @@ def execute(args: argparse.Namespace) -> Outcome:
 
     given = {name: value for name, value in vars(args).items() if name not in ("execute", "json")}
     given["run"] = args.run or latest_run("atari", "gym").folder
+    given["env_args"] = flags.env_args(args.env_args)
 
     from dt_cnt.rl.evaluation import evaluate
     from dt_cnt.rl.rollout import format_report

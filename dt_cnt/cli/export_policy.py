@@ -22,10 +22,11 @@ def execute(args: argparse.Namespace) -> Outcome:
 
     from dt_cnt.rl import export
     from dt_cnt.rl.agent import load_agent
-    from dt_cnt.rl.rules import rules_for
+    from dt_cnt.rl.rules import changes, rules_for
 
     export.check_path(out)
-    agent = load_agent(run, torch.device("cpu"), args.model, args.encoder, args.update)
-    style = {"temperature": args.temperature, "sample_steps": args.sample_steps}
-    export.export_policy(agent, rules_for(agent.card, args.protocol, **style), out)
+    agent = load_agent(run, torch.device("cpu"), args.model, args.encoder, args.update, args.policy)
+    chosen = {"temperature": args.temperature, "sample_steps": args.sample_steps}
+    asked = changes(args.protocol or agent.card.eval.protocol)
+    export.export_policy(agent, rules_for(agent.card, asked, **chosen), out)
     return Outcome(f"Wrote {out}.")

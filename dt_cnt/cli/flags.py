@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from dt_cnt import tasks
+from dt_cnt.algos.registry import ALGORITHMS
 from dt_cnt.cli.outcome import Outcome
 from dt_cnt.cnt.recipe import MAX_SAMPLE_STEPS, METHODS
 from dt_cnt.errors import UserError, suggestion
@@ -104,7 +105,7 @@ def add_rl_flags(parser: argparse.ArgumentParser, task: str) -> None:
     add = parser.add_argument
     add("--transitions", type=TRANSITIONS, metavar="N", help="how many steps of data")
     add("--data-seed", type=SEED, metavar="N", help="picks the data (default: 0)")
-    add("--policy", choices=["dt", "bc", "cql"], help="bc, behaviour cloning, sees no return")
+    add("--policy", help=f"{', '.join(ALGORITHMS)} or your own as MODULE:CLASS (default: dt)")
     add("--model", metavar="MODULE:FACTORY", help="your own, in place of the transformer")
     add("--encoder", metavar="MODULE:FACTORY", help="your own")
     add("--top-fraction", type=number(0, 1), metavar="X", help="train on the best episodes")
@@ -121,6 +122,7 @@ def add_agent_flags(parser: argparse.ArgumentParser) -> None:
     add("--update", type=COUNT, metavar="N", help="a model that --keep-every kept")
     add("--model", metavar="MODULE:FACTORY", help="the one that the run was trained with")
     add("--encoder", metavar="MODULE:FACTORY", help="likewise")
+    add("--policy", metavar="MODULE:CLASS", help="likewise")
     add("--protocol", choices=["data", "published"], help="default: the run's own")
     add("--temperature", type=number(0, 1e6), metavar="X", help="0 is greedy (default: the run's)")
     add("--sample-steps", type=SAMPLE_STEPS, metavar="N", help="denoise a continuous action")
@@ -133,6 +135,8 @@ def train(task: str, args: argparse.Namespace) -> Outcome:
     settings = tasks.settings_of(task)
     given = {name: value for name, value in vars(args).items() if value is not None}
     del given["execute"]
+    if "env_args" in given:
+        given["env_args"] = env_args(given["env_args"])
     overlays = [settings.read_config(given.pop("config"))] if args.config else []
     overlays += [settings.normalise(parse_assignment(text)) for text in given.pop("set")]
     overlays.append(settings.normalise(given))
@@ -147,3 +151,20 @@ def add_set_flag(parser: argparse.ArgumentParser, metavar: str) -> None:
     parser.add_argument(
         "--set", action="extend", nargs="+", default=[], metavar=metavar, help="any setting"
     )
+
+
+def add_env_args(parser: argparse.ArgumentParser) -> None:
+    options: dict[str, Any] = {"action": "extend", "nargs": "+", "metavar": "KEY=VALUE"}
+    parser.add_argument("--env-args", **options, help="keywords for gymnasium.make")
+
+
+def env_args(texts: list[str] | None) -> dict[str, Any]:
+    from dt_cnt.config import parse_value
+
+    pairs = [[part.strip() for part in text.partition("=")] for text in texts or ()]
+    for key, equals, value in pairs:
+        if not (key.isidentifier() and equals and value):
+            raise UserError(
+                f"--env-args takes KEY=VALUE, such as g=9.81, not {key + equals + value!r}."
+            )
+    return {key: parse_value(value) for key, _, value in pairs}

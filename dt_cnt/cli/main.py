@@ -23,7 +23,7 @@ from dt_cnt.cli import (
 )
 from dt_cnt.cli.flags import Parser
 from dt_cnt.errors import DivergedError, UserError
-from dt_cnt.signals import Terminated, stoppable, watched
+from dt_cnt.signals import Terminated, stoppable
 
 COMMANDS = {
     "train-atari": train_atari,
@@ -66,7 +66,7 @@ def _fail(message: object, code: int) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        with stoppable(), watched():
+        with stoppable():
             return _run(sys.argv[1:] if arguments is None else arguments)
     except UserError as error:
         return _fail(error, 2)

@@ -28,7 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     builtin, download = command("builtin", _builtin), command("download", _download)
     importing, collect = command("import", _import), command("collect", _collect)
-    importing.add_argument("path", type=flags.path, metavar="PATH", help="a file or a folder")
+    importing.add_argument(
+        "path", type=flags.path, metavar="PATH", help="a file, a folder or a Minari id"
+    )
     for maker in (builtin, download, importing, collect):
         add, size = maker.add_argument, BUILTIN_SIZE if maker is builtin else SIZE
         subject = maker.add_mutually_exclusive_group(required=maker is not importing)
@@ -43,9 +45,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
         add("--out", type=flags.path, metavar="FILE", help="default: under ./data")
         add("--overwrite", action="store_true", help="replace other data at --out")
-    builtin.add_argument(
-        "--recording", type=int, choices=(1, 2), default=2, help="1: Atari's older, one-core way"
-    )
     for maker in (builtin, importing, collect):
         default = None if maker is collect else 0  # a resumed collector keeps its own
         maker.add_argument("--seed", type=flags.SEED, default=default, metavar="N")
@@ -61,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help="steps by which RL Unplugged and TFDS store rewards early (default: 1)",
         )
 
+    flags.add_env_args(importing)
     add = importing.add_argument
     add("--uniform", action="store_true", help="draw from all of each checkpoint, not its start")
     add("--source", choices=["dqn-replay", "other"], help="say whether this is the published data")
@@ -104,18 +104,19 @@ def _written(store: "Store") -> Outcome:
 def _builtin(args: argparse.Namespace) -> Outcome:
     """Record scripted play, from novice to good, with no download."""
     from dt_cnt.data.atari.games import canonical_game
-    from dt_cnt.data.writer import DATA, check_free
+    from dt_cnt.data.writer import check_free
     from dt_cnt.envs.atari.builtin import builtin_name, builtin_provenance, record_builtin
+    from dt_cnt.files import DATA
 
     if args.env:
         from dt_cnt.envs.gym import builtin, make
 
-        builtin.recording(name := make.described(args.env, None).id)
+        builtin.recording(name := make.described(args.env).id)
         out = args.out or builtin.builtin_path(name, args.transitions, args.seed)
         if not args.overwrite:
             check_free(out, builtin.builtin_provenance(name, args.transitions, args.seed))
         return _written(builtin.record_builtin(out, name, args.transitions, args.seed))
-    recipe = canonical_game(args.game), args.transitions or BUILTIN_SIZE, args.seed, args.recording
+    recipe = canonical_game(args.game), args.transitions or BUILTIN_SIZE, args.seed
     provenance, out = builtin_provenance(*recipe), args.out or DATA / builtin_name(*recipe)
     if not args.overwrite:
         check_free(out, provenance)
@@ -126,18 +127,18 @@ def _import(args: argparse.Namespace) -> Outcome:
     """Sample a store from Dopamine, d4rl-atari, RL Unplugged, TFDS, Minari, d3rlpy or D4RL data."""
     from dt_cnt.data.importer import import_path
     from dt_cnt.data.source import Request
+    from dt_cnt.rl.gym import datasets
 
-    if args.env:
-        from dt_cnt.rl.gym import datasets
-
-        if args.run or args.checkpoints or args.source or args.rewards:
-            raise UserError("--run, --checkpoints, --source and --rewards are for Atari.")
-        job = datasets.importer(str(args.path), args.env, args.transitions, args.seed)
-        return _written(job.to(args.out, args.overwrite))
+    if args.env or args.env_args:
+        if args.game or args.run or args.checkpoints or args.source or args.rewards:
+            raise UserError("--game, --run, --checkpoints, --source and --rewards are for Atari.")
+        asked = datasets.Asked(args.env, flags.env_args(args.env_args))
+        job = datasets.importer(args.path, asked, args.transitions, args.seed)
+        return _written(datasets.labelled(job, asked).to(args.out, args.overwrite))
     request = Request(
         args.game, args.run, args.checkpoints, args.source, args.rewards, args.reward_shift
     )
-    sampling = args.transitions or SIZE, args.seed, args.uniform
+    sampling = args.transitions, args.seed, args.uniform
     return _written(import_path(args.path, request, *sampling, args.out, args.overwrite))
 
 
@@ -155,7 +156,7 @@ def _collect(args: argparse.Namespace) -> Outcome:
     """Train a DQN on any game, and sample a store from its replay."""
     from dt_cnt.config import parse_assignment
     from dt_cnt.data.atari.games import canonical_game
-    from dt_cnt.data.writer import DATA
+    from dt_cnt.files import DATA
 
     game = canonical_game(args.game)
     chosen = {key: value for text in args.set for key, value in parse_assignment(text).items()}

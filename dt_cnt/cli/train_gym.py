@@ -8,6 +8,7 @@ from dt_cnt.cli import flags
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--env", metavar="ID", help="default: the one that the data names; MODULE:ID imports")
+    flags.add_env_args(parser)
     add(
         "--data",
         metavar="PATH|MINARI-ID|builtin",

@@ -28,8 +28,6 @@ _RANGES = {
 
 @dataclass(frozen=True)
 class Recipe:
-    """A default never changes: it stands for the setting in runs that were saved without it."""
-
     method: Method = "baseline"
     noise: Noise = "gaussian"
 

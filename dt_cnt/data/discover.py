@@ -7,35 +7,49 @@ from dataclasses import replace
 from pathlib import Path
 
 from dt_cnt.data.atari.games import canonical_game, recognise_game
-from dt_cnt.data.formats import d3rlpy, dopamine, minari, rlu, stores
+from dt_cnt.data.formats import arrays, dopamine, minari, rlu, stores
+from dt_cnt.data.formats.columns import opened
+from dt_cnt.data.formats.minari_files import MAIN_FILE, METADATA
+from dt_cnt.data.provenance import Provenance
 from dt_cnt.data.source import Found, Request, Source, game_in_path
-from dt_cnt.data.store import open_hdf5, open_store
-from dt_cnt.errors import UserError
+from dt_cnt.data.store import Store, open_hdf5
+from dt_cnt.errors import MissingDataError, UserError
 
 MAX_DEPTH = 6
 MAX_FOLDERS = 30_000  # all of d4rl-atari has about 15,000
-HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
-FORMATS = "Dopamine, d4rl-atari, RL Unplugged, TFDS, Minari or d3rlpy data, or a dt-cnt store"
+SUFFIXES = (".h5", ".hdf5", ".hdf", ".npz")
+FORMATS = (
+    "Dopamine, d4rl-atari, RL Unplugged, TFDS, Minari, D4RL, d3rlpy or .npz data, or a dt-cnt store"
+)
 _PART = re.compile(r"-of-\d+|(observation|action|reward|terminal)_ckpt")
-_READERS = {
+READERS = {
     "dopamine": dopamine.read,
     "d4rl-atari": dopamine.read,
     "rl-unplugged": rlu.read,
     "tfds": rlu.read,
     "minari": minari.read,
-    "d3rlpy": d3rlpy.read,
+    "arrays": arrays.read,
     "store": stores.read,
 }
 
 
-def _in_hdf5(path: Path) -> Iterator[Found]:
+def is_store(path: Path) -> bool:
+    if path.suffix.lower() == ".npz":
+        return False
     with open_hdf5(path) as file:
-        ours, theirs = "format_version" in file.attrs, d3rlpy.recognises(file)
-    if ours:
-        yield Found("store", path, open_store(path).game or None)
-    elif theirs:
-        named = filter(None, map(recognise_game, [path.stem, *re.split(r"[-_. ]", path.stem)]))
-        yield Found("d3rlpy", path, next(named, game_in_path(path.parent, 1)))
+        return "format_version" in file.attrs
+
+
+def _in_arrays(path: Path, named: bool = False) -> Iterator[Found]:
+    """A file that the user `named` goes to the reader in any case, which says what it lacks."""
+    if is_store(path):
+        yield Found("store", path, Store(path).game or None)
+        return
+    with opened(path) as file:
+        theirs = named or arrays.recognises(file)
+    if theirs:
+        games = filter(None, map(recognise_game, [path.stem, *re.split(r"[-_. ]", path.stem)]))
+        yield Found("arrays", path, next(games, game_in_path(path.parent, 1)))
 
 
 def _in_folder(folder: Path, names: list[str]) -> Iterator[Found]:
@@ -57,9 +71,9 @@ def _below(top: Path, damaged: list[str]) -> Iterator[Found]:
         names = [] if again else sorted(name for name in names if not name.startswith("."))
         found = list(_in_folder(here, names))
         for name in names:
-            if name.lower().endswith(HDF5_SUFFIXES) and name != minari.MAIN_FILE:
+            if name.lower().endswith(SUFFIXES) and name != MAIN_FILE:
                 try:
-                    found += _in_hdf5(here / name)
+                    found += _in_arrays(here / name)
                 except UserError as error:  # a notice, unless nothing else is here
                     damaged.append(str(error))
         any_found |= bool(found)
@@ -71,7 +85,7 @@ def _below(top: Path, damaged: list[str]) -> Iterator[Found]:
 def _at_file(path: Path) -> list[Found]:
     """Return the data of one file: that shard or checkpoint alone, or the set it describes."""
     siblings = sorted(os.listdir(path.parent))
-    if path.name in ("dataset_info.json", dopamine.MANIFEST, minari.METADATA, minari.MAIN_FILE):
+    if path.name in ("dataset_info.json", dopamine.MANIFEST, METADATA, MAIN_FILE):
         return list(_in_folder(path.parent, siblings))
     if found := list(_in_folder(path.parent, [path.name])):
         return found
@@ -79,8 +93,8 @@ def _at_file(path: Path) -> list[Found]:
         return list(_in_folder(path.parent, [n for n in siblings if n.endswith(checkpoint[0])]))
     with path.open("rb") as file:
         start = file.read(4)
-    if start == b"\x89HDF" or path.suffix.lower() in HDF5_SUFFIXES:
-        return list(_in_hdf5(path))
+    if start == b"\x89HDF" or path.suffix.lower() in SUFFIXES:
+        return list(_in_arrays(path, named=True))
     if start.startswith(b"\x1f\x8b") and not path.name.endswith((".tar.gz", ".tgz")):  # renamed
         return [Found("rl-unplugged", path, game_in_path(path.parent, 2), None, {0: path})]
     return []
@@ -113,9 +127,21 @@ def _passed_over(found: Found) -> tuple[str, ...]:
     return (f"Files that are not read: {len(rest):,}, such as {rest[0]}.",) if rest else ()
 
 
-def locate(path: Path, request: Request) -> Found:
-    if not path.exists():
-        raise UserError(f"{path} does not exist.")
+def minari_home() -> Path:
+    return Path(os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets").expanduser()
+
+
+def existing(given: str | Path) -> Path:
+    """Return the path that the user means. A local Minari id stands for its folder."""
+    if (path := Path(given).expanduser()).exists():
+        return path
+    if (minari_home() / given).is_dir():
+        return minari_home() / given
+    raise MissingDataError(f"{given} does not exist, nor is it a Minari id in {minari_home()}.")
+
+
+def locate(given: str | Path, request: Request) -> Found:
+    path = existing(given)
     damaged: list[str] = []
     found = _joined(
         list(_below(path, damaged)) if path.is_dir() else _at_file(path) if path.is_file() else []
@@ -123,6 +149,8 @@ def locate(path: Path, request: Request) -> Found:
     if not found:
         archive = path.name.endswith((".zip", ".tar", ".tar.gz", ".tgz"))
         raise UserError(f"{path} holds no {FORMATS}.{' Unpack it first.' if archive else ''}")
+    if request.task == "gym":
+        found = [one for one in found if one.game is None] or found
     if request.game:
         game = canonical_game(request.game)
         named = [one for one in found if one.game == game]
@@ -157,9 +185,14 @@ def locate(path: Path, request: Request) -> Found:
 
 
 def open_source(found: Found, request: Request) -> Source:
-    if request.checkpoints and found.format in ("minari", "d3rlpy"):
+    if request.checkpoints and found.format in ("minari", "arrays"):
         raise UserError(f"{found.path} names no checkpoints, so --checkpoints cannot apply.")
-    source = _READERS[found.format](found, request)
+    source = READERS[found.format](found, request)
+    if isinstance(source.provenance, Provenance):
+        if request.task == "gym":
+            raise UserError(f"{found.path} holds {found.game} data. train-atari takes that.")
+    elif request.run or request.source or request.rewards:
+        raise UserError("--run, --checkpoints, --source and --rewards are for Atari.")
     changes: dict[str, object] = {}
     if request.source:
         changes["source"] = request.source

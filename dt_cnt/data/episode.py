@@ -2,15 +2,28 @@
 
 import math
 from dataclasses import dataclass, replace
+from operator import itemgetter
+from typing import cast
 
 import numpy as np
 
 from dt_cnt.data.atari.emulation import FRAME_SHAPE
 from dt_cnt.data.atari.games import NUM_ACTIONS
-from dt_cnt.data.spaces import Nest, Space, Spaces, leaves
+from dt_cnt.data.spaces import Nest, Space, Spaces, leaves, mapped
 from dt_cnt.errors import UserError
 
 MAX_EPISODE_STEPS = 110_000  # the usual limit is 27,000 steps, or 108,000 without frame skip
+REWARD = Space(kind="vector")
+
+
+class _Unsaid(int):
+    """True, unless `write_store` finds that the episode's time ran out."""
+
+    def __repr__(self) -> str:
+        return "True"
+
+
+UNSAID = cast(bool, _Unsaid(True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,8 +33,9 @@ class Episode:
     frames: Nest  # Atari: (T, 84, 84) uint8, unstacked. Else the observations (T, ...), or a dict
     actions: np.ndarray  # (T,) indices, on Atari into the minimal action set; or (T, A) floats
     rewards: np.ndarray  # (T,)
-    terminated: bool = True  # False if the game was cut at a step limit
+    terminated: bool = UNSAID  # False if the game was cut at a step limit
     origin: float = math.nan  # the checkpoint or epsilon that it came from
+    final: Nest = None  # the observation after the last action, if it is known
 
     @property
     def observations(self) -> Nest:
@@ -51,22 +65,47 @@ def check_steps(actions: np.ndarray, rewards: np.ndarray, game: str, where: obje
         raise UserError(f"{where} has rewards that are not finite numbers.")
 
 
+def _with_final(episode: Episode) -> Episode:
+    """Return it with the final observation after the others, if it is given apart."""
+    if episode.final is None:
+        return episode
+    joined = mapped(
+        lambda steps, last: np.concatenate([steps, [last]]), episode.frames, episode.final
+    )
+    return replace(episode, frames=joined, final=None)
+
+
+def _final_apart(episode: Episode) -> Episode:
+    """Of T + 1 observations for T actions, the last is the final one."""
+    if any(len(steps) != len(episode) + 1 for _, steps in leaves(episode.frames)):
+        return episode
+    frames, final = (mapped(itemgetter(rows), episode.frames) for rows in (slice(-1), -1))
+    return replace(episode, frames=frames, final=final)
+
+
 def _checked_in(episode: Episode, spaces: Spaces, where: object) -> Episode:
     seen = spaces.observation.checked(episode.frames, f"The observations of {where}")
     actions = spaces.action.checked(episode.actions, f"The actions of {where}")
-    rewards = Space(kind="vector").checked(episode.rewards, f"The rewards of {where}")
-    lengths = {f"observations{path}": len(steps) for path, steps in leaves(seen)}
+    rewards = REWARD.checked(episode.rewards, f"The rewards of {where}").astype("<f8")
+    episode = _final_apart(
+        Episode(seen, actions, rewards, bool(episode.terminated), episode.origin)
+    )
+    lengths = {f"observations{path}": len(steps) for path, steps in leaves(episode.frames)}
     lengths |= {"actions": len(actions), "rewards": len(rewards)}
     if set(lengths.values()) != {len(actions)} or not len(actions):
         raise UserError(
             f"{where} needs one of each a step, and a step at least, but has {lengths}."
         )
     check_length(len(actions), where)
-    return Episode(seen, actions, rewards.astype("<f8"), bool(episode.terminated), episode.origin)
+    return episode
 
 
 def checked(episode: Episode, game: str | Spaces, where: object) -> Episode:
     """Return the episode with the store's types, or refuse it. Outside Atari, no value changes."""
+    try:
+        episode = _with_final(episode)
+    except (ValueError, LookupError, TypeError):
+        raise UserError(f"The final observation of {where} is not like its others.") from None
     if isinstance(game, Spaces):
         return _checked_in(episode, game, where)
     frames, actions, rewards = map(np.asarray, (episode.frames, episode.actions, episode.rewards))
@@ -77,17 +116,21 @@ def checked(episode: Episode, game: str | Spaces, where: object) -> Episode:
             f"{where} has frames of shape {frames.shape} and type {frames.dtype}; "
             "they must be (steps, 84, 84) and uint8."
         )
-    if not actions.shape == rewards.shape == frames.shape[:1]:
+    actions, rewards = (x[:, 0] if x.shape[1:] == (1,) else x for x in (actions, rewards))
+    if actions.shape != rewards.shape or actions.shape not in ((len(frames),), (len(frames) - 1,)):
         raise UserError(
             f"{where} has {len(frames)} frames, but actions of shape {actions.shape} and rewards "
             f"of shape {rewards.shape}. Each step needs one of each."
         )
-    check_length(len(frames), where)
+    if not len(actions):
+        raise UserError(f"{where} has an episode without steps.")
+    check_length(len(actions), where)
     check_steps(actions, rewards, game, where)
-    return replace(
+    typed = replace(
         episode,
         frames=np.ascontiguousarray(frames),
         actions=actions.astype("<i4"),
         rewards=rewards.astype("<f4") + np.float32(0),  # -0.0 would change the fingerprint
         terminated=bool(episode.terminated),
     )
+    return _final_apart(typed)

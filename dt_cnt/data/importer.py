@@ -4,20 +4,23 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from dt_cnt.data.discover import locate, open_source
 from dt_cnt.data.episode import Episode
+from dt_cnt.data.provenance import Provenance
 from dt_cnt.data.sampler import sample
 from dt_cnt.data.source import Request, Source
 from dt_cnt.data.store import MAX_STEPS, Store, open_store
-from dt_cnt.data.writer import DATA, check_free, save_episodes
+from dt_cnt.data.writer import check_free, save_episodes
 from dt_cnt.errors import UserError
+from dt_cnt.files import CACHE, DATA, stamp
 from dt_cnt.progress import say
 
-DEFAULT_TRANSITIONS = 500_000
+DEFAULT_TRANSITIONS = 500_000  # on Atari; of another task, all are taken
+READING = 2  # rises when a reader changes what it makes of a file, so that no cache is reused
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,25 @@ class Import:
     seed: int = 0
     uniform: bool = False
 
+    @classmethod
+    def of(
+        cls,
+        given: str | Path,
+        request: Request,
+        transitions: int | None = None,
+        seed: int = 0,
+        uniform: bool = False,
+    ) -> Self:
+        found = locate(given, request)
+        source = open_source(found, request)
+        usual = DEFAULT_TRANSITIONS if isinstance(source.provenance, Provenance) else MAX_STEPS
+        return cls(source, request, str(found.path.resolve()), transitions or usual, seed, uniform)
+
     @property
     def provenance(self) -> Any:
         inherited = self.source.provenance
-        options = asdict(self.request) | {"game": None}
+        asked = "run", "checkpoints", "source", "rewards", "reward_shift"
+        options = {name: getattr(self.request, name) for name in asked}
         if self.source.format not in ("rl-unplugged", "tfds"):
             del options["reward_shift"]
         origin: dict[str, Any] = {
@@ -53,18 +71,19 @@ class Import:
 
     def cache_path(self) -> Path:
         """Return a name that changes with the request, and with the size or date of any file."""
-        folders = {p.path if p.path.is_dir() else p.path.parent for p in self.source.parts}
-        files = [p.path for p in self.source.parts]
+        folders = {p.path if p.path.is_dir() else p.path.parent for p in self.source.shards}
+        files = [p.path for p in self.source.shards]
         if self.source.format in ("dopamine", "d4rl-atari", "minari"):  # a part has several files
-            files = sorted(file for folder in folders for file in folder.iterdir())
-        stamps = [(str(f.absolute()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
-        key = hashlib.sha256(repr((self.provenance.model_dump_json(), stamps)).encode())
-        return DATA / "cache" / f"{self.default_path().stem}-{key.hexdigest()[:12]}.h5"
+            files = sorted(file for folder in folders for file in folder.rglob("*"))
+        key = hashlib.sha256(
+            f"{READING} {self.provenance.model_dump_json()} {stamp(files)}".encode()
+        )
+        return CACHE / f"{self.default_path().stem}-{key.hexdigest()[:12]}.h5"
 
     def _episodes(self) -> Iterator[Episode]:
         about, empty = self.source.provenance, True
         game = getattr(about, "game", about.spaces)
-        for episode in sample(self.source.parts, game, self.transitions, self.seed, self.uniform):
+        for episode in sample(self.source.shards, game, self.transitions, self.seed, self.uniform):
             empty = False
             yield episode
         if empty:
@@ -92,7 +111,7 @@ class Import:
 
     def to(self, out: Path | None, overwrite: bool) -> Store:
         out, source = out or self.default_path(), self.source
-        if out.exists() and any(out.samefile(part.path) for part in source.parts):
+        if out.exists() and any(out.samefile(part.path) for part in source.shards):
             raise UserError(f"{out} is the data being imported. Choose another --out.")
         if not overwrite:
             check_free(out, self.provenance)
@@ -103,13 +122,10 @@ class Import:
 def import_path(
     path: Path,
     request: Request,
-    transitions: int = DEFAULT_TRANSITIONS,
+    transitions: int | None = None,
     seed: int = 0,
     uniform: bool = False,
     out: Path | None = None,
     overwrite: bool = False,
 ) -> Store:
-    """Import Atari data."""
-    found = locate(path, request)
-    source, where = open_source(found, request), str(found.path.resolve())
-    return Import(source, request, where, transitions, seed, uniform).to(out, overwrite)
+    return Import.of(path, request, transitions, seed, uniform).to(out, overwrite)

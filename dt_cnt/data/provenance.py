@@ -2,11 +2,12 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator
+from pydantic import BaseModel, ConfigDict, field_validator
 
 from dt_cnt.config import Section
 from dt_cnt.data.atari.emulation import Emulation
 from dt_cnt.data.atari.games import canonical_game
+from dt_cnt.data.environment import Environment
 from dt_cnt.data.spaces import Spaces
 
 SourceName = Literal["dqn-replay", "collected", "scripted", "other"]
@@ -18,14 +19,6 @@ _PLAYERS = {
 }
 
 
-class Environment(Section):
-    """How to make one with Gymnasium. Only --env can name a module to import."""
-
-    id: str
-    options: dict[str, JsonValue] = {}
-    max_steps: int | None = Field(default=None, ge=1)
-
-
 class GymProvenance(Section):
     source: SourceName
     spaces: Spaces
@@ -34,13 +27,15 @@ class GymProvenance(Section):
     origin: dict[str, Any] = {}  # the format, file and options that made the store
     episode_origin: str = ""
     notes: tuple[str, ...] = ()
+    shuffled: bool = False  # its rows were in no order, so each is an episode of its own
 
     @property
     def subject(self) -> str:
         return self.env.id if self.env else "an unnamed task"
 
     def differences(self) -> list[str]:
-        return list(self.notes)
+        wrappers = [f"recorded through {w.name}" for w in (self.env.wrappers if self.env else ())]
+        return [*wrappers, *(["its steps are in no order"] if self.shuffled else []), *self.notes]
 
 
 class Provenance(BaseModel):

@@ -1,4 +1,4 @@
-"""The one sampler: whole episodes, spread evenly over a source's parts."""
+"""The one sampler: whole episodes, spread evenly over a source's shards."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -6,18 +6,18 @@ from contextlib import closing
 import numpy as np
 
 from dt_cnt.data.episode import Episode, checked
-from dt_cnt.data.source import Part
+from dt_cnt.data.source import Shard
 from dt_cnt.data.spaces import Spaces
 
-POOL_SHARES = 10  # a seed other than 0 draws from this many times a part's share, at its start
+POOL_SHARES = 10  # a seed other than 0 draws from this many times a shard's share, at its start
 
 
 def _draw(
-    part: Part, used: set[int], wanted: int, pool: float, rng: np.random.Generator
+    shard: Shard, used: set[int], wanted: int, pool: float, rng: np.random.Generator
 ) -> set[int]:
-    """Choose unused entries at random from the part's first `pool` steps."""
+    """Choose unused entries at random from the shard's first `pool` steps."""
     lengths: dict[int, int] = {}
-    with closing(part.entries()) as entries:
+    with closing(shard.entries()) as entries:
         for index, entry in enumerate(entries):
             if index not in used:
                 lengths[index] = entry.steps
@@ -33,11 +33,11 @@ def _draw(
     return chosen
 
 
-def _take(part: Part, used: set[int], wanted: int, chosen: set[int] | None) -> Iterator[Episode]:
+def _take(shard: Shard, used: set[int], wanted: int, chosen: set[int] | None) -> Iterator[Episode]:
     """Load the chosen entries, or else the first unused ones, and read no further."""
     if chosen == set():
         return
-    with closing(part.entries()) as entries:
+    with closing(shard.entries()) as entries:
         for index, entry in enumerate(entries):
             if index in used or (chosen is not None and index not in chosen):
                 continue
@@ -50,7 +50,7 @@ def _take(part: Part, used: set[int], wanted: int, chosen: set[int] | None) -> I
 
 
 def sample(
-    parts: Sequence[Part],
+    shards: Sequence[Shard],
     game: str | Spaces,
     transitions: int,
     seed: int = 0,
@@ -58,25 +58,25 @@ def sample(
 ) -> Iterator[Episode]:
     """Yield whole episodes until they have `transitions` steps, or none is left.
 
-    Quotas are cumulative, so the total overshoots by less than one episode. What short parts
+    Quotas are cumulative, so the total overshoots by less than one episode. What short shards
     cannot give, the others give in further rounds.
     """
     rng, taken = np.random.default_rng(seed), 0
-    live: list[tuple[Part, set[int]]] = [(part, set()) for part in parts]
+    live: list[tuple[Shard, set[int]]] = [(shard, set()) for shard in shards]
     while live and taken < transitions:
         start, remaining = taken, []
-        for place, (part, used) in enumerate(live, 1):
+        for place, (shard, used) in enumerate(live, 1):
             wanted = start - (start - transitions) * place // len(live) - taken
             used_before = len(used)
             if wanted > 0:
                 chosen = None
-                if seed or uniform or part.random_access:
-                    pool = np.inf if uniform or part.random_access else POOL_SHARES * wanted
-                    chosen = _draw(part, used, wanted, pool, rng)
-                for episode in _take(part, used, wanted, chosen):
-                    where = f"the episode from step {taken:,} of {part.path}"
-                    yield checked(episode, game, part.path if isinstance(game, str) else where)
+                if seed or uniform or shard.random_access:
+                    pool = np.inf if uniform or shard.random_access else POOL_SHARES * wanted
+                    chosen = _draw(shard, used, wanted, pool, rng)
+                for episode in _take(shard, used, wanted, chosen):
+                    where = f"the episode from step {taken:,} of {shard.path}"
+                    yield checked(episode, game, shard.path if isinstance(game, str) else where)
                     taken += len(episode)
             if wanted <= 0 or len(used) > used_before:
-                remaining.append((part, used))
+                remaining.append((shard, used))
         live = remaining

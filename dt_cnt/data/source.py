@@ -1,22 +1,24 @@
-"""What a reader hands to the sampler: parts that list whole episodes lazily, in file order."""
+"""What a reader hands to the sampler: shards that list whole episodes lazily, in file order."""
 
 from collections.abc import Callable, Generator, Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from dt_cnt.data.atari.games import canonical_game, recognise_game
+from dt_cnt.data.environment import Environment
 from dt_cnt.data.episode import Episode
 from dt_cnt.data.provenance import SourceName
+from dt_cnt.data.spaces import Spaces
 from dt_cnt.errors import UserError
 
 
 class Entry(NamedTuple):
-    """A stretch of a part, usually one episode. Listing it is cheap; `load` decodes its frames.
+    """A stretch of a shard, usually one episode. Listing it is cheap; `load` decodes its frames.
 
-    `load` works only until the part's next entry is asked for.
+    `load` works only until the shard's next entry is asked for.
     """
 
     steps: int
@@ -27,8 +29,8 @@ Entries = Generator[Entry, None, None]
 
 
 @dataclass(frozen=True)
-class Part:
-    """A checkpoint, a shard or a file."""
+class Shard:
+    """One of a data set's checkpoints or files."""
 
     path: Path
     entries: Callable[[], Entries]
@@ -39,8 +41,11 @@ class Part:
 class Source:
     format: str
     provenance: Any  # a Provenance or a GymProvenance
-    parts: list[Part]
+    shards: list[Shard]
     notices: tuple[str, ...] = ()  # for whoever imports it
+
+    def noting(self, notices: Iterable[str]) -> "Source":
+        return replace(self, notices=(*self.notices, *notices))
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,13 @@ class Request:
     source: SourceName | None = None
     rewards: Literal["clipped", "raw"] | None = None
     reward_shift: int = 1  # RL Unplugged and TFDS store each reward this many steps early
+    task: Literal["atari", "gym"] | None = None  # that it is wanted for
+    env: Environment | None = None  # that of --env, and its spaces, for files that name none
+    spaces: Spaces | None = None
+
+    def is_atari(self, has_frames: bool) -> bool:
+        """Say whether to read the data as a game's, given whether it looks like that."""
+        return self.task == "atari" or bool(self.game) or (self.task is None and has_frames)
 
     def wants_checkpoint(self, number: int) -> bool:
         return self.checkpoints is None or self.checkpoints[0] <= number <= self.checkpoints[1]

@@ -14,6 +14,7 @@ from dt_cnt.errors import UserError
 
 MAX_VALUES = 1 << 22  # in one observation: a 1080p picture has about half as many
 MAX_CHOICES = 100_000
+MAX_BOUNDED = 4096  # values of an observation whose bounds are kept
 Nest = Any  # an array or a tensor, or a dict of nests
 
 
@@ -40,8 +41,10 @@ class Space(Section):
     shape: tuple[Annotated[int, Field(ge=1)], ...] = ()
     n: int = Field(default=0, ge=0, le=MAX_CHOICES)  # discrete: from `start` on
     start: int = 0
-    low: tuple[float | None, ...] = ()  # of a vector action, flat; None is unbounded
+    low: tuple[float | None, ...] = ()  # of a vector, flat; None is unbounded
     high: tuple[float | None, ...] = ()
+    # What a model's values count from, flat, where float32 would round their changes away.
+    origin: tuple[float, ...] = ()
     parts: dict[str, "Space"] = {}
 
     @model_validator(mode="after")
@@ -70,7 +73,8 @@ class Space(Section):
     def __str__(self) -> str:
         if self.kind == "dict":
             return f"Dict({', '.join(f'{key}: {part}' for key, part in self.parts.items())})"
-        return f"Discrete({self.n})" if self.n else f"{self.kind} {self.shape}"
+        start = f", start={self.start}" if self.start else ""
+        return f"Discrete({self.n}{start})" if self.n else f"{self.kind} {self.shape}"
 
     def checked(self, nest: Nest, what: str) -> Nest:
         """Return steps (T, ...) of this space with their values unchanged, or refuse them."""
@@ -79,8 +83,9 @@ class Space(Section):
                 found = f"the keys {sorted(nest)}" if isinstance(nest, Mapping) else "no keys"
                 raise UserError(f"{what} have {found}, but should be {self}.")
             return {k: part.checked(nest[k], f"{what} {k!r}") for k, part in self.parts.items()}
-        steps = np.asarray(nest)
-        if steps.ndim and {steps.shape[1:], self.shape} <= {(), (1,)}:  # with or without an axis
+        steps = _array(nest, what)
+        # An axis of one may be there or not: for a single value, or a single environment.
+        if steps.ndim and _bare(steps.shape[1:]) == _bare(self.shape):
             steps = steps.reshape(len(steps), *self.shape)
         if steps.dtype.kind not in "biuf" or not steps.ndim or steps.shape[1:] != self.shape:
             raise UserError(f"{what} are {steps.dtype} {steps.shape[1:]}, but should be {self}.")
@@ -94,7 +99,18 @@ class Space(Section):
             if (wrong := steps[outside | (steps >= self.start + self.n)]).size:
                 raise UserError(f"{what} include {wrong[0]}, which is not in {self}.")
             return steps.astype(np.int64)
-        return np.ascontiguousarray(steps)
+        return np.ascontiguousarray(steps, steps.dtype.newbyteorder("="))
+
+
+def _bare(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return _bare(shape[1:]) if shape[:1] == (1,) else shape
+
+
+def _array(steps: Any, what: str) -> np.ndarray:
+    try:
+        return np.asarray(steps)
+    except ValueError:
+        raise UserError(f"{what} do not have the same shape at every step.") from None
 
 
 def _space(what: str, **fields: Any) -> Space:
@@ -113,10 +129,11 @@ def _from_gymnasium(space: Any, what: str, action: bool) -> Space:
     kinds = {kind.__name__ for kind in type(space).__mro__}
     if "Discrete" in kinds:
         return _space(what, kind="discrete", n=int(space.n), start=int(space.start))
-    if "Box" in kinds and not action:
-        return _box(space.shape, space.dtype, what)
-    if "Box" in kinds and space.dtype.kind == "f":
-        ends = (end.ravel().tolist() for end in (space.low, space.high))
+    if "Box" in kinds and (not action or space.dtype.kind == "f"):
+        box = _box(space.shape, space.dtype, what)
+        if not action and (box.kind == "image" or box.size > MAX_BOUNDED):
+            return box
+        ends = (end.astype(float).ravel().tolist() for end in (space.low, space.high))
         low, high = ([x if abs(x) < 1e30 else None for x in end] for end in ends)
         return _space(what, kind="vector", shape=space.shape, low=low, high=high)
     if "Dict" in kinds and not action and space.spaces:
@@ -143,7 +160,7 @@ def _from_arrays(nest: Nest, what: str, action: bool) -> Space:
         raise UserError(f"{what} should be an array of numbers, with a row for each step.")
     whole, shape = steps.dtype.kind != "f", steps.shape[1:]
     if whole and shape in (((), (1,)) if action else ((),)):
-        start = min(int(steps.min()), 0)
+        start = int(steps.min())
         return _space(what, kind="discrete", n=int(steps.max()) + 1 - start, start=start)
     if not action:
         return _box(shape or (1,), steps.dtype, what)

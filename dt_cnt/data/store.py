@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import pairwise
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +17,16 @@ from pydantic import ValidationError
 
 from dt_cnt.data.atari.emulation import Emulation
 from dt_cnt.data.atari.games import NUM_ACTIONS
-from dt_cnt.data.episode import Episode, check_length, check_steps
+from dt_cnt.data.episode import REWARD, Episode, check_length, check_steps
 from dt_cnt.data.provenance import GymProvenance, Provenance
-from dt_cnt.data.spaces import Nest, Space, leaves, mapped
+from dt_cnt.data.spaces import Nest, leaves, mapped
 from dt_cnt.errors import UserError
-from dt_cnt.files import check_version
+from dt_cnt.progress import Progress
+from dt_cnt.upgrade import check_version, upgraded
 
-FORMAT_VERSION, ATARI_VERSION = 2, 1  # 2 is for all other tasks
+ATARI_VERSION = 1  # that of an Atari store, which no later version has changed
 MAX_STEPS = 100_000_000  # twice a whole run of DQN replay
+BLOCK_BYTES = 8 << 20
 MAX_NESTING = 8  # of Dict observations
 JSON_ATTRIBUTES = ("protocol", "origin", "notes", "spaces", "env", "references")
 
@@ -45,14 +49,35 @@ class Fingerprint:
         return self._hash.hexdigest()
 
 
+def seal(file: h5py.File) -> str:
+    """Hash the datasets as they are stored, which is far quicker than inflating them."""
+    digest = hashlib.sha256(str(file.attrs["fingerprint"]).encode())
+
+    def add(name: str, column: Any) -> None:
+        if isinstance(column, h5py.Dataset):
+            digest.update(f"{name} {column.dtype} {column.shape} {column.chunks}".encode())
+            if column.chunks is None:
+                digest.update(np.asarray(column[()]).tobytes())
+                return
+            corners: list[tuple[int, ...]] = []
+            column.id.chunk_iter(lambda chunk: corners.append(chunk.chunk_offset))
+            for corner in corners:
+                digest.update(column.id.read_direct_chunk(corner)[1])
+
+    file.visititems(add)
+    return digest.hexdigest()
+
+
 @contextmanager
 def open_hdf5(path: Path) -> Iterator[h5py.File]:
     """Open a file for reading, and name it in any error that damage causes."""
     if not path.is_file():
         raise UserError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}.")
     try:
-        with h5py.File(path, "r", locking=False) as file:
+        with h5py.File(path, "r") as file:
             yield file
+    except BlockingIOError:
+        raise UserError(f"Another program has {path} open for writing. Close it there.") from None
     except (OSError, KeyError, RuntimeError) as error:
         raise UserError(f"{path} is damaged, or not an HDF5 file: {error}.") from None
 
@@ -101,7 +126,7 @@ class Store:
             actions = dataset(file, "actions", "iu" if self.spaces.action.n else "biuf")
             if actions.shape != (steps, *self.spaces.action.shape):
                 raise self._damaged(f"'actions' has shape {actions.shape}, for {steps:,} rewards")
-            rewards = file["rewards"].astype("f4" if self.game else "f8")
+            self.rewards = np.asarray(file["rewards"][:], np.float32 if self.game else np.float64)
             self.episode_ends = self._column(file, "episode_ends", "iu", None)[:].astype(np.int64)
             self.terminated = self._column(file, "terminated", "biu", len(self))[:].astype(bool)
             self.origins = np.full(len(self), np.nan)
@@ -113,18 +138,42 @@ class Store:
             check_length(self.lengths.max(), self.path)
             self.episode_starts = self.episode_ends - self.lengths
             spans = zip(self.episode_starts, self.episode_ends, strict=True)
-            self.returns = np.array([rewards[a:b].sum(dtype=np.float64) for a, b in spans])
+            self.returns = np.array([self.rewards[a:b].sum(dtype=np.float64) for a, b in spans])
+            self.has_final = np.zeros(len(self), bool)
+            if "has_final" in file:
+                self.has_final = self._column(file, "has_final", "b", len(self))[:]
 
-    # Read on first use, so that writing a store takes the same memory at any size.
     @cached_property
     def actions(self) -> np.ndarray:
         with open_hdf5(self.path) as file:
             return np.asarray(file["actions"][:])
 
     @cached_property
-    def rewards(self) -> np.ndarray:
+    def finals(self) -> Nest:
+        """The final observations (F, ...) of the episodes that have one, or None."""
+        if not self.has_final.any():
+            return None
         with open_hdf5(self.path) as file:
-            return np.asarray(file["rewards"][:], np.float32 if self.game else np.float64)
+            space = self.spaces.observation
+            found = mapped(lambda path: dataset(file, path, "biuf")[:], space.paths("finals"))
+        if any(len(part) != self.has_final.sum() for _, part in leaves(found)):
+            raise self._damaged("its finals are not one for each episode that has one")
+        return space.checked(found, f"The final observations of {self.path}")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """That of the episodes as they are now. If the file has not been edited, it is at hand."""
+        with open_hdf5(self.path) as file:
+            untouched = "seal" in file.attrs and file.attrs["seal"] == seal(file)
+        return self.written_fingerprint if untouched else self.read_fingerprint()
+
+    def read_fingerprint(self) -> str:
+        fingerprint = Fingerprint()
+        with Progress("Reading", len(self.rewards), "steps") as progress:
+            for episode in self:
+                fingerprint.add(episode)
+                progress.advance(len(episode))
+        return str(fingerprint)
 
     def _damaged(self, how: str) -> UserError:
         return UserError(f"The store {self.path} is damaged: {how}.")
@@ -133,12 +182,14 @@ class Store:
         found = {k: v.item() if isinstance(v, np.generic) else v for k, v in file.attrs.items()}
         if "format_version" not in found:
             raise UserError(f"{self.path} is not a dt-cnt store. `import` converts other formats.")
-        check_version(self.path, found["format_version"], FORMAT_VERSION)
+        version = check_version(self.path, found["format_version"])
         try:
             found |= {name: json.loads(found[name]) for name in JSON_ATTRIBUTES if name in found}
-            kind = Provenance if found["format_version"] == ATARI_VERSION else GymProvenance
+            upgraded("store", found, version, self.path)
+            kind = Provenance if version == ATARI_VERSION else GymProvenance
             self.provenance: Any = kind(**{k: found[k] for k in kind.model_fields if k in found})
-            self.fingerprint, self.num_actions = str(found["fingerprint"]), found["num_actions"]
+            self.written_fingerprint = str(found["fingerprint"])
+            self.num_actions = found["num_actions"]
         except ValidationError as error:
             first = error.errors()[0]
             raise self._damaged(f"attribute {first['loc'][0]!r}: {first['msg']}") from None
@@ -148,6 +199,7 @@ class Store:
         # Outside Atari, `game` is empty.
         self.game: str = getattr(self.provenance, "game", "")
         self.rewards_clipped: bool = getattr(self.provenance, "rewards_clipped", False)
+        self.shuffled: bool = getattr(self.provenance, "shuffled", False)
         self.protocol: Emulation = getattr(self.provenance, "protocol", Emulation())
 
     def _column(self, file: h5py.File, name: str, kinds: str, length: int | None) -> h5py.Dataset:
@@ -159,7 +211,7 @@ class Store:
     def check_against_game(self) -> None:
         if not self.game:
             self.spaces.action.checked(self.actions, f"The actions of {self.path}")
-            Space(kind="vector").checked(self.rewards, f"The rewards of {self.path}")
+            REWARD.checked(self.rewards, f"The rewards of {self.path}")
             return
         check_steps(self.actions, self.rewards, self.game, self.path)
         if self.num_actions != NUM_ACTIONS[self.game]:
@@ -170,25 +222,39 @@ class Store:
     def __len__(self) -> int:
         return len(self.episode_ends)
 
-    def __getitem__(self, index: int) -> Episode:
-        rows = slice(self.episode_starts[index], self.episode_ends[index])
+    def episodes(self, indices: Iterable[int]) -> Iterator[Episode]:
+        places = self.has_final.cumsum() - 1
         with open_hdf5(self.path) as file:
-            frames = mapped(
-                lambda path: file[path][rows], self.spaces.observation.paths(self._name)
-            )
-        actions, rewards = self.actions[rows].copy(), self.rewards[rows].copy()
-        return Episode(
-            frames, actions, rewards, bool(self.terminated[index]), float(self.origins[index])
-        )
+            columns = mapped(file.__getitem__, self.spaces.observation.paths(self._name))
+            for i in indices:
+                rows = slice(self.episode_starts[i], self.episode_ends[i])
+                final = mapped(itemgetter(places[i]), self.finals) if self.has_final[i] else None
+                yield Episode(
+                    mapped(itemgetter(rows), columns),
+                    self.actions[rows].copy(),
+                    self.rewards[rows].copy(),
+                    bool(self.terminated[i]),
+                    float(self.origins[i]),
+                    final,
+                )
 
-    def observations(self, path: str, spans: Iterable[slice]) -> Iterator[np.ndarray]:
-        """Yield those rows of the observations, or of the part of a Dict that `path` names."""
+    def __getitem__(self, index: int) -> Episode:
+        [episode] = self.episodes([index])
+        return episode
+
+    def observations(self, path: str, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield those rows of the observations, or of the Dict's part at `path`, in blocks."""
+        edges = [0, *((np.diff(rows) != 1).nonzero()[0] + 1), len(rows)]
         with open_hdf5(self.path) as file:
             column = file[self._name + path]
-            yield from (column[rows] for rows in spans)
+            size = max(BLOCK_BYTES * len(column) // column.nbytes, 1)
+            for first, stop in pairwise(edges):
+                end = rows[stop - 1] + 1
+                for start in range(rows[first], end, size):
+                    yield column[start : min(start + size, end)]
 
     def __iter__(self) -> Iterator[Episode]:
-        return (self[index] for index in range(len(self)))
+        return self.episodes(range(len(self)))
 
     def __repr__(self) -> str:
         return (

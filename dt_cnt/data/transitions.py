@@ -1,4 +1,4 @@
-"""Batches for Q-learning: runs of K transitions, each looking `horizon` steps ahead."""
+"""Batches for learning a value: K transitions in a row, each looking `horizon` steps ahead."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,52 +7,85 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dt_cnt.data.spaces import Nest
+from dt_cnt.data.spaces import Nest, mapped
 from dt_cnt.data.store import Store
-from dt_cnt.data.windows import Windows
+from dt_cnt.data.units import as_tensor
+from dt_cnt.data.windows import Windows, padded
 
 
-class Runs(NamedTuple):
-    states: Nest  # (B, K + horizon, ...): transition k leads from state k to state k + horizon
-    actions: Tensor  # (B, K)
+class TransitionBatch(NamedTuple):
+    walk: Nest  # (B, K + horizon, ...): transition k leads from state k to state k + horizon
+    actions: Tensor  # (B, K), or (B, K, A)
     rewards: Tensor  # (B, K) discounted sum over the horizon
-    discounts: Tensor  # (B, K) weight of the later state: 0 if the episode ended before it
-    mask: Tensor  # (B, K) False past an episode's end, and where a cut one lacks the later state
+    discounts: Tensor  # (B, K) weight of the next state: 0 if the task ended before it
+    mask: Tensor  # (B, K) False past an episode's end
+
+    @property
+    def states(self) -> Nest:
+        return mapped(lambda steps: steps[:, : self.mask.shape[1]], self.walk)
+
+    @property
+    def next_states(self) -> Nest:
+        return mapped(lambda steps: steps[:, -self.mask.shape[1] :], self.walk)
 
 
 class Transitions(Windows):
+    """Where time cut an episode, a value looks past its end, to the final observation.
+
+    If that is not known, the last one stands in for it.
+    """
+
     def __init__(
         self,
         store: Store,
         context: int,
         episodes: Sequence[int],
-        horizon: int,
-        discount: float,
-        clip: bool,
+        horizon: int = 1,
+        discount: float = 0.99,
+        clip: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(store, context, episodes, **options)
-        self.horizon, weights = horizon, discount ** np.arange(horizon)
-        rewards = store.rewards.clip(-1, 1) if clip else store.rewards
-        sums = (np.correlate(np.pad(rewards[s], (0, horizon - 1)), weights) for s in self._spans)
-        self._rewards = self._column(torch.tensor(one).float() for one in sums)
-        going = [torch.arange(n) + horizon < n for n in store.lengths[episodes]]
-        self._discounts = self._column(steps * discount**horizon for steps in going)
-        ended = store.terminated[episodes].tolist()
-        self._usable = self._column(a | b for a, b in zip(going, ended, strict=True))
+        super().__init__(store, context, episodes, **options | {"longest": None})
+        chosen, steps = np.array(episodes, np.int64), torch.arange(len(self))
+        episode, self.horizon = self._episodes(steps), horizon
+        left = self._ends[episode] - steps
+        rewards = self.rewards.clamp(-1, 1) if clip else self.rewards
+        ahead = (rewards[(steps + i).where(i < left, -1)] * discount**i for i in range(horizon))
+        self._sums = padded(sum(ahead, torch.zeros(len(self))))
+        over = torch.from_numpy(store.terminated[chosen])[episode] & (left <= horizon)
+        self._discounts = padded((discount ** left.clamp(max=horizon)).where(~over, 0))
+        self._finals = mapped(Tensor.clone, self.observations[self._ends - 1])
+        if (known := store.has_final[chosen]).any():
+            places = (store.has_final.cumsum() - 1)[chosen[known]]
+
+            def fill(finals: Tensor, space: Any, stored: np.ndarray) -> None:
+                finals[torch.from_numpy(known)] = as_tensor(space, stored[places])
+
+            mapped(fill, self._finals, self.spaces.observation.nest, store.finals)
+
+    def move(self, device: torch.device) -> bool:
+        if moved := super().move(device):
+            self._finals = mapped(lambda finals: finals.to(device), self._finals)
+        return moved
 
     def _first(self, indices: Tensor, start: Tensor, end: Tensor) -> Tensor:
         return indices
 
-    def labels(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        rows, _ = self._rows(indices)
-        return self._actions[rows], self._usable[rows]
-
     def fields(self, indices: Tensor) -> dict[str, Nest]:
-        states = self._take(self._rows(indices, self.spaces.stack - 1, self.horizon)[0])
-        rows, _ = self._rows(indices)
-        columns = self._actions, self._rewards, self._discounts, self._usable
-        return dict(zip(Runs._fields, [states, *(c[rows] for c in columns)], strict=True))
+        before, episode = self.spaces.stack - 1, self._episodes(indices)
+        walked, _ = self._rows(indices, before, self.horizon)
+        beyond = (walked == len(self)) & (
+            torch.arange(walked.shape[1], device=self.device) > before
+        )
 
-    def assemble(self, fields: dict[str, Nest]) -> Runs:
-        return Runs(**self._stacked(fields))
+        def ended(steps: Tensor, finals: Tensor) -> Tensor:
+            past = beyond.view(*beyond.shape, *[1] * (steps.ndim - 2))
+            return torch.where(past, finals[episode].unsqueeze(1), steps)
+
+        rows = walked[:, before : before + self.context]
+        walk = mapped(ended, self.observations[walked], self._finals)
+        values = walk, self.actions[rows], self._sums[rows], self._discounts[rows], rows < len(self)
+        return dict(zip(TransitionBatch._fields, values, strict=True))
+
+    def assemble(self, fields: dict[str, Nest]) -> TransitionBatch:
+        return TransitionBatch(**fields | {"walk": self._stacked(fields["walk"])})

@@ -1,25 +1,20 @@
 """Batches of context-K windows, gathered from a store's steps."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dt_cnt.data.atari.chunks import FrameFile
-from dt_cnt.data.atari.lines import LineTable
-from dt_cnt.data.spaces import Nest, Space, Spaces, leaves, mapped
+from dt_cnt.data import units
+from dt_cnt.data.observations import Observations
+from dt_cnt.data.spaces import Nest, Spaces, leaves, mapped
 from dt_cnt.data.store import Store
-from dt_cnt.engine import limits
 from dt_cnt.engine.seeds import Shuffle
 from dt_cnt.errors import UserError
-from dt_cnt.progress import Progress, say
 
 SAMPLE_STEPS = 10_000
-WORST_FRAME_BYTES = 8000  # in memory, if no line of any frame recurs
-MEMORY_PER_STORED_BYTE = 20  # above what the table of lines takes for each byte of a store
 
 
 class Batch(NamedTuple):
@@ -30,19 +25,17 @@ class Batch(NamedTuple):
     mask: Tensor  # (B, K) bool, False on the padding that follows an episode shorter than K
 
 
-def as_tensor(space: Space, steps: np.ndarray) -> Tensor:
-    """Return steps as a model gets them: uint8 images, float32 vectors, choices counted from 0."""
-    if space.kind == "discrete":
-        return torch.tensor(steps, dtype=torch.int64) - space.start
-    return torch.tensor(steps, dtype=torch.uint8 if space.kind == "image" else torch.float32)
+def padded(column: Tensor) -> Tensor:
+    """Add a row of zeros, which stands for everything outside the episodes."""
+    return torch.cat([column, torch.zeros_like(column[:1])])
 
 
 class Windows:
     """One window for each step of a store, or of the chosen `episodes` of it.
 
     A window starts at its step, or earlier where that keeps it K steps long, as in the Decision
-    Transformer's own sampler. Atari's frames are held once, unstacked and compressed. They stay in
-    the file with `on_disk`, which is the default when they might take over half of the memory.
+    Transformer's own sampler. With `on_disk`, Atari's frames stay in the file. An episode of over
+    `longest` steps counts as several, so that a return-to-go spans no more than play does.
     """
 
     def __init__(
@@ -53,130 +46,70 @@ class Windows:
         *,
         on_disk: bool | None = None,
         spaces: Spaces | None = None,
+        longest: int | None = None,
     ) -> None:
-        chosen = list(range(len(store)) if episodes is None else episodes)
-        if context < 1 or not chosen:
+        chosen = np.arange(len(store)) if episodes is None else np.array(episodes, np.int64)
+        if context < 1 or not len(chosen):
             raise UserError("Windows need a context of at least 1, and at least one episode.")
         self.context, self.device = context, torch.device("cpu")
-        self.spaces = spaces or store.spaces
-        lengths = torch.from_numpy(store.lengths[chosen])
-        self._ends = lengths.cumsum(0)
-        self._starts = self._ends - lengths
-        self._in_store = torch.from_numpy(store.episode_starts[chosen]) - self._starts
-        self._size = int(self._ends[-1])
-        self._shuffle = Shuffle(len(self), "windows")
-        self._spans = [slice(store.episode_starts[i], store.episode_ends[i]) for i in chosen]
+        self.spaces, lengths = spaces or store.spaces, store.lengths[chosen]
+        times = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+        rows = times + np.repeat(store.episode_starts[chosen], lengths)  # in the store
+        starts = (times % (longest or len(times)) == 0).nonzero()[0]
+        self._size, self._shuffle = len(rows), Shuffle(len(rows), "windows")
+        self._starts = torch.from_numpy(starts)
+        self._ends = torch.from_numpy(np.append(starts[1:], len(rows)))
         action = self.spaces.action
-        actions = action.checked(store.actions, f"The actions of {store.path}")
+        actions = action.checked(store.actions, f"The actions of {store.path}")[rows]
         actions = actions if action.n else actions.reshape(len(actions), -1)
-        self._actions = self._column(as_tensor(action, actions[s]) for s in self._spans)
-        returns = (store.rewards[s][::-1].cumsum(dtype=np.float64)[::-1] for s in self._spans)
-        self._returns = self._column(torch.tensor(r.copy()).float() for r in returns)
-        with Progress("Loading", len(self), "steps") as progress:
-            self._observations = self._load(store, on_disk, progress)
+        self.actions = padded(units.as_tensor(action, actions))
+        self.rewards = padded(torch.from_numpy(store.rewards[rows]).float())
+        earned = np.append(0, store.rewards[rows].cumsum(dtype=np.float64))
+        to_go = (
+            np.repeat(earned[self._ends.numpy()], np.diff(starts, append=len(rows))) - earned[:-1]
+        )
+        self.returns = padded(torch.from_numpy(to_go).float())
+        self.observations = Observations(store, self.spaces, rows, on_disk)
 
     def __len__(self) -> int:
         return self._size
 
-    def _column(self, episodes: Iterator[Tensor]) -> Tensor:
-        """Join the episodes. One more row, of zeros, stands for everything outside of them."""
-        first = next(episodes)
-        column, done = first.new_zeros(len(self) + 1, *first.shape[1:]), len(first)
-        column[:done] = first
-        for episode in episodes:
-            column[done : done + len(episode)] = episode
-            done += len(episode)
-        return column
-
-    def _load(self, store: Store, on_disk: bool | None, bar: Progress) -> Nest:
-        def episodes(path: str) -> Iterator[np.ndarray]:
-            for steps in store.observations(path, self._spans):
-                yield steps
-                bar.advance(len(steps) if path == first_path else 0)
-
-        paths = dict(leaves(self.spaces.observation.nest))
-        first_path = next(iter(paths))
-        size = len(self) * sum(4 * math.prod(s.shape) for s in paths.values() if s.kind != "image")
-        size += len(self) * sum(s.size for s in paths.values() if s.kind == "image")
-        if store.game:
-            stored = store.path.stat().st_size * len(self) / len(store.actions)
-            size = min(len(self) * WORST_FRAME_BYTES, int(stored * MEMORY_PER_STORED_BYTE))
-        takes = f"The observations of {store.path} may take {size / 1e9:.0f} GB"
-        if store.game and on_disk is None and (on_disk := size > limits.memory() / 2):
-            say(f"{takes}, so they are read from disk.")
-        if store.game and on_disk:
-            return FrameFile(store)
-        if size > limits.memory():
-            advice = "Leave them on disk" if store.game else "Use fewer --transitions"
-            raise UserError(f"{takes}, more than this run's memory. {advice}.")
-        if store.game:
-            return LineTable(episodes(""), len(self))
-
-        def column(path: str, space: Space) -> Tensor:
-            what = f"The observations{path} of {store.path}"
-            return self._column(as_tensor(space, space.checked(e, what)) for e in episodes(path))
-
-        return mapped(column, self.spaces.observation.paths(), self.spaces.observation.nest)
-
     def move(self, device: torch.device) -> bool:
         """Make the windows on the device from now on, if the data takes under half of it."""
-        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else math.inf
-        if isinstance(self._observations, FrameFile):
+        if not self.observations.move(device):
             return False
-        if sum(column.nbytes for _, column in leaves(self._observations)) > free / 2:
-            return False
-        self._observations = mapped(lambda column: column.to(device), self._observations)
         for name, value in vars(self).items():
             if isinstance(value, Tensor):
                 setattr(self, name, value.to(device))
         self.device, self._shuffle = device, Shuffle(len(self), "windows", device)
         return True
 
-    def _take(self, rows: Tensor) -> Nest:
-        """Return the observations at rows of any shape."""
-        flat = rows.flatten()
-        if isinstance(self._observations, FrameFile):
-            episode = torch.searchsorted(self._ends[:-1], flat, right=True)
-            stored = (flat + self._in_store[episode]).where(flat < len(self), -1)
-            found = torch.from_numpy(self._observations.read(stored.numpy()))
-        else:
-            found = mapped(lambda column: column[flat], self._observations)
-        return mapped(lambda steps: steps.unflatten(0, rows.shape), found)
-
-    def _evenly(self) -> Tensor:
-        return torch.arange(0, len(self), max(len(self) // SAMPLE_STEPS, 1), device=self.device)
-
-    def frame_moments(self) -> tuple[Tensor, Tensor]:
+    def frame_moments(self) -> units.Moments:
         """Return the mean and spread (84, 84) of about 10,000 evenly spaced frames."""
-        rows = self._evenly()
-        parts = (self._take(part).double() for part in rows.split(250))
+        rows = torch.arange(0, len(self), max(len(self) // SAMPLE_STEPS, 1), device=self.device)
+        parts = (self.observations[part].double() for part in rows.split(250))
         totals = sum(torch.stack([part.sum(0), part.square().sum(0)]) for part in parts)
         mean, square = torch.as_tensor(totals / len(rows)).cpu()
         return mean.float(), (square - mean**2).clamp(min=0).sqrt().float()
 
-    def mean_frame(self) -> Tensor:
-        return self.frame_moments()[0]
+    def moments(self) -> dict[str, units.Moments]:
+        """Return the mean and spread of "returns", and of each vector by its path."""
+        columns = dict(leaves(self.observations.columns)) | {"returns": self.returns}
+        return {
+            name: units.moments(column[:-1])
+            for name, column in columns.items()
+            if isinstance(column, Tensor) and column.is_floating_point()
+        }
 
-    def moments(self) -> dict[str, tuple[Tensor, Tensor]]:
-        """Return the mean and spread of "returns", "actions", and each vector by its path."""
-        columns = dict(leaves(self._observations)) | {"returns": self._returns}
-        found = {}
-        for name, column in (columns | {"actions": self._actions}).items():
-            if isinstance(column, Tensor) and column.is_floating_point():
-                std, mean = torch.std_mean(column[:-1], 0, correction=0)
-                constant = std <= 1e-6 * mean.abs()
-                found[name] = mean.cpu(), std.masked_fill(constant, 1).cpu()
-        return found
-
-    def lowest_return_to_go(self) -> float:
-        return float(self._returns.min())
+    def _episodes(self, indices: Tensor) -> Tensor:
+        return torch.searchsorted(self._ends, indices, right=True)
 
     def _first(self, indices: Tensor, start: Tensor, end: Tensor) -> Tensor:
         return indices.minimum(end - self.context).maximum(start)
 
     def _rows(self, indices: Tensor, before: int = 0, after: int = 0) -> tuple[Tensor, Tensor]:
         """Return each window's rows (B, before + K + after), and its first step's episode time."""
-        episode = torch.searchsorted(self._ends, indices, right=True)
+        episode = self._episodes(indices)
         start, end = self._starts[episode], self._ends[episode]
         first = self._first(indices, start, end)
         rows = first[:, None] + torch.arange(-before, self.context + after, device=self.device)
@@ -186,23 +119,22 @@ class Windows:
     def labels(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         """Return the actions and the mask alone, which costs next to nothing."""
         rows, _ = self._rows(indices)
-        return self._actions[rows], rows < len(self)
+        return self.actions[rows], rows < len(self)
 
     def fields(self, indices: Tensor) -> dict[str, Nest]:
         """Return what `assemble` takes, with frames unstacked. Nothing here waits for a device."""
         rows, first_step = self._rows(indices, self.spaces.stack - 1)
-        states, rows = self._take(rows), rows[:, self.spaces.stack - 1 :]
-        values = self._returns[rows], states, self._actions[rows], first_step, rows < len(self)
+        states, rows = self.observations[rows], rows[:, self.spaces.stack - 1 :]
+        values = self.returns[rows], states, self.actions[rows], first_step, rows < len(self)
         return dict(zip(Batch._fields, values, strict=True))
 
-    def _stacked(self, fields: dict[str, Nest]) -> dict[str, Nest]:
-        if self.spaces.stack == 1:
-            return fields
-        return fields | {"states": fields["states"].unfold(1, self.spaces.stack, 1).movedim(-1, 2)}
+    def _stacked(self, steps: Nest) -> Nest:
+        size = self.spaces.stack
+        return steps if size == 1 else steps.unfold(1, size, 1).movedim(-1, 2)
 
     def assemble(self, fields: dict[str, Nest]) -> Any:
         """Make a batch. Its stacks are views of the frames."""
-        return Batch(**self._stacked(fields))
+        return Batch(**fields | {"states": self._stacked(fields["states"])})
 
     def gather(self, indices: Tensor | Sequence[int], device: torch.device | str = "cpu") -> Batch:
         """Return the windows of the given steps. `states` is a view: stacks share their frames."""

@@ -2,7 +2,8 @@
 
 import io
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -10,26 +11,15 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dt_cnt.config import build
-from dt_cnt.data.atari.emulation import FRAME_SHAPE, Emulation
-from dt_cnt.data.atari.games import canonical_game
 from dt_cnt.data.episode import Episode, checked
-from dt_cnt.data.provenance import AnyProvenance, Environment, GymProvenance, Provenance
-from dt_cnt.data.spaces import Spaces, leaves, mapped, telling
-from dt_cnt.data.store import (
-    ATARI_VERSION,
-    FORMAT_VERSION,
-    JSON_ATTRIBUTES,
-    MAX_STEPS,
-    Fingerprint,
-    Store,
-)
+from dt_cnt.data.provenance import AnyProvenance
+from dt_cnt.data.spaces import leaves
+from dt_cnt.data.store import ATARI_VERSION, JSON_ATTRIBUTES, MAX_STEPS, Fingerprint, Store, seal
 from dt_cnt.errors import UserError
 from dt_cnt.files import atomic
 from dt_cnt.progress import Progress
+from dt_cnt.upgrade import FORMAT_VERSION
 
-DATA = Path("data")
-OWN = {"format": "write_store"}
 CHUNK_STEPS = 4096
 CHUNK_BYTES = 128 * 84 * 84  # gzip finds most of each Atari frame in the one before
 
@@ -95,6 +85,39 @@ def _new_column(file: h5py.File, name: str, steps: np.ndarray) -> h5py.Dataset:
     return file.create_dataset(name, (0, *shape), steps.dtype, maxshape=(None, *shape), **options)
 
 
+class _Columns:
+    """Datasets that grow. Short episodes are written several at a time, which is far quicker."""
+
+    def __init__(self, file: h5py.File) -> None:
+        self.file = file
+        self.columns: dict[str, h5py.Dataset] = {}
+        self.waiting: dict[str, list[np.ndarray]] = defaultdict(list)
+        self.types: dict[str, np.dtype[Any]] = {}
+        self.size = 0  # bytes that are waiting
+
+    def add(self, arrays: dict[str, np.ndarray], where: str) -> None:
+        for name, steps in arrays.items():
+            if steps.dtype != self.types.setdefault(name, steps.dtype):
+                raise UserError(
+                    f"{where} has {steps.dtype} {name}; the first has {self.types[name]}."
+                )
+            self.waiting[name].append(steps.copy())  # the caller may use its arrays again
+            self.size += steps.nbytes
+        if self.size > CHUNK_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        for name, parts in self.waiting.items():
+            steps = np.concatenate(parts)
+            if name not in self.columns:
+                self.columns[name] = _new_column(self.file, name, steps)
+            column = self.columns[name]
+            column.resize(len(column) + len(steps), axis=0)
+            column[-len(steps) :] = steps
+        self.waiting.clear()
+        self.size = 0
+
+
 def save_episodes(
     path: Path,
     episodes: Iterable[Episode],
@@ -103,10 +126,10 @@ def save_episodes(
     expected_steps: int | None = None,
 ) -> Store:
     fingerprint, game = Fingerprint(), getattr(provenance, "game", "")
-    columns: dict[str, h5py.Dataset] = {}
     ends: list[int] = []
-    terminated, origins = [], []
+    terminated, origins, has_final = [], [], []
     with _new_hdf5(path) as (file, sink), Progress(label, expected_steps, "steps") as progress:
+        columns = _Columns(file)
         for number, unchecked in enumerate(episodes):
             episode = checked(unchecked, game or provenance.spaces, f"Episode {number}")
             start = ends[-1] if ends else 0
@@ -118,106 +141,32 @@ def save_episodes(
                     "rewards are not clipped. On import, pass --rewards raw."
                 )
             arrays = dict(leaves(episode.frames, "frames" if game else "observations"))
-            for name, steps in (
-                arrays | {"actions": episode.actions, "rewards": episode.rewards}
-            ).items():
-                if name not in columns:
-                    columns[name] = _new_column(file, name, steps)
-                if steps.dtype != (kind := columns[name].dtype):
-                    raise UserError(
-                        f"Episode {number} has {steps.dtype} {name}; the first has {kind}."
-                    )
-                columns[name].resize(start + len(episode), axis=0)
-                columns[name][start:] = steps
+            arrays |= {"actions": episode.actions, "rewards": episode.rewards}
+            if episode.final is not None:
+                arrays |= {name: last[None] for name, last in leaves(episode.final, "finals")}
+            columns.add(arrays, f"Episode {number}")
             sink.check()
             fingerprint.add(episode)
             ends.append(start + len(episode))
             terminated.append(episode.terminated)
             origins.append(episode.origin)
+            has_final.append(episode.final is not None)
             progress.advance(len(episode))
         if not ends:
             raise UserError(f"There is no whole episode to write to {path}.")
+        columns.flush()
         file["episode_ends"] = np.array(ends, np.int64)
         file["terminated"] = np.array(terminated, bool)
         file["origins"] = np.array(origins, np.float64)
+        if any(has_final):
+            file["has_final"] = np.array(has_final)
         for name, value in provenance.model_dump(mode="json").items():
             file.attrs[name] = json.dumps(value) if name in JSON_ATTRIBUTES else value
         file.attrs["differences"] = json.dumps(provenance.differences())
         file.attrs["num_actions"] = provenance.spaces.action.size
         file.attrs["fingerprint"] = str(fingerprint)
         file.attrs["format_version"] = ATARI_VERSION if game else FORMAT_VERSION
+        file.flush()
+        sink.check()
+        file.attrs["seal"] = seal(file)
     return Store(path)
-
-
-def _as_episode(given: object) -> Episode:
-    if isinstance(given, Episode):
-        return given
-    try:
-        if isinstance(given, Mapping):
-            return Episode(**{"frames" if k == "observations" else k: v for k, v in given.items()})
-        if isinstance(given, tuple | list):
-            return Episode(*given)
-    except TypeError as error:
-        raise UserError(
-            f"An episode has frames, actions, rewards and optionally terminated: {error}."
-        ) from None
-    raise UserError(f"An episode is an Episode, a dict or a tuple, not {type(given).__name__}.")
-
-
-def _of_own_task(env: Any, episodes: list[Episode], path: Path) -> GymProvenance:
-    named: dict[str, Any] | None = {"id": env} if isinstance(env, str) else None
-    if hasattr(env, "observation_space"):
-        spaces = Spaces.of_gymnasium(env.observation_space, env.action_space, "env")
-        if spec := env.spec:
-            options = {key: value for key, value in spec.kwargs.items() if key != "render_mode"}
-            named = {"id": spec.id, "options": options, "max_steps": spec.max_episode_steps}
-    elif env is not None and not named:
-        raise UserError(f"env is a Gymnasium environment or its id, not {type(env).__name__}.")
-    elif not episodes:
-        raise UserError(f"There is no whole episode to write to {path}.")
-    else:
-        try:
-            seen = mapped(telling, *(episode.frames for episode in episodes))
-            spaces = Spaces.of_arrays(seen, telling(*(e.actions for e in episodes)), "the episodes")
-        except (KeyError, IndexError, TypeError):
-            raise UserError("The episodes do not all have the same kind of observation.") from None
-        if spaces.observation.shape == FRAME_SHAPE and env is None:
-            raise UserError("For Atari's frames, pass game=. For another task's, pass env=.")
-    environment = build(Environment, named) if named else None
-    return GymProvenance(source="other", spaces=spaces, env=environment, origin=OWN)
-
-
-def write_store(
-    path: str | Path,
-    episodes: Iterable[Episode | Mapping[str, Any] | tuple[Any, ...]],
-    *,
-    game: str | None = None,
-    env: Any = None,
-    rewards_clipped: bool = False,
-    sticky: float = 0.25,
-    noop_max: int = 0,
-    max_pool: bool = True,
-    overwrite: bool = False,
-) -> Store:
-    """Write your own recordings as a store, whose source is `other`.
-
-    Each episode is an `Episode`, or a dict or tuple of its fields. On Atari, give the `game`; the
-    other keywords say how the emulator ran, so that play and `verify` can run it the same way. For
-    any other task, `env` is the environment or its id, or is left out.
-    """
-    path, made = Path(path).expanduser(), map(_as_episode, episodes)
-    if path.is_file() and path.stat().st_size and not overwrite:
-        raise UserError(f"{path} exists. Choose another path, or pass overwrite=True.")
-    if game is None:
-        listed = [] if hasattr(env, "observation_space") else list(made)  # to read spaces off
-        return save_episodes(path, listed or made, _of_own_task(env, listed, path))
-    if env is not None:
-        raise UserError("Pass game= for Atari or env= for another task, not both.")
-    provenance = Provenance(
-        game=canonical_game(game),
-        source="other",
-        rewards_clipped=rewards_clipped,
-        protocol=build(Emulation, {"sticky": sticky, "noop_max": noop_max, "max_pool": max_pool}),
-        origin=OWN,
-    )
-    return save_episodes(path, made, provenance)

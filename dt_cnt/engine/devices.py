@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from dt_cnt.config import TrainSettings
+from dt_cnt.config import Compute
 from dt_cnt.errors import UserError
 
 
@@ -44,14 +44,17 @@ def using_threads(count: int) -> Iterator[None]:
 
 
 @contextmanager
-def computing(settings: TrainSettings, device: torch.device) -> Iterator[None]:
+def computing(settings: Compute, device: torch.device) -> Iterator[None]:
     """Make a GPU the current one, with the run's precision and determinism, and then undo that."""
     if device.type != "cuda":
         yield
         return
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    before = cudnn.allow_tf32, matmul.allow_tf32, torch.are_deterministic_algorithms_enabled()
-    cudnn.allow_tf32, matmul.allow_tf32 = settings.tf32 != "none", settings.tf32 == "all"
+    backends: Any = torch.backends
+    conv, matmul = backends.cudnn.conv, backends.cuda.matmul
+    before = conv.fp32_precision, matmul.fp32_precision
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    conv.fp32_precision = "ieee" if settings.tf32 == "none" else "tf32"
+    matmul.fp32_precision = "tf32" if settings.tf32 == "all" else "ieee"
     if settings.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # as cuBLAS asks
         torch.use_deterministic_algorithms(True)
@@ -59,7 +62,7 @@ def computing(settings: TrainSettings, device: torch.device) -> Iterator[None]:
         with torch.cuda.device(device):
             yield
     finally:
-        cudnn.allow_tf32, matmul.allow_tf32, deterministic = before
+        conv.fp32_precision, matmul.fp32_precision = before
         torch.use_deterministic_algorithms(deterministic)
 
 

@@ -61,7 +61,7 @@ class Graphs:
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         """Return the output. A backward pass through it sets the model's gradients."""
         for fixed, new in zip(self._inputs, tree_leaves((args, kwargs)), strict=True):
-            if fixed is not None:
+            if isinstance(fixed, Tensor):
                 fixed.copy_(new)
         self._forward.replay()
         output = self._output.detach().requires_grad_()

@@ -2,13 +2,14 @@
 
 import math
 import time
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 
 from dt_cnt.config import TrainSettings
 from dt_cnt.engine import limits, saving
@@ -19,44 +20,55 @@ from dt_cnt.engine.tracking import tracker
 from dt_cnt.errors import DivergedError
 from dt_cnt.progress import Progress, duration, say
 from dt_cnt.runs import Run
-from dt_cnt.signals import stop, stoppable, uninterrupted
+from dt_cnt.signals import Abandoned, stop, stoppable, uninterrupted
 
 CHECKPOINT_SECONDS = 60
 ESTIMATE_AFTER_SECONDS = 10
 FIGURES_SHOWN = 3  # beside the progress bar; the metrics have all
 
 
-class Task(Protocol):
+class Task(ABC):
     """What the loop needs to know about the thing that it trains."""
 
     model: nn.Module
-    optimiser: torch.optim.Optimizer
+    optimisers: dict[str, torch.optim.Optimizer]  # each is named for the phase that steps it
     device: torch.device
     updates: int
-    evaluate_every: int | None
+    grad_clip: float | None = None
+    evaluate_every: int | None = None
 
-    @property
-    def grad_clip(self) -> float | None: ...
+    def phases(self, update: int) -> Iterable[str]:
+        return self.optimisers
 
-    def rate(self, update: int) -> float:
+    @abstractmethod
+    def rate(self, update: int, phase: str) -> float:
         """Return the learning rate."""
 
-    def losses(self, update: int) -> Iterator[Tensor]:
-        """Yield a loss for each micro-batch. Those of all processes sum to the update's loss."""
+    @abstractmethod
+    def losses(self, update: int, phase: str) -> Iterator[dict[str, Tensor]]:
+        """Yield named losses for each micro-batch. The phase minimises the sum of all."""
 
+    def after_update(self, update: int) -> None:  # noqa: B027
+        """Change the model in any way but by its gradients."""
+
+    @abstractmethod
     def validate(self) -> dict[str, float]:
         """Return figures that are cheap to measure."""
 
     def evaluate(self, update: int) -> tuple[dict[str, float], dict[str, Any]]:
         """Run the full evaluation. Return figures for the metrics, and a report for the result."""
+        return {}, {}
 
+    @abstractmethod
     def card(self, update: int) -> dict[str, Any]:
         """Return what the model file must say beside the weights."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Return what resuming needs beyond the model, the optimiser and the update's number."""
+        """Return what resuming needs beyond the model, the optimisers and the update's number."""
+        return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+        pass
 
 
 @dataclass
@@ -64,7 +76,8 @@ class State:
     update: int = 0  # updates done
     reported: int = 0  # the update of the last line of metrics
     metrics_bytes: int = 0
-    loss_sum: float = 0.0  # since that line
+    sums: dict[str, float] = field(default_factory=dict)  # of each loss, since that line
+    counts: dict[str, int] = field(default_factory=dict)
     seconds: float = 0.0  # spent in updates
     figures: dict[str, float] = field(default_factory=dict)
     report: dict[str, Any] = field(default_factory=dict)
@@ -87,7 +100,7 @@ class Loop:
     def __init__(self, task: Task, run: Run, settings: TrainSettings) -> None:
         self.task, self.run, self.settings = task, run, settings
         self.state, self.world = State(), world()
-        self._loss_sum = torch.zeros((), device=task.device)  # read only when a line is due
+        self._sums: dict[str, Tensor] = {}  # read only when a line is due
         self._saved_at, self._saved_update = time.monotonic(), 0
 
     def train(self) -> dict[str, Any]:
@@ -119,6 +132,8 @@ class Loop:
                         estimated = state.update > first + 1
                         if estimated and progress.seconds_left() > ESTIMATE_AFTER_SECONDS:
                             say(f"Training will take about {duration(progress.seconds_left())}.")
+            except Abandoned:  # perhaps in the middle of an update
+                raise
             except KeyboardInterrupt:
                 with uninterrupted():
                     self._save()
@@ -134,28 +149,45 @@ class Loop:
         summary = {"update": state.update, "training_seconds": round(state.seconds, 1)}
         return summary | state.figures | state.report
 
+    def _step(self, phase: str) -> dict[str, Tensor]:
+        task, update, optimiser = self.task, self.state.update, self.task.optimisers[phase]
+        for group in optimiser.param_groups:
+            group["lr"] = task.rate(update, phase) * group.get("lr_factor", 1)
+        weights = [
+            w for group in optimiser.param_groups for w in group["params"] if w.requires_grad
+        ]
+        totals: dict[str, Tensor] = {}
+        for losses in task.losses(update, phase):
+            # An actor's loss passes through the critic, whose weights it must leave alone.
+            only = weights if len(task.optimisers) > 1 else None
+            torch.autograd.backward(list(losses.values()), inputs=only)
+            totals |= {name: totals.get(name, 0) + x.detach() for name, x in losses.items()}
+        self.world.add_up([*(w.grad for w in weights if w.grad is not None), *totals.values()])
+        if task.grad_clip is not None:
+            nn.utils.clip_grad_norm_(weights, task.grad_clip, foreach=True)
+        optimiser.step()
+        optimiser.zero_grad()
+        return totals
+
     def update(self) -> None:
         task, state, start = self.task, self.state, time.monotonic()
-        for group in task.optimiser.param_groups:
-            group["lr"] = task.rate(state.update) * group.get("lr_factor", 1)
-        total, size = torch.zeros_like(self._loss_sum), self.world.size
+        losses: dict[str, Tensor] = {}
         with seeded(task.device, self.settings.seed, "dropout", state.update, *self.world.key):
-            for loss in task.losses(state.update):
-                (loss * size).backward()  # DistributedDataParallel averages, and we want the sum
-                total += loss.detach()
-        if size > 1:
-            distributed.all_reduce(total)
-        self._loss_sum += total
-        if task.grad_clip is not None:
-            nn.utils.clip_grad_norm_(task.model.parameters(), task.grad_clip, foreach=True)
-        task.optimiser.step()
-        task.optimiser.zero_grad()
+            for phase in task.phases(state.update):
+                losses |= self._step(phase)
+            with torch.no_grad():
+                task.after_update(state.update)
+        named = {f"{name}_loss": x for name, x in losses.items() if name != "loss"}
+        total = sum(losses.values(), torch.zeros((), device=task.device))
+        for name, loss in {"loss": total, **named}.items():
+            self._sums[name] = self._sums.get(name, 0) + loss
+            state.counts[name] = state.counts.get(name, 0) + 1
         state.update += 1
         state.seconds += time.monotonic() - start
 
-    def mean_loss(self) -> float:
-        """Return the mean since the last line of metrics."""
-        return self._loss_sum.item() / (self.state.update - self.state.reported)
+    def mean_losses(self) -> dict[str, float]:
+        """Return the means since the last line of metrics."""
+        return {name: total.item() / self.state.counts[name] for name, total in self._sums.items()}
 
     def _due(self, interval: int | None) -> bool:
         update = self.state.update
@@ -176,7 +208,7 @@ class Loop:
         self._check_finite()
         if not self.world.first:
             return
-        figures = {"loss": self.mean_loss()}
+        figures = self.mean_losses()
         report: dict[str, Any] = {}
         with evaluating(task.model, task.device):
             if validate:
@@ -185,11 +217,12 @@ class Loop:
                 scores, report = task.evaluate(state.update)
                 figures |= scores
         with uninterrupted():
-            line = {"update": state.update, "lr": task.rate(state.update - 1), **figures}
+            rate = task.rate(state.update - 1, next(iter(task.optimisers)))
+            line = {"update": state.update, "lr": rate, **figures}
             state.metrics_bytes = self.run.log(line)
             state.reported, state.report = state.update, report
             state.figures |= figures
-            self._loss_sum.zero_()
+            self._sums, state.counts = {}, {}
         tracker.log(line)
         self._plot(line)
         shown = list(state.figures.items())[:FIGURES_SHOWN]
@@ -199,7 +232,8 @@ class Loop:
         # This is the first to wait for a GPU, so the wait is the rest of the updates' time.
         start = time.monotonic()
         with torch.no_grad():
-            total = (self._loss_sum + nn.utils.get_total_norm(self.task.model.parameters())).item()
+            norm = nn.utils.get_total_norm(self.task.model.parameters())
+            total = (self._sums.get("loss", 0) + norm).item()
         self.state.seconds += time.monotonic() - start
         if not math.isfinite(total):
             kept = f"The checkpoint of update {self._saved_update:,} is kept. "
@@ -213,13 +247,13 @@ class Loop:
         if not self.world.first:
             return
         self._check_finite()
-        state.loss_sum = self._loss_sum.item()
+        state.sums = {name: total.item() for name, total in self._sums.items()}
         saving.save_model(self.run.model, task.model, task.card(state.update))
         if self.settings.keep_every and self._due(self.settings.keep_every):
             saving.save_model(self.run.kept(state.update), task.model, task.card(state.update))
         content = {
             "model": saving.unwrapped(task.model).state_dict(),
-            "optimiser": task.optimiser.state_dict(),
+            "optimisers": {name: one.state_dict() for name, one in task.optimisers.items()},
             "task": task.state_dict(),
             "state": asdict(state),
         }
@@ -230,10 +264,11 @@ class Loop:
         """Go back to the checkpoint, and write its model file, which may have been lost."""
         content = saving.load_checkpoint(self.run.checkpoint)
         saving.load_weights(self.task.model, content["model"], self.run.checkpoint)
-        self.task.optimiser.load_state_dict(content["optimiser"])
+        for name, optimiser in self.task.optimisers.items():
+            optimiser.load_state_dict(content["optimisers"][name])
         self.task.load_state_dict(content["task"])
         self.state = State(**content["state"])
-        self._loss_sum.fill_(self.state.loss_sum)
+        self._sums = {k: torch.tensor(x).to(self.task.device) for k, x in self.state.sums.items()}
         self._saved_update = self.state.update
         if self.world.first:
             saving.save_model(self.run.model, self.task.model, self.task.card(self.state.update))

@@ -3,19 +3,11 @@
 A part is imported only when a command, a study or a call names it. A run folder never does.
 """
 
-import ast
-import hashlib
 import importlib
-import inspect
 import os
-import sys
-import sysconfig
-import textwrap
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from functools import partial, reduce
-from pathlib import Path
+from collections.abc import Callable, Mapping
+from functools import reduce
 from typing import Any
 
 import torch
@@ -24,23 +16,15 @@ from torch import Tensor, nn
 from dt_cnt.cnt.adapter import with_recipe
 from dt_cnt.cnt.recipe import Recipe
 from dt_cnt.config import PART, PARTS, LossSettings
-from dt_cnt.engine import limits
-from dt_cnt.engine.models import plain
+from dt_cnt.engine import limits, sources
 from dt_cnt.errors import UserError, suggestion
 from dt_cnt.progress import say
-
-
-def _library_folders() -> tuple[str, ...]:
-    """Python's own, each one that pip installs into, and torch's, which may be a source build."""
-    installs = [path for path in sys.path if path and any(Path(path).glob("*.dist-info"))]
-    folders = (sysconfig.get_path("stdlib"), os.path.dirname(torch.__file__), *installs)
-    return tuple(os.path.join(folder, "") for folder in folders)
 
 
 def _failure(what: str, error: Exception) -> UserError:
     """Say where the user's own code failed, in one line."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if os.path.isfile(f.filename)]
-    others = (*_library_folders(), os.path.dirname(__file__))
+    others = (*sources.library_folders(), os.path.dirname(__file__))
     own = [f for f in frames if not f.filename.startswith(others)]
     where = f" at line {own[-1].lineno} of {own[-1].filename}" if own else ""
     return UserError(f"{what}{where}: {type(error).__name__}: {' '.join(str(error).split())}")
@@ -50,13 +34,12 @@ def find(name: str) -> Callable[..., Any]:
     if not PART.fullmatch(name):
         raise UserError(f"{name!r} should name a part as package.module:object.")
     module_name, _, path = name.partition(":")
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
-    importlib.invalidate_caches()
+    sources.look_here()
     if module_name.endswith(".py"):
         raise UserError(f"Name the module without its suffix: {module_name[:-3]}:{path}.")
     try:
-        module = importlib.import_module(module_name)
+        with sources.watching(name):
+            module = importlib.import_module(module_name)
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(
             f"{error.name}."
@@ -72,11 +55,15 @@ def find(name: str) -> Callable[..., Any]:
     return found
 
 
-def build(part: str | Callable[..., Any], kind: Any, *given: Any, args: Mapping[str, Any]) -> Any:
+def build(
+    part: str | Callable[..., Any], kind: Any, *given: Any, args: Mapping[str, Any], name: str = ""
+) -> Any:
     """Call the part's factory, which must return an instance of `kind`."""
     factory = find(part) if isinstance(part, str) else part
+    part = name or str(part)
     try:
-        made = factory(*given, **args)
+        with sources.watching(part):
+            made = factory(*given, **args)
     except Exception as error:
         if limits.ran_out(error):
             raise
@@ -99,12 +86,17 @@ def build_model(
 
 
 def build_optimiser(settings: Any, model: nn.Module) -> torch.optim.Optimizer | None:
-    """Return the user's own, if any. Each group keeps its share of the schedule's rate."""
+    """Return the user's own, if any."""
     if ":" not in settings.name:
         return None
     optimiser = build(settings.name, torch.optim.Optimizer, model, settings.lr, args=settings.args)
+    return scheduled(optimiser, settings.lr)
+
+
+def scheduled(optimiser: torch.optim.Optimizer, lr: float) -> torch.optim.Optimizer:
+    """Let each group keep its share of the schedule's rate."""
     for group in optimiser.param_groups:
-        group["lr_factor"] = float(group["lr"]) / settings.lr
+        group["lr_factor"] = float(group["lr"]) / lr
     return optimiser
 
 
@@ -146,42 +138,11 @@ def check_given(
             say(f"The code of {part} is not what {run} was trained with, so it may act otherwise.")
 
 
-def _is_own(thing: Any, package: str) -> bool:
-    module = thing if inspect.ismodule(thing) else sys.modules.get(thing.__module__)
-    top, file = getattr(module, "__name__", "").partition(".")[0], getattr(module, "__file__", None)
-    if top == package:
-        return True
-    return top != "dt_cnt" and file is not None and not file.startswith(_library_folders())
-
-
-def _reached(thing: Any, package: str, seen: set[int]) -> Iterator[object]:
-    """Yield the code of a function or class, and all of the user's that it names."""
-    thing = inspect.unwrap(thing) if inspect.isfunction(thing) else thing
-    if isinstance(thing, partial | dict | list | tuple) and id(thing) not in seen:
-        seen.add(id(thing))
-        inner = [thing.func, *thing.args, thing.keywords] if isinstance(thing, partial) else thing
-        for item in inner.values() if isinstance(inner, dict) else inner:
-            if callable(item) or isinstance(item, dict):
-                yield from _reached(item, package, seen)
-    if not (inspect.isfunction(thing) or inspect.isclass(thing) or inspect.ismodule(thing)):
-        yield plain(thing)
-    elif id(thing) not in seen and _is_own(thing, package):
-        seen.add(id(thing))
-        with suppress(OSError, TypeError, SyntaxError):  # typed at a prompt, or a lambda
-            tree = ast.parse(textwrap.dedent(inspect.getsource(thing)))
-            yield ast.unparse(tree)
-            names = vars(thing if inspect.ismodule(thing) else sys.modules[thing.__module__])
-            for name in sorted({node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}):
-                if name in names and not name.startswith("__"):
-                    yield from _reached(names[name], package, seen)
-            return
-        yield plain(thing)
+def module_of(name: str) -> str:
+    return name.partition(":")[0]
 
 
 def fingerprint(name: str) -> str:
-    """Hash what the part does: its code, and the functions, classes and constants that it names.
-
-    Comments, layout and the rest of its file leave it the same.
-    """
-    package = name.partition(":")[0].partition(".")[0]
-    return hashlib.sha256(repr(list(_reached(find(name), package, set()))).encode()).hexdigest()
+    """Hash the part's file, and every file of the user's that it imports."""
+    find(name)
+    return sources.fingerprint([module_of(name)]) or name

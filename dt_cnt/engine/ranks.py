@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from torch import distributed
+from torch import Tensor, distributed, nn
 
 from dt_cnt import progress
 from dt_cnt.errors import UserError
@@ -47,6 +47,20 @@ class World:
         shared = torch.tensor(value)
         distributed.all_reduce(shared, distributed.ReduceOp.MAX, self.control)
         return int(shared)
+
+    def share_weights(self, model: nn.Module) -> None:
+        """Give every process the first one's."""
+        for tensor in [*model.parameters(), *model.buffers()] if self.size > 1 else ():
+            if not nn.parameter.is_lazy(tensor):
+                distributed.broadcast(shared := tensor.detach().cpu().contiguous(), 0, self.control)
+                tensor.detach().copy_(shared)
+
+    def add_up(self, tensors: list[Tensor]) -> None:
+        """Replace each by its sum over the processes."""
+        if self.size > 1 and tensors:
+            distributed.all_reduce(flat := torch.cat([x.flatten() for x in tensors]))
+            for x, total in zip(tensors, flat.split([x.numel() for x in tensors]), strict=True):
+                x.copy_(total.view(x.shape))
 
     @contextmanager
     def first_goes_first(self) -> Iterator[None]:

@@ -1,8 +1,7 @@
-"""How training calls a model: in parts, in bf16, compiled, as graphs, and across processes."""
+"""How training calls a model: in parts, in bf16, compiled or as graphs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -17,40 +16,38 @@ from dt_cnt.progress import say
 
 
 class Runner:
-    """Evaluation and saving use the plain model; only updates come through here."""
+    """Calls `function`, which runs the model. Only updates come through here."""
 
-    def __init__(self, model: nn.Module, settings: TrainSettings, device: torch.device) -> None:
-        self.settings, self.device = settings, device
-        self.share = world().share(settings.batch_size)
-        self._parallel = nn.parallel.DistributedDataParallel(model) if world().size > 1 else None
-        self._call: Callable[..., Any] = self._parallel or model
+    def __init__(
+        self,
+        function: Callable[..., Tensor],
+        model: nn.Module,
+        settings: TrainSettings,
+        device: torch.device,
+    ) -> None:
+        self.settings, self.device, self._model = settings, device, model
+        self._call = torch.compile(function, dynamic=False) if settings.compile else function
         self._graphs: Graphs | None = None
-        self._model, self._graphed = model, settings.cuda_graphs
-        if self._graphed and (device.type != "cuda" or self._parallel):
-            self._graphed = False
+        self._graphed = settings.cuda_graphs and device.type == "cuda" and world().size == 1
+        if settings.cuda_graphs and not self._graphed:
             say("This run has no CUDA graphs: they need one process, on a CUDA device.")
         if settings.bf16 and device.type == "cpu" and not has_bf16():
             say("This CPU has no bf16 instructions, so train.bf16 makes the run slower.")
-        if settings.compile:
-            self._call = torch.compile(self._call, dynamic=False)
 
-    def parts(self, size: int) -> Iterator[slice]:
-        """Split this process's share. Gradients are exchanged after the last part alone."""
-        count = self.share.stop - self.share.start
-        for first in range(0, count, size):
-            more = first + size < count
-            with self._parallel.no_sync() if self._parallel and more else nullcontext():
-                yield slice(first, first + size)
-
-    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+    def _forward(self, *args: Any) -> Tensor:
         bf16, cached = self.settings.bf16, not self._graphed  # a graph must do its own casts
         with torch.autocast(self.device.type, torch.bfloat16, bf16, cached):
-            return self._call(*args, **kwargs)
+            return self._call(*args)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any) -> Tensor:
         if self._graphed and self._graphs is None:
-            self._graphs = Graphs(self._forward, self._model, *args, **kwargs)
-        return (self._graphs or self._forward)(*args, **kwargs)
+            self._graphs = Graphs(self._forward, self._model, *args)
+        return (self._graphs or self._forward)(*args)
+
+
+def micro_batches(share: slice, size: int) -> list[slice]:
+    """Split a process's share of the batch, counting from its start."""
+    return [slice(first, first + size) for first in range(0, share.stop - share.start, size)]
 
 
 class Prefetcher:

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from dt_cnt.errors import UserError
-from dt_cnt.files import atomic, check_version
+from dt_cnt.files import atomic
+from dt_cnt.upgrade import FORMAT_VERSION, check_version, upgraded
 
-FORMAT_VERSION = 5
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -37,8 +37,7 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
         content = None
     if not isinstance(content, dict):
         raise UserError(f"{path} is damaged, or no dt-cnt checkpoint. Remove it to start again.")
-    check_version(path, content.get("format_version"), FORMAT_VERSION)
-    return content
+    return upgraded("checkpoint", content, content.get("format_version"), path)
 
 
 def checksum(weights: dict[str, Tensor], card: str) -> str:
@@ -66,17 +65,17 @@ def load_model(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = file.metadata() or {}
-            version = header.get("format_version", "")
-            check_version(path, int(version) if version.isdecimal() else None, FORMAT_VERSION)
+            text = header.get("format_version", "")
+            version = check_version(path, int(text) if text.isdecimal() else None)
             names = file.keys()
             weights = {name: file.get_tensor(name) for name in names}
         # Format 1 has no checksum.
-        if version != "1" and header["sha256"] != checksum(weights, header["card"]):
+        if version > 1 and header["sha256"] != checksum(weights, header["card"]):
             raise UserError(
                 f"{path} is damaged: its checksum does not match. Copy it again, or repeat the "
                 "training command, which writes it from the checkpoint."
             )
-        return weights, json.loads(header["card"])
+        return weights, upgraded("card", json.loads(header["card"]), version, path)
     except (safetensors.SafetensorError, KeyError, json.JSONDecodeError) as error:
         raise UserError(f"{path} is damaged: {error}.") from None
 

@@ -17,6 +17,7 @@ from dt_cnt.errors import UserError
 from dt_cnt.progress import say
 from dt_cnt.runs import model_file
 
+FREE = "model.dropout", "model.units"  # of the model's settings, these shape no weight
 SHAPING = ("width", "features", "norms")  # of CNT's settings
 
 
@@ -36,7 +37,7 @@ class Start:
 
     def overlay(self) -> Overlay:
         """Return the settings that the new run inherits. It must name any own part itself."""
-        settings = self._settings()
+        settings = {key: value for key, value in self._settings().items() if key != "model.units"}
         return {k: v for k, v in settings.items() if k not in config.PARTS or ":" not in str(v)}
 
     def check(self, settings: config.RunSettings) -> None:
@@ -49,17 +50,19 @@ class Start:
                 raise UserError(
                     f"{self.path} has a part of your own. Pass {config.PARTS[key]} too."
                 )
-            if asked.get(key) != value and not own and key != "model.dropout":
+            if asked.get(key) != value and not own and key not in FREE:
                 raise UserError(
                     f"{self.path} has {key} = {value}, not {asked.get(key)}. Leave that setting "
                     "out, or --init-from."
                 )
 
     def described(self) -> dict[str, Any]:
-        """Return a hash of the weights, and a label that runs from other seeds share."""
-        recipe = hashlib.sha256(json.dumps(self.card, sort_keys=True).encode()).hexdigest()[:6]
+        """Return a hash of the weights, a label that runs from other seeds share, and its units."""
+        shared = {key: value for key, value in self.card.items() if key != "compute"}
+        recipe = hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).hexdigest()[:6]
         label = f"{self.card['cnt'].get('method')} at {self.card.get('update')} {recipe}"
-        return {"sha256": saving.checksum(self.weights, ""), "label": label}
+        units = {key: self.card[key] for key in ("environment", "action_range") if key in self.card}
+        return {"sha256": saving.checksum(self.weights, ""), "label": label, "units": units}
 
     @torch.no_grad()
     def load_into(self, model: nn.Module) -> None:
@@ -70,6 +73,11 @@ class Start:
         wrappers = [
             f"{name}.".lstrip(".") for name, m in modules.items() if isinstance(m, CntModel)
         ]
+        # A layer that scales its inputs by the data's statistics may find the old ones unusable.
+        scaling: dict[str, Any] = {name: m for name, m in modules.items() if hasattr(m, "refit")}
+        measured = {
+            name: {key: x.clone() for key, x in m.named_buffers()} for name, m in scaling.items()
+        }
         for key, tensor in model.state_dict().items():
             bare = (
                 w + key.removeprefix(f"{w}net.") for w in wrappers if key.startswith(f"{w}net.")
@@ -91,6 +99,8 @@ class Start:
                 f"{self.path} does not fit this model, which has no {next(iter(left))}."
             )
         say(f"Starting from the weights of {self.path}.")
+        if refitted := [name for name, m in scaling.items() if m.refit(**measured[name])]:
+            say(f"This data lies elsewhere, so these are scaled anew: {', '.join(refitted)}.")
         if fresh:
             say(
                 f"These have another shape for this data, so they start afresh: {', '.join(fresh)}."

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from dt_cnt.data.atari.emulation import FRAME_SHAPE, FRAME_STACK
+from dt_cnt.nn.fast import changed_pixels, linear
+
+PART = 256  # stacks that are convolved at a time on a CPU, which takes less memory than all
 
 
 class FrameEncoder(nn.Module):
@@ -16,45 +19,66 @@ class FrameEncoder(nn.Module):
     spread_frame: Tensor | None  # with it, each pixel has a scale of its own
 
     def __init__(
-        self, channels: tuple[int, int, int], width: int, standardise: bool, by_pixel: bool = False
+        self,
+        channels: tuple[int, int, int],
+        width: int,
+        standardise: bool,
+        by_pixel: bool = False,
+        fast: bool = True,
     ) -> None:
         super().__init__()
-        self.standardise = standardise
+        self.standardise, self.fast, self.activation = standardise, fast, torch.relu_
         self.register_buffer("mean_frame", torch.zeros(FRAME_SHAPE))
         self.register_buffer("spread_frame", torch.ones(FRAME_SHAPE) if by_pixel else None)
         self.conv1 = nn.Conv2d(FRAME_STACK, channels[0], 8, 4)
         self.conv2 = nn.Conv2d(channels[0], channels[1], 4, 2)
         self.conv3 = nn.Conv2d(channels[1], channels[2], 3, 1)
-        self.linear = nn.Linear(7 * 7 * channels[2], width)  # reads (row, column, channel)
-
-    def first_kernel(self) -> Tensor:
-        """Return conv1's weight over the pixels' scale, which spares dividing every pixel."""
-        if self.spread_frame is not None:
-            return self.conv1.weight
-        # torch 2.11 cannot export a weight over an integer to ONNX.
-        return self.conv1.weight / (32.0 if self.standardise else 255.0)
+        kind = linear.Linear if fast else nn.Linear
+        self.linear = kind(7 * 7 * channels[2], width)  # reads (row, column, channel)
 
     def convolve(self, stacks: Tensor) -> Tensor:
-        """Map stacks (B, K, 4, 84, 84) to feature maps (B * K, 7, 7, channels)."""
-        kernel = self.first_kernel()
-        # Channels last, in which convolutions run twice as fast.
-        pixels = torch.stack([frames.flatten(-2) for frames in stacks.unbind(2)], dim=-1)
-        x = pixels.flatten().to(kernel.dtype).view(-1, *FRAME_SHAPE, FRAME_STACK)
-        if self.standardise:
-            x = x - self.mean_frame.unsqueeze(-1).repeat(1, 1, FRAME_STACK)
-        if self.spread_frame is not None:
-            x = x / self.spread_frame.unsqueeze(-1).repeat(1, 1, FRAME_STACK)
-        x = self.conv1._conv_forward(x.permute(0, 3, 1, 2), kernel, self.conv1.bias).relu_()
-        return self.conv3(self.conv2(x).relu_()).relu_().permute(0, 2, 3, 1)
+        """Map stacks (B, K, 4, 84, 84) to the values of their feature maps, channels last."""
+        convs, kernel = (self.conv1, self.conv2, self.conv3), self.conv1.weight
+        mean, spread = self.mean_frame if self.standardise else None, self.spread_frame
+        if spread is None:  # this spares dividing every pixel
+            kernel = kernel / (32.0 if self.standardise else 255.0)
+
+        def plainly(part: Tensor) -> Tensor:
+            # Channels last, in which convolutions run twice as fast.
+            pixels = torch.stack([frames.flatten(-2) for frames in part.unbind(2)], dim=-1)
+            x = pixels.flatten().to(kernel.dtype).view(-1, *FRAME_SHAPE, FRAME_STACK)
+            if mean is not None:
+                x = x - mean.unsqueeze(-1).repeat(1, 1, FRAME_STACK)
+            if spread is not None:
+                x = x / spread.unsqueeze(-1).repeat(1, 1, FRAME_STACK)
+            x = self.activation(
+                convs[0]._conv_forward(x.permute(0, 3, 1, 2), kernel, convs[0].bias)
+            )
+            for conv in convs[1:]:
+                x = self.activation(conv(x))
+            return x.permute(0, 2, 3, 1)
+
+        if self.fast:  # the same, where the picture has changed and nowhere else
+            x = changed_pixels.convolve(stacks, mean, spread, kernel, convs, self.activation)
+            if x is not None:
+                return x
+        parts = stacks.split(max(PART // stacks.shape[1], 1)) if stacks.is_cpu else [stacks]
+        return plainly(stacks) if len(parts) == 1 else torch.cat(list(map(plainly, parts)))
 
     def forward(self, states: Tensor) -> Tensor:
         stacks = states if states.ndim == 5 else states.reshape(1, -1, *states.shape[-3:])
         return self.linear(self.convolve(stacks).reshape(*states.shape[:-3], -1))
 
+    def refit(self, mean_frame: Tensor, spread_frame: Tensor | None = None) -> bool:
+        """Take this data's statistics in place of inherited ones, if those are another game's."""
+        if another := bool((mean_frame - self.mean_frame).abs().mean() > 8):
+            self.mean_frame, self.spread_frame = mean_frame, spread_frame
+        return another
+
 
 class Standardise(nn.Module):
     mean: Tensor
-    std: Tensor
+    std: Tensor  # infinite for a value that never varied, which is then never read
 
     def __init__(self, shape: tuple[int, ...], moments: tuple[Tensor, Tensor] | None) -> None:
         super().__init__()
@@ -64,6 +88,13 @@ class Standardise(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean) / self.std
+
+    def refit(self, mean: Tensor, std: Tensor) -> bool:
+        """Take this data's statistics where inherited ones would leave it far from 0 and 1."""
+        ratio = torch.where(std.isinf(), 1, std / self.std)
+        far = ((mean - self.mean).abs() > 3 * self.std) | (ratio < 0.1) | (ratio > 4)
+        self.mean, self.std = mean.where(far, self.mean), std.where(far, self.std)
+        return bool(far.any())
 
 
 class VectorEncoder(nn.Module):

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dt_cnt.cnt.norms import ConditionalLayerNorm
+from dt_cnt.nn.fast import dropout, linear
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -16,8 +18,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def gpt_linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs, bias)
+def gpt_linear(inputs: int, outputs: int, bias: bool = True, fast: bool = False) -> nn.Linear:
+    layer = (linear.Linear if fast else nn.Linear)(inputs, outputs, bias)
     nn.init.normal_(layer.weight, std=0.02)
     if bias:
         nn.init.zeros_(layer.bias)
@@ -33,6 +35,7 @@ class Layout:
     dropout: float
     causal: bool = True
     activation: Callable[[Tensor], Tensor] = F.gelu
+    fast: bool = True
 
 
 Rows = slice | Tensor
@@ -56,19 +59,22 @@ class Memory:
 
 
 class Block(nn.Module):
-    attend = staticmethod(F.scaled_dot_product_attention)
-
     def __init__(self, layout: Layout, embedding_size: int) -> None:
         super().__init__()
         width, self.heads, self.dropout = layout.width, layout.heads, layout.dropout
         self.causal, self.activation = layout.causal, layout.activation
+        self.drop = dropout.dropout if layout.fast else F.dropout
+        self.attend: Callable[..., Tensor] = (
+            dropout.attend if layout.fast else F.scaled_dot_product_attention
+        )
+        layer = partial(gpt_linear, fast=layout.fast)
         self.attention_norm = ConditionalLayerNorm(width, embedding_size)
-        self.query = gpt_linear(width, width)
-        self.key_value = gpt_linear(width, 2 * width)
-        self.attention_out = gpt_linear(width, width)
+        self.query = layer(width, width)
+        self.key_value = layer(width, 2 * width)
+        self.attention_out = layer(width, width)
         self.mlp_norm = ConditionalLayerNorm(width, embedding_size)
-        self.mlp_in = gpt_linear(width, layout.hidden)
-        self.mlp_out = gpt_linear(layout.hidden, width)
+        self.mlp_in = layer(width, layout.hidden)
+        self.mlp_out = layer(layout.hidden, width)
 
     def attention(self, x: Tensor, rows: Rows | None, memory: Memory | None) -> Tensor:
         k, v = self.key_value(x).unflatten(-1, (2, self.heads, -1)).permute(2, 0, 3, 1, 4)
@@ -89,9 +95,6 @@ class Block(nn.Module):
     def mlp(self, x: Tensor) -> Tensor:
         return self.mlp_out(self.activation(self.mlp_in(x)))
 
-    def dropped(self, x: Tensor) -> Tensor:
-        return F.dropout(x, self.dropout) if self.training else x
-
     def forward(
         self,
         x: Tensor,
@@ -104,8 +107,8 @@ class Block(nn.Module):
         change = self.attention(self.attention_norm(x, e), rows, memory)
         if rows is not None:
             x, e = x[:, rows], rows_e
-        x = x + self.dropped(change)
-        return x + self.dropped(self.mlp(self.mlp_norm(x, e)))
+        x = x + self.drop(change, self.dropout, self.training)
+        return x + self.drop(self.mlp(self.mlp_norm(x, e)), self.dropout, self.training)
 
 
 class Transformer(nn.Module):

@@ -4,31 +4,28 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import torch
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError
 from torch import Tensor, nn
 
 from dt_cnt.algos.base import Algorithm, Loss
-from dt_cnt.algos.cql import Cql
-from dt_cnt.algos.imitation import Imitation
-from dt_cnt.algos.settings import CqlSettings, ModelSettings
+from dt_cnt.algos.settings import ModelSettings
 from dt_cnt.algos.spec import Spec
 from dt_cnt.cnt.recipe import Recipe
-from dt_cnt.config import Section
-from dt_cnt.data.atari.emulation import Emulation
-from dt_cnt.data.atari.games import canonical_game
+from dt_cnt.config import Args, Compute, Section
 from dt_cnt.data.episode import MAX_EPISODE_STEPS
-from dt_cnt.data.provenance import Environment, SourceName
+from dt_cnt.data.provenance import SourceName
 from dt_cnt.data.spaces import Spaces
+from dt_cnt.data.units import Moments, Range
 from dt_cnt.engine import parts, saving
 from dt_cnt.errors import UserError
-from dt_cnt.nn.fast import accelerate
+from dt_cnt.rl import recipes
+from dt_cnt.rl.environments import Playground
 from dt_cnt.rl.settings import EvalSettings
 from dt_cnt.runs import model_file
 
-ALGORITHMS: dict[str, type[Algorithm]] = {"dt": Imitation, "bc": Imitation, "cql": Cql}
 Factory = str | Callable[..., Any]  # `package.module:object`, or that object
 
 
@@ -36,74 +33,73 @@ class Card(Section):
     """All that playing needs beside the weights. It is saved in the model file."""
 
     task: Literal["atari", "gym"] = "atari"
-    game: str = ""  # on Atari
-    env: Environment | None = None  # elsewhere, with its spaces
-    env_spaces: Spaces | None = None
+    environment: Playground
     update: int = 0
     custom_model: bool  # it was given as an object
     parts: dict[str, str] = {}  # the fingerprint of each that a setting names
     model: ModelSettings
     cnt: Recipe
-    cql: CqlSettings = CqlSettings()
+    algorithm: Args = {}  # its own settings
     eval: EvalSettings
+    compute: Compute = Compute()
     # Facts about the training data.
     source: SourceName
-    protocol: Emulation = Emulation()
-    rewards_clipped: bool
     max_timestep: int = Field(ge=0, le=MAX_EPISODE_STEPS)
     default_target: float
+    target_steps: int | None = None  # that it is for, if a longer episode would earn more of it
     lowest_target: float = 0.0
-    action_range: tuple[tuple[float, ...], tuple[float, ...]] = ((), ())
-    references: tuple[float, float] | None = None  # its own random and expert scores
-
-    @field_validator("game")
-    @classmethod
-    def _canonical(cls, game: str) -> str:
-        return game and canonical_game(game)
-
-    @model_validator(mode="after")
-    def _playable(self) -> Self:
-        if not (self.game or self.env_spaces):
-            raise ValueError("it names no game, and no spaces")
-        return self
+    return_range: float = 1.0
+    action_range: Range = ((), ())
 
     @property
     def spaces(self) -> Spaces:
-        return self.env_spaces or Spaces.of_game(self.game)
+        return self.environment.spaces
 
-    def algorithm(
+    def make_algorithm(
         self,
+        policy: Factory | None = None,
         encoder: Factory | None = None,
-        moments: Mapping[str, tuple[Tensor, Tensor]] | None = None,
+        moments: Mapping[str, Moments] | None = None,
         loss: Loss | None = None,
     ) -> Algorithm:
-        own = (
-            partial(parts.build, encoder, nn.Module, args=self.model.encoder_args)
-            if encoder
-            else None
+        """An own `policy` must be given: a file never causes an import."""
+        assert policy or ":" not in self.model.policy
+        kind, args = recipes.algorithm_class(policy or self.model.policy), self.model.encoder_args
+        spec = Spec(
+            self.spaces,
+            self.model,
+            self.cnt,
+            recipes.own_settings(kind, self.model.policy, self.algorithm),
+            self.compute.fast,
+            self.max_timestep,
+            self.return_range,
+            self.action_range,
+            moments or {},
+            partial(parts.build, encoder, nn.Module, args=args) if encoder else None,
         )
-        facts = self.max_timestep, self.action_range, moments or {}
-        spec = Spec(self.spaces, self.model, self.cnt, self.cql, *facts, own)
-        return ALGORITHMS[self.model.policy](spec, loss)
+        return kind(spec, loss)
 
 
 def build_model(algorithm: Algorithm, factory: Factory | None) -> nn.Module:
     spec = algorithm.spec
-    if factory is None:
-        return algorithm.build()
-    return parts.build_model(factory, spec, spec.model.args, spec.num_actions, spec.cnt)
+    if factory is not None:
+        return parts.build_model(factory, spec, spec.model.args, spec.num_actions, spec.cnt)
+    if ":" in spec.model.policy:
+        return parts.build(algorithm.build, nn.Module, args={}, name=spec.model.policy)
+    return algorithm.build()
 
 
 @dataclass
 class Agent:
     card: Card
+    algorithm: Algorithm
     model: nn.Module
     device: torch.device
 
     @property
     def stock(self) -> bool:
         """Say whether none of the user's code runs in it."""
-        own = self.card.parts.keys() & {"model.name", "model.encoder"}
+        own = self.card.parts.keys() & {"model.name", "model.encoder", "model.policy"}
         return not (self.card.custom_model or own)
 
 
@@ -122,6 +118,7 @@ def load_agent(
     model: nn.Module | Factory | None = None,
     encoder: Factory | None = None,
     update: int | None = None,
+    policy: Factory | None = None,
 ) -> Agent:
     (weights, card), path = read_model(run, update), model_file(run, update)
     if card.custom_model and model is None:
@@ -129,13 +126,16 @@ def load_agent(
             f"{run} was trained with a model of your own. Pass --model package.module:factory, or "
             "from Python, model=..."
         )
+    restated = policy == card.model.policy and ":" not in card.model.policy
+    given = {"model.policy": None if restated else policy}
+    if not isinstance(model, nn.Module):
+        given |= {"model.name": model, "model.encoder": encoder}
+    names = {f"model.{key}": getattr(card.model, key) for key in ("policy", "name", "encoder")}
+    parts.check_given(run, given, names, card.parts, card.custom_model)
+    algorithm = card.make_algorithm(policy, encoder)
     if isinstance(model, nn.Module):
         saving.load_weights(model, weights, path)
     else:
-        given = {"model.name": model, "model.encoder": encoder}
-        names = {"model.name": card.model.name, "model.encoder": card.model.encoder}
-        parts.check_given(run, given, names, card.parts, card.custom_model)
-        build = partial(build_model, card.algorithm(encoder), model)
-        model = saving.restore(build, weights, path, device, own=bool(model or encoder))
-    accelerate(model.to(device).eval())
-    return Agent(card, model, device)
+        build = partial(build_model, algorithm, model)
+        model = saving.restore(build, weights, path, device, own=any(given.values()))
+    return Agent(card, algorithm, model.to(device).eval(), device)

@@ -1,25 +1,47 @@
-"""Playing a saved run or a loaded policy, as `dt-cnt eval-rollout` does."""
+"""Playing a saved run, a loaded policy or any controller, as `dt-cnt eval-rollout` does."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import nn
 
+from dt_cnt.data.atari.games import NUM_ACTIONS
 from dt_cnt.engine.devices import choose_device
+from dt_cnt.engine.tracking import tracker
 from dt_cnt.errors import UserError
 from dt_cnt.progress import say
 from dt_cnt.rl import rollout
-from dt_cnt.rl.agent import Factory, load_agent
+from dt_cnt.rl.agent import Agent, Factory, load_agent
+from dt_cnt.rl.environments import Changes, Game, GymTask
 from dt_cnt.rl.policy import Policy
-from dt_cnt.rl.rules import rules_for
+from dt_cnt.rl.rules import Rules, changes, rules_for
 from dt_cnt.rl.settings import MAX_GAMES
+from dt_cnt.runs import Run
+
+
+def _rules_for_controller(controller: object, asked: Changes) -> Rules:
+    from dt_cnt.envs.gym.make import described, make, spaces_of
+
+    if not all(callable(getattr(controller, name, None)) for name in ("reset", "act")):
+        raise UserError(
+            "evaluate takes a run, or an object with reset(target_return, seed=) and "
+            f"act(observation, reward), not a {type(controller).__name__}."
+        )
+    if asked.env is None:
+        raise UserError("A controller names no environment. Pass env=.")
+    if asked.env in NUM_ACTIONS:  # a game, played as agents play it; not Gymnasium's ALE/Game-v5
+        on_atari = replace(asked, env=None)
+        return Rules(Game(game=asked.env).changed(on_atari), on_atari)
+    with make(env := described(asked.env, None, asked.env_args), True) as made:
+        return Rules(GymTask(env=env, spaces=spaces_of(made)).changed(asked), asked)
 
 
 def evaluate(
-    run: str | Path | Policy,
+    run: str | Path | Policy | rollout.Controller,
     *,
     seeds: int = 10,
     first_seed: int = 0,
@@ -30,16 +52,19 @@ def evaluate(
     temperature: float | None = None,
     sample_steps: int | None = None,
     env: str | None = None,
+    env_args: Mapping[str, Any] | None = None,
     num_envs: int | None = None,
     video: str | Path | None = None,
     update: int | None = None,
     model: nn.Module | Factory | None = None,
     encoder: Factory | None = None,
+    policy: Factory | None = None,
     device: str = "auto",
 ) -> dict[str, Any]:
     """Return what `eval-rollout --json` prints. The keywords are its flags.
 
     A run keeps the scores in its `evals`. A policy's are not kept: its weights may have changed.
+    Any other object with `reset(target_return, seed=)` and `act(observation, reward)` needs `env`.
     """
     targets = np.atleast_1d(np.asarray(target_return, float)).tolist()
     if not (1 <= seeds <= MAX_GAMES and first_seed >= 0 and all(map(math.isfinite, targets))):
@@ -48,25 +73,58 @@ def evaluate(
         from dt_cnt.rl import video as films
 
         films.check_path(video := Path(video), len(targets))
-    style: dict[str, Any] = {"temperature": temperature, "sample_steps": sample_steps}
-    if isinstance(run, Policy):
-        if update is not None or model or encoder:
-            raise UserError("A policy has its model already: pass update and model to load_policy.")
-        agent, own = run._agent, run._rules
-        style = {k: getattr(own.style, k) if v is None else v for k, v in style.items()}
-        style["folded"], protocol = own.style.folded, protocol or own.name
-    else:
-        agent = load_agent(run, choose_device(str(device)), model, encoder, update)
-    rules = rules_for(agent.card, protocol, sticky, max_steps, env=env, **style)
-    if video and agent.card.task == "gym":
-        films.check_rendering(agent.card, rules)
-    if not isinstance(run, Policy):
+    chosen: dict[str, Any] = {"temperature": temperature, "sample_steps": sample_steps}
+    where = sticky, max_steps, env, env_args
+    player: rollout.Player
+    if isinstance(run, str | Path):
+        player = load_agent(run, choose_device(str(device)), model, encoder, update, policy)
+        asked = changes(protocol or player.card.eval.protocol, *where)
+        rules = rules_for(player.card, asked, **chosen)
         say(f"Playing {run}.")
+    elif update is not None or model or encoder or policy:
+        raise UserError("A policy has its model already: pass update and model to load_policy.")
+    elif isinstance(run, Policy):
+        player, own = run._agent, run._rules
+        chosen = {k: getattr(own.options, k) if v is None else v for k, v in chosen.items()}
+        asked = changes(protocol or own.asked.protocol, *where)
+        rules = rules_for(player.card, asked, own.options.folded, **chosen)
+    elif any(value is not None for value in chosen.values()):
+        raise UserError(
+            "A controller chooses its own actions, so it takes no temperature or steps."
+        )
+    else:
+        player, rules = run, _rules_for_controller(run, changes(protocol or "data", *where))
+    if video:
+        films.check_rendering(rules)
     games = range(first_seed, first_seed + seeds)
-    report, firsts = rollout.play(agent, rules, games, targets, num_envs)
-    if not isinstance(run, Policy):
+    report, firsts = rollout.play(player, rules, games, targets, num_envs)
+    if isinstance(run, str | Path):
         rollout.keep_report(Path(run).expanduser(), report)
     if video:
-        films.write_video(Path(video), agent.card, rules, firsts)
+        films.write_video(Path(video), rules, firsts)
         say(f"Wrote {video}.")
+    return report
+
+
+def during_training(agent: Agent, run: Run, env: str | None) -> dict[str, Any]:
+    """Play as the run's settings say. Print the report, keep it, and hand it to the tracker."""
+    s, update = agent.card.eval, agent.card.update
+    rules = rules_for(agent.card, changes(s.protocol, max_steps=s.max_steps, env=env))
+    seeds = range(s.first_seed, s.first_seed + s.episodes)
+    report, firsts = rollout.play(agent, rules, seeds, s.targets)
+    run.write(run.evals / f"train-{update:09d}.json", report)
+    say(rollout.format_report(report))
+
+    def film(path: Path) -> None:
+        from dt_cnt.rl.video import write_video
+
+        write_video(path, rules, firsts)
+
+    games = [
+        (row["target_return"], *game)
+        for row in report["targets"]
+        for game in zip(seeds, row["returns"], row["steps"], row["cut"], strict=True)
+    ]
+    tracker.table(update, ("target", "seed", "score", "steps", "cut"), games)
+    tracker.video(update, film)
     return report

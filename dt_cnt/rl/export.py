@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dt_cnt.algos.actor import Actor, Growing, State
+from dt_cnt.algos.actor import Actor, History, State
 from dt_cnt.algos.dt import DecisionTransformer
 from dt_cnt.cnt.norms import fold_norms
 from dt_cnt.cnt.recipe import Recipe
@@ -21,11 +21,11 @@ from dt_cnt.files import atomic
 from dt_cnt.rl.agent import Agent
 from dt_cnt.rl.rules import Rules
 
-FORMAT_VERSION = 1
+ONNX_VERSION = 1  # of the metadata and the inputs' names
 TYPES = {"vector": torch.float32, "image": torch.uint8, "discrete": torch.int64}
 
 
-class Padded(Growing):
+class Padded(History):
     """Windows of one length, as a graph needs. Padding follows the steps, which cannot see it."""
 
     def push(self, state: State, name: str, newest: Nest) -> Nest:
@@ -51,7 +51,7 @@ class Step(nn.Module):
         self.example = {name: _zeros(space) for name, space in parts}
         self.example |= {"reward": torch.zeros(()), "target": torch.zeros(())}
         self.example["last_action"] = _zeros(action)
-        if spec.model.gaussian or actor.style.sample_steps > 1:
+        if spec.model.gaussian or actor.options.sample_steps > 1:
             self.example["noise"] = torch.zeros(spec.num_actions)
         start = {"remaining": torch.zeros(1, dtype=torch.float64), "steps": torch.zeros(1).long()}
         with torch.no_grad():
@@ -63,7 +63,8 @@ class Step(nn.Module):
         spec, action = self.actor.spec, self.actor.spec.spaces.action
 
         def counted_from_zero(name: str, space: Space) -> Tensor:
-            return (given[name] - space.start if space.start else given[name]).unsqueeze(0)
+            x = given[name] - space.start if space.start else given[name]
+            return ((x - _origin(space)).float() if space.origin else x).unsqueeze(0)
 
         names = self.observation.paths("observation")
         seen = mapped(counted_from_zero, names, self.observation.nest)
@@ -77,13 +78,19 @@ class Step(nn.Module):
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         given = dict(zip(self.example, inputs, strict=True))
         found, state = self._step(given, _filled(self.paths, given, "past"))
-        spec = self.actor.spec
-        first = found.reshape(spec.spaces.action.shape) if spec.continuous else found[0]
+        action = self.actor.spec.spaces.action
+        first = found[0] if action.n else found.reshape(action.shape)
+        first = first.double() + _origin(action) if action.origin else first
         return first, *(past for _, past in leaves(state))
 
 
 def _zeros(space: Space) -> Tensor:
-    return torch.full(space.shape, space.start, dtype=TYPES[space.kind])
+    kind = torch.float64 if space.origin else TYPES[space.kind]
+    return torch.full(space.shape, space.start, dtype=kind)
+
+
+def _origin(space: Space) -> Tensor:
+    return torch.tensor(space.origin, dtype=torch.float64).reshape(space.shape)
 
 
 def _filled(nest: Nest, given: dict[str, Tensor], path: str) -> Nest:
@@ -94,13 +101,14 @@ def _filled(nest: Nest, given: dict[str, Tensor], path: str) -> Nest:
 
 def _folded(agent: Agent, rules: Rules) -> Actor:
     """Fix the hint at zero. The stock model's norms take it in; elsewhere it is a constant."""
-    card, model = agent.card, agent.model
+    card, model, algorithm = agent.card, agent.model, agent.algorithm
     stock = agent.stock and isinstance(model, DecisionTransformer)
-    if stock and card.cnt.conditional and rules.style.sample_steps == 1:
+    if stock and card.cnt.conditional and rules.options.sample_steps == 1:
         assert isinstance(model, DecisionTransformer) and model.hint_embedding  # noqa: PT018
         fold_norms(model, model.hint_embedding(torch.ones(()), torch.zeros(model.num_actions)))
-        model.hint_embedding, card = None, card.model_copy(update={"cnt": Recipe()})
-    actor = card.algorithm().actor(model, replace(rules.style, folded=True))
+        model.hint_embedding = None
+        algorithm = card.model_copy(update={"cnt": Recipe()}).make_algorithm()
+    actor = algorithm.actor(model, replace(rules.options, folded=True))
     actor.history = Padded(card.model.context)
     return actor
 
@@ -128,10 +136,11 @@ def export_policy(agent: Agent, rules: Rules, out: Path) -> None:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise UserError(f"torch cannot export this model to ONNX: {cause}") from error
     assert program is not None
-    card = agent.card
-    about = {"format_version": FORMAT_VERSION, "default_target": rules.default_target}
-    about |= card.model_dump(mode="json", include={"game", "env", "update"})
-    program.model.metadata_props["dt_cnt"] = json.dumps(about | {"protocol": rules.name})
+    about: dict[str, Any] = {"format_version": ONNX_VERSION, "default_target": rules.default_target}
+    about |= {"game": "", "env": None, "update": agent.card.update}
+    about |= rules.environment.model_dump(mode="json", include={"game", "env"})
+    about |= {"protocol": rules.asked.protocol, "first_action": agent.card.spaces.action.start}
+    program.model.metadata_props["dt_cnt"] = json.dumps(about)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     with atomic(out) as temporary:

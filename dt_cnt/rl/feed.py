@@ -1,6 +1,6 @@
 """One process's share of each update's windows and hints, on its device."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from dt_cnt.engine.runner import Prefetcher
 from dt_cnt.engine.seeds import generator
 from dt_cnt.progress import say
 from dt_cnt.rl.settings import RlSettings
+
+MicroBatch = tuple[Any, Hint | None, Tensor]  # with its hint, and the divisor of the update's loss
 
 
 class Feed:
@@ -36,6 +38,7 @@ class Feed:
         prefetch = not moved and (wanted or gpu or settings.data.prefetch)
         self._ahead = Prefetcher(self._whole, device) if prefetch else None
         self._coders = {d: ActionCoder(spec).to(d) for d in (windows.device, device)}
+        self._last: tuple[int | None, Any] = None, None
         self._recipe = spec.target.coded(settings.cnt)
 
     def _coded(self, actions: Tensor, device: torch.device) -> Tensor:
@@ -66,13 +69,17 @@ class Feed:
         count, indices, hint = self._draw(update)
         return [count, self.windows.fields(indices), hint]
 
-    def parts(
-        self, update: int, parts: Iterable[slice]
-    ) -> Iterator[tuple[Any, Hint | None, Tensor]]:
-        """Yield each micro-batch with its hint, and the divisor of the update's loss."""
+    def parts(self, update: int, parts: Sequence[slice]) -> Iterator[MicroBatch]:
+        """Yield each micro-batch. An update's phases all get the same ones."""
+        if self._last[0] == update:
+            yield self._last[1]
+            return
         count, chosen, hint = self._ahead(update) if self._ahead else self._draw(update)
         for part in parts:
             own = mapped(lambda whole, rows=part: whole[rows], {"chosen": chosen, "hint": hint})
             # Gathered part by part, the frames are still in the cache when they are used.
             fields = own["chosen"] if self._ahead else self.windows.fields(own["chosen"])
-            yield self.batch(self.windows, fields), Hint(**own["hint"]) if hint else None, count
+            shown = Hint(*(x.to(self.device) for x in own["hint"].values())) if hint else None
+            found = self.batch(self.windows, fields), shown, count
+            self._last = update if len(parts) == 1 else None, found
+            yield found

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from dt_cnt.engine import parts
 from dt_cnt.rl.muon import Muon
 from dt_cnt.rl.settings import OptimSettings
 
@@ -34,6 +35,14 @@ def stock_optimiser(model: nn.Module, settings: OptimSettings) -> torch.optim.Op
     fused = all(p.is_contiguous() for p in trained)
     kind = Muon if muon else torch.optim.AdamW
     return kind(groups, settings.lr, settings.betas, settings.eps, fused=fused)
+
+
+def optimiser_for(
+    trained: nn.Module | torch.optim.Optimizer, settings: OptimSettings
+) -> torch.optim.Optimizer:
+    if isinstance(trained, torch.optim.Optimizer):
+        return parts.scheduled(trained, settings.lr)
+    return parts.build_optimiser(settings, trained) or stock_optimiser(trained, settings)
 
 
 def cosine_rate(update: int, updates: int, targets_per_update: int, s: OptimSettings) -> float:

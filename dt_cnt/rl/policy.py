@@ -12,14 +12,12 @@ from torch import Tensor, nn
 from dt_cnt.algos.actor import State
 from dt_cnt.cnt.noise import draw
 from dt_cnt.data.spaces import Nest, mapped
-from dt_cnt.data.windows import as_tensor
-from dt_cnt.engine.devices import choose_device
+from dt_cnt.data.units import as_tensor
+from dt_cnt.engine.devices import choose_device, computing
 from dt_cnt.engine.seeds import generator
 from dt_cnt.errors import UserError
-from dt_cnt.nn.fast import accelerated
-from dt_cnt.nn.fast.play import Shortcuts
 from dt_cnt.rl.agent import Agent, Factory, load_agent
-from dt_cnt.rl.rules import Rules, rules_for
+from dt_cnt.rl.rules import Rules, changes, rules_for
 
 
 class Histories:
@@ -37,10 +35,9 @@ class Histories:
         generators: Sequence[torch.Generator],
     ) -> None:
         self.device, self.generators, self.steps = agent.device, list(generators), 0
-        fast = agent.stock and self.device.type == "cpu" and accelerated(agent.model)
-        self._shortcuts = Shortcuts(agent.model) if fast else None
-        model = self._shortcuts.model if self._shortcuts else agent.model
-        self.actor = agent.card.algorithm().actor(model, rules.style).to(self.device)
+        self._without_gradients = torch.inference_mode if agent.stock else torch.no_grad
+        self.compute = agent.card.compute
+        self.actor = agent.algorithm.actor(agent.model, rules.options).to(self.device)
         self.spec, count = self.actor.spec, len(targets)
         self.state: State = {
             "remaining": torch.tensor(targets, dtype=torch.float64, device=self.device),
@@ -69,9 +66,7 @@ class Histories:
         seen = mapped(as_tensor, self.spec.spaces.observation.nest, observations)
         inputs = seen, torch.tensor(rewards), self.last, self._noise()
         sent = (mapped(lambda x: x.to(self.device), nest) for nest in inputs)
-        if self._shortcuts:
-            self._shortcuts.refresh()
-        with torch.inference_mode() if self._shortcuts else torch.no_grad():
+        with self._without_gradients(), computing(self.compute, self.device):
             found, self.state = self.actor(self.state, *sent)
         self.found, self.steps = found.cpu(), self.steps + 1
         return self.found
@@ -80,15 +75,27 @@ class Histories:
         chance = torch.stack([torch.rand(1, generator=stream) for stream in self.generators])
         return (probabilities.double().cumsum(-1)[:, :-1] <= chance).sum(-1)
 
+    def remaining(self, game: int) -> float:
+        return float(self.state["remaining"][game])
+
     def act(self, observations: Nest, rewards: np.ndarray) -> list[Any]:
         found, space = self.observe(observations, rewards), self.spec.spaces.action
         if not found.isfinite().all():
+            self.spec.spaces.observation.checked(observations, "The environment's observations")
             raise UserError("The model gave NaN or infinite outputs in play.")
         if self.spec.continuous:
             self.last = found
-            return list(found.reshape(-1, *space.shape).numpy().copy())
+            actions = found.numpy() + space.origin if space.origin else found.numpy().copy()
+            return list(actions.reshape(-1, *space.shape))
         self.last = self.sample(found)
         return (self.last + space.start).tolist()
+
+
+def as_reward(given: Any, whose: str) -> float:
+    reward = np.asarray(given)
+    if reward.size != 1 or reward.dtype.kind not in "biuf" or not np.isfinite(reward).all():
+        raise UserError(f"{whose} reward must be a finite number, not {given}.")
+    return float(reward.item())
 
 
 def play_generator(seed: int) -> torch.Generator:
@@ -102,8 +109,8 @@ class Policy:
         self._agent, self._rules = agent, rules
         self._generator = play_generator(0)
         self._histories: Histories | None = None
-        self.game, self.model = agent.card.game, agent.model
-        self.default_target = rules.default_target
+        self.game, self.model = getattr(agent.card.environment, "game", ""), agent.model
+        self.default_target = rules.default_target or 0.0
 
     @property
     def probabilities(self) -> np.ndarray:
@@ -134,10 +141,8 @@ class Policy:
                 f"act() takes one 84x84 uint8 frame, not {np.asarray(frame).dtype} of shape "
                 f"{np.shape(frame)}. dt_cnt.make_env gives such frames."
             )
-        if not math.isfinite(reward):
-            raise UserError(f"The reward must be a finite number, not {reward}.")
         seen = space.checked(batch, "The observations that act() got")
-        return self._histories.act(seen, np.array([float(reward)]))[0]
+        return self._histories.act(seen, np.array([as_reward(reward, "The")]))[0]
 
 
 def load_policy(
@@ -147,6 +152,7 @@ def load_policy(
     device: str = "cpu",
     model: nn.Module | Factory | None = None,
     encoder: Factory | None = None,
+    policy: Factory | None = None,
     update: int | None = None,
     temperature: float | None = None,
     sample_steps: int | None = None,
@@ -155,8 +161,10 @@ def load_policy(
     """Load the agent of a run folder or model file.
 
     `model` is a module that receives the weights, or the factory that the run was trained with.
+    `policy` is the class of an own algorithm.
     With `folded` the hint's noise is fixed at zero, as in an exported policy.
     """
-    agent = load_agent(run, choose_device(str(device)), model, encoder, update)
-    style: dict[str, Any] = {"temperature": temperature, "sample_steps": sample_steps}
-    return Policy(agent, rules_for(agent.card, protocol, **style, folded=folded))
+    agent = load_agent(run, choose_device(str(device)), model, encoder, update, policy)
+    asked = changes(protocol or agent.card.eval.protocol)
+    chosen = {"temperature": temperature, "sample_steps": sample_steps}
+    return Policy(agent, rules_for(agent.card, asked, folded, **chosen))

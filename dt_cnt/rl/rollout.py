@@ -7,16 +7,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
+from dt_cnt.algos.registry import TRANSFORMERS, title_of
 from dt_cnt.data.spaces import mapped
-from dt_cnt.envs.atari.published import human_normalised
 from dt_cnt.progress import Progress, say
 from dt_cnt.rl import workers
-from dt_cnt.rl.agent import Agent, Card
-from dt_cnt.rl.policy import Histories, play_generator
+from dt_cnt.rl.agent import Agent
+from dt_cnt.rl.policy import Histories, as_reward, play_generator
 from dt_cnt.rl.rules import Rules
 from dt_cnt.runs import Run
 
@@ -27,40 +27,76 @@ ROUND_STEPS = 30  # between reports of progress
 
 @dataclass
 class Game:
-    target: float
+    target: float | None
     seed: int
     score: float = 0.0  # raw
     clipped_score: float = 0.0
     steps: int = 0
-    cut: bool = False
+    cut: bool = False  # play gave up before the task had ended
     # If it is to be filmed: each action, and the remaining target that it was chosen for.
     filmed: bool = False
     moves: list[tuple[Any, float]] = field(default_factory=list)
 
 
-def _stacked(*observations: Any) -> np.ndarray:
-    return np.stack(observations)
+class Controller(Protocol):
+    """Anything that plays, one game at a time."""
+
+    def reset(self, target_return: Any, *, seed: Any) -> Any: ...
+
+    def act(self, observation: Any, reward: float, /) -> Any: ...
 
 
-def _play_share(agent: Agent, rules: Rules, games: Sequence[Game]) -> Iterator[list[Game]]:
+class _Controlled:
+    """A controller's game, in the place of an agent's `Histories`."""
+
+    def __init__(self, controller: Controller, game: Game) -> None:
+        self.controller, self.game, self.steps = controller, game, 0
+        controller.reset(game.target, seed=game.seed)
+
+    def act(self, seen: list[Any], rewards: np.ndarray) -> list[Any]:
+        self.steps += 1
+        return [self.controller.act(seen[0], float(rewards[0]))]
+
+    def remaining(self, game: int) -> float:
+        return (self.game.target or 0) - self.game.score
+
+    def keep(self, games: list[int]) -> None:
+        pass
+
+
+class _Batched(Histories):
+    def act(self, seen: Any, rewards: np.ndarray) -> list[Any]:
+        return super().act(mapped(lambda *each: np.stack(each), *seen), rewards)
+
+
+Player = Agent | Controller
+
+
+def _start(player: Player, rules: Rules, games: Sequence[Game]) -> _Batched | _Controlled:
+    if not isinstance(player, Agent):
+        return _Controlled(player, *games)
+    targets, generators = [g.target or 0 for g in games], [play_generator(g.seed) for g in games]
+    return _Batched(player, rules, targets, generators)
+
+
+def _play_share(player: Player, rules: Rules, games: Sequence[Game]) -> Iterator[list[Game]]:
     """Play the games in one batch. After each round, yield those that have ended in it."""
-    ended = []
-    live = [(game, rules.make_env(agent.card)) for game in games]
+    ended, cuts_at = [], rules.environment.cuts_at(rules.asked)
+    live = [(game, rules.make_env()) for game in games]
     seen = [env.reset(seed=game.seed)[0] for game, env in live]
-    rewards = np.zeros(len(live))
-    targets, generators = [g.target for g in games], [play_generator(g.seed) for g in games]
-    histories = Histories(agent, rules, targets, generators)
+    rewards, histories = np.zeros(len(live)), _start(player, rules, games)
     while live:
         going = []
-        for i, action in enumerate(histories.act(mapped(_stacked, *seen), rewards)):
+        for i, action in enumerate(histories.act(seen, rewards)):
             game, env = live[i]
-            seen[i], rewards[i], over, cut, _ = env.step(action)
-            reward, game.cut = float(rewards[i]), bool(cut and not over)
+            seen[i], earned, over, cut, _ = env.step(action)
+            rewards[i] = reward = as_reward(earned, "The environment's")
             game.score += reward
             game.clipped_score += max(-1, min(reward, 1))
             game.steps += 1
+            game.cut = game.steps == cuts_at and not over
             if game.filmed:
-                game.moves.append((action, float(histories.state["remaining"][i])))
+                game.moves.append((action, histories.remaining(i)))
             if over or cut:
                 ended.append(game)
                 env.close()
@@ -75,9 +111,10 @@ def _play_share(agent: Agent, rules: Rules, games: Sequence[Game]) -> Iterator[l
 
 
 def _play_together(
-    agent: Agent, rules: Rules, games: list[Game], progress: Progress
+    player: Player, rules: Rules, games: list[Game], progress: Progress
 ) -> Iterator[Game]:
-    jobs = [_play_share(agent, rules, share) for share in workers.shares(agent, games)]
+    shares = workers.shares(player, games) if isinstance(player, Agent) else [games]
+    jobs = [_play_share(player, rules, share) for share in shares]
     with closing(workers.in_rounds(jobs)) as rounds:
         for number, by_share in enumerate(rounds, 1):
             progress.note = f"step {number * ROUND_STEPS:,}"
@@ -85,56 +122,57 @@ def _play_together(
             yield from itertools.chain(*by_share)
 
 
-def _summarise(card: Card, games: list[Game]) -> dict[str, Any]:
+def _summarise(rules: Rules, games: list[Game]) -> dict[str, Any]:
     scores = [game.score for game in games]
-    mean, more = statistics.fmean(scores), {}
-    if card.references:
-        more["normalised"] = (
-            100 * (mean - card.references[0]) / (card.references[1] - card.references[0])
-        )
+    mean = statistics.fmean(scores)
     return {
         "target_return": games[0].target,
         "returns": scores,
         "mean": mean,
         "std": statistics.stdev(scores) if len(scores) > 1 else 0.0,
-        "human_normalised": human_normalised(card.game, mean),
-        **more,
+        **rules.environment.normalised(mean),
         "clipped_returns": [game.clipped_score for game in games],
         "steps": [game.steps for game in games],
         "cut": [game.cut for game in games],
     }
 
 
+def _about(player: Player, rules: Rules) -> dict[str, Any]:
+    if not isinstance(player, Agent):
+        return {"policy": type(player).__name__}
+    return {
+        "policy": player.card.model.policy,
+        "method": player.card.cnt.method,
+        "source": player.card.source,
+        "update": player.card.update,
+        "temperature": rules.options.temperature,
+        "sample_steps": rules.options.sample_steps,
+    }
+
+
 def play(
-    agent: Agent,
+    player: Player,
     rules: Rules,
     seeds: Sequence[int],
-    targets: Sequence[float] = (),
+    targets: Sequence[float | None] = (),
     num_envs: int | None = None,
 ) -> tuple[dict[str, Any], list[Game]]:
     """Play one game for each target and seed. Return the report, and each target's first game."""
     targets = targets or [rules.default_target]
     games = [Game(target, seed, filmed=seed == seeds[0]) for target in targets for seed in seeds]
-    size, played = num_envs or DEFAULT_BATCH, {}
+    size, played = (num_envs or DEFAULT_BATCH) if isinstance(player, Agent) else 1, {}
     with Progress("Playing", len(games), "games") as progress:
         for first in range(0, len(games), size):
-            for game in _play_together(agent, rules, games[first : first + size], progress):
+            for game in _play_together(player, rules, games[first : first + size], progress):
                 played[game.target, game.seed] = game
     by_target = [[played[target, seed] for seed in seeds] for target in targets]
-    card = agent.card
     report = {
-        **({"game": card.game} if card.game else {"env": rules.env and rules.env.id}),
-        "policy": card.model.policy,
-        "method": card.cnt.method,
-        "source": card.source,
-        "update": card.update,
-        "protocol": rules.name,
-        "emulator": rules.emulator.model_dump(include=None if card.game else {"max_steps"}),
-        "temperature": rules.style.temperature,
-        "sample_steps": rules.style.sample_steps,
-        "target_unit": "clipped" if rules.style.clip_rewards else "raw",
+        **rules.environment.described(rules.asked),
+        **_about(player, rules),
+        "protocol": rules.asked.protocol,
+        "target_unit": "clipped" if rules.options.clip_rewards else "raw",
         "seeds": list(seeds),
-        "targets": [_summarise(card, group) for group in by_target],
+        "targets": [_summarise(rules, group) for group in by_target],
     }
     return report, [group[0] for group in by_target]
 
@@ -154,7 +192,7 @@ def format_report(report: dict[str, Any]) -> str:
     how = [f"protocol {report['protocol']}"] if "game" in report else []
     how += [f"{steps} sampling steps"] if steps > 1 else []
     key, scale = ("human_normalised", "human %") if "game" in report else ("normalised", "expert %")
-    what = report["method"] if report["policy"] != "cql" else "CQL"
+    what = report["method"] if report["policy"] in TRANSFORMERS else title_of(report["policy"])
     lines = [
         f"{report.get('game') or report['env']}, {what}, trained on {report['source']} data for "
         f"{report['update']:,} updates; {', '.join([*how, f'seeds {seeds[0]}-{seeds[-1]}'])}",

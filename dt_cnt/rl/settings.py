@@ -2,10 +2,11 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import ConfigDict, Field, field_validator
 
 from dt_cnt import config
-from dt_cnt.algos.settings import CqlSettings, ModelSettings
+from dt_cnt.algos import registry
+from dt_cnt.algos.settings import ModelSettings
 from dt_cnt.cnt.recipe import MAX_SAMPLE_STEPS, Recipe
 from dt_cnt.config import Args, Fraction, RunSettings, Section, Seed, stock_or_own
 from dt_cnt.errors import UserError
@@ -19,7 +20,7 @@ class DataSettings(Section):
     path: str | None = None  # "builtin", a store, or anything that `import` reads
     transitions: int | None = Field(default=None, ge=1, le=MAX_TRANSITIONS)
     seed: Seed = 0
-    recording: int = Field(default=1, ge=1, le=2)  # Atari's built-in data; new runs have the latest
+    recording: int = Field(default=1, ge=1, le=2)  # which of Atari's built-in ones a run was given
     top_fraction: float = Field(default=1.0, gt=0, le=1)  # of the steps, from the best episodes
     holdout: float = Field(default=0.02, ge=0, le=0.5)  # of the episodes
     # The observations. auto: on the GPU, or else in memory, if they take under half.
@@ -61,22 +62,24 @@ class EvalSettings(Section):
 
 
 class RlSettings(RunSettings):
+    model_config = ConfigDict(extra="allow")
+    open_sections = registry.SECTIONS  # each algorithm checks its own
+    __pydantic_extra__: dict[str, Args]
+
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
     optim: OptimSettings = OptimSettings()
-    cql: CqlSettings = CqlSettings()
     eval: EvalSettings = EvalSettings()
 
-    def check(self, own_model: bool) -> None:
-        own_model = own_model or "model.name" in self.parts()
-        if self.model.policy == "cql" and (own_model or self.cnt.conditional):
-            raise UserError("--policy cql has no CNT, and takes --encoder but not --model.")
+    @property
+    def of_algorithm(self) -> Args:
+        return self.__pydantic_extra__.get(registry.section_of(self.model.policy), {})
 
 
 def check_play(play: EvalSettings, model: ModelSettings, cnt: Recipe, continuous: bool) -> None:
     """Refuse settings that do not suit the kind of action."""
-    if continuous and (model.policy == "cql" or play.epsilon):
-        raise UserError("--policy cql and eval.epsilon need discrete actions.")
+    if continuous and play.epsilon:
+        raise UserError("eval.epsilon needs discrete actions.")
     if not continuous and (model.gaussian or play.sample_steps > 1):
         raise UserError("--sample-steps and model.gaussian need continuous actions.")
     reason = "its head is Gaussian" if model.gaussian else cnt.cannot_sample()

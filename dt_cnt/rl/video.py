@@ -11,7 +11,6 @@ from PIL import Image, ImageDraw, ImageFont
 from dt_cnt.errors import UserError
 from dt_cnt.files import atomic
 from dt_cnt.progress import Progress
-from dt_cnt.rl.agent import Card
 from dt_cnt.rl.rollout import Game
 from dt_cnt.rl.rules import Rules
 
@@ -32,9 +31,9 @@ def check_path(path: Path, targets: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
 
 
-def replay(card: Card, rules: Rules, game: Game) -> Iterator[tuple[np.ndarray, float, float]]:
+def replay(rules: Rules, game: Game) -> Iterator[tuple[np.ndarray, float, float]]:
     """Yield each screen, with the score and the remaining target."""
-    with rules.make_env(card, render=True) as env:
+    with rules.make_env(render=True) as env:
         env.reset(seed=game.seed)
         score = 0.0
         for action, remaining in game.moves:
@@ -43,9 +42,9 @@ def replay(card: Card, rules: Rules, game: Game) -> Iterator[tuple[np.ndarray, f
         yield env.render(), score, game.moves[-1][1]
 
 
-def check_rendering(card: Card, rules: Rules) -> None:
+def check_rendering(rules: Rules) -> None:
     try:
-        with rules.make_env(card, render=True) as env:
+        with rules.make_env(render=True) as env:
             env.reset(seed=0)
             shape = np.shape(env.render())
     except UserError:
@@ -58,18 +57,18 @@ def check_rendering(card: Card, rules: Rules) -> None:
         raise UserError("--video: the environment does not draw in the mode rgb_array.")
 
 
-def _pictures(card: Card, rules: Rules, games: Sequence[Game]) -> Iterator[Image.Image]:
+def _pictures(rules: Rules, games: Sequence[Game]) -> Iterator[Image.Image]:
     """Put the games side by side. One that has ended keeps its last screen."""
     font = ImageFont.load_default_imagefont()
     shown: dict[int, tuple[np.ndarray, float, float]] = {}
-    for steps in itertools.zip_longest(*(replay(card, rules, game) for game in games)):
+    for steps in itertools.zip_longest(*(replay(rules, game) for game in games)):
         shown |= {place: step for place, step in enumerate(steps) if step}
         height, width, _ = shown[0][0].shape
         picture = Image.new("RGB", (len(games) * (width + GAP) - GAP, height + CAPTION_HEIGHT))
         for place, (screen, score, target) in shown.items():
             left = place * (width + GAP)
             picture.paste(Image.fromarray(screen), (left, CAPTION_HEIGHT))
-            caption = f"score {score:g}\nto go {target:g} of {games[place].target:g}"
+            caption = f"score {score:g}\nto go {target:g} of {games[place].target or 0:g}"
             ImageDraw.Draw(picture).text((left + 8, 2), caption, "white", font, spacing=1)
         yield picture
 
@@ -98,11 +97,11 @@ def _indexed(film: Film) -> Iterator[av.VideoFrame]:
         yield av.VideoFrame.from_ndarray((indices, palette), "pal8")  # type: ignore[arg-type]
 
 
-def write_video(path: Path, card: Card, rules: Rules, games: Sequence[Game]) -> None:
+def write_video(path: Path, rules: Rules, games: Sequence[Game]) -> None:
     gif, games = path.suffix.lower() == ".gif", games[:MAX_PANELS]
-    with rules.make_env(card) as env:
+    with rules.make_env() as env:
         fps = round(env.metadata.get("render_fps") or FPS)
-    frames = (_indexed if gif else _doubled)(lambda: _pictures(card, rules, games))
+    frames = (_indexed if gif else _doubled)(lambda: _pictures(rules, games))
     with (
         Progress("Filming", 1 + max(game.steps for game in games), "frames") as progress,
         atomic(path) as temporary,

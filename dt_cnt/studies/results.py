@@ -12,8 +12,9 @@ from typing import Any
 from filelock import FileLock
 
 from dt_cnt.errors import UserError
-from dt_cnt.files import atomic, check_version, read_text
-from dt_cnt.runs import FORMAT_VERSION, Run
+from dt_cnt.files import atomic, read_text
+from dt_cnt.runs import Run, upgraded_config
+from dt_cnt.upgrade import FORMAT_VERSION, check_version
 
 NAME = "results.jsonl"  # in the study's folder, unless the user names another file
 MAX_BYTES = 1 << 30
@@ -41,6 +42,9 @@ def _portable(entry: Entry) -> Entry:
     for section, key in ((saved["data"], "store"), (data, "path"), (train, "init_from")):
         if section.get(key):
             section[key] = Path(section[key]).name
+    if "reads" in saved:
+        reads = saved["reads"].items()
+        saved["reads"] = {Path(k).name if Path(k).is_absolute() else k: v for k, v in reads}
     evals = [e for e in entry["evals"] if any(result.get(key) != e[key] for key in e)]
     plain = {"format_version", "update", "lr", "loss"}
     lines = [line for line in entry["metrics"] if set(line) - plain] or entry["metrics"]
@@ -61,12 +65,13 @@ def parse(text: str, where: str) -> Entry:
         raise UserError(f"{where} is not valid JSON. Mend or remove that line.") from None
     fields = entry if isinstance(entry, dict) else {}
     if "format_version" in fields:  # first, since a later version may have other fields
-        check_version(where, fields["format_version"], FORMAT_VERSION)
+        check_version(where, fields["format_version"])
     kinds = {"format_version": int, "run": str, "config": dict, "evals": list, "metrics": list}
     kinds |= {"diverged": int, "result": NoneType} if "diverged" in fields else {"result": dict}
     if not all(name in fields and isinstance(fields[name], kinds[name]) for name in kinds):
         raise UserError(f"{where} is not a run's results, as `dt-cnt sweep` writes them.")
-    return fields
+    saved = fields["config"]
+    return fields | {"config": upgraded_config(saved, saved.get("format_version"), where)}
 
 
 def read_results(path: Path) -> dict[str, Entry]:

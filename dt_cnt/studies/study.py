@@ -18,6 +18,7 @@ from pydantic import Field
 from dt_cnt import config, tasks
 from dt_cnt.config import PRESET_NAMES, Overlay, Section
 from dt_cnt.errors import UserError, suggestion
+from dt_cnt.identity import ADJUSTABLE
 from dt_cnt.rl.atari import settings as atari
 from dt_cnt.runs import RUNS, Run
 from dt_cnt.studies import results
@@ -140,8 +141,6 @@ def _chosen(choice: dict[str, Any], settings: Overlay, path: Path) -> Overlay:
         several = config.flatten(value) if isinstance(value, dict) else {axis: value}
         if "name" in several:
             names.append(several.pop("name"))
-            if isinstance(value, dict) and not several:
-                raise UserError(f"In {path}, a table of {axis} has only a name, so sets nothing.")
         for key in several:
             if key in given:
                 raise UserError(f"{path} sets {key} twice. Keep it in one place.")
@@ -167,7 +166,7 @@ def _tables(path: Path) -> tuple[str, Overlay, Overlay, Overlay]:
 def _setting(task: ModuleType, key: str) -> str:
     """Return a setting's one name, whichever way it is spelt."""
     key = key.partition(".")[2] if key.partition(".")[0] in PRESET_NAMES else key
-    [key] = config.flatten({key: None})
+    key = key.replace("-", "_")
     return str(task.ALIASES.get("method" if key == "cnt" else key, key))
 
 
@@ -198,7 +197,7 @@ def _check_axes(
 def read_study(
     path: Path, out: Path | None = None, assignments: Sequence[str] = (), file: Path | None = None
 ) -> Study:
-    """An assignment replaces the grid's axis for that setting, or else applies to every run."""
+    """An assignment replaces the grid's axis for that setting, or else makes new runs of all."""
     if not path.exists() and len(path.parts) == 1:
         known = {file.stem: file for file in STUDIES.glob("*.toml")}
         if path.stem not in known:
@@ -209,6 +208,7 @@ def read_study(
     if folder.exists() and (not folder.is_dir() or Run(folder).config.exists()):
         raise UserError(f"--out {folder} is a file or a single run. Name a folder for the study.")
     axes = {axis: values if isinstance(values, list) else [values] for axis, values in grid.items()}
+    changed: Overlay = {}
     for assignment in map(config.parse_assignment, assignments):
         for key, value in assignment.items():
             alike = [axis for axis in axes if _setting(task, axis) == _setting(task, key)]
@@ -222,6 +222,8 @@ def read_study(
                 slurm[key.removeprefix("slurm.")] = value
             else:
                 overrides += _overlays(task, {key: value}, Path("--set"))
+                if _setting(task, key) not in ADJUSTABLE:  # so these are other runs than the file's
+                    changed[_setting(task, key)] = value
     if empty := [axis for axis, values in axes.items() if not values]:
         raise UserError(f"The grid of {path} has no value for {empty[0]}.")
     if (count := math.prod(map(len, axes.values()))) > MAX_POINTS:
@@ -234,9 +236,11 @@ def read_study(
     for combination in itertools.product(*axes.values()):
         choice = dict(zip(axes, combination, strict=True))
         overlays = _overlays(task, _chosen(choice, settings, path), path)
-        name = _name(choice)
+        name = _name(choice | dict(sorted(changed.items())))
         saved = held[name]["config"] if name in held else None
-        points.append(Point(kind, Run(folder / name), overlays + overrides, file, saved))
+        points.append(
+            Point(kind, Run(folder / name), config.for_policy(overlays + overrides), file, saved)
+        )
     [(name, times)] = Counter(point.name.lower() for point in points).most_common(1)
     if times > 1:
         raise UserError(f"The grid of {path} has the point {name} {times} times.")

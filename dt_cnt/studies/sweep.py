@@ -7,13 +7,13 @@ import subprocess
 import time
 from collections import defaultdict, deque
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from dt_cnt import config, tasks
+from dt_cnt.engine import experiment as experiments
 from dt_cnt.engine import launch, limits
 from dt_cnt.engine.devices import choose_device
 from dt_cnt.errors import UserError
@@ -24,7 +24,7 @@ from dt_cnt.studies.study import Point, Study
 
 POLL_SECONDS = 0.1
 Process = subprocess.Popen[bytes]
-Experiment = launch.Experiment[Any]
+Experiment = experiments.Experiment[Any]
 
 
 def _experiment(point: Point) -> Experiment:
@@ -35,10 +35,10 @@ def _experiment(point: Point) -> Experiment:
         path = path if path in (None, "builtin") else str(Path(str(path)).expanduser().resolve())
         saved = copy.deepcopy(point.held)
         saved["settings"]["data"]["path"] = path or saved["settings"]["data"]["path"]
-        held = launch.resume(kind, Run(point.results), saved, point.overlays)
+        held = experiments.resume(kind, Run(point.results), saved, point.overlays, whole=True)
         if not point.run.result.exists():
-            return replace(held, finished=True)
-    return launch.find(kind, [*point.overlays, {"out": str(point.run.folder)}])
+            return held
+    return experiments.find(kind, [*point.overlays, {"out": str(point.run.folder)}], whole=True)
 
 
 def check(study: Study, here: bool) -> list[Experiment]:
@@ -61,15 +61,15 @@ def listing(study: Study) -> str:
     return "\n".join([*lines, f"{len(lines):,} runs, {len(study.unfinished):,} of them to do."])
 
 
-def prepare(study: Study, experiments: list[Experiment]) -> None:
+def prepare(study: Study, checked: list[Experiment]) -> None:
     """Read each data set once, check it against the runs started on it, and keep their results."""
     say(f"{study.folder}: {len(study.points):,} runs, {len(study.unfinished):,} of them to do.")
     by_data = defaultdict(list)
-    for experiment in experiments:
+    for experiment in checked:
         by_data[experiment.kind.data_key(experiment.settings)].append(experiment)
     for sharing in by_data.values():
-        launch.load(sharing)
-    for experiment in experiments:
+        experiments.load(sharing)
+    for experiment in checked:
         if experiment.run.result.exists():
             launch.rename(experiment)
     results.keep(study.results, [point.run for point in study.points])

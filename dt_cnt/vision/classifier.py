@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from dt_cnt.cnt.noise import pure_noise
 from dt_cnt.engine import parts, saving
-from dt_cnt.engine.devices import choose_device
+from dt_cnt.engine.devices import choose_device, computing
 from dt_cnt.engine.seeds import generator
 from dt_cnt.errors import UserError
 from dt_cnt.runs import model_file
@@ -67,7 +67,8 @@ class Classifier:
         card, device, asked = self._card, self.model.mean.device, self._question(question)
         pixels = torch.tensor(self._pixels(image), device=device)[None]
         hint = pure_noise((1, card.outputs), card.cnt.noise, generator(seed, "classify"))
-        [logits] = self.model(pixels, None if asked is None else asked.to(device), hint)
+        with computing(card.compute, device):
+            [logits] = self.model(pixels, None if asked is None else asked.to(device), hint)
         if card.dataset in SHAPES:  # the two heads' four combinations
             four_sides, equal = torch.stack([-logits, logits], dim=1).sigmoid()
             chances = four_sides.outer(equal).flatten().tolist()

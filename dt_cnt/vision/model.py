@@ -11,7 +11,7 @@ from dt_cnt.cnt.embedding import embedding_for
 from dt_cnt.cnt.noise import Hint, pure_noise
 from dt_cnt.cnt.norms import apply_recipe
 from dt_cnt.cnt.recipe import Recipe
-from dt_cnt.config import Section
+from dt_cnt.config import Compute, Section
 from dt_cnt.engine import parts
 from dt_cnt.errors import UserError
 from dt_cnt.vision import clevr, shapes
@@ -39,6 +39,7 @@ class Card(Section):
     parts: dict[str, str] = {}  # the fingerprint of each of the user's own
     model: ModelSettings
     cnt: Recipe
+    compute: Compute = Compute()
     classes: tuple[str, ...]
     channels: Literal[1, 3]
     size: int = Field(ge=1, le=1024)
@@ -89,7 +90,7 @@ class VisionModel(nn.Module):
         )
         sizes = card.channels, card.size, card.outputs, embedding_size
         if s.name == "vit":
-            self.net = VisionTransformer(s, *sizes, card.question_size)
+            self.net = VisionTransformer(s, *sizes, card.question_size, card.compute.fast)
         else:
             self.net = (CaffeNet if s.name == "caffenet" else ResNet)(s, *sizes)
         self.question_embedding = _question_embedding(card.question_size) if asked else None

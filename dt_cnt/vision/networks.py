@@ -127,6 +127,7 @@ class VisionTransformer(nn.Module):
         outputs: int,
         embedding_size: int,
         question_size: int,
+        fast: bool = True,
     ) -> None:
         super().__init__()
         self.patch, self.margin = s.patch, -size % s.patch
@@ -135,7 +136,7 @@ class VisionTransformer(nn.Module):
         self.class_token = nn.Parameter(torch.randn(1, 1, s.width))
         self.question = question_layer(question_size, s.width) if question_size else None
         activation = ACTIVATIONS[s.activation]
-        layout = Layout(s.width, s.layers, s.heads, s.hidden, s.dropout, False, activation)
+        layout = Layout(s.width, s.layers, s.heads, s.hidden, s.dropout, False, activation, fast)
         self.transformer = Transformer(layout, embedding_size)
         for layer in self.transformer.modules():
             if isinstance(layer, nn.Linear):  # as the Vision Transformer starts, and GPT does not

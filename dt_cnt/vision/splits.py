@@ -16,6 +16,7 @@ from torch import Tensor
 
 from dt_cnt.cnt.noise import send
 from dt_cnt.engine.limits import cores
+from dt_cnt.files import CACHE, atomic, file_hash, stamp
 from dt_cnt.progress import Progress
 from dt_cnt.vision.images import centre_crop, open_image, random_crop
 
@@ -107,23 +108,25 @@ class Streamed:
         return replace(self, paths=paths, labels=self.labels[images])
 
     def fingerprint(self) -> bytes:
-        """Hash the labels, and the bytes of the files that `check` reads."""
-        chosen, total = self._checked().tolist(), hashlib.sha256(self.names_fingerprint())
-        with Progress("Reading", len(chosen), "images") as progress:
-            for index in chosen:
-                with open(self.paths[index], "rb") as file:
-                    total.update(hashlib.file_digest(file, "sha256").digest())
+        """Hash the labels, and every file's name and bytes. A large set is read only once."""
+        names = b"/".join(os.fsencode(os.path.basename(path)) for path in self.paths)
+        total = hashlib.sha256(hashlib.sha256(names + self.labels.numpy().tobytes()).digest())
+        known = CACHE / f"images-{stamp(self.paths)[:16]}-{total.hexdigest()[:8]}.sha256"
+        if known.exists():
+            return known.read_bytes()
+        with Progress("Reading", len(self), "images") as progress:
+            for path in self.paths:
+                total.update(bytes.fromhex(file_hash(path)))
                 progress.advance()
+        if len(self) > SAMPLE_CHECKED:
+            with atomic(known) as temporary:
+                temporary.write_bytes(total.digest())
         return total.digest()
 
     def _checked(self) -> Tensor:
         """Return every file, or an even sample of a set like ImageNet, so that it starts soon."""
         count = len(self) if len(self) <= MAX_CHECKED else SAMPLE_CHECKED
         return torch.arange(count) * len(self) // count
-
-    def names_fingerprint(self) -> bytes:
-        names = b"/".join(os.fsencode(os.path.basename(path)) for path in self.paths)
-        return hashlib.sha256(names + self.labels.numpy().tobytes()).digest()
 
     def _read(self, index: int, seed: tuple[int, int] | None, share: float) -> np.ndarray:
         image = open_image(Path(self.paths[index]), 3)

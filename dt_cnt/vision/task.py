@@ -13,11 +13,13 @@ from dt_cnt.cnt.noise import Hint, hint_at, pure_noise, training_hint
 from dt_cnt.cnt.norms import mixes_examples
 from dt_cnt.cnt.targets import Classes, Labels
 from dt_cnt.engine import parts
-from dt_cnt.engine.runner import Runner
+from dt_cnt.engine.loop import Task
+from dt_cnt.engine.ranks import world
+from dt_cnt.engine.runner import Runner, micro_batches
 from dt_cnt.engine.seeds import Shuffle, derive, generator, seeded
 from dt_cnt.engine.tracking import tracker
 from dt_cnt.errors import UserError
-from dt_cnt.nn.fast import accelerate
+from dt_cnt.nn.fast import memory
 from dt_cnt.progress import Progress, say
 from dt_cnt.vision import augment, clevr, optim
 from dt_cnt.vision.model import Card, VisionModel
@@ -33,7 +35,7 @@ def _spread(split: Split, count: int) -> Tensor:
     return torch.randperm(len(split), generator=generator("spread"))[:count].sort().values
 
 
-class VisionTask:
+class VisionTask(Task):
     def __init__(
         self,
         settings: VisionSettings,
@@ -55,6 +57,7 @@ class VisionTask:
                 "model": settings.model,
                 "parts": {k: parts.fingerprint(name) for k, name in settings.parts().items()},
                 "cnt": settings.cnt,
+                "compute": settings.train.compute,
                 "classes": classes,
                 "channels": sample.images.shape[1],
                 "size": sample.images.shape[2],
@@ -67,23 +70,22 @@ class VisionTask:
         model.mean, model.std = mean[0], std[0].clamp(min=1)
         self.model: torch.nn.Module = model.to(device)
         if settings.train.fast:
-            accelerate(self.model)
+            memory.keep_freed()
         self.target = (Labels if train.labels.ndim == 2 else Classes)(self.about.outputs)
         self.loss = parts.build_loss(settings.loss, self.about.spec) or self.target.loss
-        self.optimiser = parts.build_optimiser(settings.optim, model) or optim.optimiser(
-            model, settings.optim
-        )
+        own = parts.build_optimiser(settings.optim, model)
+        self.optimisers = {"model": own or optim.optimiser(model, settings.optim)}
         size, micro_batch = settings.train.batch_size, settings.train.micro_batch
         self.micro_batch = size if mixes_examples(model) else micro_batch or size
-        self.runner = Runner(model, settings.train, device)
+        self.runner = Runner(model, model, settings.train, device)
+        self.share = world().share(size)
         self.updates = settings.train.steps or math.ceil(settings.train.epochs * len(train) / size)
         self.grad_clip = settings.optim.grad_clip
-        self.evaluate_every: int | None = None
         self.guesses = self._question_only(train, test)
         self.train, self.test = train.to(device), test.to(device)
         self._stream: tuple[int, Batches] | None = None  # and the update that it gives next
 
-    def rate(self, update: int) -> float:
+    def rate(self, update: int, phase: str) -> float:
         return optim.rate(update, self.updates, self.settings.optim)
 
     def _key(self, name: str, update: int) -> tuple[int | str, ...]:
@@ -94,7 +96,7 @@ class VisionTask:
 
         Mixup blends each example with the one before, so a share needs that one too.
         """
-        size, share = self.settings.train.batch_size, self.runner.share
+        size, share = self.settings.train.batch_size, self.share
         neighbour = self.settings.data.mixup and share.stop - share.start < size
         return torch.arange(share.start - 1 if neighbour else share.start, share.stop) % size
 
@@ -108,9 +110,9 @@ class VisionTask:
         listed = places.tolist()
         return self.train.batches(map(ordered, range(first, self.updates)))
 
-    def losses(self, update: int) -> Iterator[Tensor]:
+    def losses(self, update: int, phase: str) -> Iterator[dict[str, Tensor]]:
         """Every draw is made on the CPU for the global batch, whatever the device or processes."""
-        data, size, share = self.settings.data, self.settings.train.batch_size, self.runner.share
+        data, size, share = self.settings.data, self.settings.train.batch_size, self.share
         stream = self._stream[1] if self._stream and self._stream[0] == update else None
         self._stream = update + 1, stream or self._batches(update)
         images, labels, questions = next(self._stream[1])
@@ -125,13 +127,13 @@ class VisionTask:
         everyones = F.pad(targets, (0, 0, share.start, size - share.stop))
         hint = training_hint(everyones, self.settings.cnt, update / self.updates, hints)
         hint = hint and Hint(hint.t[share], hint.y[share])
-        for part in self.runner.parts(self.micro_batch):
+        for part in micro_batches(share, self.micro_batch):
             logits = self.runner(
                 images[part],
                 None if questions is None else questions[part],
                 None if hint is None else Hint(hint.t[part], hint.y[part]),
             )
-            yield self.loss(logits.float(), targets[part]).sum() / size
+            yield {"loss": self.loss(logits.float(), targets[part]).sum() / size}
 
     def _predictions(
         self, indices: Tensor, levels: tuple[float, ...], stream_name: str
@@ -206,9 +208,3 @@ class VisionTask:
 
     def card(self, update: int) -> dict[str, Any]:
         return self.about.model_dump(mode="json") | {"update": update}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}  # batches, crops and hints follow from the update's number
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass

@@ -10,6 +10,7 @@ from torch import nn
 
 from dt_cnt import config
 from dt_cnt.config import Overlay
+from dt_cnt.engine import experiment as experiments
 from dt_cnt.engine import launch, ranks
 from dt_cnt.errors import MissingDataError, UserError
 from dt_cnt.progress import say
@@ -20,7 +21,7 @@ from dt_cnt.vision.settings import GENERATED, VisionSettings
 from dt_cnt.vision.splits import Streamed
 from dt_cnt.vision.task import VisionTask
 
-Experiment = launch.Experiment[VisionSettings]
+Experiment = experiments.Experiment[VisionSettings]
 
 
 def _absolute(path: object) -> object:
@@ -34,7 +35,7 @@ def _resolve(overlays: list[Overlay]) -> tuple[VisionSettings, str, Iterable[str
     ]
     settings = presets.resolve(overlays)
     chosen = {"task", *config.merged(overlays, settings.preset)}
-    return settings, f"{settings.task}-{settings.model.name}", chosen
+    return settings, f"{settings.task}-{settings.model.name}-{settings.cnt.method}", chosen
 
 
 def _check(settings: VisionSettings, _: nn.Module | None) -> None:
@@ -58,7 +59,7 @@ def _data_name(experiment: Experiment) -> str:
     return f"{task} ({path or ('generated' if task in GENERATED else 'its usual place')})"
 
 
-def _load(experiment: Experiment) -> launch.Data:
+def _load(experiment: Experiment) -> experiments.Data:
     settings, saved = experiment.settings, experiment.saved
     try:
         train, test, classes, held_out = datasets.load(settings)
@@ -67,10 +68,9 @@ def _load(experiment: Experiment) -> launch.Data:
             raise UserError(str(error)) from None  # a mistaken --data, and not data that is gone
         raise
     say(f"{len(train):,} training and {len(test):,} test examples, {len(classes):,} classes")
-    content, older = train.fingerprint() + test.fingerprint(), None
+    content = train.fingerprint() + test.fingerprint()
     if isinstance(train, Streamed) and isinstance(test, Streamed):
         content += ascii(classes).encode()
-        older = hashlib.sha256(train.names_fingerprint() + test.names_fingerprint()).hexdigest()
 
     def make_task(run: Run, device: torch.device, model: nn.Module | None) -> VisionTask:
         return VisionTask(settings, train, test, classes, device)
@@ -81,10 +81,10 @@ def _load(experiment: Experiment) -> launch.Data:
     tested_on = {"split": "holdout" if held_out else "test"}
     facts = {"fingerprint": hashlib.sha256(content).hexdigest(), "train": len(train)}
     headline = {"dataset": settings.task, "method": settings.cnt.method, **tested_on}
-    return launch.Data(facts | {"test": len(test)} | tested_on, headline, make_task, older)
+    return experiments.Data(facts | {"test": len(test)} | tested_on, headline, make_task)
 
 
-KIND = launch.Kind(
+KIND = experiments.Kind(
     "vision",
     VisionSettings,
     vision.ALIASES,

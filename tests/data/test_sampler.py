@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from dt_cnt.data.episode import Episode
 from dt_cnt.data.sampler import sample
-from dt_cnt.data.source import Entry, Part
+from dt_cnt.data.source import Entry, Shard
 
 
 def parts_of(lengths, listed=None):
@@ -21,7 +21,7 @@ def parts_of(lengths, listed=None):
                 episode = Episode(frames, zeros, zeros, True, 1000 * p + i)
                 yield Entry(n, lambda episode=episode: [episode])
 
-        return Part(Path(str(p)), entries)
+        return Shard(Path(str(p)), entries)
 
     return [part(p) for p in range(len(lengths))]
 

@@ -2,6 +2,7 @@
 
 import h5py
 import numpy as np
+import torch
 from isal import isal_zlib
 
 from dt_cnt.data.atari.emulation import FRAME_SHAPE
@@ -13,9 +14,10 @@ FRAME_BYTES = FRAME_SHAPE[0] * FRAME_SHAPE[1]
 
 
 class FrameFile:
-    def __init__(self, store: Store) -> None:
-        self.path = store.path
-        self._frames = frames = h5py.File(store.path, "r", locking=False)["frames"]
+    def __init__(self, store: Store, rows: np.ndarray) -> None:
+        """Number those rows of the store from 0. One more, a black frame, follows them."""
+        self.path, self._rows = store.path, np.append(rows, -1)
+        self._frames = frames = h5py.File(store.path, "r")["frames"]
         self._chunk = frames.chunks[0] if frames.chunks else 1
         # ISA-L inflates several times faster than HDF5's zlib, and can stop half-way.
         only_gzip = (
@@ -31,8 +33,8 @@ class FrameFile:
                 return np.frombuffer(data, np.uint8).reshape(count, *FRAME_SHAPE)
         return np.asarray(self._frames[first : first + count])
 
-    def read(self, rows: np.ndarray) -> np.ndarray:
-        """Return the frames (N, 84, 84) at the store's rows. A negative row gives zeros."""
+    def __getitem__(self, steps: torch.Tensor) -> torch.Tensor:
+        rows = self._rows[steps.numpy()]
         found = np.zeros((len(rows), *FRAME_SHAPE), np.uint8)
         chunks, offsets = np.divmod(rows, self._chunk)
         order = np.argsort(chunks, kind="stable")[(rows < 0).sum() :]
@@ -42,4 +44,4 @@ class FrameFile:
                 found[places] = self._start_of_chunk(first, int(wanted.max()) + 1)[wanted]
             except (*GZIP_ERRORS, ValueError, RuntimeError) as error:
                 raise UserError(f"The store {self.path} is damaged: {error}.") from None
-        return found
+        return torch.from_numpy(found)

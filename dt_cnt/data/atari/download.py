@@ -14,7 +14,7 @@ from dt_cnt.data.atari.fetch import Fetcher
 from dt_cnt.data.atari.games import canonical_game
 from dt_cnt.data.formats import rlu
 from dt_cnt.data.importer import Import
-from dt_cnt.data.source import Entries, Part, Request, Source
+from dt_cnt.data.source import Entries, Request, Shard, Source
 from dt_cnt.data.store import Store
 from dt_cnt.data.writer import check_free
 from dt_cnt.errors import UserError
@@ -101,10 +101,10 @@ def download(
         with suppress(OSError):  # it stays unless it is empty
             fetcher.folder.rmdir()
     parts = [
-        Part(Path(url.rpartition("/")[2]), partial(_entries, fetcher, url, shard, share, request))
+        Shard(Path(url.rpartition("/")[2]), partial(_entries, fetcher, url, shard, share, request))
         for shard, url in urls.items()
     ]
-    store = replace(job, source=replace(source, parts=parts)).write(out)
+    store = replace(job, source=replace(source, shards=parts)).write(out)
     shutil.rmtree(fetcher.folder)
     say(f"Downloaded {fetcher.bytes_read / 1e6:.1f} MB.")
     return store

@@ -6,6 +6,14 @@ import numpy as np
 from dt_cnt.data.atari.emulation import FRAME_SHAPE, FRAME_STACK
 from dt_cnt.errors import UserError
 
+MAX_SCREEN_BYTES = 250 * 160 * 3  # the largest screen
+STACKS = (
+    (1, *FRAME_SHAPE),
+    (FRAME_STACK, *FRAME_SHAPE),
+    (*FRAME_SHAPE, 1),
+    (*FRAME_SHAPE, FRAME_STACK),
+)
+
 
 def shrink(screen: np.ndarray) -> np.ndarray:
     """Resize a grey screen by area, as DQN replay did. Bilinear resizing gives other bytes."""
@@ -18,9 +26,9 @@ def single_frames(observations: np.ndarray, where: object) -> np.ndarray:
     if observations.dtype == np.uint8:
         if shape == FRAME_SHAPE:
             return observations
-        if shape in ((1, *FRAME_SHAPE), (FRAME_STACK, *FRAME_SHAPE)):
+        if shape in STACKS[:2]:
             return observations[:, -1]  # a stack ends with its newest frame
-        if shape in ((*FRAME_SHAPE, 1), (*FRAME_SHAPE, FRAME_STACK)):
+        if shape in STACKS[2:]:
             return observations[..., -1]
         if is_screen(shape):
             colour = len(shape) == 3
@@ -34,3 +42,7 @@ def single_frames(observations: np.ndarray, where: object) -> np.ndarray:
 
 def is_screen(shape: tuple[int, ...]) -> bool:
     return len(shape) > 1 and 210 <= shape[0] <= 250 and shape[1:] in ((160,), (160, 3))
+
+
+def looks_like_frames(shape: tuple[int, ...]) -> bool:
+    return shape in (FRAME_SHAPE, *STACKS) or is_screen(shape)

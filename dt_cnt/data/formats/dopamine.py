@@ -17,9 +17,10 @@ from dt_cnt.data.atari.emulation import FRAME_SHAPE, FRAME_STACK, STEP_LIMIT
 from dt_cnt.data.episode import MAX_EPISODE_STEPS, Episode, check_length
 from dt_cnt.data.formats.npy import GzippedArray
 from dt_cnt.data.provenance import Provenance, SourceName
-from dt_cnt.data.source import Entries, Entry, Found, Part, Request, Source, clash, game_in_path
+from dt_cnt.data.source import Entries, Entry, Found, Request, Shard, Source, clash, game_in_path
 from dt_cnt.errors import UserError
-from dt_cnt.files import check_version, read_json
+from dt_cnt.files import read_json
+from dt_cnt.upgrade import check_version
 
 PADDING = FRAME_STACK - 1
 COLUMNS = ("observation", "action", "reward", "terminal")
@@ -218,5 +219,5 @@ def read(found: Found, request: Request) -> Source:
         provenance = Provenance(
             game=game, source=source, rewards_clipped=clipped, episode_origin="checkpoint"
         )
-    parts = [Part(p["observation"], partial(_entries, p, suffix, manifest)) for suffix, p in files]
+    parts = [Shard(p["observation"], partial(_entries, p, suffix, manifest)) for suffix, p in files]
     return Source(found.format, provenance, parts)

@@ -1,9 +1,9 @@
-"""Minari data sets, read by the `minari` package."""
+"""Minari data sets, of Atari and of any other task."""
 
 import json
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,28 +11,33 @@ from typing import Any
 import numpy as np
 
 from dt_cnt.data.atari.emulation import Emulation
-from dt_cnt.data.atari.frames import is_screen, single_frames
+from dt_cnt.data.atari.frames import MAX_SCREEN_BYTES, is_screen, looks_like_frames, single_frames
 from dt_cnt.data.atari.games import NUM_ACTIONS, recognise_game
-from dt_cnt.data.episode import Episode, check_length
-from dt_cnt.data.formats.d3rlpy import MAX_ROW_BYTES
+from dt_cnt.data.environment import Environment
+from dt_cnt.data.episode import REWARD, Episode
 from dt_cnt.data.formats.gymnasium_spec import read_spec
-from dt_cnt.data.provenance import Provenance
+from dt_cnt.data.formats.minari_files import MAIN_FILE, METADATA, Files
+from dt_cnt.data.provenance import GymProvenance, Provenance
 from dt_cnt.data.source import (
     Entries,
     Entry,
     Found,
-    Part,
     Request,
+    Shard,
     Source,
     game_in_path,
     reward_notices,
 )
-from dt_cnt.data.store import dataset, open_hdf5
+from dt_cnt.data.spaces import Space, Spaces, leaves, mapped
 from dt_cnt.errors import UserError
 from dt_cnt.files import read_json
+from dt_cnt.upgrade import upgraded
 
-METADATA, MAIN_FILE = "metadata.json", "main_data.hdf5"
-MANIFEST_KEY = "dt_cnt_provenance"  # in the metadata of our own exports
+MANIFEST_KEY, VERSION_KEY = (
+    "dt_cnt_provenance",
+    "dt_cnt_format",
+)  # in the metadata of our own exports
+FLAG = Space(kind="vector")
 
 
 @contextmanager
@@ -64,23 +69,42 @@ def find(folder: Path, names: list[str]) -> Iterator[Found]:
             yield Found("minari", folder, game)
 
 
-def _describe(game: str, metadata: dict[str, Any], storage: Any) -> tuple[Provenance, list[str]]:
-    """Return what the store will say, and notices of what play cannot follow."""
-    folder, spec = storage.data_path, _environment(metadata)
+def _spaces(metadata: dict[str, Any], folder: Path) -> Spaces:
+    from minari.serialization import deserialize_space
+
+    # Without these, minari would import and run whatever entry point the file names.
+    if not {"observation_space", "action_space"} <= set(metadata):
+        raise UserError(f"{folder / METADATA} does not give the observation and action spaces.")
+    given = (deserialize_space(metadata[f"{name}_space"]) for name in ("observation", "action"))
+    return Spaces.of_gymnasium(next(given), next(given), folder)
+
+
+def _of_game(game: str, metadata: dict[str, Any], spaces: Spaces, files: Files) -> Source:
+    """Work out how the emulator ran. What play cannot follow gets a notice."""
+    folder, spec, shape = files.folder, _environment(metadata), spaces.observation.shape
+    if not shape or spaces.observation.size > MAX_SCREEN_BYTES:
+        raise UserError(f"{folder} does not hold Atari frames: it has {spaces.observation}.")
+    if spaces.action.n != NUM_ACTIONS[game]:
+        raise UserError(
+            f"{folder} has {spaces.action.n or 'continuous'} actions, but the minimal set of "
+            f"{game} has {NUM_ACTIONS[game]}. Only data with the minimal action set can be used."
+        )
     if MANIFEST_KEY in metadata:
-        return Provenance.model_validate_json(metadata[MANIFEST_KEY]), []
-    screens = is_screen(storage.observation_space.shape)
+        return Source("minari", Provenance.model_validate_json(metadata[MANIFEST_KEY]), [])
     protocol, skip, rewards_may_differ, unknown = read_spec(spec, folder)
     doubts = [f"{name} is not understood, so play leaves it out" for name in unknown]
     if not spec:
-        protocol, rewards_may_differ = Emulation(max_pool=not screens), True
+        protocol, rewards_may_differ = Emulation(max_pool=not is_screen(shape)), True
         doubts.append("the data set names no environment, so DQN replay's protocol is assumed")
-    lossy = ["its frames went through JPEG compression"] if storage.jpeg_encoding else []
+    if files.count:
+        files.read(0, {"observations": spaces.observation})
+    lossy = ["its frames went through JPEG compression"] if files.has_jpeg else []
     if skip != 4:
         lossy.append(f"its steps last {skip} emulator frames, not 4")
         doubts.append(lossy[-1])
-    rewards = _rewards(storage)
-    resized = ["frames were made grey and resized from whole screens"] if screens else []
+    each = (files.read(index, {"rewards": REWARD})[0].ravel() for index in range(files.count))
+    rewards = np.concatenate([[], *each])
+    resized = ["frames were made grey and resized from whole screens"] if is_screen(shape) else []
     provenance = Provenance(
         game=game,
         source="other",
@@ -90,86 +114,50 @@ def _describe(game: str, metadata: dict[str, Any], storage: Any) -> tuple[Proven
         unreplayable=" and ".join(lossy),
     )
     notices = [f"In {folder}, {doubt}." for doubt in doubts]
-    return provenance, [*notices, *reward_notices(rewards, folder)]
+    return Source("minari", provenance, [], (*notices, *reward_notices(rewards, folder)))
 
 
-def _arrow(storage: Any, index: int) -> Any:
-    from pyarrow import dataset as arrow
-
-    folder = storage.data_path / str(index)
-    return arrow.dataset(folder, format=storage.FORMAT, ignore_prefixes=["_", ".", METADATA])
-
-
-def _rewards(storage: Any) -> np.ndarray:
-    """Read them without the frames, which minari cannot do."""
-    episodes = range(storage.total_episodes)
-    if storage.FORMAT != "hdf5":
-        tables = (_arrow(storage, index).to_table(["rewards"]) for index in episodes)
-        return np.concatenate([[], *(table["rewards"].to_numpy() for table in tables)])
-    with open_hdf5(storage.data_path / MAIN_FILE) as file:
-        columns = (dataset(file, f"episode_{index}/rewards", "biuf") for index in episodes)
-        return np.concatenate([[], *(column[:].ravel() for column in columns)])
+def _of_task(metadata: dict[str, Any], spaces: Spaces) -> Source:
+    if "spaces" in (ours := json.loads(metadata.get(MANIFEST_KEY, "{}"))):
+        upgraded("store", ours, metadata.get(VERSION_KEY, 2), METADATA)
+        return Source("minari", GymProvenance.model_validate(ours), [])
+    # Some data sets are recorded in one environment, and meant to be played in another.
+    spec = json.loads(metadata.get("eval_env_spec") or metadata.get("env_spec") or "{}")
+    env = Environment.of_spec(spec, metadata.get("requirements") or ()) if spec else None
+    scores = metadata.get("ref_min_score"), metadata.get("ref_max_score")
+    references = scores if None not in scores and scores[0] != scores[1] else None
+    fields = {"source": "other", "spaces": spaces, "env": env, "references": references}
+    return Source("minari", GymProvenance.model_validate(fields), [])
 
 
-def holds_jpeg(storage: Any) -> bool:
-    """Look at the data. Where the metadata is silent minari assumes JPEG, but 0.5.2 wrote none."""
-    if not storage.total_episodes:
-        return False
-    if storage.FORMAT != "hdf5":
-        return "binary" in str(_arrow(storage, 0).schema.field("observations").type)
-    with open_hdf5(storage.data_path / MAIN_FILE) as file:
-        stored = dataset(file, "episode_0/observations", "biufO").shape[1:]
-    return bool(stored != storage.observation_space.shape)
+def _load(files: Files, spaces: Spaces, atari: bool, ours: bool, index: int) -> list[Episode]:
+    wanted = {"observations": spaces.observation, "actions": spaces.action}
+    with naming_damage(files.folder):
+        seen, actions, rewards, over = files.read(
+            index, wanted | {"rewards": REWARD, "terminations": FLAG}
+        )
+        # Our export repeats the last observation where the final one is not known.
+        if ours and all(np.array_equal(*steps[-2:]) for _, steps in leaves(seen)):
+            seen = mapped(lambda steps: steps[:-1], seen)
+        seen = single_frames(seen, files.folder) if atari else seen
+        return [Episode(seen, actions, rewards, bool(over[-1]))]
 
 
-def _load(storage: Any, index: int) -> list[Episode]:
-    folder = storage.data_path
-    with naming_damage(folder):
-        if storage.FORMAT == "hdf5":  # minari allocates whatever the file claims
-            with open_hdf5(folder / MAIN_FILE) as file:
-                for name in ("observations", "actions", "rewards", "terminations", "truncations"):
-                    column = dataset(file, f"episode_{index}/{name}", "biufO")
-                    check_length(len(column) - 1, folder)
-                    if column.nbytes > MAX_ROW_BYTES * len(column):
-                        raise UserError(f"{folder} has {name} of shape {column.shape}.")
-        [episode] = storage.get_episodes([index])
-        frames = single_frames(np.asarray(episode["observations"][:-1]), folder)
-        actions, rewards = np.asarray(episode["actions"]), np.asarray(episode["rewards"])
-        return [Episode(frames, actions, rewards, bool(episode["terminations"][-1]))]
-
-
-def _entries(storage: Any) -> Entries:
-    with naming_damage(storage.data_path):
-        listed = storage.get_episode_metadata(range(storage.total_episodes))
-        lengths = [int(episode["total_steps"]) for episode in listed]
+def _entries(files: Files, spaces: Spaces, atari: bool, ours: bool) -> Entries:
+    with naming_damage(files.folder):
+        lengths = files.lengths()
     for index, steps in enumerate(lengths):
-        yield Entry(steps, partial(_load, storage, index))
+        yield Entry(steps, partial(_load, files, spaces, atari, ours, index))
 
 
 def read(found: Found, request: Request) -> Source:
-    folder, game = found.path, request.settle_game(found.game, found.path)
-    metadata = read_json(folder / METADATA)
+    folder, metadata = found.path, read_json(found.path / METADATA)
     with naming_damage(folder):
-        # Without these, minari would import and run whatever entry point the file names.
-        if not {"observation_space", "action_space"} <= set(metadata):
-            raise UserError(f"{folder / METADATA} does not give the observation and action spaces.")
-        shape = json.loads(metadata["observation_space"]).get("shape")
-        if not shape or math.prod(shape) > MAX_ROW_BYTES:
-            raise UserError(f"{folder} does not hold Atari frames: its observations are {shape}.")
-        from minari.dataset.minari_storage import MinariStorage
-
-        if metadata.get("data_format", "hdf5") == "hdf5":
-            with open_hdf5(folder / MAIN_FILE):  # minari's own error would not name the file
-                pass
-        storage = MinariStorage.read(folder)
-        actions = getattr(storage.action_space, "n", "continuous")
-        if actions != NUM_ACTIONS[game]:
-            raise UserError(
-                f"{folder} has {actions} actions, but the minimal set of {game} has "
-                f"{NUM_ACTIONS[game]}. Only data with the minimal action set can be used."
-            )
-        spaces = storage.observation_space, storage.action_space
-        storage = type(storage)(folder, *spaces, jpeg_encoding=holds_jpeg(storage))
-        provenance, notices = _describe(game, metadata, storage)
-    part = Part(folder, partial(_entries, storage), True)
-    return Source("minari", provenance, [part], tuple(notices))
+        spaces, files = _spaces(metadata, folder), Files(folder, metadata)
+        named = found.game or not _environment(metadata)
+        if atari := request.is_atari(bool(named) and looks_like_frames(spaces.observation.shape)):
+            source = _of_game(request.settle_game(found.game, folder), metadata, spaces, files)
+        else:
+            source = _of_task(metadata, spaces)
+    entries = partial(_entries, files, spaces, atari, MANIFEST_KEY in metadata)
+    return replace(source, shards=[Shard(folder, entries, True)])

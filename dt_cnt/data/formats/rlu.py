@@ -18,7 +18,7 @@ from dt_cnt.data.episode import Episode, check_length
 from dt_cnt.data.formats.npy import GZIP_ERRORS
 from dt_cnt.data.formats.tfrecord import BadRecordError, parse_example, records
 from dt_cnt.data.provenance import Provenance
-from dt_cnt.data.source import Entries, Entry, Found, Part, Request, Source, clash, game_in_path
+from dt_cnt.data.source import Entries, Entry, Found, Request, Shard, Source, clash, game_in_path
 from dt_cnt.errors import UserError
 from dt_cnt.files import read_json
 
@@ -159,5 +159,5 @@ def read(found: Found, request: Request) -> Source:
         files = [(n, path) for n, path in named if n is None or request.wants_checkpoint(n)]
     else:
         files = list(found.chosen_files(request))
-    parts = [Part(path, partial(entries, path, shard, request)) for shard, path in files]
+    parts = [Shard(path, partial(entries, path, shard, request)) for shard, path in files]
     return Source(found.format, provenance(game), parts)

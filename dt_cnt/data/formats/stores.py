@@ -3,7 +3,7 @@
 from functools import partial
 
 from dt_cnt.data.episode import Episode
-from dt_cnt.data.source import Entries, Entry, Found, Part, Request, Source
+from dt_cnt.data.source import Entries, Entry, Found, Request, Shard, Source
 from dt_cnt.data.store import Store, open_store
 from dt_cnt.errors import UserError
 
@@ -20,14 +20,12 @@ def store_entries(store: Store, request: Request) -> Entries:
 
 def read(found: Found, request: Request) -> Source:
     store = open_store(found.path)
-    if not store.game:
-        raise UserError(f"{found.path} holds no Atari data. train-gym takes it.")
-    request.settle_game(store.game, found.path)
+    if request.is_atari(bool(store.game)) != bool(store.game):
+        other = f"{store.game} data. train-atari takes that" if store.game else ""
+        raise UserError(f"{found.path} holds {other or 'no Atari data. train-gym takes it'}.")
+    if store.game:
+        request.settle_game(store.game, found.path)
     if request.checkpoints and store.provenance.episode_origin != "checkpoint":
         raise UserError(f"{found.path} names no checkpoints, so --checkpoints cannot apply.")
-    return source(store, request)
-
-
-def source(store: Store, request: Request | None = None) -> Source:
-    part = Part(store.path, partial(store_entries, store, request or Request()), True)
-    return Source("store", store.provenance, [part])
+    shard = Shard(store.path, partial(store_entries, store, request), True)
+    return Source("store", store.provenance, [shard])

@@ -17,14 +17,12 @@ from dt_cnt.envs.atari.players import LADDERS, PLAYERS
 from dt_cnt.errors import UserError
 from dt_cnt.progress import say
 
-# 1 plays its games in turn from one random stream. 2 gives each game a stream of its own, so that
-# all cores can record. The number also rises when a player or ladder changes.
-RECIPE = 2
+RECIPE = 2  # rises when a player or a ladder changes, so that older recordings are not reused
 STEPS_A_PROCESS = 5000  # at the least
 MAX_PROCESSES = 8  # about what one writer can compress for
 
 
-def builtin_provenance(game: str, transitions: int, seed: int, recipe: int = RECIPE) -> Provenance:
+def builtin_provenance(game: str, transitions: int, seed: int) -> Provenance:
     if game not in PLAYERS:
         raise UserError(
             f"There is built-in data only for {', '.join(PLAYERS)}. For {game}, get data with "
@@ -34,7 +32,7 @@ def builtin_provenance(game: str, transitions: int, seed: int, recipe: int = REC
         game=game,
         source="scripted",
         rewards_clipped=False,
-        origin={"format": "builtin", "recipe": recipe, "transitions": transitions, "seed": seed},
+        origin={"format": "builtin", "recipe": RECIPE, "transitions": transitions, "seed": seed},
         episode_origin="epsilon",
     )
 
@@ -46,22 +44,16 @@ def builtin_name(game: str, transitions: int, seed: int, recipe: int = RECIPE) -
 class Recorder:
     """The seed decides when each action sticks, so `verify` can repeat a recording exactly."""
 
-    def __init__(self, game: str, seed: int, recipe: int) -> None:
-        from dt_cnt.envs.atari import emulator  # training on a store must not need it
+    def __init__(self, game: str, seed: int) -> None:
+        from dt_cnt.envs.atari.emulator import ReseedableEnv  # training on a store must not need it
 
-        self.game, self.seed, self.recipe = game, seed, recipe
-        self.env = (emulator.AtariEnv if recipe == 1 else emulator.ReseedableEnv)(game, Emulation())
-        if recipe == 1:
-            self._reseed()
-
-    def _reseed(self, *index: int) -> np.ndarray:
-        # A stream of its own, so that no evaluation seed replays a game of the data.
-        self._rng = np.random.default_rng([self.seed, *b"builtin", *index])
-        return self.env.reset(seed=int(self._rng.integers(2**32, 2**62)))[0]
+        self.game, self.seed, self.env = game, seed, ReseedableEnv(game, Emulation())
 
     def start(self, index: int) -> np.ndarray:
         """Return that game's first frame."""
-        return self.env.reset()[0] if self.recipe == 1 else self._reseed(index)
+        # A stream of its own, so that all cores can record, and no seed of play repeats a game.
+        self._rng = np.random.default_rng([self.seed, *b"builtin", index])
+        return self.env.reset(seed=int(self._rng.integers(2**32, 2**62)))[0]
 
     def play(self, index: int) -> Episode:
         """Play a whole game, on its rung of the ladder."""
@@ -83,7 +75,7 @@ class Recorder:
 
 def _games(recorder: Recorder, processes: int) -> Generator[Episode, None, None]:
     """Yield games in order, without end."""
-    if processes == 1 or recorder.recipe == 1 or not forks.allowed():
+    if processes == 1 or not forks.allowed():
         return (recorder.play(index) for index in itertools.count())
     return forks.in_order(recorder.play, processes)
 
@@ -100,12 +92,10 @@ def scripted_episodes(
             yield episode
 
 
-def record_builtin(
-    path: Path, game: str, transitions: int, seed: int, recipe: int = RECIPE
-) -> Store:
-    provenance = builtin_provenance(game, transitions, seed, recipe)
+def record_builtin(path: Path, game: str, transitions: int, seed: int) -> Store:
+    provenance = builtin_provenance(game, transitions, seed)
     processes = min(limits.cores(), -(-transitions // STEPS_A_PROCESS), MAX_PROCESSES)
-    with closing(scripted_episodes(Recorder(game, seed, recipe), transitions, processes)) as games:
+    with closing(scripted_episodes(Recorder(game, seed), transitions, processes)) as games:
         store = save_episodes(path, games, provenance, "Recording", transitions)
     if len(store) < len(LADDERS[game]):
         say(

@@ -9,7 +9,7 @@ import numpy as np
 
 from dt_cnt.data.atari.emulation import Emulation
 from dt_cnt.data.episode import Episode
-from dt_cnt.data.store import Fingerprint, Store
+from dt_cnt.data.store import Store
 from dt_cnt.envs.atari.builtin import RECIPE, Recorder
 from dt_cnt.envs.atari.replayer import UNKNOWN, Replayed, Replayer
 from dt_cnt.errors import UserError
@@ -29,15 +29,6 @@ def _contents(store: Store) -> list[str]:
     if store.rewards_clipped and np.abs(store.rewards).max() > 1:
         problems.append("The store says that its rewards are clipped, but some exceed 1.")
     return problems
-
-
-def _fingerprint_matches(store: Store) -> bool:
-    fingerprint = Fingerprint()
-    with Progress("Reading", len(store.actions), "steps") as progress:
-        for episode in store:
-            fingerprint.add(episode)
-            progress.advance(len(episode))
-    return str(fingerprint) == store.fingerprint
 
 
 def _shifted(episode: Episode, column: str, steps: int) -> Episode:
@@ -110,8 +101,8 @@ def _replay(store: Store, episodes: int, max_steps: int) -> dict[str, Any]:
     chosen = np.linspace(0, len(store) - 1, min(episodes, len(store))).round().astype(int).tolist()
     seed, recipe = (store.provenance.origin.get(key) for key in ("seed", "recipe"))
     ours = store.provenance.origin.get("format") == "builtin" and store.protocol == Emulation()
-    if ours and isinstance(seed, int) and seed >= 0 and recipe in (1, RECIPE):
-        same = _repeat(store, Recorder(store.game, seed, recipe), chosen[-1] + 1)
+    if ours and isinstance(seed, int) and seed >= 0 and recipe == RECIPE:
+        same = _repeat(store, Recorder(store.game, seed), chosen[-1] + 1)
         if same > chosen[-1]:
             return {"steps_verified": int(store.episode_ends[same - 1]), "episodes_verified": same}
         # The search names the cause. It starts at that game, and goes through all of it.
@@ -165,7 +156,7 @@ def verify(path: Path, episodes: int = 10, max_steps: int = 3000) -> dict[str, A
         "steps": len(store.actions),
         "episodes": len(store),
         "problems": problems,
-        "fingerprint_matches": _fingerprint_matches(store),
+        "fingerprint_matches": store.read_fingerprint() == store.written_fingerprint,
         "unreplayable": store.provenance.unreplayable if store.game else "it is not of Atari",
         "steps_verified": 0,
         "episodes_verified": 0,

@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dt_cnt.data.environment import Environment
 from dt_cnt.data.episode import Episode
-from dt_cnt.data.provenance import Environment, GymProvenance
+from dt_cnt.data.provenance import GymProvenance
 from dt_cnt.data.store import Store
-from dt_cnt.data.writer import DATA, save_episodes
+from dt_cnt.data.writer import save_episodes
 from dt_cnt.envs.gym import obstacle
 from dt_cnt.envs.gym.make import make, spaces_of
 from dt_cnt.errors import UserError
+from dt_cnt.files import DATA
 
-RECIPE = 1  # rises when a player or ladder changes, so that older recordings are not reused
+RECIPE = 2  # rises when what is recorded changes, so that older recordings are not reused
 Rng = np.random.Generator
 
 
@@ -85,7 +87,7 @@ def _episodes(env: Any, script: Recording, transitions: int, seed: int) -> Itera
             steps.append((seen, action, reward))
             seen = following
         observations, actions, rewards = map(np.array, zip(*steps, strict=True))
-        yield Episode(observations, actions, rewards, over, epsilon)
+        yield Episode(observations, actions, rewards, over, epsilon, seen)
         if (transitions := transitions - len(steps)) <= 0:
             return
 
@@ -93,11 +95,10 @@ def _episodes(env: Any, script: Recording, transitions: int, seed: int) -> Itera
 def builtin_provenance(name: str, transitions: int | None, seed: int) -> GymProvenance:
     size = transitions or recording(name).transitions
     with make(Environment(id=name), False) as env:
-        assert env.spec
         return GymProvenance(
             source="scripted",
             spaces=spaces_of(env),
-            env=Environment(id=name, max_steps=env.spec.max_episode_steps),
+            env=Environment.of_spec(vars(env.spec)),
             origin={"format": "builtin", "recipe": RECIPE, "transitions": size, "seed": seed},
             episode_origin="epsilon",
         )

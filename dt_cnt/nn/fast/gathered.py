@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from dt_cnt.nn.fast import linear
 from dt_cnt.nn.fast.tracing import ordinary
@@ -53,4 +52,4 @@ def layer(
     """
     if len(sources) * weight.shape[1] >= MIN_VALUES and ordinary(weight):
         return _InParts.apply(gather, x, sources, weight, bias)
-    return (linear.linear if linear.WORTHWHILE else F.linear)(gather(x, sources), weight, bias)
+    return linear.linear(gather(x, sources), weight, bias)

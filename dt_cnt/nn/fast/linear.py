@@ -1,22 +1,17 @@
-"""Linear layers that go through oneDNN, on AMD processors with AVX-512.
+"""Linear layers that go through oneDNN.
 
-torch sends float32 matrix products to MKL. On these processors oneDNN is about twice as fast. On
-Intel's it is the slower.
+torch sends float32 products to MKL, which on AMD's processors leaves AVX-512 unused.
 """
 
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dt_cnt.nn.fast.tracing import in_bf16
+from dt_cnt.nn.fast.tracing import ordinary
 
-WORTHWHILE = (
-    torch.backends.mkldnn.is_available()
-    and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    and torch.cpu.get_capabilities()["sse4a"]  # which only AMD has
-)
+WORTHWHILE = torch.backends.cpu.get_cpu_capability() == "AVX512"
 MIN_PRODUCTS = 5_000_000  # in smaller layers, setting oneDNN up costs what it saves
 
 
@@ -46,11 +41,13 @@ class _Linear(torch.autograd.Function):
         return of_rows, of_weight, gradient.sum(0) if wanted[2] else None
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Stands in for torch's function of this name."""
-    small = input.numel() * len(weight) < MIN_PRODUCTS
-    usual = input.dtype == torch.float32 and weight.ndim == 2 and not in_bf16()
-    if small or not usual or torch._C._are_functorch_transforms_active():
-        return F.linear(input, weight, bias)
-    rows = input.reshape(-1, input.shape[-1]).contiguous()
-    return _Linear.apply(rows, weight.contiguous(), bias).view(*input.shape[:-1], -1)
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not (WORTHWHILE and ordinary(x)) or x.numel() * len(weight) < MIN_PRODUCTS:
+        return F.linear(x, weight, bias)
+    rows = x.reshape(-1, x.shape[-1]).contiguous()
+    return _Linear.apply(rows, weight.contiguous(), bias).view(*x.shape[:-1], -1)
+
+
+class Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)

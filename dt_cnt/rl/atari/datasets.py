@@ -9,9 +9,9 @@ from dt_cnt.data.discover import locate, open_source
 from dt_cnt.data.importer import DEFAULT_TRANSITIONS, Import
 from dt_cnt.data.source import Request
 from dt_cnt.data.store import Store, open_store
-from dt_cnt.data.writer import DATA
-from dt_cnt.envs.atari.builtin import builtin_name, builtin_provenance, record_builtin
-from dt_cnt.errors import UserError
+from dt_cnt.envs.atari.builtin import RECIPE, builtin_name, builtin_provenance, record_builtin
+from dt_cnt.errors import NoTaskError, UserError
+from dt_cnt.files import DATA
 from dt_cnt.progress import say
 from dt_cnt.rl.settings import DataSettings
 
@@ -58,14 +58,19 @@ def _builtin(game: str) -> DataPlan:
         path = builtin_path(game, settings)
         if path.exists():
             return open_store(path)
+        if settings.recording != RECIPE:
+            raise UserError(
+                f"Recording {settings.recording} is no longer made, and {path} is not here. Pass "
+                "a copy of that store as --data."
+            )
         say(f"Recording {transitions:,} steps of scripted play, once, to {path}.")
-        return record_builtin(path, game, transitions, settings.seed, settings.recording)
+        return record_builtin(path, game, transitions, settings.seed)
 
     return DataPlan(game, "scripted", BUILTIN, prepare)
 
 
 def _on_disk(game: str | None, path: Path) -> DataPlan:
-    request = Request(game)
+    request = Request(game, task="atari")
     found = locate(path, request)
     source = open_source(found, request)
 
@@ -88,6 +93,6 @@ def plan_data(game: str | None, given: str | None) -> DataPlan:
             raise UserError("--data is empty. Give a path, or `builtin`.")
         return _on_disk(game, Path(given).expanduser())
     if game is None:
-        raise UserError("Name a game, as in --game Breakout.")
+        raise NoTaskError("Name a game, as in --game Breakout.")
     store = default_store(game) if given is None else None
     return _on_disk(game, store) if store else _builtin(game)

@@ -10,17 +10,19 @@ from torch import nn
 from dt_cnt import config, identity
 from dt_cnt.config import Overlay
 from dt_cnt.data.store import Store, open_store
+from dt_cnt.engine import experiment as experiments
 from dt_cnt.engine import launch
 from dt_cnt.envs.atari.builtin import RECIPE
 from dt_cnt.errors import MissingDataError, UserError
 from dt_cnt.progress import say
-from dt_cnt.rl import task
+from dt_cnt.rl import recipes, task
 from dt_cnt.rl.atari import settings as atari
 from dt_cnt.rl.atari.datasets import BUILTIN, builtin_path, plan_data
 from dt_cnt.rl.atari.settings import AtariSettings
+from dt_cnt.rl.environments import Game
 from dt_cnt.rl.settings import check_play
 
-Experiment = launch.Experiment[AtariSettings]
+Experiment = experiments.Experiment[AtariSettings]
 
 
 def _resolve(overlays: list[Overlay]) -> tuple[AtariSettings, str, Iterable[str]]:
@@ -33,11 +35,12 @@ def _resolve(overlays: list[Overlay]) -> tuple[AtariSettings, str, Iterable[str]
     settings = atari.resolve(
         plan.game, preset, builtin | chosen if plan.path == BUILTIN else chosen
     )
-    return settings, plan.game, ["game", *chosen]
+    return settings, recipes.title(plan.game, settings), ["game", *chosen]
 
 
 def _check(settings: AtariSettings, model: nn.Module | None) -> None:
     task.check(settings, model)
+    recipes.check(settings, False, continuous=False)
     check_play(settings.eval, settings.model, settings.cnt, continuous=False)
 
 
@@ -71,19 +74,20 @@ def _store(experiment: Experiment) -> Store:
     return plan.prepare(settings.data)
 
 
-def _load(experiment: Experiment) -> launch.Data:
+def _load(experiment: Experiment) -> experiments.Data:
     store = _store(experiment)
     if store.game != experiment.settings.game and not experiment.saved:
         raise UserError(
             f"{store.path} holds {store.game}, not {experiment.settings.game}. Move it."
         )
     say(f"{store.path}: {store!r}")
-    recorded = store.provenance.model_dump(include={"game", "rewards_clipped", "protocol"})
-    make = partial(task.RlTask, experiment.settings, store)
-    return launch.Data(task.facts(store) | {"recorded_as": recorded}, {"game": store.game}, make)
+    game = Game.of(store)
+    facts = task.facts(store) | {"recorded_as": game.model_dump()}
+    make = partial(task.RlTask, experiment.settings, store, game)
+    return experiments.Data(facts, {"game": store.game}, make)
 
 
-KIND = launch.Kind(
+KIND = experiments.Kind(
     "atari",
     AtariSettings,
     atari.ALIASES,

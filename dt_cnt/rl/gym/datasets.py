@@ -1,49 +1,81 @@
 """Which data a run trains on, and which environment goes with it."""
 
+import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from dt_cnt.data.gym.discover import is_store, locate, open_source
+from dt_cnt.data.discover import locate, open_source
+from dt_cnt.data.environment import Environment, bare
 from dt_cnt.data.importer import Import
-from dt_cnt.data.provenance import Environment, GymProvenance
-from dt_cnt.data.source import Request
-from dt_cnt.data.spaces import Spaces
-from dt_cnt.data.store import MAX_STEPS, Store, open_store
+from dt_cnt.data.provenance import GymProvenance
+from dt_cnt.data.source import Found, Request
+from dt_cnt.data.spaces import Spaces, leaves
+from dt_cnt.data.store import Store, open_store
 from dt_cnt.errors import UserError
 from dt_cnt.progress import say
+from dt_cnt.rl.environments import GymTask
 
 BUILTIN = "builtin"
+GYM = Request(task="gym")
 
 
-def named_env(given: str) -> str | None:
+class Asked(NamedTuple):
+    """What the user said of the environment."""
+
+    env: str | None = None  # their own word, so it may import a module
+    arguments: Mapping[str, Any] = {}
+
+
+def named_env(found: Found) -> str | None:
     """Return the id of the environment that the data names. Nothing is imported."""
-    path = locate(given)
-    env = open_source(path).provenance.env if path.is_dir() or is_store(path) else None
+    env = None if found.format == "arrays" else open_source(found, GYM).provenance.env
     return env.id if env else None
 
 
-def importer(given: str, env: str | None, transitions: int | None, seed: int) -> Import:
-    """`env` is the user's own word, so it may import a module."""
+def _in_task(about: GymProvenance, asked: Asked, where: object) -> tuple[Environment, Spaces]:
+    """Return the task to play and its spaces, once the data's have been checked against them."""
+    from dt_cnt.envs.gym.make import described, make, require_spaces
 
-    path, spaces, where = locate(given), None, None
-    if env and not (path.is_dir() or is_store(path)):  # these files do not describe themselves
+    env = described(asked.env, about.env, asked.arguments, about.spaces.declared)
+    with make(env, asked.env is not None) as made:
+        return env, require_spaces(made, about.spaces, where, about.env)
+
+
+def _references(about: GymProvenance, env: Environment | None) -> tuple[float, float] | None:
+    return about.references if env and env.same_task(about.env) else None
+
+
+def importer(given: str | Path, asked: Asked, transitions: int | None, seed: int) -> Import:
+    request = GYM
+    if asked.env and locate(given, GYM).format == "arrays":  # these do not describe themselves
         from dt_cnt.envs.gym.make import described, make, spaces_of
 
-        with make(where := described(env, None), True) as made:
-            spaces = spaces_of(made)
-    source = open_source(path, spaces, where)
-    return Import(source, Request(), str(path), transitions or MAX_STEPS, seed)
+        with make(env := described(asked.env, None, asked.arguments), True) as made:
+            request = replace(GYM, env=env, spaces=spaces_of(made))
+    return Import.of(given, request, transitions, seed)
 
 
-def prepare(given: str, env: str | None, transitions: int | None, seed: int) -> Store:
+def labelled(job: Import, asked: Asked) -> Import:
+    """Have the store name the task that the user has named, in place of the data's own."""
+    if job.request.env:
+        return job
+    about = job.source.provenance
+    env, spaces = _in_task(about, asked, job.where)
+    changes = {"env": env, "spaces": spaces, "references": _references(about, env)}
+    return replace(job, source=replace(job.source, provenance=about.model_copy(update=changes)))
+
+
+def prepare(given: str, asked: Asked, transitions: int | None, seed: int) -> Store:
     if given == BUILTIN:
         from dt_cnt.envs.gym import builtin
 
-        if (path := builtin.builtin_path(str(env), transitions, seed)).exists():
+        if (path := builtin.builtin_path(str(asked.env), transitions, seed)).exists():
             return open_store(path)
         say(f"Recording scripted play, once, to {path}.")
-        return builtin.record_builtin(path, str(env), transitions, seed)
-    job = importer(given, env, transitions, seed)
+        return builtin.record_builtin(path, str(asked.env), transitions, seed)
+    job = importer(given, asked, transitions, seed)
     if job.source.format == "store" and job.transitions >= len(
         (store := open_store(Path(job.where))).actions
     ):
@@ -51,25 +83,33 @@ def prepare(given: str, env: str | None, transitions: int | None, seed: int) -> 
     return job.cached()
 
 
-def environment(store: Store, env: str | None, may_import: bool, plays: bool) -> dict[str, Any]:
-    """Return the card's account of it, once the data's spaces have been checked against it."""
+def environment(store: Store, asked: Asked, plays: bool) -> GymTask:
     about: GymProvenance = store.provenance
-    where: Environment | None = about.env
-    spaces: Spaces = about.spaces
-    if env is None and plays:
+    env, spaces = about.env, about.spaces
+    if not (asked.env or env) and (plays or asked.arguments):
         raise UserError(f"{store.path} names no environment. Pass --env, or --eval-episodes 0.")
-    # Training alone, on data that says what its spaces are, needs no environment.
-    if env and (plays or not where or where.id != env or not spaces.declared):
-        from dt_cnt.envs.gym.make import described, make, require_spaces
+    # Training alone needs no environment, unless that has something to add to the data.
+    whole = env and all(wrapper.options is not None for wrapper in env.wrappers)
+    other = asked.arguments or (asked.env and not (whole and env and asked.env == env.id))
+    only_named = env and not spaces.declared and (asked.env or ":" not in env.id)
+    if plays or other or only_named:
+        from dt_cnt.envs.gym.make import unmet
 
-        if ":" in env and not may_import:
-            raise UserError(f"A file never causes an import. Pass --env {env} yourself.")
-        with make(where := described(env, about.env, spaces.declared), may_import) as made:
-            spaces = require_spaces(made, spaces, store.path)
-    recorded = (
-        about.env and where and about.env.id.rpartition(":")[2] == where.id.rpartition(":")[2]
-    )
-    if about.env and where and not recorded:
-        say(f"The data is of {about.env.id}, and play will be in {where.id}.")
-    references = about.references if recorded else None
-    return {"task": "gym", "env": where, "env_spaces": spaces, "references": references}
+        env, spaces = _in_task(about, asked, store.path)
+        if about.env and about.spaces.declared and not env.same_task(about.env):
+            how = "with other options" if bare(env.id) == bare(about.env.id) else f"in {env.id}"
+            say(f"The data is of {about.env.id}, and play will be {how}.")
+        for need in unmet(env):
+            say(f"The data was recorded with {need}.")
+    return GymTask(env=env, spaces=spaces, references=_references(about, env))
+
+
+def labels(store: Store) -> dict[str, Any]:
+    """Return what changes a result beside the steps that the store's fingerprint covers."""
+    about: GymProvenance = store.provenance
+    env = about.env and about.env.model_dump(exclude={"entry_point", "requirements"})
+    said = repr((env, about.spaces.model_dump(exclude_defaults=True), about.references))
+    finals = hashlib.sha256(store.has_final.tobytes())
+    for _, part in leaves(store.finals) if store.has_final.any() else ():
+        finals.update(part.tobytes())
+    return {"task": hashlib.sha256(said.encode()).hexdigest(), "finals": finals.hexdigest()}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -9,19 +10,21 @@ from torch import nn
 
 from dt_cnt import config
 from dt_cnt.config import Overlay
-from dt_cnt.data.gym.discover import locate
+from dt_cnt.data.discover import locate
 from dt_cnt.data.store import Store, open_store
+from dt_cnt.engine import experiment as experiments
 from dt_cnt.engine import launch
-from dt_cnt.errors import UserError
+from dt_cnt.errors import NoTaskError, UserError
 from dt_cnt.progress import say
-from dt_cnt.rl import task
+from dt_cnt.rl import recipes, task
 from dt_cnt.rl.gym import datasets
 from dt_cnt.rl.gym import settings as gym
 from dt_cnt.rl.gym.datasets import BUILTIN
 from dt_cnt.rl.gym.settings import GymSettings
+from dt_cnt.rl.preparing import in_model_units
 from dt_cnt.rl.settings import check_play
 
-Experiment = launch.Experiment[GymSettings]
+Experiment = experiments.Experiment[GymSettings]
 
 
 def _resolve(overlays: list[Overlay]) -> tuple[GymSettings, str, Iterable[str]]:
@@ -30,19 +33,22 @@ def _resolve(overlays: list[Overlay]) -> tuple[GymSettings, str, Iterable[str]]:
     env, path, preset = first.env, first.data.path, first.preset or "quick"
     if path is not None and not path.strip():
         raise UserError("--data is empty. Give a path, a Minari id, or `builtin`.")
-    if path in (None, BUILTIN):
+    if path is None or path == BUILTIN:
         if env is None:
-            raise UserError("Name an environment, as in --env CartPole-v1, or pass --data.")
+            raise NoTaskError("Name an environment, as in --env CartPole-v1, or pass --data.")
         from dt_cnt.envs.gym.builtin import recording
         from dt_cnt.envs.gym.make import described
 
-        recording(env := described(env, None).id)
+        recording(env := described(env).id)
         path = BUILTIN
     else:
-        path, env = str(locate(str(path))), env or datasets.named_env(str(path))
-    chosen = config.merged(overlays, preset) | {"data.path": path}
-    title = (env or Path(path).stem).rpartition(":")[2].rpartition("/")[2]
-    return gym.resolve(env, preset, chosen), title, ["env", *chosen]
+        found = locate(path, datasets.GYM)
+        path, env = str(found.path.resolve()), env or datasets.named_env(found)
+    settings = gym.resolve(
+        env, preset, chosen := config.merged(overlays, preset) | {"data.path": path}
+    )
+    subject = (env or Path(path).stem).rpartition(":")[2].rpartition("/")[2]
+    return settings, recipes.title(subject, settings), ["env", *chosen]
 
 
 def _check(settings: GymSettings, model: nn.Module | None) -> None:
@@ -51,41 +57,61 @@ def _check(settings: GymSettings, model: nn.Module | None) -> None:
         raise UserError("eval.protocol is for Atari.")
 
 
-def _store(experiment: Experiment, env: str | None) -> Store:
+def _own_modules(settings: GymSettings, given: Iterable[str]) -> list[str] | None:
+    """Return None where only a file names the module, which therefore is not looked at."""
+    if settings.env is None or (":" in settings.env and "env" not in given):
+        return None
+    if not find_spec("gymnasium"):  # training alone does not need it
+        return None
+    from dt_cnt.envs.gym.make import own_modules
+
+    return own_modules(settings.env)
+
+
+def _asked(experiment: Experiment) -> datasets.Asked:
+    """A saved run's --env still counts, unless it would import a module."""
+    settings, saved = experiment.settings, experiment.saved
+    imports, again = ":" in (settings.env or ""), "env" in experiment.given
+    if imports and not again and settings.eval.episodes:
+        raise UserError(f"A file never causes an import. Pass --env {settings.env} yourself.")
+    once = saved and not imports and "env" in saved.get("given", ["env"])
+    return datasets.Asked(settings.env if again or once else None, settings.env_args)
+
+
+def _store(experiment: Experiment, asked: datasets.Asked) -> Store:
     data, saved = experiment.settings.data, experiment.saved
     path = data.path or BUILTIN
     # The store that it recorded or imported outlives its source.
     unmoved = saved and saved["settings"]["data"]["path"] == path
     if saved and unmoved and not Path(path).exists() and Path(saved["data"]["store"]).is_file():
         return open_store(saved["data"]["store"])
-    return datasets.prepare(path, env, data.transitions, data.seed)
+    return datasets.prepare(path, asked, data.transitions, data.seed)
 
 
-def _load(experiment: Experiment) -> launch.Data:
-    settings, named = experiment.settings, "env" in experiment.given
-    if ":" in (settings.env or "") and not named and settings.eval.episodes:
-        raise UserError(f"A file never causes an import. Pass --env {settings.env} yourself.")
-    env = settings.env if named or ":" not in (settings.env or "") else None
-    store = _store(experiment, env)
+def _load(experiment: Experiment) -> experiments.Data:
+    settings, asked = experiment.settings, _asked(experiment)
+    store = _store(experiment, asked)
     say(f"{store.path}: {store!r}")
-    about = datasets.environment(store, env, named, settings.eval.episodes > 0)
-    action = about["env_spaces"].action
-    check_play(settings.eval, settings.model, settings.cnt, action.kind == "vector")
-    if settings.model.squash and action.kind == "vector" and None in (*action.low, *action.high):
-        raise UserError("model.squash needs bounded actions. Pass --env, or set it to false.")
-    make = partial(task.RlTask, settings, store, about=about, env=env if named else None)
-    return launch.Data(task.facts(store), {"env": settings.env}, make)
+    inherited = experiment.about.get("init_from", {}).get("units", {})
+    played = datasets.environment(store, asked, settings.eval.episodes > 0)
+    played = in_model_units(store, played, settings, inherited)
+    recipes.check(settings, False, continuous := played.spaces.action.kind == "vector")
+    check_play(settings.eval, settings.model, settings.cnt, continuous)
+    make = partial(task.RlTask, settings, store, played, env=asked.env, inherited=inherited)
+    facts = task.facts(store) | {"recorded_as": datasets.labels(store)}
+    return experiments.Data(facts, {"env": settings.env}, make)
 
 
-KIND = launch.Kind(
+KIND = experiments.Kind(
     "gym",
     GymSettings,
     gym.ALIASES,
     _resolve,
     _check,
-    lambda s: repr((s.env, s.data, s.model, s.eval, s.cnt)),
+    lambda s: repr((s.env, s.env_args, s.data, s.model, s.eval, s.cnt)),
     lambda one: f"{one.settings.env or 'an unnamed task'} ({one.settings.data.path})",
     _load,
+    _own_modules,
 )
 
 

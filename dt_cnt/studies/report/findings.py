@@ -54,7 +54,9 @@ def _published(group: Group, arm: Arm) -> float | None:
     wanted = {"source": "dqn-replay", "protocol": "published", "sticky": 0, "max_steps": STEP_LIMIT}
     if any(c.get(key) != value for key, value in wanted.items()) or c["data.top_fraction"] < 1:
         return None
-    if "model" in c or "parts" in c or c["model.policy"] == "cql":  # no such run is published
+    if (
+        "model" in c or "parts" in c or c["model.policy"] not in published.SCORES
+    ):  # no such run is published
         return None
     if c["model.policy"] == "dt" and c["target"] != published.TARGETS.get(group.subject):
         return None

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from dt_cnt.algos.registry import TRANSFORMERS, title_of
 from dt_cnt.cnt.recipe import HINTED, METHODS
 from dt_cnt.config import Overlay
 from dt_cnt.envs.atari.published import RANDOM_AND_HUMAN
@@ -41,12 +42,15 @@ class Arm:
         return str(self.settings["cnt.method"])
 
     @property
+    def imitates(self) -> bool:
+        return self.settings.get("model.policy", "dt") in TRANSFORMERS
+
+    @property
     def kind(self) -> str:
         """Return what to call it if it has no name."""
         share, policy = self.settings.get("data.top_fraction", 1), self.settings.get("model.policy")
-        if policy == "cql":
-            return "CQL" if share == 1 else f"CQL, best {100 * share:g}%"
-        parts = [] if policy == "bc" and self.method == "baseline" else [self.method]
+        parts = [] if self.imitates else [title_of(str(policy))]
+        parts += [] if (parts or policy == "bc") and self.method == "baseline" else [self.method]
         if self.settings.get("cnt.noise") == "laplace":
             parts.append("Laplace")
         if self.settings.get("model.gaussian"):
@@ -211,7 +215,7 @@ def _name_arms(group: Group, first: Sequence[str]) -> None:
         arm.name = ", ".join(own if len({a.kind for a in peers}) == 1 else [*own, arm.kind])
     _name_all(arms, [arm.settings for arm in arms], first)
     # A bare method must not hide that its arm was trained in another way than its neighbours.
-    bare = [arm for arm in arms if arm.name == arm.kind and not arm.kind.startswith("CQL")]
+    bare = [arm for arm in arms if arm.name == arm.kind and arm.imitates]
     shown = ("model.policy", "data.top_fraction")
     overlays = [{k: v for k, v in arm.network.items() if k not in shown} for arm in bare]
     if keys := _telling_keys(overlays, first):

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dt_cnt import tasks
+from dt_cnt.algos import registry
 from dt_cnt.config import Overlay
 from dt_cnt.data.atari.emulation import Emulation
 from dt_cnt.errors import UserError
@@ -18,7 +19,6 @@ from dt_cnt.identity import Identity
 from dt_cnt.runs import Run
 from dt_cnt.studies import results
 from dt_cnt.studies.results import Entry
-from dt_cnt.vision.settings import STREAMED
 
 # What leaves a score's meaning the same. The games played are compared as facts.
 INCIDENTAL = {
@@ -45,6 +45,9 @@ class _Evaluation(_Checked):
     temperature: float | None = None  # older evaluations had the run's own
     sample_steps: int | None = None
     env: str | None = None
+    env_options: dict[str, Any] | None = None
+    env_wrappers: list[Any] | None = None
+    env_code: str | None = None
     seeds: list[int] = Field(min_length=1)
     targets: list[_Target] = Field(min_length=1)
 
@@ -130,6 +133,8 @@ def _played(
                     "env": one.env,
                     "max_steps": one.emulator.max_steps,
                 }
+                task = one.model_dump(include={"env_options", "env_wrappers", "env_code"})
+                how |= {key: str(value) for key, value in task.items() if value}
             chosen = {"eval.temperature": one.temperature, "eval.sample_steps": one.sample_steps}
             style = {key: settings[key] if x is None else x for key, x in chosen.items()}
             how |= {"target unit": one.target_unit, "games": f"{one.seeds[0]}-{one.seeds[-1]}"}
@@ -153,22 +158,21 @@ def _unscored(entry: Entry, label: str) -> Record:
     settings = {key: value for key, value in identity.settings.items() if key not in INCIDENTAL}
     task = {key: settings.pop(key) for key in about.OF_THE_DATA}
     task |= {key: str(data[key]) for key in ("source", "split") if key in data}
-    task["data"] = str(identity.data)
-    if task.get("task") in STREAMED and saved["format_version"] == 1:
-        # That fingerprint covered the images' names alone.
-        task["data"] = identity.digest([], f"{identity.data} {saved['settings']['data']['path']}")
+    task |= {key: settings.pop(key) for key in list(settings) if key.startswith("env_args.")}
+    task["data"] = str(data["fingerprint"])
     if settings["cnt.method"] == "baseline":  # which the other settings of CNT do not touch
         settings = {k: v for k, v in settings.items() if k == "cnt.method" or k[:4] != "cnt."}
     if identity.model:
-        kind = identity.model.partition(",")[0]
+        kind, whole = identity.model.partition(",")[0], saved.get("model_fingerprint", "")
         settings["model"] = f"{kind} {saved.get('backbone_fingerprint', '')[:8]}".strip()
-        settings["cnt.model"] = f"{identity.model} {(identity.model_fingerprint or '')[:8]}".strip()
-    if identity.parts:
-        settings["parts"] = hashlib.sha256(identity.parts.encode()).hexdigest()[:8]
-    if identity.start:
+        settings["cnt.model"] = f"{identity.model} {whole[:8]}".strip()
+    if code := [value for key, value in sorted(saved.get("parts", {}).items()) if key != "env"]:
+        code += saved.get("reads", {}).values()
+        settings["parts"] = hashlib.sha256("".join(code).encode()).hexdigest()[:8]
+    if "init_from" in saved:
         settings["init_from"] = str(saved["init_from"]["label"])
-    if settings.get("model.policy") != "cql":  # which the settings of CQL do not touch
-        settings = {key: value for key, value in settings.items() if not key.startswith("cql.")}
+    others = set(registry.SECTIONS) - {registry.section_of(settings.get("model.policy", ""))}
+    settings = {key: value for key, value in settings.items() if key.split(".")[0] not in others}
     name = saved["settings"].get("name")
     sizes = {"train.steps": saved["updates"], "data.transitions": data.get("steps")}
     return Record(

@@ -39,10 +39,10 @@ VARIANTS = {
         *("meta", "fine_label_names.txt", "fine_", "eb9058c3a382ffc7106e4002c42a8d85"),
     ),
 }
-Part = tuple[np.ndarray, np.ndarray]
+Shard = tuple[np.ndarray, np.ndarray]
 
 
-def _checked(images: Any, labels: Any, v: Variant, name: object) -> Part:
+def _checked(images: Any, labels: Any, v: Variant, name: object) -> Shard:
     rows = isinstance(images, np.ndarray) and images.dtype == np.uint8 and images.ndim == 2
     if not rows or images.shape[1] != PIXELS or not len(images):
         raise UserError(f"{name} does not hold {v.name}'s images, of {PIXELS:,} bytes each.")
@@ -53,7 +53,7 @@ def _checked(images: Any, labels: Any, v: Variant, name: object) -> Part:
     return images.reshape(-1, *SHAPE), np.array(listed)
 
 
-def _dataset(train: list[Part], test: list[Part], names: Any, v: Variant) -> Dataset:
+def _dataset(train: list[Shard], test: list[Shard], names: Any, v: Variant) -> Dataset:
     splits = [
         Resident.of(*map(np.concatenate, zip(*parts, strict=True))) for parts in (train, test)
     ]
@@ -63,7 +63,7 @@ def _dataset(train: list[Part], test: list[Part], names: Any, v: Variant) -> Dat
 def _from_files(get: Callable[[str], bytes | None], where: Path, v: Variant) -> Dataset:
     binary = any(get(f"{name}.bin") is not None for name in (v.test, v.train[0]))
 
-    def part(name: str) -> Part:
+    def part(name: str) -> Shard:
         name += ".bin" if binary else ""
         data, path, label_bytes = get(name), where / name, 1 + bool(v.prefix)
         if data is None:

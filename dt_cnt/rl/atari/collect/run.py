@@ -8,7 +8,7 @@ from dt_cnt.config import Overlay, TrainSettings
 from dt_cnt.data.formats.stores import store_entries
 from dt_cnt.data.provenance import Provenance
 from dt_cnt.data.sampler import sample
-from dt_cnt.data.source import Entries, Part, Request
+from dt_cnt.data.source import Entries, Request, Shard
 from dt_cnt.data.store import Store, open_store
 from dt_cnt.data.writer import check_free, save_episodes
 from dt_cnt.engine.devices import choose_device, describe_machine
@@ -28,6 +28,7 @@ def _entries(blocks: list[Path]) -> Entries:
 
 
 def _settings(run: Run, game: str, preset: str | None, chosen: Overlay) -> DqnSettings:
+    chosen = {"fast" if key == "train.fast" else key: value for key, value in chosen.items()}
     config.check_names(chosen, config.setting_names(DqnSettings))
     if not run.config.exists():
         return config.build(DqnSettings, PRESETS[preset or "dopamine"] | chosen)
@@ -36,7 +37,7 @@ def _settings(run: Run, game: str, preset: str | None, chosen: Overlay) -> DqnSe
         raise UserError(f"{run.folder} does not hold a DQN for {game}. Choose another --out.")
     if preset not in (None, saved["preset"]):
         chosen = DqnSettings(**PRESETS[str(preset)]).model_dump() | chosen
-    return config.resumed(DqnSettings, saved["settings"], chosen, run.folder)
+    return config.resumed(DqnSettings, saved["settings"], chosen, run.folder, frozenset({"fast"}))
 
 
 def collect(
@@ -58,7 +59,10 @@ def collect(
         game=game,
         source="collected",
         rewards_clipped=True,
-        origin={"format": "collect", "settings": settings.model_dump(mode="json")},
+        origin={
+            "format": "collect",
+            "settings": settings.model_dump(mode="json", exclude={"fast"}),
+        },
         episode_origin="checkpoint",
         notes=(f"the DQN departs from Dopamine's settings: {departures}",) if departures else (),
     )
@@ -86,7 +90,7 @@ def collect(
             f"{len(task.scores)} games average {task.validate()['score_of_last_100']:.1f}."
         )
         origin = provenance.origin | {"steps": task.steps, "transitions": transitions}
-        replay = Part(run.folder, partial(_entries, task.block_paths()), random_access=True)
+        replay = Shard(run.folder, partial(_entries, task.block_paths()), random_access=True)
         episodes = sample([replay], game, transitions, settings.seed)
         return save_episodes(
             out, episodes, provenance.model_copy(update={"origin": origin}), "Sampling"

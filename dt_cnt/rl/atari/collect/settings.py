@@ -26,10 +26,11 @@ class DqnSettings(Section):
     epsilon_decay: int = Field(default=250_000, ge=1)
     capacity: int = Field(default=1_000_000, ge=1, le=10_000_000)
     final_epsilon: float = Field(default=0.01, ge=0, le=1)
+    fast: bool = True  # as `train.fast`, which also names it
 
     def departures(self) -> dict[str, Any]:
         """Return the settings that differ from Dopamine's, which runs one emulator."""
-        dopamine = DqnSettings(num_envs=1, seed=self.seed).model_dump(mode="json")
+        dopamine = DqnSettings(num_envs=1, seed=self.seed, fast=self.fast).model_dump(mode="json")
         return {k: v for k, v in self.model_dump(mode="json").items() if v != dopamine[k]}
 
     def epsilon(self, step: int) -> float:

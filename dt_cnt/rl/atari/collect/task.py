@@ -13,25 +13,23 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dt_cnt.algos.dqn import QNetworks, goal, taken
+from dt_cnt.algos.critics import Dqn, mlp, taken, td_target
 from dt_cnt.data.atari.games import NUM_ACTIONS
 from dt_cnt.data.episode import Episode
 from dt_cnt.data.provenance import Provenance
 from dt_cnt.data.store import open_store
 from dt_cnt.data.writer import save_episodes
+from dt_cnt.engine.loop import Task
 from dt_cnt.engine.seeds import derive, seeded
 from dt_cnt.nn.encoders import FrameEncoder
-from dt_cnt.nn.fast import accelerate
+from dt_cnt.nn.fast import memory
 from dt_cnt.rl.atari.collect.games import Games
 from dt_cnt.rl.atari.collect.replay import Replay
 from dt_cnt.rl.atari.collect.settings import DqnSettings
 
 
-class DqnTask:
+class DqnTask(Task):
     """Finished episodes go to the log, a folder of stores, whenever the loop saves."""
-
-    grad_clip = math.inf
-    evaluate_every: int | None = None
 
     def __init__(
         self,
@@ -45,14 +43,21 @@ class DqnTask:
         self.num_actions = NUM_ACTIONS[provenance.game]
         with seeded(torch.device("cpu"), settings.seed, "init"):
             encoder = FrameEncoder(
-                settings.channels, settings.hidden, settings.frames == "standardised"
+                settings.channels,
+                settings.hidden,
+                settings.frames == "standardised",
+                fast=settings.fast,
             )
-            self.networks = QNetworks(encoder, settings.hidden, 1, self.num_actions).to(device)
-        accelerate(self.networks)
+            self.networks = Dqn(
+                mlp(encoder, settings.hidden, 1, self.num_actions, settings.fast)
+            ).to(device)
+        if settings.fast:
+            memory.keep_freed()
         self.model: nn.Module = self.networks
-        self.optimiser: torch.optim.Optimizer = torch.optim.Adam(
+        adam = torch.optim.Adam(
             self.networks.online.parameters(), settings.lr, eps=settings.adam_epsilon, fused=True
         )
+        self.optimisers = {"model": adam}
         self.updates = math.ceil(steps / settings.update_period)
         self.replay = Replay(
             settings.capacity, settings.num_envs, settings.horizon, settings.discount
@@ -111,7 +116,7 @@ class DqnTask:
         self._unlogged += [replace(e, rewards=e.rewards.clip(-1, 1)) for e in episodes]
         self.steps += count
 
-    def losses(self, update: int) -> Iterator[Tensor]:
+    def losses(self, update: int, phase: str) -> Iterator[dict[str, Tensor]]:
         settings, online, target = self.settings, self.networks.online, self.networks.target
         rng = np.random.default_rng(derive(settings.seed, "dqn", update))
         while self.steps < (update + 1) * settings.update_period:
@@ -127,17 +132,14 @@ class DqnTask:
         batch = self.replay.sample(settings.batch_size, rng)
         states, actions, rewards, discounts = (torch.from_numpy(x).to(self.device) for x in batch)
         now, later = online(states[:, 0]).unsqueeze(-1), target(states[:, 1]).unsqueeze(-1)
-        yield F.mse_loss(taken(now, actions), goal(rewards, discounts, later, later))
+        yield {"loss": F.mse_loss(taken(now, actions), td_target(rewards, discounts, later, later))}
 
-    def rate(self, update: int) -> float:
+    def rate(self, update: int, phase: str) -> float:
         return self.settings.lr
 
     def validate(self) -> dict[str, float]:
         recent = {"score_of_last_100": statistics.fmean(self.scores)} if self.scores else {}
         return {"steps": self.steps, **recent}
-
-    def evaluate(self, update: int) -> tuple[dict[str, float], dict[str, Any]]:
-        return {}, {}
 
     def card(self, update: int) -> dict[str, Any]:
         return {"task": "dqn", "game": self.provenance.game, "steps": self.steps}

@@ -6,20 +6,19 @@ as one matrix product, and points at them from everywhere else. Outputs and grad
 the ordinary convolutions.
 """
 
-from functools import partial, reduce
+from collections.abc import Callable, Sequence
+from functools import reduce
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
-from torch import Tensor
+from torch import Tensor, nn
 
-from dt_cnt.nn.encoders import FrameEncoder
-from dt_cnt.nn.fast import gathered, linear, trials
+from dt_cnt.nn.fast import gathered, linear
 from dt_cnt.nn.fast.tracing import eager_cpu, in_bf16
 
 MIN_STACKS = 16  # with fewer, finding the changes costs more than it saves
 MAX_CHANGED = 0.4  # and likewise when more than this share of the first layer's outputs changed
-PART = 256  # stacks that are then convolved at a time, which takes less memory than all at once
 
 
 def _changed_cells(states: np.ndarray) -> np.ndarray:
@@ -54,23 +53,48 @@ def _patches(frame: Tensor) -> Tensor:
     return frame.unfold(0, 8, 4).unfold(1, 8, 4).reshape(-1, 1, 64)
 
 
-def _where_changed(encoder: FrameEncoder, stacks: np.ndarray) -> Tensor | None:
-    kernel = encoder.first_kernel()
+def _suits(stacks: Tensor, convs: Sequence[nn.Conv2d], *frames: Tensor | None) -> bool:
+    usual = all(
+        type(conv) is nn.Conv2d
+        and (conv.padding, conv.dilation, conv.groups) == ((0, 0), (1, 1), 1)
+        and len({*conv.kernel_size}) == len({*conv.stride}) == 1
+        and not (conv._forward_hooks or conv._forward_pre_hooks)
+        for conv in convs
+    )
+    fixed = not any(frame is not None and frame.requires_grad for frame in frames)
+    pixels = eager_cpu(stacks) and stacks.dtype == torch.uint8 and stacks.stride(-1) == 1
+    first = convs[0].kernel_size, convs[0].stride
+    return pixels and usual and fixed and first == ((8, 8), (4, 4))
+
+
+def convolve(
+    stacks: Tensor,
+    mean: Tensor | None,
+    spread: Tensor | None,
+    first_kernel: Tensor,
+    convs: Sequence[nn.Conv2d],
+    activation: Callable[[Tensor], Tensor],
+) -> Tensor | None:
+    """Apply the layers to (stacks - mean) / spread. Return None where that is no quicker here.
+
+    Stacks (B, K, 4, 84, 84) give rows (B * K * height * width, channels).
+    """
+    if not _suits(stacks, convs, mean, spread) or stacks.shape[0] * stacks.shape[1] < MIN_STACKS:
+        return None
     places = _padded_places if linear.WORTHWHILE or in_bf16() else np.nonzero
-    changed = _spread(_changed_cells(stacks), 2, 1)  # (20, 20, N): a patch is 2x2 cells
+    changed = _spread(_changed_cells(stacks.numpy()), 2, 1)  # (20, 20, N): a patch is 2x2 cells
     row, column, stack = places(changed)
     if len(stack) > MAX_CHANGED * changed.size:
         return None
-    patches = sliding_window_view(stacks, (8, 8), axis=(3, 4))[:, :, :, ::4, ::4]
+    patches = sliding_window_view(stacks.numpy(), (8, 8), axis=(3, 4))[:, :, :, ::4, ::4]
     window, step = np.divmod(stack, stacks.shape[1])
     lines = patches.view(np.uint64)[window, step, :, row, column]  # eight pixels each
     pixels = torch.from_numpy(np.ascontiguousarray(lines).view(np.uint8)).flatten(2)  # (U, 4, 64)
     cells = torch.from_numpy(row * 20 + column)
-    means = _patches(encoder.mean_frame) if encoder.standardise else None
-    spreads = None if encoder.spread_frame is None else _patches(encoder.spread_frame)
+    means, spreads = (None if frame is None else _patches(frame) for frame in (mean, spread))
 
     def scaled(pixels: Tensor, chosen: Tensor) -> Tensor:
-        x = pixels.index_select(0, chosen).to(kernel.dtype)
+        x = pixels.index_select(0, chosen).to(first_kernel.dtype)
         if means is not None:
             x -= means.index_select(0, cells[chosen])
         if spreads is not None:
@@ -78,51 +102,12 @@ def _where_changed(encoder: FrameEncoder, stacks: np.ndarray) -> Tensor | None:
         return x.flatten(1)
 
     every = torch.arange(len(pixels))
-    x = gathered.layer(pixels, every, kernel.flatten(1), encoder.conv1.bias, scaled).relu_()
-
-    for conv in (encoder.conv2, encoder.conv3):
+    x = activation(gathered.layer(pixels, every, first_kernel.flatten(1), convs[0].bias, scaled))
+    for conv in convs[1:]:
         size, stride = conv.kernel_size[0], conv.stride[0]
         fields = sliding_window_view(_sources(changed), (size, size), axis=(0, 1))
         changed = _spread(changed, size, stride)
         inputs = torch.from_numpy(fields[::stride, ::stride][places(changed)]).flatten(1)
         weight = conv.weight.permute(0, 2, 3, 1).flatten(1)
-        x = gathered.layer(x, inputs, weight, conv.bias).relu_()
+        x = activation(gathered.layer(x, inputs, weight, conv.bias))
     return x.index_select(0, torch.from_numpy(_sources(changed).transpose(2, 0, 1).ravel()))
-
-
-def convolve(encoder: FrameEncoder, stacks: Tensor) -> Tensor:
-    """Stands in for the encoder's own method."""
-    usable = eager_cpu(stacks) and stacks.dtype == torch.uint8 and stacks.stride(-1) == 1
-    hooked = any(map(trials.hooked, encoder.children()))
-    moments = encoder.mean_frame, encoder.spread_frame
-    learned = any(f is not None and f.requires_grad for f in moments)
-    plain = partial(type(encoder).convolve, encoder)
-    if not usable or hooked or learned or stacks.shape[0] * stacks.shape[1] < MIN_STACKS:
-        return plain(stacks)
-    if (x := _where_changed(encoder, stacks.numpy())) is not None:
-        return x
-    parts = stacks.split(max(PART // stacks.shape[1], 1))
-    return plain(stacks) if len(parts) == 1 else torch.cat(list(map(plain, parts)))
-
-
-def _close(fast: list[Tensor], plain: list[Tensor]) -> bool:
-    """Compare feature maps (..., C), and then gradients.
-
-    Flat maps, as behind dead units, would match any edit. Rounding may put a unit on the other side
-    of its ReLU, which moves the gradients by a few percent.
-    """
-    rows = plain[0].flatten(0, -2)
-    error = (fast[0].flatten() - rows.flatten()).norm()
-    rest = ((a - b).norm() <= 0.1 * b.norm() for a, b in zip(fast[1:], plain[1:], strict=True))
-    return bool(error < min(1e-4 * rows.norm(), 1e-2 * (rows - rows[0]).norm())) and all(rest)
-
-
-def agrees(encoder: FrameEncoder) -> bool:
-    """Say whether this file computes what the encoder does. After an edit to it, it may not."""
-    pixels = np.random.default_rng(0).integers(256, size=(1, 1, 4, 84, 84), dtype=np.uint8)
-    ways = lambda one, stacks: _where_changed(one, stacks.numpy()), type(encoder).convolve
-    stacks = torch.from_numpy(pixels.repeat(4, axis=1))
-    return encoder.mean_frame.is_cpu and all(
-        trials.agree(*ways, encoder, stacks, close=_close, redraw=False, training=training)
-        for training in (True, False)
-    )

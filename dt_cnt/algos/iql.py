@@ -1,0 +1,94 @@
+"""Implicit Q-learning (Kostrikov et al. 2021). It never asks the value of an action not taken."""
+
+import math
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.distributions import Categorical, Normal
+
+from dt_cnt.algos.base import Algorithm, Losses
+from dt_cnt.algos.critics import Critics, follow, frozen_copy, state_network
+from dt_cnt.algos.spec import Spec
+from dt_cnt.cnt.noise import Hint
+from dt_cnt.config import Section
+from dt_cnt.data.spaces import Nest
+from dt_cnt.data.transitions import TransitionBatch
+
+LOG_SPREAD = -5.0, 2.0  # its range
+
+
+class Policy(nn.Module):
+    """Logits, or the mean of a Gaussian whose spread is the same in every state."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.network = state_network(spec, spec.num_actions)
+        self.log_spread = nn.Parameter(torch.zeros(spec.num_actions)) if spec.continuous else None
+
+    def forward(self, states: Nest) -> Tensor:
+        return self.network(states) if self.log_spread is None else self.network(states).tanh()
+
+    def log_prob(self, states: Nest, actions: Tensor) -> Tensor:
+        if self.log_spread is None:
+            return Categorical(logits=self(states), validate_args=False).log_prob(actions)
+        spread = self.log_spread.clamp(*LOG_SPREAD).exp()
+        return Normal(self(states), spread, validate_args=False).log_prob(actions).sum(-1)
+
+
+class Networks(nn.Module):
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.policy, self.critics, self.value = Policy(spec), Critics(spec), state_network(spec, 1)
+        self.target_critics = frozen_copy(self.critics)
+
+    def forward(self, states: Nest) -> Tensor:
+        return self.policy(states)
+
+    def advantage(self, states: Nest, actions: Tensor) -> Tensor:
+        return self.target_critics(states, actions).amin(0) - self.value(states).squeeze(-1)
+
+
+class Iql(Algorithm):
+    class Settings(Section):
+        expectile: float = Field(default=0.7, gt=0, lt=1)
+        temperature: float = Field(default=3.0, ge=0)  # higher is greedier
+        max_weight: float = Field(default=100.0, gt=0)
+        discount: float = Field(default=0.99, ge=0, le=1)
+        target_rate: float = Field(default=0.005, gt=0, le=1)
+        # Unset: the longest episode's steps over the range of the returns, as on locomotion.
+        reward_scale: float | None = Field(default=None, gt=0)
+        reward_shift: float = 0.0
+
+    presets = {"quick": {"optim.lr": 1e-3}}
+
+    def build(self) -> nn.Module:
+        return Networks(self.spec)
+
+    def optimisers(self, model: Networks) -> dict[str, nn.Module]:
+        return {"critic": nn.ModuleList([model.critics, model.value]), "actor": model.policy}
+
+    def rate(self, phase: str, progress: float) -> float:
+        return (1 + math.cos(math.pi * progress)) / 2 if phase == "actor" else 1.0
+
+    def losses(
+        self, phase: str, model: Networks, batch: TransitionBatch, hint: Hint | None
+    ) -> Losses:
+        s, spec = self.settings, self.spec
+        if phase == "actor":
+            with torch.no_grad():
+                advantage = model.advantage(batch.states, batch.actions)
+                weight = (s.temperature * advantage).exp().clamp(max=s.max_weight)
+            return {"actor": -weight * model.policy.log_prob(batch.states, batch.actions)}
+        with torch.no_grad():
+            scale = s.reward_scale or (spec.max_timestep + 1) / spec.return_range
+            next_value = model.value(batch.next_states).squeeze(-1)
+            goal = scale * batch.rewards + s.reward_shift + batch.discounts * next_value
+        advantage = model.advantage(batch.states, batch.actions)
+        return {
+            "value": torch.where(advantage > 0, s.expectile, 1 - s.expectile) * advantage.square(),
+            "critic": (model.critics(batch.states, batch.actions) - goal).square().sum(0),
+        }
+
+    def after_update(self, model: Networks, update: int) -> None:
+        follow(model.target_critics, model.critics, self.settings.target_rate)

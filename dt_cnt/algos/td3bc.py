@@ -1,0 +1,69 @@
+"""TD3+BC (Fujimoto and Gu 2021): TD3 whose actor also stays near the data's actions."""
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from dt_cnt.algos.base import Algorithm, Losses
+from dt_cnt.algos.critics import Critics, follow, frozen_copy, state_network
+from dt_cnt.algos.spec import Spec
+from dt_cnt.cnt.noise import Hint
+from dt_cnt.config import Section
+from dt_cnt.data.spaces import Nest
+from dt_cnt.data.transitions import TransitionBatch
+
+
+class Networks(nn.Module):
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.actor = state_network(spec, spec.num_actions).append(nn.Tanh())
+        self.critics = Critics(spec)
+        self.target_actor, self.target_critics = frozen_copy(self.actor), frozen_copy(self.critics)
+
+    def forward(self, states: Nest) -> Tensor:
+        return self.actor(states)
+
+
+class Td3Bc(Algorithm):
+    class Settings(Section):
+        alpha: float = Field(default=2.5, ge=0)  # weight of Q, over its mean size
+        discount: float = Field(default=0.99, ge=0, le=1)
+        target_rate: float = Field(default=0.005, gt=0, le=1)
+        noise: float = Field(default=0.2, ge=0)  # on the next action
+        noise_clip: float = Field(default=0.5, ge=0)
+        delay: int = Field(default=2, ge=1)  # updates for each of the actor and the targets
+
+    actions = ("continuous",)
+    presets = {"quick": {"optim.lr": 1e-3, "optim.decay_span": 1.0, "optim.floor": 0.02}}
+
+    def build(self) -> nn.Module:
+        return Networks(self.spec)
+
+    def optimisers(self, model: Networks) -> dict[str, nn.Module]:
+        return {"critic": model.critics, "actor": model.actor}
+
+    def phases(self, update: int) -> list[str]:
+        return ["critic"] if update % self.settings.delay else ["critic", "actor"]
+
+    def losses(
+        self, phase: str, model: Networks, batch: TransitionBatch, hint: Hint | None
+    ) -> Losses:
+        s = self.settings
+        if phase == "critic":
+            with torch.no_grad():
+                noise = (s.noise * torch.randn_like(batch.actions)).clamp(
+                    -s.noise_clip, s.noise_clip
+                )
+                next_actions = (model.target_actor(batch.next_states) + noise).clamp(-1, 1)
+                next_value = model.target_critics(batch.next_states, next_actions).amin(0)
+                goal = batch.rewards + batch.discounts * next_value
+            return {"critic": (model.critics(batch.states, batch.actions) - goal).square().sum(0)}
+        actions = model.actor(batch.states)
+        value = model.critics[0](batch.states, actions)
+        weight = s.alpha / value.detach().abs().mean()
+        return {"actor": -weight * value, "bc": (actions - batch.actions).square().mean(-1)}
+
+    def after_update(self, model: Networks, update: int) -> None:
+        if "actor" in self.phases(update):
+            follow(model.target_actor, model.actor, self.settings.target_rate)
+            follow(model.target_critics, model.critics, self.settings.target_rate)

@@ -1,0 +1,96 @@
+"""The episodes of a Minari data set, in its HDF5, Arrow and Parquet forms.
+
+Minari's own reader cuts an Arrow episode after its first batch of 32,768 rows, takes raw images for
+JPEG where the metadata is silent, and allocates whatever a file claims.
+"""
+
+import io
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from dt_cnt.data.episode import check_length
+from dt_cnt.data.spaces import Nest, Space, mapped
+from dt_cnt.data.store import dataset, open_hdf5
+from dt_cnt.engine import limits
+from dt_cnt.errors import UserError
+from dt_cnt.files import read_json
+
+METADATA, MAIN_FILE = "metadata.json", "main_data.hdf5"
+
+
+class Files:
+    def __init__(self, folder: Path, metadata: dict[str, Any]) -> None:
+        self.folder, self.form = folder, metadata.get("data_format", "hdf5")
+        self.count = int(metadata["total_episodes"])
+        self.has_jpeg = False  # of what has been read
+        if self.form not in ("hdf5", "arrow", "parquet"):
+            raise UserError(f"{folder} has the data format {self.form!r}, which is not known.")
+
+    def lengths(self) -> list[int]:
+        if self.form != "hdf5":
+            files = (self.folder / str(index) / METADATA for index in range(self.count))
+            return [int(read_json(file)["total_steps"]) for file in files]
+        with open_hdf5(self.folder / MAIN_FILE) as file:
+            return [len(dataset(file, f"episode_{i}/rewards", "biuf")) for i in range(self.count)]
+
+    def _check_size(self, rows: int, space: Space) -> None:
+        check_length(rows - 1, self.folder)
+        if rows * math.prod(space.shape) > limits.memory() / 2:
+            raise UserError(f"{self.folder} has an episode of {rows:,} x {space}: too large.")
+
+    def _decoded(self, pictures: Any, space: Space) -> np.ndarray:
+        self.has_jpeg, found = True, np.empty((len(pictures), *space.shape), np.uint8)
+        for place, picture in enumerate(pictures):
+            with Image.open(io.BytesIO(bytes(picture)), formats=["JPEG"]) as image:
+                if image.size != space.shape[1::-1]:
+                    raise UserError(f"{self.folder} has a picture of {image.size}, not a {space}.")
+                found[place] = np.asarray(image).reshape(space.shape)
+        return found
+
+    def _from_hdf5(self, file: Any, name: str, space: Space) -> np.ndarray:
+        column = dataset(file, name, "biufO")
+        self._check_size(len(column), space)
+        if math.prod(column.shape[1:]) > max(math.prod(space.shape), 1 << 16):
+            raise UserError(f"{self.folder} has {name} of shape {column.shape}, not {space}.")
+        jpeg = space.kind == "image" and column.shape[1:] != space.shape
+        return self._decoded(column[:], space) if jpeg else np.asarray(column[:])
+
+    def _from_arrow(self, column: Any, space: Space) -> Nest:
+        from pyarrow import types
+
+        if space.kind == "dict":
+            return {k: self._from_arrow(column.field(k), part) for k, part in space.parts.items()}
+        self._check_size(len(column), space)
+        if types.is_binary(column.type):
+            return self._decoded(column.to_pylist(), space)
+        values = column.flatten() if types.is_nested(column.type) else column
+        return np.asarray(values).reshape(len(column), *space.shape)
+
+    def read(self, index: int, wanted: dict[str, Space]) -> list[Nest]:
+        """Return those columns of an episode. Its observations have one row more than the rest."""
+        if self.form == "hdf5":
+            with open_hdf5(self.folder / MAIN_FILE) as file:
+                return [
+                    mapped(
+                        lambda path, part: self._from_hdf5(file, path, part),
+                        space.paths(f"episode_{index}/{name}"),
+                        space.nest,
+                    )
+                    for name, space in wanted.items()
+                ]
+        from pyarrow import dataset as arrow
+
+        skipped = ["_", ".", METADATA]
+        files = arrow.dataset(self.folder / str(index), format=self.form, ignore_prefixes=skipped)
+        check_length(files.count_rows() - 1, self.folder)
+        table = files.to_table(list(wanted))
+        return [  # Arrow's columns are padded to one length
+            self._from_arrow(
+                table[name].combine_chunks()[: None if name == "observations" else -1], space
+            )
+            for name, space in wanted.items()
+        ]

@@ -1,1 +1,0 @@
-"""Data of any Gymnasium task: finding it, and a reader for each format."""

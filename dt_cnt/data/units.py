@@ -1,0 +1,99 @@
+"""From the data's units to a model's, so that rescaling or shifting a column changes nothing."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dt_cnt.data.spaces import Space, Spaces
+from dt_cnt.data.store import Store
+
+FAR = 256  # ranges from zero, where float32 would keep under 16 bits of a value's changes
+Moments = tuple[Tensor, Tensor]  # the mean and the spread
+Range = tuple[tuple[float, ...], tuple[float, ...]]  # each action's centre and half-range
+
+
+def as_tensor(space: Space, steps: np.ndarray) -> Tensor:
+    """Return steps as a model gets them: uint8 images, float32 vectors, choices counted from 0."""
+    if space.kind == "discrete":
+        return torch.tensor(steps, dtype=torch.int64) - space.start
+    if space.origin:
+        steps = steps - np.reshape(space.origin, steps.shape[1:])
+    return torch.tensor(steps, dtype=torch.uint8 if space.kind == "image" else torch.float32)
+
+
+def _with_origin(space: Space, blocks: list[np.ndarray], before: Space | None) -> Space:
+    """`blocks` hold each value's least and greatest. An earlier run's origin stays if it serves."""
+    values = np.concatenate(blocks).astype(float).reshape(-1, space.size)
+    middle, reach = (values.max(0) + values.min(0)) / 2, FAR * np.ptp(values, axis=0)
+    kept = np.array(before.origin if before and len(before.origin) == space.size else 0.0)
+    origin = np.where((np.abs(middle - kept) > reach) & (reach > 0), middle, kept)
+    return space.model_copy(update={"origin": tuple(origin.tolist()) if origin.any() else ()})
+
+
+def _observation(store: Store, space: Space, before: Space | None, path: str = "") -> Space:
+    if space.kind == "dict":
+        parts = {
+            key: _observation(store, part, before and before.parts.get(key), f"{path}/{key}")
+            for key, part in space.parts.items()
+        }
+        return space.model_copy(update={"parts": parts})
+    if space.kind != "vector":
+        return space
+    blocks = store.observations(path, np.arange(len(store.rewards)))
+    return _with_origin(space, [np.stack([b.min(0), b.max(0)]) for b in blocks], before)
+
+
+def _as_choices(actions: np.ndarray, space: Space) -> Space:
+    """With no environment to say more, a policy chooses only within what the data chose.
+
+    Floats are choices too if they are just the indices 0, 1, 2 and so on.
+    """
+    values = np.unique(actions) if space.n or space.size == 1 else np.zeros(0)
+    if space.n or (len(values) > 1 and np.array_equal(values, np.arange(len(values)))):
+        return Space(kind="discrete", n=int(np.ptp(values)) + 1, start=int(values[0]))
+    return space
+
+
+def fitted(store: Store, spaces: Spaces, before: Spaces | None) -> Spaces:
+    """Return the spaces as a model of this data has them. It may start from a model of `before`."""
+    action = spaces.action if spaces.declared else _as_choices(store.actions, spaces.action)
+    if action.kind == "vector":
+        action = _with_origin(action, [store.actions], before.action if before else None)
+    observation = _observation(store, spaces.observation, before.observation if before else None)
+    return spaces.model_copy(update={"observation": observation, "action": action})
+
+
+def moments(column: Tensor) -> Moments:
+    std, mean = torch.std_mean(column, 0, correction=0)
+    return mean.cpu(), std.masked_fill(column.amin(0) == column.amax(0), torch.inf).cpu()
+
+
+def bounds(space: Space) -> tuple[Tensor, Tensor]:
+    """Return those of a continuous action, counted from its origin."""
+    low, high = (
+        torch.tensor([sign * torch.inf if x is None else x for x in end], dtype=torch.float64)
+        for sign, end in ((-1, space.low), (1, space.high))
+    )
+    origin = torch.tensor(space.origin or 0, dtype=torch.float64)
+    return (low - origin).float(), (high - origin).float()
+
+
+def range_of_data(space: Space, actions: Tensor, before: Range | None, slack: float) -> Range:
+    """Span the data's actions (N, A). An earlier run's range stays where they fill enough of it,
+    and pass its ends by at most `slack` half-ranges."""
+    low, high = (end.double() for end in actions.clamp(*bounds(space)).aminmax(dim=0))
+    centre, half = (high + low) / 2, (high - low) / 2
+    if before and len(before[0]) == len(centre):
+        old_centre, old_half = torch.tensor(before, dtype=torch.float64)
+        inside = (centre - old_centre).abs() + half <= (1 + slack) * old_half
+        serves = inside & ((10 * half >= old_half) | (half == 0))
+        centre, half = old_centre.where(serves, centre), old_half.where(serves, half)
+    return tuple(centre.tolist()), tuple(half.tolist())
+
+
+def range_of_bounds(space: Space, actions: Tensor) -> Range:
+    """Span the space's bounds, or where it has none, a spread on each side of the mean."""
+    (mean, std), (low, high) = moments(actions), bounds(space)
+    std, bounded = std.where(std.isfinite() & (std > 1e-6 * mean.abs()), 1), (high - low).isfinite()
+    half = ((high - low) / 2).where(high > low, 1).where(bounded, std)
+    return tuple(((low + high) / 2).where(bounded, mean).tolist()), tuple(half.tolist())

@@ -1,0 +1,245 @@
+"""From what the user asked for to its run: a new one, or a saved one that is the same."""
+
+import re
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import nn
+
+from dt_cnt import config, identity
+from dt_cnt.config import Overlay, RunSettings
+from dt_cnt.engine import parts, sources
+from dt_cnt.engine.loop import Task
+from dt_cnt.engine.models import describe_model
+from dt_cnt.engine.transfer import Start
+from dt_cnt.errors import MissingDataError, NoTaskError, UserError
+from dt_cnt.files import file_hash
+from dt_cnt.identity import ADJUSTABLE, Identity
+from dt_cnt.runs import RUNS, Run
+
+S = TypeVar("S", bound=RunSettings)
+PATHS = "data.path", "train.init_from"
+
+
+class Data(NamedTuple):
+    """A task's data, read and ready."""
+
+    facts: dict[str, Any]  # what config.json says of it, with its "fingerprint"
+    headline: dict[str, Any]  # what result.json starts with
+    make_task: Callable[[Run, torch.device, nn.Module | None], Task]
+
+
+@dataclass(frozen=True)
+class Kind(Generic[S]):
+    """What the life cycle needs to know of a task."""
+
+    name: str
+    schema: type[S]
+    aliases: Mapping[str, str]
+    # Apply the preset. Return the settings, the start of a folder's name, and the keys chosen.
+    resolve: Callable[[list[Overlay]], tuple[S, str, Iterable[str]]]
+    check: Callable[[S, nn.Module | None], None]  # refuse what can be refused without the data
+    data_key: Callable[[S], Hashable]  # runs with the same have the same data
+    data_name: Callable[["Experiment[S]"], str]
+    load: Callable[["Experiment[S]"], Data]
+    # The modules of an environment of the user's own, given the settings that the command names.
+    task_modules: Callable[[S, Iterable[str]], list[str] | None] = lambda settings, given: []
+
+
+@dataclass(frozen=True)
+class Experiment(Generic[S]):
+    kind: Kind[S]
+    run: Run
+    settings: S
+    about: dict[str, Any] = field(default_factory=dict)  # for config.json
+    saved: dict[str, Any] | None = None  # config.json, if it has been started
+    finished: bool = False
+    given: frozenset[str] = frozenset()  # the settings that this very command names
+
+    def described(self) -> dict[str, Any]:
+        settings = self.settings.model_dump(mode="json")
+        return {"task": self.kind.name, **self.about, "settings": settings}
+
+    def identity(self) -> Identity:
+        return Identity.of(self.described(), self.kind.schema)
+
+    def own_names(self) -> list[str]:
+        """Return the names of the user's parts and environment, as they were imported by."""
+        env = [getattr(self.settings, "env", "")] if "env" in self.about.get("parts", ()) else []
+        return [*self.settings.parts().values(), *env]
+
+
+def saved_identity(kind: Kind[S], saved: dict[str, Any], where: object) -> Identity:
+    if saved.get("task") != kind.name or not {"settings", "data", "hardware"} <= set(saved):
+        raise UserError(f"{where} holds no {kind.name} run. Choose another --out.")
+    config.check_names(
+        config.flatten(saved["settings"]), config.setting_names(kind.schema), f" in {where}"
+    )
+    return Identity.of(saved, kind.schema)
+
+
+def _own_code(settings: S, task_modules: list[str], model: nn.Module | None) -> dict[str, Any]:
+    """Return what config.json says of the user's model, parts and task. This imports the parts."""
+    named = {key: parts.fingerprint(name) for key, name in settings.parts().items()}
+    if model is not None and "model.name" in named:
+        raise UserError("The model is given twice: as an object, and by the setting `model`.")
+    if of_task := sources.fingerprint(task_modules):
+        named["env"] = of_task
+    return describe_model(model) | ({"parts": named} if named else {})
+
+
+def _new(
+    kind: Kind[S], overlays: list[Overlay], model: nn.Module | None, run: Run | None
+) -> Experiment[S]:
+    """Without a `run`, name it after what the user chose, so that the same command finds it."""
+    settings, title, chosen = kind.resolve(overlays)
+    about: dict[str, Any] = {}
+    if settings.train.init_from:
+        start = Start(settings.train.init_from, kind.name)
+        settings, title, _ = kind.resolve([start.overlay(), *overlays])
+        start.check(settings)
+        about["init_from"] = start.described()
+    given = frozenset(config.merged(overlays, settings.preset))
+    keys = sorted({"preset", "cnt.method", "train.seed", *chosen} - ADJUSTABLE)
+    about |= _own_code(settings, kind.task_modules(settings, given) or [], model)
+    about |= {"chosen": keys, "given": sorted(given)}
+    new = Experiment(kind, run or Run(RUNS), settings, about, given=given)
+    digest = new.identity().digest(keys, settings.model_dump()["data"]["path"])
+    name = re.sub(r"[^\w.-]", "_", f"{title}-seed{settings.train.seed}-{digest}")
+    return replace(new, run=run or Run(RUNS / name))
+
+
+def _require_nothing_dropped(
+    kind: Kind[S], run: Run, saved: dict[str, Any], overlays: list[Overlay], given: Overlay
+) -> None:
+    """Refuse a command that, in an empty folder, would start another experiment than this run."""
+    was = config.flatten(saved["settings"])
+    try:
+        now = config.flatten(kind.resolve(overlays)[0].model_dump(mode="json"))
+    except NoTaskError:
+        return
+    except MissingDataError:  # no preset can be chosen, so what was dropped counts as changed
+        named = saved.get("given", ["cnt.method"] * (was["cnt.method"] != "baseline"))
+        now = was | dict.fromkeys(set(named) - {"game", "env"}, "its default")
+    for key in [*saved.get("chosen", ["cnt.method", "train.seed"]), *PATHS]:
+        before, after = was.get(key), now.get(key)
+        if key in PATHS:  # a results file has only the names
+            before, after = (path and Path(path).name for path in (before, after))
+        if key not in given and before != after:
+            raise UserError(
+                f"{run.folder} was started with {key} = {was.get(key)}, and this command leaves "
+                "that out. Give it too, or --out alone, to go on with that run. Another --out "
+                "starts a new one."
+            )
+
+
+def _describes_an_experiment(given: Overlay, saved: dict[str, Any]) -> bool:
+    """Naming only the folder, how to compute, or where the data has moved to, describes none."""
+    paths = given.get("data.path"), saved["settings"]["data"]["path"]
+    restated = paths[0] and len({Path(str(path)).expanduser().resolve() for path in paths}) == 1
+    return bool(restated or set(given) - ADJUSTABLE)
+
+
+def _require_same_files(experiment: Experiment[S], saved: dict[str, Any]) -> None:
+    run = experiment.run
+    edited = [
+        path
+        for path, digest in saved.get("reads", {}).items()
+        if Path(path).is_file() and file_hash(path) != digest
+    ]
+    if saved.get("code_unchecked") and experiment.finished:  # only the files' dates can tell
+        ended = (run.result if run.folder.is_dir() else run.folder).stat().st_mtime
+        modules = map(parts.module_of, experiment.settings.parts().values())
+        edited += ["Your own code"] if sources.last_edit(modules) > ended else []
+    if edited:
+        raise UserError(f"{edited[0]} has changed since {run.folder} began. Choose another --out.")
+
+
+def resume(
+    kind: Kind[S],
+    run: Run,
+    saved: dict[str, Any],
+    overlays: list[Overlay],
+    model: nn.Module | None = None,
+    whole: bool = False,
+) -> Experiment[S]:
+    """Return a saved run with its saved settings. Refuse overlays that ask for something else.
+
+    With `whole`, they are all of the experiment, however little they say.
+    """
+    started = saved_identity(kind, saved, run.folder)
+    given = config.merged(overlays, saved["settings"].get("preset"))
+    settings = config.resumed(
+        kind.schema, saved["settings"], given, run.folder, ADJUSTABLE, kind.aliases
+    )
+    for key, name in settings.parts().items():
+        if key not in given:
+            raise UserError(
+                f"{run.folder} has a part of your own, and a run folder never causes an import. "
+                f"Pass {config.PARTS[key]} {name} again."
+            )
+    if whole or _describes_an_experiment(given, saved):
+        _require_nothing_dropped(kind, run, saved, overlays, given)
+    task_modules = kind.task_modules(settings, given)
+    about = _own_code(settings, task_modules or [], model)
+    if task_modules is None and "env" in saved.get("parts", ()):  # not named, so it is not played
+        about["parts"] = about.get("parts", {}) | {"env": saved["parts"]["env"]}
+    if saved.get("code_unchecked"):
+        about = {key: about[key] for key in ("custom_model", "model") if key in about}
+        about |= {key: saved[key] for key in ("parts", "model_fingerprint") if key in saved}
+    source = given.get("train.init_from")
+    if source and (Path(source).expanduser().exists() or "init_from" not in saved):
+        found = Start(source, kind.name).described()
+        about["init_from"] = saved.get("init_from", found) | {"sha256": found["sha256"]}
+    elif "init_from" in saved:  # once it has a checkpoint, it can do without them
+        about["init_from"] = saved["init_from"]
+    finished = run.result.exists() or run.folder.is_file()  # the second: a results file has it
+    experiment = Experiment(kind, run, settings, about, saved, finished, frozenset(given))
+    started.require(experiment.identity(), run.folder)
+    _require_same_files(experiment, saved)
+    return experiment
+
+
+def find(
+    kind: Kind[S], overlays: list[Overlay], model: nn.Module | None = None, whole: bool = False
+) -> Experiment[S]:
+    """Return the run that the overlays ask for, new or saved. Nothing is written."""
+    named = [overlay["out"] for overlay in overlays if overlay.get("out") is not None]
+    overlays = [{k: v for k, v in one.items() if k != "out"} for one in config.for_policy(overlays)]
+    run = Run(str(named[-1])) if named else None
+    if run is None or not run.config.exists():
+        new = _new(kind, overlays, model, run)
+        if not (run := new.run).config.exists():
+            run.check_usable()
+            return new
+    return resume(kind, run, Run.read(run.config), overlays, model, whole)
+
+
+def require_data(experiment: Experiment[S], saved: dict[str, Any] | None, data: Data) -> None:
+    if saved is not None:
+        was = saved["data"]
+        # Equal steps under another label would be played and reported in another way.
+        keys = {"source", "recorded_as", "train" if was.get("unchecked") else "fingerprint"}
+        if any(was[key] != data.facts.get(key) for key in keys & set(was)):
+            where = experiment.kind.data_name(experiment)
+            raise identity.other_data(experiment.run.folder, f"{where} is not the same.")
+
+
+def load(experiments: Sequence[Experiment[S]]) -> Data | None:
+    """Read the data that the experiments share, and refuse any that was started on other data.
+
+    Finished runs need no data. If theirs is gone, return None.
+    """
+    first = min(experiments, key=lambda one: (one.finished, one.saved is not None))
+    try:
+        data = first.kind.load(first)
+    except MissingDataError:
+        if first.finished:
+            return None
+        raise
+    for experiment in experiments:
+        require_data(experiment, experiment.saved, data)
+    return data

@@ -1,0 +1,105 @@
+"""From a store to what a run trains on: its episodes, their batches, and the card's facts."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from dt_cnt.algos.registry import TRANSFORMERS
+from dt_cnt.data import units
+from dt_cnt.data.returns import returns_in_play
+from dt_cnt.data.spaces import Spaces
+from dt_cnt.data.store import Store
+from dt_cnt.data.windows import Windows
+from dt_cnt.engine import parts
+from dt_cnt.engine.seeds import generator
+from dt_cnt.rl.agent import Card
+from dt_cnt.rl.environments import GymTask, Playground
+from dt_cnt.rl.settings import DataSettings, RlSettings
+
+
+class Prepared(NamedTuple):
+    card: Card
+    training: Windows
+    held_out: Windows | None
+    moments: dict[str, units.Moments]
+
+
+def split_episodes(
+    store: Store, returns: np.ndarray, s: DataSettings
+) -> tuple[list[int], list[int]]:
+    """Return the episodes to train on and those held out. The best is never held out."""
+    best_first = np.argsort(-(returns if s.top_fraction < 1 else store.returns), kind="stable")
+    steps = store.lengths[best_first].cumsum()
+    kept = best_first[: np.searchsorted(steps, s.top_fraction * steps[-1]) + 1]
+    count = min(math.ceil(s.holdout * len(kept)), len(kept) - 1)
+    order = torch.randperm(len(kept) - 1, generator=generator(s.seed, "holdout"))
+    held = kept[1:][order[:count].numpy()]
+    return np.setdiff1d(kept, held).tolist(), sorted(held.tolist())
+
+
+def in_model_units(
+    store: Store, task: GymTask, s: RlSettings, inherited: dict[str, Any]
+) -> GymTask:
+    if s.model.units == "bounds":
+        return task
+    before = Spaces(**inherited["environment"]["spaces"]) if inherited else None
+    return task.model_copy(update={"spaces": units.fitted(store, task.spaces, before)})
+
+
+def _action_range(card: Card, windows: Windows, inherited: dict[str, Any]) -> units.Range:
+    space, actions = card.spaces.action, windows.actions[:-1]
+    if space.n:
+        return (), ()
+    if card.model.units == "bounds":
+        return units.range_of_bounds(space, actions)
+    bounded = card.model.squash or card.model.policy not in TRANSFORMERS  # by a tanh
+    return units.range_of_data(
+        space, actions, inherited.get("action_range"), 0.05 if bounded else 9
+    )
+
+
+def prepare(
+    settings: RlSettings,
+    store: Store,
+    environment: Playground,
+    custom_model: bool,
+    inherited: dict[str, Any],
+) -> Prepared:
+    """`inherited` has the units of the run whose weights this one starts from, if any."""
+    named, steps = settings.parts(), environment.episode_steps
+    returns = returns_in_play(store, steps)
+    trained, held = split_episodes(store, returns, settings.data)
+    target = np.nanquantile(returns, settings.eval.target_quantile).item()
+    nearest = np.nanargmin(np.abs(returns - target))
+    timed = steps and (not store.terminated[nearest] or store.lengths[nearest] > steps)
+    card = Card.model_validate(
+        {name: getattr(settings, name) for name in ("model", "cnt", "eval")}
+        | {
+            "task": environment.task,
+            "environment": environment,
+            "algorithm": settings.of_algorithm,
+            "compute": settings.train.compute,
+            "custom_model": custom_model,
+            "parts": {key: parts.fingerprint(name) for key, name in named.items()},
+            "source": store.source,
+            "max_timestep": int(store.lengths[trained].max()) - 1,
+            "default_target": target,
+            "target_steps": steps if timed else None,
+            "return_range": np.ptp(store.returns) or np.abs(store.returns).max() or 1,
+        }
+    )
+    algorithm = card.make_algorithm(named.get("model.policy"))
+    options = {"spaces": card.spaces, "longest": steps}
+    on_disk = {"memory": False, "disk": True}.get(settings.data.kept_in)
+    training = algorithm.batches(store, trained, on_disk=on_disk, **options)
+    held_out = algorithm.batches(store, held, on_disk=True, **options) if held else None
+    moments = training.moments()
+    if card.spaces.stack > 1 and card.model.frames != "scaled":
+        moments["frames"] = training.frame_moments()
+    facts = {
+        "lowest_target": float(training.returns.min()),
+        "action_range": _action_range(card, training, inherited),
+    }
+    return Prepared(card.model_copy(update=facts), training, held_out, moments)

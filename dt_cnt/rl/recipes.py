@@ -1,0 +1,78 @@
+"""From an algorithm's name to its class, its presets and its own settings."""
+
+from collections.abc import Iterable
+from dataclasses import fields, is_dataclass
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+
+from dt_cnt import config
+from dt_cnt.algos import registry
+from dt_cnt.algos.base import Algorithm
+from dt_cnt.config import Overlay
+from dt_cnt.engine import parts
+from dt_cnt.errors import UserError
+from dt_cnt.rl.settings import ALIASES, RlSettings
+
+S = TypeVar("S", bound=RlSettings)
+
+
+def algorithm_class(policy: Any) -> type[Algorithm]:
+    """Take a stock name, `package.module:Class`, or that class."""
+    found = policy
+    if isinstance(policy, str):
+        found = registry.load(policy) if policy in registry.ALGORITHMS else parts.find(policy)
+    if not (isinstance(found, type) and issubclass(found, Algorithm)):
+        raise UserError(f"--policy {policy} is no subclass of dt_cnt.Algorithm.")
+    return found
+
+
+def own_settings(kind: type[Algorithm], policy: str, values: dict[str, Any]) -> Any:
+    """Return the algorithm's `Settings`, or refuse the values."""
+    section, schema = registry.section_of(policy), kind.Settings
+    known = [f.name for f in fields(schema)] if is_dataclass(schema) else schema.model_fields
+    config.check_names((f"{section}.{k}" for k in values), (f"{section}.{k}" for k in known))
+    with config.naming_bad_values(section):
+        return TypeAdapter(schema).validate_python(values)
+
+
+def resolve(
+    schema: type[S], task: str, preset: str, tuned: Iterable[Overlay], chosen: Overlay
+) -> S:
+    """Apply the algorithm's preset, what is `tuned` for the task, the method, and the `chosen`."""
+    named = {key: chosen[key] for key in ["model.policy"] if key in chosen}
+    kind = algorithm_class(policy := config.build(schema, named, ALIASES).model.policy)
+    groups = "all", preset, task, f"{task} {preset}"
+    recipe = [
+        config.normalise(schema, presets.get(group, {}), ALIASES, f" in the presets of {policy}")
+        for presets in (kind.usual, kind.presets)
+        for group in groups
+    ]
+    overlays = [*recipe, *tuned, config.method_overlay(chosen), chosen, {"preset": preset}]
+    values = config.merged(config.for_policy(overlays), preset)
+    if policy not in registry.TRANSFORMERS:  # a run keeps all of them, whatever the defaults become
+        own = own_settings(kind, policy, config.build(schema, values, ALIASES).of_algorithm)
+        whole = TypeAdapter(kind.Settings).dump_python(own, mode="json")
+        values |= config.flatten({registry.section_of(policy): whole})
+    return config.build(schema, values, ALIASES)
+
+
+def title(subject: str, settings: RlSettings) -> str:
+    """Return the start of a run folder's name."""
+    policy, method = settings.model.policy, settings.cnt.method
+    if policy in registry.TRANSFORMERS:
+        return f"{subject}-{method}"
+    return (
+        f"{subject}-{policy.rpartition(':')[2]}{f'-{method}' if settings.cnt.conditional else ''}"
+    )
+
+
+def check(settings: RlSettings, own_model: bool, continuous: bool | None = None) -> None:
+    """Refuse what the algorithm cannot do."""
+    kind = algorithm_class(policy := settings.model.policy)
+    if settings.cnt.conditional and not kind.takes_hints:
+        raise UserError(f"--policy {policy} has no CNT.")
+    if (own_model or "model.name" in settings.parts()) and not kind.takes_models:
+        raise UserError(f"--policy {policy} takes --encoder, but not --model.")
+    if continuous is not None and ("continuous" if continuous else "discrete") not in kind.actions:
+        raise UserError(f"--policy {policy} needs {kind.actions[0]} actions.")

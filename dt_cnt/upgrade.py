@@ -1,0 +1,131 @@
+"""What each format version changed, and the step that brings older files up to it.
+
+All that is read from a stored file comes through here first, so no other code knows an old form.
+When a setting is added, or its default changes, what older runs did goes into a step.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+from dt_cnt.errors import UserError
+
+FORMAT_VERSION = 6
+Content = dict[str, Any]
+Kind = Literal["config", "card", "checkpoint", "store"]
+RL = "atari", "gym"
+
+
+def _add_settings(kind: Kind, content: Content, tasks: tuple[str, ...], **added: Content) -> None:
+    if kind in ("config", "card") and content.get("task", "atari") in tasks:
+        sections = content["settings"] if kind == "config" else content
+        for name, values in added.items():
+            if kind == "config" or name in sections:
+                sections[name] = values | sections.get(name, {})
+
+
+def _has_streamed_images(kind: Kind, content: Content) -> bool:
+    return kind == "config" and content["settings"].get("task") in ("imagenet", "folder")
+
+
+def _to_2(kind: Kind, content: Content) -> None:
+    """The recipe's settings, checksums of models, and fingerprints of images' bytes."""
+    cnt = {"beta_min": 0.2, "beta_max": 20.0, "level_power": 1.0, "anneal": 0.0, "hint_share": 1.0}
+    cnt_reading = {"coding": "signed", "gate": False, "norms": "all"}
+    _add_settings(kind, content, (*RL, "vision"), cnt=cnt | cnt_reading, train={"bf16": False})
+    _add_settings(kind, content, ("vision",), data={"label_noise": 0.0})
+    if _has_streamed_images(kind, content):  # only their names were hashed: the path must do
+        data = content["data"]
+        known_by = f"{data['fingerprint']} {content['settings']['data']['path']}"
+        data |= {"fingerprint": hashlib.sha256(known_by.encode()).hexdigest(), "unchecked": True}
+
+
+def _to_3(kind: Kind, content: Content) -> None:
+    """Own parts, CQL and Gymnasium tasks."""
+    _add_settings(
+        kind,
+        content,
+        RL,
+        data={"recording": 1},
+        model={"activation": "gelu", "tokens": "atari", "squash": False, "gaussian": False},
+        optim={"name": "adamw", "eps": 1e-8},
+        eval={"epsilon": 0.0, "sample_steps": 1},
+    )
+
+
+def _to_4(kind: Kind, content: Content) -> None:
+    """A line of results may have `diverged` in place of a result. Older files need nothing."""
+
+
+def _to_5(kind: Kind, content: Content) -> None:
+    """Frames scaled by pixel, and the clock."""
+    _add_settings(kind, content, RL, model={"clock": "table"})
+
+
+def _card_to_6(card: Content) -> None:
+    names = "game", "protocol", "rewards_clipped", "env", "env_spaces", "references"
+    old = {name: card.pop(name, None) for name in names}
+    if old["game"]:
+        card["environment"] = {name: old[name] for name in names[:3]}
+    else:
+        card["environment"] = {"env": old["env"], "spaces": old["env_spaces"]}
+        card["environment"]["references"] = old["references"]
+    cql = card.pop("cql", {})
+    card["algorithm"] = cql if card["model"].get("policy") == "cql" else {}
+
+
+def _to_6(kind: Kind, content: Content) -> None:
+    """Wrappers, final observations, units from the data, several optimisers, hashes of files."""
+    _add_settings(kind, content, ("gym",), model={"units": "bounds"})
+    if kind == "card" and content.get("task", "atari") in RL:
+        _card_to_6(content)
+    elif kind == "checkpoint":
+        state = content["state"]
+        content["optimisers"] = {"model": content.pop("optimiser")}
+        state["sums"] = {"loss": state.pop("loss_sum")}
+        state["counts"] = {"loss": state["update"] - state["reported"]}
+    elif kind == "config":
+        content["code_unchecked"] = True  # it was fingerprinted in another way
+        if _has_streamed_images(kind, content):
+            data = content["data"]
+            if max(data["train"], data["test"]) > 50_000:  # then only a sample was hashed
+                data["unchecked"] = True
+    elif kind == "store" and content.get("env"):
+        pattern = re.compile(r"it was recorded through (.+), which play leaves out")
+        notes = {note: pattern.fullmatch(note) for note in content.get("notes", ())}
+        content["notes"] = [note for note, wrapper in notes.items() if not wrapper]
+        named = [{"name": wrapper[1]} for wrapper in notes.values() if wrapper]
+        content["env"].setdefault("wrappers", named)
+
+
+STEPS: dict[int, Callable[[Kind, Content], None]] = {
+    2: _to_2,
+    3: _to_3,
+    4: _to_4,
+    5: _to_5,
+    6: _to_6,
+}
+
+
+def check_version(where: Path | str, found: object, newest: int = FORMAT_VERSION) -> int:
+    """Refuse a file whose format this release does not know."""
+    if not isinstance(found, int) or found < 1:
+        raise UserError(f"{where} has no format version, so dt-cnt did not write it.")
+    if found > newest:
+        raise UserError(
+            f"{where} has format version {found}, and this release reads up to {newest}. "
+            "Upgrade dt-cnt."
+        )
+    return found
+
+
+def upgraded(kind: Kind, content: Content, version: object, where: Path | str) -> Content:
+    """Bring what was read from a file to today's form, in place."""
+    try:
+        for later in range(check_version(where, version) + 1, FORMAT_VERSION + 1):
+            STEPS[later](kind, content)
+    except (LookupError, TypeError, AttributeError):
+        raise UserError(f"{where} is damaged: it is not as format {version} has it.") from None
+    return content
