@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: quickstart test conformance benchmark gpu-check results
+.PHONY: quickstart test conformance conformance-d3rlpy benchmark gpu-check results
 
 quickstart: .venv/.installed
 	$(BIN)/python scripts/train_atari.py --game Breakout --cnt --data builtin
@@ -18,10 +18,13 @@ test: .venv/.installed
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 # dopamine-rl brings TensorFlow and JAX (3.6 GB), so it has an environment of its own.
-conformance: .venv-conformance/.installed
-	.venv-conformance/bin/pytest -q tests/conformance
+conformance: conformance-d3rlpy .venv-conformance/.installed
+	.venv-conformance/bin/pytest -q tests/conformance/test_dopamine_rl.py
 
 # d3rlpy pins an old Gymnasium, so it too has an environment of its own.
+conformance-d3rlpy: .venv/.installed .venv-d3rlpy/.installed
+	$(BIN)/pytest -q tests/conformance/test_d3rlpy.py
+
 benchmark: .venv/.installed .venv-d3rlpy/.installed
 	$(BIN)/python scripts/benchmark.py
 
@@ -30,15 +33,12 @@ gpu-check: .venv/.installed
 	$(BIN)/pytest -q --gpu tests/test_cuda.py
 	$(BIN)/dt-cnt gpu-check
 
-# Writes docs/map and docs/laptop from the files in results/.
+# Writes docs/map from the files in results/.
 results: .venv/.installed
 	$(BIN)/python scripts/report.py results/map-*.jsonl --out runs/results/map \
 		--by model.channels --by data.train_images --by steps
-	$(BIN)/python scripts/report.py results/laptop-*.jsonl --out runs/results/laptop
-	for name in map laptop; do \
-		rm -rf docs/$$name && mkdir docs/$$name && \
-		cp runs/results/$$name/report.md runs/results/$$name/*.png docs/$$name; \
-	done
+	rm -rf docs/map && mkdir docs/map
+	cp runs/results/map/report.md runs/results/map/*.png docs/map
 
 .venv/.installed: WANTED = -c constraints.txt -e '.[dev]'
 # TensorFlow needs older versions of some tested libraries, so only torch is pinned.

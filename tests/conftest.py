@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 # Tests run side by side, and sums depend on the number of threads.
@@ -33,8 +34,9 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
-    """Keep ./data and ./runs out of the checkout."""
+    """Keep ./data, ./runs and Minari's data sets out of the checkout."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
 
 
 @pytest.fixture(scope="session")
@@ -93,3 +95,24 @@ def refused(cli):
         return error
 
     return run
+
+
+@pytest.fixture
+def own_code(monkeypatch):
+    """Write modules of the user's own, as if each call were followed by a new process."""
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    written = set()
+
+    def forget():
+        for name in written:
+            sys.modules.pop(name, None)
+
+    def write(**modules):
+        for name, text in modules.items():
+            Path(f"{name}.py").write_text(text)
+        written.update(modules)
+        forget()
+
+    yield write
+    forget()

@@ -3,7 +3,8 @@
 import torch
 
 from dt_cnt.rl.atari import settings as atari
-from dt_cnt.rl.environments import Game
+from dt_cnt.rl.environments import Game, GymTask
+from dt_cnt.rl.gym import settings as gym
 from dt_cnt.rl.task import RlTask
 from dt_cnt.runs import Run
 from dt_cnt.vision import datasets, presets
@@ -16,6 +17,11 @@ from tests.vision import writers
 def atari_task(store, changes, model=None, device="cpu"):
     chosen = atari.resolve("Breakout", "quick", atari.normalise(helpers.TINY | changes))
     return RlTask(chosen, store, Game.of(store), Run("run"), torch.device(device), model)
+
+
+def gym_task(store, changes):
+    chosen = gym.resolve(None, "quick", gym.normalise(changes))
+    return RlTask(chosen, store, GymTask(spaces=store.spaces), Run("run"), torch.device("cpu"))
 
 
 def vision_settings(**given):

@@ -24,7 +24,7 @@ ATARI["eval.temperature"] = 0.03  # so that actions follow the logits more than 
 VISION = BOTH | {"channels": 2, "data.train_images": 20, "data.test_images": 8, "optim.lr": 0.003}
 VIT = {"model": "vit", "model.width": 8, "model.hidden": 8, "model.dropout": 0.1}
 RUNS = {
-    "atari cnt": ATARI | {"cnt": True, "preset": "paper", "data.frames": "disk"},
+    "atari cnt": ATARI | {"cnt": True, "preset": "paper", "data.kept_in": "disk"},
     "atari cnt-plus": ATARI | QUICK | {"method": "cnt-plus", "train.micro_batch": 3},
     "atari bc": ATARI | QUICK | {"policy": "bc", "model.frames": "scaled"},
     "vision cnt": VISION | {"cnt": True, "data.mixup": 1, "data.pad": 2, "data.flip": True},

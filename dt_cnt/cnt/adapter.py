@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves
 
 from dt_cnt.cnt.embedding import embedding_for
 from dt_cnt.cnt.noise import Hint, pure_noise, training_hint
@@ -38,6 +39,20 @@ def _require(holds: Tensor, message: str) -> None:
         torch._assert_async(holds.all(), message)  # a branch on a value would break the graph
     elif not holds.all():
         raise ValueError(message)
+
+
+def _safely_hinted(classes: Tensor, known: Tensor, inputs: list[Any]) -> Tensor:
+    """Mark the tokens (B, T) that get a hint. Tokens read each other's, and would lean on them.
+
+    In a language model a token's class is the next input, which later tokens have anyway, so all
+    get one. Anywhere else one token of each example does, which shows as much as a single label.
+    """
+    places = torch.arange(known.shape[1], device=known.device)
+    hinted = places == (torch.rand_like(known, dtype=torch.float32) * known).argmax(1, True)
+    for x in inputs:
+        if isinstance(x, Tensor) and x.shape == classes.shape and x.dtype == torch.int64:
+            hinted = hinted | ((x[:, 1:] == classes[:, :-1]) | ~known[:, :-1]).all()
+    return hinted & known
 
 
 class Moments(nn.Module):
@@ -108,6 +123,8 @@ class CntModel(nn.Module):
                 site.attach(layer)
 
     def _check_layers(self) -> None:
+        if getattr(self, "_is_replica", False):  # its layers would run the original's weights
+            raise RuntimeError("nn.DataParallel cannot copy a CNT model. Use DistributedDataParallel.")
         for site in self._sites:
             site.check(self.net.get_submodule(site.name))
 
@@ -134,28 +151,38 @@ class CntModel(nn.Module):
         _require(inside, f"soft and multi-hot labels must lie between 0 and 1. {IGNORED} {TOKENS}")
         return soft.float()
 
-    def _training_hint(self, target: Tensor) -> Hint | None:
-        size, recipe = self.num_targets, self.recipe
-        if self.moments is not None:
-            y = target.unsqueeze(1) if target.ndim == 1 else target
-            if y.ndim not in (2, 3) or y.shape[-1] != size:
-                raise ValueError(
-                    f"target must be (B, {size}) or (B, T, {size}), not {tuple(y.shape)}"
-                )
-            _require(y.isfinite(), "real targets must be finite")
-            self.moments.add(y.flatten(0, -2))
-            mean, std = self.moments()
-            return training_hint((y - mean).float() / std, Real(size).coded(recipe), self._progress)
-        if target.ndim != 2 or target.is_floating_point() or target.shape[1] == size:
-            return training_hint(self._soft(target), recipe, self._progress)
-        # A class for each token. One that the loss ignores gets pure noise.
-        known = target != IGNORE_INDEX
-        soft = self._soft(target.where(known, 0).flatten()).unflatten(0, target.shape)
-        hint, blank = (
-            training_hint(soft, recipe, self._progress),
-            pure_noise(soft.shape, self.noise, device=soft.device),
-        )
-        return hint and Hint(hint.t.where(known, 1), hint.y.where(known.unsqueeze(-1), blank.y))
+    def _real_hint(self, target: Tensor) -> Hint | None:
+        size, y = self.num_targets, target.unsqueeze(1) if target.ndim == 1 else target
+        if y.ndim not in (2, 3) or y.shape[-1] != size:
+            raise ValueError(f"target must be (B, {size}) or (B, T, {size}), not {tuple(y.shape)}")
+        _require(y.isfinite(), "real targets must be finite")
+        assert self.moments is not None
+        self.moments.add(y.flatten(0, -2))
+        (mean, std), recipe = self.moments(), Real(size).coded(self.recipe)
+        # An example's tokens share their level, as they do when they are sampled.
+        return training_hint((y - mean).float() / std, recipe, self._progress, one_level=True)
+
+    def _class_hint(self, target: Tensor, inputs: list[Any]) -> Hint | None:
+        if target.ndim != 2 or target.is_floating_point() or target.shape[1] == self.num_targets:
+            soft = self._soft(target)
+            known = torch.ones_like(soft[..., 0], dtype=torch.bool)
+        else:  # a class for each token
+            known = target != IGNORE_INDEX
+            soft = self._soft(target.where(known, 0).flatten()).unflatten(0, target.shape)
+        hint = training_hint(soft, self.recipe, self._progress)
+        if hint is None or soft.ndim == 2:
+            return hint
+        hinted = _safely_hinted(soft.argmax(-1), known, inputs)
+        blank = pure_noise(soft.shape, self.noise, device=soft.device)
+        return Hint(hint.t.where(hinted, 1), hint.y.where(hinted.unsqueeze(-1), blank.y))
+
+    def _require_multi_hot(self, target: Tensor, outputs: Any) -> None:
+        """Whole numbers (B, num_targets) are multi-hot only if the network predicts that shape."""
+        whole = not (target.is_floating_point() or target.dtype == torch.bool or self.moments)
+        if whole and target.shape[1:] == (self.num_targets,) != (1,):
+            shapes = [x.shape for x in tree_leaves(outputs) if isinstance(x, Tensor)]
+            if target.shape not in shapes:
+                raise ValueError(f"The target is ambiguous. {TOKENS} Pass multi-hot ones as floats.")
 
     def checked(self, hint: GivenHint) -> Hint:
         """Return a hint as t (B,) and y (B, D), or (B, T) and (B, T, D). One may serve all."""
@@ -190,7 +217,8 @@ class CntModel(nn.Module):
                     "This recipe anneals its hints. Call model.set_progress(step / steps) before "
                     "each update, or pass anneal=0 to add_cnt."
                 )
-            shown = self._training_hint(target)
+            real, inputs = self.moments is not None, [*args, *kwargs.values()]
+            shown = self._real_hint(target) if real else self._class_hint(target, inputs)
         elif learning and self.training:
             warnings.warn("Training without target= shows pure noise, not CNT.", stacklevel=2)
         elif learning and target is not None and not torch.compiler.is_compiling():
@@ -198,9 +226,12 @@ class CntModel(nn.Module):
         self._check_layers()
         self._call.embed = partial(self._embed, shown)
         try:
-            return self.net(*args, **kwargs)
+            outputs = self.net(*args, **kwargs)
         finally:
             self._call.embed = self._call.e = None
+        if self.training and hint is None and target is not None:
+            self._require_multi_hot(target, outputs)
+        return outputs
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Call the network's own `generate`. Each of its forward passes gets new pure noise."""

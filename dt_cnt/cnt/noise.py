@@ -98,20 +98,23 @@ def training_hint(
     recipe: Recipe,
     progress: float | Tensor = 0.0,
     generator: torch.Generator | None = None,
+    one_level: bool = False,
 ) -> Hint | None:
     """Return what the network is shown when the share `progress` of training is done.
 
-    `target` (..., D) is one-hot, multi-hot or soft.
+    `target` (B, ..., D) is one-hot, multi-hot or soft. With `one_level`, an example's tokens
+    share their t.
     """
     if not recipe.conditional:
         return None
     if not recipe.hinted:
         return pure_noise(target.shape, recipe.noise, generator, target.device)
-    t = torch.empty(target.shape[:-1], device=generator.device if generator else target.device)
+    shape = (len(target), *[1] * (target.ndim - 2)) if one_level else target.shape[:-1]
+    t = torch.empty(shape, device=generator.device if generator else target.device)
     t = t.uniform_(MIN_LEVEL, 1, generator=generator) ** recipe.level_power
     if recipe.anneal:
         t = (1 - (1 - t) * (1 - progress / recipe.anneal)).clamp(max=1)
     if recipe.hint_share < 1:
         hinted = torch.rand(t.shape, generator=generator, device=t.device) < recipe.hint_share
         t = t.where(hinted, 1)
-    return hint_at(target, send(t, target.device), recipe, generator)
+    return hint_at(target, send(t, target.device).expand(target.shape[:-1]), recipe, generator)

@@ -6,6 +6,7 @@ That call says where the channels are, and comes before any activation that a su
 
 import copy
 import math
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -89,12 +90,14 @@ def has_computed_terms(layer: nn.Module) -> bool:
     )
 
 
-class Call:
-    """The embedding of the forward pass that is under way. All sites of a model share one."""
+class Call(threading.local):
+    """The embedding of this thread's forward pass. All sites of a model share one."""
 
-    def __init__(self) -> None:
-        self.embed: Callable[[int], Tensor] | None = None
-        self.e: Tensor | None = None
+    embed: Callable[[int], Tensor] | None = None
+    e: Tensor | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Call, ()
 
     def embedding(self, batch: int, name: str) -> Tensor:
         """Only a layer knows the batch's size, so the first to run asks for the embedding."""

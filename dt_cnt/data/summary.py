@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from dt_cnt.data.returns import returns_in_play
 from dt_cnt.data.store import Store
 
 QUANTILES = {"min": 0.0, "p10": 0.1, "median": 0.5, "p90": 0.9, "max": 1.0}
@@ -17,7 +18,9 @@ def _spread(values: np.ndarray) -> dict[str, float]:
 
 def summarise(store: Store) -> dict[str, Any]:
     returns, known = _spread(store.returns), store.origins[np.isfinite(store.origins)]
-    action = store.spaces.action
+    action, env = store.spaces.action, getattr(store.provenance, "env", None)
+    in_play = returns_in_play(store, env and env.episode_steps)
+    reachable = _spread(in_play[~np.isnan(in_play)])
     counts = (
         np.bincount(store.actions.astype(np.int64) - action.start, minlength=action.n)
         if action.n
@@ -48,9 +51,9 @@ def summarise(store: Store) -> dict[str, Any]:
         "action_frequencies": (counts / counts.sum()).tolist(),
         "by_origin": origins,
         "target_returns": {
-            "typical": returns["median"],
-            "good": returns["p90"],
-            "best": returns["max"],
+            "typical": reachable["median"],
+            "good": reachable["p90"],
+            "best": reachable["max"],
         },
     }
 

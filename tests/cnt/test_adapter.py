@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -307,3 +309,18 @@ def test_a_pruned_norm_is_refused_at_once_by_name(term):
         add_cnt(net, 3)
     with pytest.raises(RuntimeError, match=r"'1'.*pruned"):
         model(x, target=LABELS)
+
+
+def test_two_threads_in_one_model_each_keep_their_own_hint():
+    _, model, x = make("LayerNorm")
+    both, given = threading.Barrier(2, timeout=30), [hints(), hints()]
+    expected = [shake(model).eval()(x, hint=given[0]), model(x, hint=given[1])]
+    model.net.register_forward_pre_hook(lambda *_: (both.wait(), None)[1])
+    with ThreadPoolExecutor(2) as pool:
+        assert_close(list(pool.map(lambda hint: model(x, hint=hint), given)), expected)
+
+
+def test_a_replica_of_data_parallel_is_refused():
+    _, model, x = make("LayerNorm")
+    with pytest.raises(RuntimeError, match="DataParallel"):
+        model._replicate_for_data_parallel()(x, target=LABELS)

@@ -85,13 +85,16 @@ def test_each_token_gets_its_own_hint_and_no_other(layout):
     assert_close(model(x, hint=(t, y)), torch.cat(alone, 1))
 
 
-def test_classes_for_each_token_and_pure_noise_for_an_ignored_one():
-    model, seen = dt_cnt.add_cnt(Laid("plain"), 3, level_power=1000), []  # all but clean hints
+@pytest.mark.parametrize(("inputs", "hinted"), [([1, 2, 0, 0], 3), ([1, 2, 1, 0], 1)])
+def test_every_known_token_gets_a_hint_only_where_its_class_is_the_next_input(inputs, hinted):
+    net, seen = nn.Sequential(nn.Embedding(3, 4), Laid("plain")), []
+    model, target = dt_cnt.add_cnt(net, 3, level_power=1000), torch.tensor([[2, 0, -100, 1]])
     model.embedding.register_forward_pre_hook(lambda _, hint: seen.extend(hint))
     torch.manual_seed(0)
-    model(torch.randn(1, 4, 4), target=torch.tensor([[2, 0, -100, 1]]))
-    assert seen[0].round().tolist() == [[0, 0, 1, 0]]
-    assert seen[1][0, [0, 1, 3]].argmax(-1).tolist() == [2, 0, 1]
+    model(torch.tensor([inputs]), target=target)
+    shown = seen[0] < 1  # and all but clean
+    assert shown.sum() == hinted
+    assert torch.equal(seen[1].argmax(-1)[shown], target[shown])
 
 
 def test_a_language_model_learns_to_count_and_generates():
@@ -105,3 +108,29 @@ def test_a_language_model_learns_to_count_and_generates():
         assert net.generate(start, max_new_tokens=4, num_beams=beams).tolist() == [
             [6, 7, 8, 9, 0, 1]
         ]
+
+
+def test_a_bidirectional_tagger_does_not_lean_on_its_neighbours_hints():
+    def sentences(count):  # all tokens have one tag, which each shows only faintly
+        tags = torch.randint(4, (count, 1)).expand(-1, 12)
+        return 0.5 * nn.functional.one_hot(tags, 4) + torch.randn(count, 12, 4), tags
+
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(16, 2, 32, 0, batch_first=True, norm_first=True)
+    model = dt_cnt.add_cnt(nn.Sequential(nn.Linear(4, 16), layer, nn.Linear(16, 4)), 4, width=8)
+    optimiser = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(200):
+        x, tags = sentences(32)
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(model(x, target=tags).mT, tags).backward()
+        optimiser.step()
+    x, tags = sentences(1000)
+    best = (x.sum(1).argmax(-1) == tags[:, 0]).float().mean()
+    assert (model.eval()(x).argmax(-1) == tags).float().mean() > best - 0.07
+
+
+def test_classes_for_as_many_tokens_as_there_are_classes_are_not_read_as_multi_hot():
+    whole, x = torch.tensor([[0, 1, 1, 0]] * 2), torch.randn(2, 4, 4)
+    with pytest.raises(ValueError, match="ambiguous"):
+        dt_cnt.add_cnt(Laid("plain"), 4)(x, target=whole)
+    assert dt_cnt.add_cnt(Laid("plain"), 4)(x[:, 0], target=whole).shape == (2, 4)

@@ -14,11 +14,10 @@ from numpy.testing import assert_equal
 
 import dt_cnt
 from dt_cnt.data.spaces import mapped
+from tests.gym import TRAIN, contents, flat, play, save, trained_on
 from tests.helpers import ROOT, TINY, as_flags, assert_same_episodes
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-TRAIN = "train-gym", *as_flags(TINY | {"steps": 2, "eval_episodes": 1, "eval.max_steps": 7})
-PEER = ROOT / ".venv-d3rlpy/bin/python"
 
 
 class Mixed(gymnasium.Env):
@@ -60,37 +59,6 @@ class Mixed(gymnasium.Env):
 
 
 gymnasium.register("Mixed-v0", f"{__name__}:Mixed")
-
-
-def play(env, episodes=3):
-    env.action_space.seed(0)
-    for seed in range(episodes):
-        seen, steps, done = env.reset(seed=seed)[0], [], False
-        while not done:
-            action = env.action_space.sample()
-            following, reward, over, cut, _ = env.step(action)
-            steps.append((seen, action, reward))
-            seen, done = following, over or cut
-        observations, actions, rewards = zip(*steps, strict=True)
-        yield (
-            mapped(lambda *rows: np.array(rows), *observations),
-            np.array(actions),
-            np.array(rewards),
-            over,
-        )
-
-
-def contents(store):
-    return [(e.observations, e.actions, e.rewards, e.terminated) for e in store]
-
-
-def trained_on(run="run"):
-    return dt_cnt.open_store(json.loads(Path(run, "config.json").read_text())["data"]["store"])
-
-
-@pytest.fixture(autouse=True)
-def _minari_home(monkeypatch, tmp_path):
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
 
 
 def collect(name, **options):
@@ -147,37 +115,6 @@ def test_an_atari_store_returns_through_minari(store_path, cli):
     assert cli("prepare-data", "import", "minari", "--out=back.h5")[0] == 0
     assert_same_episodes(back := dt_cnt.open_store("back.h5"), store)
     assert (back.protocol, back.rewards_clipped) == (store.protocol, False)
-
-
-@pytest.mark.skipif(not PEER.exists(), reason="needs d3rlpy, which `make benchmark` installs")
-def test_d3rlpys_own_dumps_come_back_value_for_value(cli):
-    played = {name: list(play(gymnasium.make(name))) for name in ("CartPole-v1", "Pendulum-v1")}
-    for name, episodes in played.items():
-        np.savez(name, **flat(episodes))
-    script = (
-        "import sys, d3rlpy, numpy\n"
-        "for name in sys.argv[1:]:\n"
-        "    d3rlpy.dataset.MDPDataset(**numpy.load(name + '.npz')).dump(name + '.h5')"
-    )
-    subprocess.run([PEER, "-P", "-c", script, *played], check=True, capture_output=True)
-    for name, episodes in played.items():
-        assert cli(*TRAIN, f"--data={name}.h5", "--eval-episodes=0", f"--out={name}")[0] == 0
-        assert_equal(contents(trained_on(name)), episodes)
-
-
-def flat(episodes):
-    names = "observations", "actions", "rewards"
-    columns = {name: np.concatenate([e[i] for e in episodes]) for i, name in enumerate(names)}
-    last = np.concatenate([np.arange(len(e[1])) == len(e[1]) - 1 for e in episodes])
-    over = last & np.concatenate([[e[3]] * len(e[1]) for e in episodes])
-    return columns | {"terminals": over, "timeouts": last & ~over}
-
-
-def save(path, columns):
-    if path.endswith(".npz"):
-        return np.savez(path, **columns)
-    with h5py.File(path, "w") as file:
-        file.update(columns)
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from dt_cnt.data.atari import lines
-from dt_cnt.data.windows import WORST_FRAME_BYTES
+from dt_cnt.data.observations import WORST_FRAME_BYTES
 
 
 def frames_of(kinds, count):

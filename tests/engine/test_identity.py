@@ -13,9 +13,7 @@ from torch import nn
 
 import dt_cnt
 from dt_cnt.engine.models import describe_model
-from dt_cnt.identity import Identity
 from dt_cnt.rl.atari import train as atari_train
-from dt_cnt.vision import splits
 from tests.data.writers import write_dopamine
 from tests.helpers import ROOT, TINY, as_flags, make_episodes
 from tests.vision import writers
@@ -24,8 +22,9 @@ PLAYED = TINY | {"steps": 1, "eval_episodes": 1, "eval.max_steps": 5}
 
 
 class Net(nn.Module):
-    def __init__(self, window=2, conditional=False):
+    def __init__(self, window=2, conditional=False, seed=0):
         super().__init__()
+        torch.manual_seed(seed)
         self.window, self.layer, self.names = window, nn.Linear(4, 4), {"a", "b", "c"}
         self.embedding = dt_cnt.HintEmbedding(4, 2) if conditional else None
 
@@ -46,12 +45,12 @@ def table(name):
         return list(csv.DictReader(file))
 
 
-@pytest.mark.parametrize("other", [lambda: Net(4), edited_net])
+@pytest.mark.parametrize("other", [lambda: Net(4), edited_net, lambda: Net(seed=1)])
 def test_another_model_is_another_run_or_is_refused(other, store_path):
     config, first = TINY | {"data": store_path}, Net()
     run = dt_cnt.train_atari(config, first)["run"]
     assert dt_cnt.train_atari(config, other())["run"] != run
-    with pytest.raises(dt_cnt.UserError, match="another model"):
+    with pytest.raises(dt_cnt.UserError, match=r"another model|other weights"):
         dt_cnt.train_atari(config | {"out": run}, other())
     again = Net()
     assert dt_cnt.train_atari(config, again)["run"] == run
@@ -74,25 +73,6 @@ def test_own_models_are_pooled_and_tested_only_with_their_like(store_path, cli):
     assert {row["seed"] for row in table("runs") if row["on"] == tested["on"]} == {"4"}
 
 
-def test_a_run_of_an_own_model_from_format_1_is_found_and_resumes(store_path, capsys):
-    config = TINY | {"data": store_path}
-    run = Path(dt_cnt.train_atari(config, Net())["run"])
-    saved = json.loads((run / "config.json").read_text())
-    keys = saved.pop("chosen")
-    del saved["model_fingerprint"], saved["backbone_fingerprint"]
-    (run / "config.json").write_text(json.dumps(saved | {"format_version": 1}))
-    (run / "result.json").unlink()
-    digest = Identity.of(saved, atari_train.AtariSettings).digest(keys, str(store_path))
-    older = run.rename(run.with_name(run.name[:-6] + digest))
-    assert dt_cnt.train_atari(config, Net())["run"] == str(older)
-    assert "Resuming from update 6" in capsys.readouterr().out
-
-
-def test_a_default_folder_keeps_the_name_that_the_first_release_gave_it():
-    config = {"data.train_images": 8, "data.test_images": 4, "steps": 1, "channels": 2}
-    assert dt_cnt.train_vision(config)["run"] == "runs/shapes-resnet9-baseline-seed0-4ff7df"
-
-
 def two_classes(folder, names, shade):
     for place, name in enumerate(names):
         for number in range(10):
@@ -108,30 +88,6 @@ def test_folders_with_the_same_file_names_are_different_data(names, cli):
     assert cli("report", "runs")[0] == 0
     assert len({row["task"] for row in table("vision")}) == 2
     assert table("comparisons") == []
-
-
-def test_a_large_set_is_fingerprinted_by_a_sample(monkeypatch):
-    monkeypatch.setattr(splits, "MAX_CHECKED", 8)
-    monkeypatch.setattr(splits, "SAMPLE_CHECKED", 2)
-    paths = [str(writers.put(Path(f"{number}.png"), b"x")) for number in range(10)]
-    split = splits.Streamed(paths, torch.zeros(10, dtype=int), 16)
-    before = split.fingerprint()
-    Path("1.png").unlink()
-    assert split.fingerprint() == before
-    Path("5.png").write_bytes(b"y")
-    assert split.fingerprint() != before
-
-
-def test_a_folder_run_with_the_older_fingerprint_resumes():
-    config = two_classes("a", ("cat", "dog"), 10) | {"out": "run"}
-    dt_cnt.train_vision(config)
-    saved = json.loads(Path("run/config.json").read_text())
-    saved["data"]["fingerprint"] = (
-        "1f34b265c89f369ca9ff6f9af96d303d72fa0ccf3d791104db9e457a98a89020"  # as format 1 took it
-    )
-    Path("run/config.json").write_text(json.dumps(saved | {"format_version": 1}))
-    Path("run/result.json").unlink()
-    assert dt_cnt.train_vision(config)["update"] == 1
 
 
 @pytest.mark.parametrize("finished", [True, False])

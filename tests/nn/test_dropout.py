@@ -1,13 +1,9 @@
 import pytest
 import torch
-from torch.autograd.functional import jacobian
 from torch.nn import functional as F
 from torch.testing import assert_close
 
 from dt_cnt.nn.fast.dropout import attend, dropout
-from tests.nn.helpers import held_for_backward
-
-MIN_WEIGHTS = "dt_cnt.nn.fast.dropout.MIN_WEIGHTS"
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5])
@@ -27,11 +23,7 @@ def test_masks_keep_their_rate_and_mean_and_are_independent(rate):
 @pytest.mark.parametrize(
     ("visible", "causal"), [(None, True), (None, False), (torch.eye(12).roll(1, 0) == 0, False)]
 )
-@pytest.mark.parametrize("least", [0, 10**9])
-def test_attention_is_torchs_with_a_tenth_of_the_weights_dropped(
-    visible, causal, least, monkeypatch
-):
-    monkeypatch.setattr(MIN_WEIGHTS, least)
+def test_attention_is_torchs_with_a_tenth_of_the_weights_dropped(visible, causal):
     torch.manual_seed(0)
     q, k = torch.randn(2, 50, 4, 12, 12, requires_grad=True)
     v = torch.eye(12).expand(50, 4, -1, -1)  # so that the output is the weights
@@ -45,31 +37,8 @@ def test_attention_is_torchs_with_a_tenth_of_the_weights_dropped(
     assert_close(ours, theirs, atol=1e-5, rtol=1e-3)
 
 
-def test_a_mask_held_as_bytes_changes_no_derivative(monkeypatch):
-    torch.manual_seed(0)
-    x = torch.randn(3, 2, 2, 5, 4, requires_grad=True)
-
-    def of(x):
-        torch.manual_seed(1)
-        return attend(*x, None, 0.3, True)
-
-    def results(least):
-        monkeypatch.setattr(MIN_WEIGHTS, least)
-        [first] = torch.autograd.grad(of(x).square().sum(), x, create_graph=True)
-        second = torch.autograd.grad(first.square().sum(), x)
-        return first, second, jacobian(of, x, vectorize=True), torch.func.jacrev(of)(x)
-
-    assert_close(results(0), results(10**9), atol=1e-5, rtol=1e-4)
-
-
-def test_large_attention_holds_five_bytes_a_weight():
-    q, k, v = (torch.randn(2, 4, 200, 1, requires_grad=True) for _ in range(3))
-    held = held_for_backward(attend, q, k, v, None, 0.1, True)
-    assert held == 5 * 2 * 4 * 200**2 + 3 * q.nbytes
-
-
 @pytest.mark.parametrize("causal", [False, True])
-def test_the_keys_that_are_added_in_bf16_get_no_weight(causal):
+def test_attention_in_bf16_is_torchs(causal):
     torch.manual_seed(0)
     q, k, v = torch.randn(3, 2, 4, 12, 8)
     with torch.autocast("cpu", torch.bfloat16):

@@ -7,8 +7,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from dt_cnt.nn.encoders import FrameEncoder
-from dt_cnt.nn.fast import accelerate, gathered, linear
-from tests.nn.helpers import held_for_backward
+from dt_cnt.nn.fast import gathered, linear
 
 
 @pytest.fixture(autouse=True, params=["torch", "oneDNN"])
@@ -59,6 +58,19 @@ def test_other_types_and_transforms_get_what_torch_gives():
     assert_close(results(gathered.layer), results(plain), atol=1e-5, rtol=1e-4)
 
 
+def held_for_backward(function, *inputs):
+    """Return the bytes that a call leaves in autograd's graph."""
+    held = {}
+
+    def count(x):
+        held[x.untyped_storage().data_ptr()] = x.untyped_storage()
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda x: x):
+        function(*inputs)
+    return sum(storage.nbytes() for storage in held.values())
+
+
 def test_the_fields_are_not_held():
     x, sources, weight, _ = given = inputs()
     assert held_for_backward(gathered.layer, *given) == x.nbytes + sources.nbytes + weight.nbytes
@@ -70,8 +82,7 @@ def test_an_encoder_in_parts_equals_torchs_convolutions_whatever_it_learns(chang
     encoder.mean_frame.uniform_(0, 100)
     encoder.spread_frame.uniform_(20, 40)
     plain = copy.deepcopy(encoder)
-    accelerate(encoder)
-    assert "convolve" in vars(encoder)
+    plain.fast = False
     states = torch.randint(100, (1, 1, 4, 84, 84), dtype=torch.uint8).repeat(2, 9, 1, 1, 1)
     states[:, 3::2, 1, 40:43, 17] = 255
 

@@ -4,7 +4,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from dt_cnt.nn.encoders import FrameEncoder
-from dt_cnt.nn.fast import accelerate, linear
+from dt_cnt.nn.fast import linear
 
 
 @pytest.fixture(autouse=True)
@@ -58,6 +58,5 @@ def test_padding_the_changed_places_changes_no_feature_and_no_gradient():
     encoder = FrameEncoder((8, 64, 8), 8, standardise=True)
     states = torch.randint(0, 100, (1, 1, 4, 84, 84), dtype=torch.uint8).repeat(2, 9, 1, 1, 1)
     states[:, 3::2, 1, 40:43, 17] = 255
-    accelerate(encoder)
     one_by_one = torch.stack([encoder(stack) for stack in states.flatten(0, 1)])
     assert_same_function(encoder(states).flatten(0, 1), one_by_one, list(encoder.parameters()))

@@ -1,5 +1,3 @@
-import json
-import subprocess
 from dataclasses import replace
 
 import numpy as np
@@ -11,11 +9,9 @@ from hypothesis import strategies as st
 import dt_cnt
 from dt_cnt.data.transitions import Transitions
 from tests.data.writers import stacks
-from tests.helpers import ROOT, TINY, make_episodes
+from tests.helpers import TINY, make_episodes
 from tests.studies.fakes import table
 from tests.tasks import atari_task
-
-PEER = ROOT / ".venv-d3rlpy/bin/python"
 
 
 @given(
@@ -32,14 +28,17 @@ def test_transitions_equal_a_plain_walk_through_each_episode(tmp_path_factory, k
     for e, first in [(one, step) for one in episodes for step in range(len(one))]:
         states, actions, rewards, discounts, mask = next(rows)
         for k, t in enumerate(range(first, first + run)):
-            goes_on = t + horizon < len(e)
-            assert mask[k] == (goes_on or (t < len(e) and e.terminated))
+            assert mask[k] == (t < len(e))
             if mask[k]:
                 ahead = e.rewards[t : t + horizon]
                 assert rewards[k] == sum(min(r, 1) * 0.5**i for i, r in enumerate(ahead))
-                assert (actions[k], discounts[k]) == (e.actions[t], 0.5**horizon if goes_on else 0)
+                over = e.terminated and t + horizon >= len(e)
+                assert (actions[k], discounts[k]) == (
+                    e.actions[t],
+                    0 if over else 0.5 ** len(ahead),
+                )
                 np.testing.assert_array_equal(states[k], stacks(e.frames)[t])
-            if goes_on:
+            if t + horizon < len(e):
                 np.testing.assert_array_equal(states[k + horizon], stacks(e.frames)[t + horizon])
 
 
@@ -57,9 +56,9 @@ def shaken(store_path, quantiles, **more):
 @pytest.mark.parametrize("quantiles", [1, 3])
 def test_the_loss_is_that_of_the_papers_written_out(quantiles, store_path):
     task, batch = shaken(store_path, quantiles, **{"cql.horizon": 2})
-    found = task.algorithm.predict(task.model, task.model, batch, None)[1]
+    found = sum(task.algorithm.losses("model", task.model, batch, None).values())
     online, target = (
-        net(batch.states).unflatten(-1, (4, -1)).detach().double().numpy()
+        net(batch.walk).unflatten(-1, (4, -1)).detach().double().numpy()
         for net in (task.model.online, task.model.target)
     )
     for b, k in batch.mask.nonzero().tolist():
@@ -74,23 +73,6 @@ def test_the_loss_is_that_of_the_papers_written_out(quantiles, store_path):
                 error += weight * huber / quantiles
         penalty = np.log(np.exp(values.mean(1)).sum()) - values[action].mean()
         assert found[b, k].item() == pytest.approx(error + 4 * penalty, rel=1e-4)
-
-
-@pytest.mark.skipif(not PEER.exists(), reason="needs d3rlpy, which `make benchmark` installs")
-def test_the_loss_equals_d3rlpys_on_the_same_batch_and_weights(store_path):
-    cases, ours = [], []
-    for quantiles in (1, 200):
-        task, batch = shaken(store_path, quantiles, **{"model.context": 1, "cql.horizon": 1})
-        ours.append(task.algorithm.predict(task.model, task.model, batch, None)[1].mean().item())
-        assert batch.mask.all()
-        assert not batch.discounts.all()
-        cases.append(
-            {"quantiles": quantiles, **batch._asdict(), "weights": task.model.state_dict()}
-        )
-    torch.save(cases, "cases.pt")
-    script = ROOT / "tests/conformance/d3rlpy_cql.py"
-    theirs = subprocess.check_output([PEER, "-P", script, "cases.pt"], text=True).splitlines()[-1]
-    assert ours == pytest.approx(json.loads(theirs), rel=1e-5)
 
 
 def test_it_resumes_across_a_copy_of_the_target_and_stands_beside_the_others(store_path, cli):

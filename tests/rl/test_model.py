@@ -13,7 +13,7 @@ from dt_cnt.cnt.noise import Hint
 from dt_cnt.cnt.recipe import Recipe
 from dt_cnt.data.spaces import Spaces
 from dt_cnt.nn.encoders import FrameEncoder
-from dt_cnt.nn.fast import accelerate, frames
+from dt_cnt.nn.fast import changed_pixels
 from dt_cnt_benchmarks.oracle import oracle_logits
 
 BREAKOUT = Spaces.of_game("Breakout")
@@ -32,7 +32,6 @@ def make_model(method="cnt", shaken=True, **changes):
             model.encoder.mean_frame += 50 * torch.rand(84, 84)
             if changes.get("frames") == "by-pixel":
                 model.encoder.spread_frame += 10 + 50 * torch.rand(84, 84)
-    accelerate(model)
     return model
 
 
@@ -87,9 +86,8 @@ def test_the_encoder_misses_no_changed_pixel(pixels):
     states = torch.randint(0, 100, (1, 1, 4, 84, 84), dtype=torch.uint8).repeat(2, 9, 1, 1, 1)
     for pixel in pixels:
         states[pixel] = 255
-    assert frames._where_changed(encoder, states.numpy()) is not None
-    accelerate(encoder)
-    assert "convolve" in vars(encoder)
+    convs = encoder.conv1, encoder.conv2, encoder.conv3
+    assert changed_pixels.convolve(states, None, None, convs[0].weight, convs, abs) is not None
     one_by_one = torch.stack([encoder(stack) for stack in states.flatten(0, 1)])
     assert_close(encoder(states).flatten(0, 1), one_by_one, atol=1e-10, rtol=0)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import requests
+import tenacity
 import urllib3
 
 from dt_cnt.data.formats.rlu import episode_features
@@ -99,6 +100,10 @@ class Fetcher:
         with self._lock:
             self.bytes_read += count
 
+    def _pause(self, seconds: float) -> None:
+        if self.stop.wait(seconds):
+            raise InterruptedError
+
     def _saved(self, name: str, steps: int) -> Prefix | None:
         for path in self.folder.glob(f"{name}.*.*"):
             _, count, rest = path.name.split(".")
@@ -135,21 +140,23 @@ class Fetcher:
         name = url.rpartition("/")[2]
         if saved := self._saved(name, steps):
             return saved
-        for attempt in range(ATTEMPTS):
-            try:
-                return self._attempt(url, name, steps)
-            except _RETRIED as error:
-                cause = _innermost(error)
-            except requests.RequestException as error:
-                raise UserError(f"Cannot fetch {url}: {error}") from None
-            if attempt < ATTEMPTS - 1:
-                say(f"{name}: {cause}. Trying again.")
-                if self.stop.wait(FIRST_PAUSE_SECONDS * 2**attempt):
-                    raise InterruptedError
-        raise UserError(
-            f"Gave up on {url} after {ATTEMPTS} attempts: {cause}. The same command goes on from "
-            f"the shards that are finished. {OTHER_SOURCES}"
+        retrying = tenacity.Retrying(
+            sleep=self._pause,
+            stop=tenacity.stop_after_attempt(ATTEMPTS),
+            wait=tenacity.wait_exponential(FIRST_PAUSE_SECONDS),
+            retry=tenacity.retry_if_exception_type(_RETRIED),
+            before_sleep=lambda _: say(f"{name} did not arrive. Trying again."),
+            reraise=True,
         )
+        try:
+            return retrying(self._attempt, url, name, steps)
+        except _RETRIED as error:
+            raise UserError(
+                f"Gave up on {url} after {ATTEMPTS} attempts: {_innermost(error)}. The same "
+                f"command goes on from the shards that are finished. {OTHER_SOURCES}"
+            ) from None
+        except requests.RequestException as error:
+            raise UserError(f"Cannot fetch {url}: {error}") from None
 
 
 def _innermost(error: BaseException) -> str:

@@ -2,6 +2,7 @@
 
 import bisect
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -50,12 +51,6 @@ def holm(ps: Sample) -> list[float]:
     return [float(p) for p in adjusted.clip(max=1)]
 
 
-def _welch_error(spreads: Sample, seeds: Sequence[int]) -> tuple[float, float]:
-    """Return the standard error of a difference of means, and its degrees of freedom."""
-    a, b = (spread**2 / count for spread, count in zip(spreads, seeds, strict=True))
-    return math.sqrt(a + b), (a + b) ** 2 / (a**2 / (seeds[0] - 1) + b**2 / (seeds[1] - 1))
-
-
 def seeds_needed(gap: float, spreads: Sample, tests: int = 1) -> int | None:
     """Return how many seeds of each method let the verdict find this difference 4 times in 5.
 
@@ -63,7 +58,8 @@ def seeds_needed(gap: float, spreads: Sample, tests: int = 1) -> int | None:
     """
 
     def enough(seeds: int) -> bool:
-        error, freedom = _welch_error(spreads, [seeds, seeds])
+        a, b = (spread**2 / seeds for spread in spreads)
+        error, freedom = math.sqrt(a + b), (seeds - 1) * (a + b) ** 2 / (a**2 + b**2)  # Welch's
         critical = stats.t.isf(ALPHA / tests / 2, freedom)
         shift = min(abs(gap) / error, 20)  # the power is NaN far beyond 20
         return bool(stats.nct.sf(critical, freedom, shift) >= POWER)
@@ -76,35 +72,32 @@ def _testable(a: Sample, b: Sample) -> bool:
     return min(len(a), len(b)) > 1 and bool(np.ptp(a) or np.ptp(b))
 
 
-def difference(a: Sample, b: Sample) -> Estimate:
-    """Return the difference of the means, with Welch's interval."""
+def _welch(a: Sample, b: Sample) -> tuple[Estimate, float | None]:
     gap = float(np.mean(a) - np.mean(b))
     if not _testable(a, b):
-        return Estimate(gap)
-    error, freedom = _welch_error(_spreads(a, b), [len(a), len(b)])
-    half = error * float(stats.t.isf(ALPHA / 2, freedom))
-    return Estimate(gap, gap - half, gap + half)
+        return Estimate(gap), None
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # if one never varies
+        test = stats.ttest_ind(a, b, equal_var=False)
+    return Estimate(gap, *map(float, test.confidence_interval(1 - ALPHA))), float(test.pvalue)
 
 
-def _spreads(*samples: Sample) -> list[float]:
-    return [float(np.std(sample, ddof=1)) for sample in samples]
-
-
-def _welch(a: Sample, b: Sample, tests: int) -> Comparison:
-    gap = difference(a, b)
-    if not _testable(a, b):
-        return Comparison(gap, None, None)
-    error, freedom = _welch_error(_spreads(a, b), [len(a), len(b)])
-    p = 2 * float(stats.t.sf(abs(gap.value) / error, freedom))
-    return Comparison(gap, p, seeds_needed(gap.value, _spreads(a, b), tests))
+def difference(a: Sample, b: Sample) -> Estimate:
+    """Return the difference of the means, with Welch's interval."""
+    return _welch(a, b)[0]
 
 
 def compare(pairs: Sequence[tuple[Sample, Sample]]) -> list[Comparison]:
     """Test each pair with Welch's t, and correct for the number of tests."""
-    tests = sum(_testable(*pair) for pair in pairs)
-    found = [_welch(*pair, tests) for pair in pairs]
-    adjusted = iter(holm([one.p for one in found if one.p is not None]))
-    return [one if one.p is None else one._replace(p=next(adjusted)) for one in found]
+    found = [_welch(*pair) for pair in pairs]
+    ps = [p for _, p in found if p is not None]
+    adjusted, compared = iter(holm(ps)), []
+    for (gap, p), pair in zip(found, pairs, strict=True):
+        if p is None:
+            compared.append(Comparison(gap, None, None))
+        else:
+            needed = seeds_needed(gap.value, [float(np.std(x, ddof=1)) for x in pair], len(ps))
+            compared.append(Comparison(gap, next(adjusted), needed))
+    return compared
 
 
 def _bootstrap(strata: Sequence[Sample], statistic: Callable[..., np.ndarray]) -> Estimate:
