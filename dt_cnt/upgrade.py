@@ -44,6 +44,8 @@ def _to_2(kind: Kind, content: Content) -> None:
 
 def _to_3(kind: Kind, content: Content) -> None:
     """Own parts, CQL and Gymnasium tasks."""
+    if kind == "config" and "frames" in (data := content["settings"].get("data", {})):
+        data["kept_in"] = data.pop("frames")
     _add_settings(
         kind,
         content,

@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import gymnasium
 import h5py
 import numpy as np
 
@@ -13,6 +12,7 @@ from tests.helpers import TINY, as_flags
 
 SHORT = TINY | {"steps": 2, "eval_episodes": 1, "eval.max_steps": 7}
 TRAIN = "train-gym", *as_flags(SHORT)
+
 
 def play(env, episodes=3):
     env.action_space.seed(0)
@@ -32,12 +32,8 @@ def play(env, episodes=3):
         )
 
 
-
-
 def contents(store):
     return [(e.observations, e.actions, e.rewards, e.terminated) for e in store]
-
-
 
 
 def trained_on(run="run"):
@@ -50,8 +46,6 @@ def flat(episodes):
     last = np.concatenate([np.arange(len(e[1])) == len(e[1]) - 1 for e in episodes])
     over = last & np.concatenate([[e[3]] * len(e[1]) for e in episodes])
     return columns | {"terminals": over, "timeouts": last & ~over}
-
-
 
 
 def save(path, columns):

@@ -32,3 +32,8 @@ def vision_task(device="cpu", **given):
     few = {"data.train_images": 20, "data.test_images": 8}
     chosen = vision_settings(**writers.TINY | few | given)
     return VisionTask(chosen, *datasets.load(chosen)[:3], torch.device(device))
+
+
+def loss_of(task, update):
+    """Return the loss of a whole update, for a task with one optimiser."""
+    return sum(sum(losses.values()) for losses in task.losses(update, "model"))

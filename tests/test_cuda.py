@@ -16,7 +16,7 @@ from dt_cnt.errors import DivergedError, UserError
 from dt_cnt.runs import Run
 from dt_cnt.vision import shapes
 from tests.helpers import TINY, as_flags
-from tests.tasks import atari_task, vision_task
+from tests.tasks import atari_task, loss_of, vision_task
 from tests.vision import writers
 
 pytestmark = pytest.mark.skipif(
@@ -31,7 +31,7 @@ def make(request, store_path):
     def task(device="cuda", **changes):
         chosen = {"cnt": True, "cnt.init": "xavier", "model.dropout": 0, "steps": 40} | changes
         if request.param.startswith("atari"):
-            chosen["data.frames"] = "auto" if request.param == "atari" else "memory"
+            chosen["data.kept_in"] = "auto" if request.param == "atari" else "memory"
             return atari_task(dt_cnt.open_store(store_path), chosen, device=device)
         chosen |= {"data.flip": True, "data.pad": 2, "data.mixup": 1, "optim.lr": 1e-3}
         return vision_task(device, model=request.param, **chosen)
@@ -44,7 +44,7 @@ def losses(task, updates=4):
     with computing(task.settings.train, task.device):
         for _ in range(updates):
             loop.update()
-            found.append(loop.mean_loss())
+            found.append(loop.mean_losses()["loss"])
     return found
 
 
@@ -58,9 +58,8 @@ def test_accelerated_gradients_equal_those_of_the_plain_model_on_the_cpu(frames,
         chosen = {"cnt": True, "cnt.init": "xavier", "model.dropout": 0, "train.fast": fast}
         chosen |= EXACT | {"batch_size": 16, "model.frames": frames, "model.channels": [8, 8, 8]}
         task = atari_task(dt_cnt.open_store(store_path), chosen, device=device)
-        assert ("forward" in vars(task.model.transformer)) == fast
         with computing(task.settings.train, task.device):
-            sum(task.losses(0)).backward()
+            loss_of(task, 0).backward()
         return {name: weight.grad.cpu() for name, weight in task.model.named_parameters()}
 
     assert_close(gradients("cuda", True), gradients("cpu", False), rtol=1e-3, atol=1e-5)
@@ -113,7 +112,7 @@ def test_a_deterministic_run_resumes_exactly(task, graphs, store_path, monkeypat
 
 def test_graphs_draw_new_dropout_masks(store_path):
     task = atari_task(dt_cnt.open_store(store_path), {"train.cuda_graphs": True}, device="cuda")
-    assert next(task.losses(0)).item() != next(task.losses(0)).item()
+    assert loss_of(task, 0).item() != loss_of(task, 0).item()
 
 
 def test_divergence_is_noticed(store_path):

@@ -13,6 +13,7 @@ import torch
 
 import dt_cnt
 from dt_cnt.studies.report.records import read_runs
+from dt_cnt.upgrade import FORMAT_VERSION
 from examples.play_onnx import TYPES
 from tests.helpers import ROOT, assert_same_episodes, make_episodes
 
@@ -85,6 +86,12 @@ def test_the_files_of_vectors_and_of_cql(expected, cli):
     assert [record.score for record in records] == expected["scores"]
     for command, folder in ("train-gym", "gym"), ("train-atari", "cql"):
         assert "Resuming from update 4 of 6" in cli(command, "--out", folder)[1]
+
+
+@pytest.mark.parametrize("expected", ["v1"], indirect=True)
+def test_every_format_version_has_its_files_here():
+    kept = {path.name for path in (ROOT / "tests/released").glob("v*")}
+    assert kept == {f"v{version}" for version in range(1, FORMAT_VERSION + 1)}
 
 
 V5 = pytest.mark.parametrize("expected", ["v5"], indirect=True)

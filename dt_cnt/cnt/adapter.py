@@ -124,7 +124,9 @@ class CntModel(nn.Module):
 
     def _check_layers(self) -> None:
         if getattr(self, "_is_replica", False):  # its layers would run the original's weights
-            raise RuntimeError("nn.DataParallel cannot copy a CNT model. Use DistributedDataParallel.")
+            raise RuntimeError(
+                "nn.DataParallel cannot copy a CNT model. Use DistributedDataParallel."
+            )
         for site in self._sites:
             site.check(self.net.get_submodule(site.name))
 
@@ -182,7 +184,9 @@ class CntModel(nn.Module):
         if whole and target.shape[1:] == (self.num_targets,) != (1,):
             shapes = [x.shape for x in tree_leaves(outputs) if isinstance(x, Tensor)]
             if target.shape not in shapes:
-                raise ValueError(f"The target is ambiguous. {TOKENS} Pass multi-hot ones as floats.")
+                raise ValueError(
+                    f"The target is ambiguous. {TOKENS} Pass multi-hot ones as floats."
+                )
 
     def checked(self, hint: GivenHint) -> Hint:
         """Return a hint as t (B,) and y (B, D), or (B, T) and (B, T, D). One may serve all."""

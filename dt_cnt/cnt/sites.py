@@ -93,8 +93,9 @@ def has_computed_terms(layer: nn.Module) -> bool:
 class Call(threading.local):
     """The embedding of this thread's forward pass. All sites of a model share one."""
 
-    embed: Callable[[int], Tensor] | None = None
-    e: Tensor | None = None
+    def __init__(self) -> None:
+        self.embed: Callable[[int], Tensor] | None = None
+        self.e: Tensor | None = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Call, ()

@@ -128,7 +128,7 @@ def _require_nothing_dropped(
         before, after = was.get(key), now.get(key)
         if key in PATHS:  # a results file has only the names
             before, after = (path and Path(path).name for path in (before, after))
-        if key not in given and before != after:
+        if key not in given and key != "game" and before != after:  # a game goes with its data
             raise UserError(
                 f"{run.folder} was started with {key} = {was.get(key)}, and this command leaves "
                 "that out. Give it too, or --out alone, to go on with that run. Another --out "

@@ -68,7 +68,7 @@ class RlTask(Task):
         }
         if train.cuda_graphs and len(trained) > 1:
             raise UserError("train.cuda_graphs needs an algorithm with one optimiser.")
-        self._names: dict[str, list[str]] = {}  # of each phase's losses
+        self._names: list[str] = []  # of the losses that were computed last
         self.runner = Runner(self._summed_losses, self.model, train, device)
         self.updates = train.steps or math.ceil(train.epochs * len(self.windows) / train.batch_size)
         self.grad_clip, self.evaluate_every = settings.optim.grad_clip, settings.eval.every
@@ -110,13 +110,13 @@ class RlTask(Task):
                     f"The loss {name!r} needs a value for each step, {tuple(batch.mask.shape)}, "
                     f"not the shape {tuple(loss.shape)}."
                 )
-        self._names[phase] = list(losses)
+        self._names = list(losses)
         return torch.stack(list(losses.values())).where(batch.mask, 0).sum((1, 2))
 
     def losses(self, update: int, phase: str) -> Iterator[dict[str, Tensor]]:
         for batch, hint, count in self.feed.parts(update, self._parts):
             means = self.runner(phase, batch, hint) / count
-            yield dict(zip(self._names[phase], means, strict=True))
+            yield dict(zip(self._names, means, strict=True))
 
     def after_update(self, update: int) -> None:
         self.algorithm.after_update(self.model, update)

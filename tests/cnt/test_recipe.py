@@ -17,7 +17,7 @@ from dt_cnt.cnt.norms import ConditionalScaleShift
 from dt_cnt.cnt.recipe import CNT_PLUS, Recipe
 from dt_cnt.engine.loop import evaluating
 from tests.helpers import TINY
-from tests.tasks import atari_task, vision_settings, vision_task
+from tests.tasks import atari_task, loss_of, vision_settings, vision_task
 
 QUARTILES = torch.tensor([0.25, 0.5, 0.75])
 TARGET = torch.eye(2)[0].expand(100_000, 2)
@@ -119,7 +119,7 @@ def test_both_tasks_anneal_by_their_progress(kind, store_path):
     )
     task.model.hint_embedding.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
     for update in (0, 3, 4):
-        next(task.losses(update))
+        loss_of(task, update)
     assert seen[0].min() < 0.75 <= seen[1].min() < 1 == seen[2].min()
 
 

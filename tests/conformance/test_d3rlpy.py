@@ -1,6 +1,5 @@
 """Our losses, gradients and readers against d3rlpy's. `make conformance` installs it."""
 
-import copy
 import subprocess
 from pathlib import Path
 
@@ -9,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_equal
-from torch import nn
 from torch.testing import assert_close
 
 import dt_cnt
@@ -117,5 +115,3 @@ def test_its_own_dumps_come_back_value_for_value(cli):
     for name, episodes in played.items():
         assert cli(*TRAIN, f"--data={name}.h5", "--eval-episodes=0", f"--out={name}")[0] == 0
         assert_equal(contents(trained_on(name)), episodes)
-
-

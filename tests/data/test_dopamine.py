@@ -25,7 +25,7 @@ EPISODES = make_episodes([9, 6, 11, 8])
 
 
 def read(folder):
-    parts = open_source(locate(folder, REQUEST), REQUEST).parts
+    parts = open_source(locate(folder, REQUEST), REQUEST).shards
     return list(sample(parts, "Breakout", 10**6))
 
 

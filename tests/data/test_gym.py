@@ -1,12 +1,10 @@
 """Data of any Gymnasium task, as other tools write it."""
 
 import json
-import subprocess
 import sys
 from pathlib import Path
 
 import gymnasium
-import h5py
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -15,7 +13,7 @@ from numpy.testing import assert_equal
 import dt_cnt
 from dt_cnt.data.spaces import mapped
 from tests.gym import TRAIN, contents, flat, play, save, trained_on
-from tests.helpers import ROOT, TINY, as_flags, assert_same_episodes
+from tests.helpers import assert_same_episodes
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

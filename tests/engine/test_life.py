@@ -23,7 +23,7 @@ PLAY = {"seeds": 2, "max_steps": 30}
 def test_cnt_from_a_baseline_starts_with_its_outputs_even_on_other_data(model, store_path):
     own = {"model": model} if model else {}
     dt_cnt.train_atari(TINY | own | {"data": store_path, "optim.lr": 0.02, "out": "old"})
-    longer = dt_cnt.write_store("x.h5", make_episodes([60, 9], seed=5), game="Breakout")
+    longer = dt_cnt.write_store("x.h5", make_episodes([60, 9]), game="Breakout")
     new = {"data": "x.h5", "init_from": "old", "cnt": True, "cnt.init": "xavier", "seed": 3}
     dt_cnt.train_atari(STILL | own | new | {"eval_episodes": 0, "out": "new"})
     batch = dt_cnt.Windows(longer, 5).gather([0, 20, 55])

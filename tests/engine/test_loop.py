@@ -81,8 +81,9 @@ def test_a_full_disk_leaves_the_previous_checkpoint(store_path, cli, monkeypatch
 def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(store_path, cli, monkeypatch):
     losses = RlTask.losses
 
-    def poisoned(task, update):
-        return (loss * (torch.nan if update == 2 else 1) for loss in losses(task, update))
+    def poisoned(task, update, phase):
+        factor = torch.nan if update == 2 else 1
+        return ({"loss": factor * found["loss"]} for found in losses(task, update, phase))
 
     monkeypatch.setattr(RlTask, "losses", poisoned)
     options = "--data", store_path, "--checkpoint-every=2", "--out=run"

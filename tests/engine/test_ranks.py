@@ -40,7 +40,7 @@ def finish(process):
 
 def gradients(folder):
     """After one update, Adam's first moment is a fixed multiple of the gradient."""
-    state = torch.load(Path(folder, "checkpoint.pt"))["optimiser"]["state"]
+    state = torch.load(Path(folder, "checkpoint.pt"))["optimisers"]["model"]["state"]
     return [moments["exp_avg"] for moments in state.values()]
 
 

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from dt_cnt import open_store
 from dt_cnt.engine.loop import Loop
 from dt_cnt.runs import Run
-from tests.tasks import atari_task, vision_task
+from tests.tasks import atari_task, loss_of, vision_task
 
 
 @pytest.fixture(params=["atari", "resnet9", "vit"])
@@ -18,7 +18,7 @@ def make(request, store_path):
         chosen = {f"train.{key}": value for key, value in train.items()}
         chosen |= {"cnt": True, "cnt.init": "xavier", "model.dropout": 0}
         if request.param == "atari":
-            chosen |= {"data.frames": "device", "steps": 40}
+            chosen |= {"data.kept_in": "device", "steps": 40}
             return atari_task(open_store(store_path), chosen, device=device)
         chosen |= {"data.flip": True, "data.pad": 2, "data.mixup": 1, "steps": 40}
         return vision_task(device, model=request.param, **chosen)
@@ -30,7 +30,7 @@ def losses(task, updates=3):
     loop, found = Loop(task, Run("run"), task.settings.train), []
     for _ in range(updates):
         loop.update()
-        found.append(loop._loss_sum.item())
+        found.append(loop.mean_losses()["loss"])
     return found
 
 
@@ -67,7 +67,7 @@ class Recorder(TorchDispatchMode):
 def test_no_operation_of_an_update_needs_a_value_on_the_host(make):
     task = make(fast=False)  # as on a GPU
     with Recorder() as recorder:
-        sum(task.losses(0)).backward()
+        loss_of(task, 0).backward()
         assert recorder.waits == []
         torch.ones(()).item()
     assert len(recorder.waits) == 1
@@ -76,9 +76,9 @@ def test_no_operation_of_an_update_needs_a_value_on_the_host(make):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"data.frames": "disk"},
+        {"data.kept_in": "disk"},
         {"data.prefetch": True},
-        {"data.frames": "disk", "data.prefetch": True},
+        {"data.kept_in": "disk", "data.prefetch": True},
     ],
     ids=str,
 )

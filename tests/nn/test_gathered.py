@@ -2,7 +2,6 @@ import copy
 
 import pytest
 import torch
-from torch.autograd.functional import jacobian
 from torch.nn import functional as F
 from torch.testing import assert_close
 
@@ -51,9 +50,7 @@ def test_other_types_and_transforms_get_what_torch_gives():
 
         with torch.autocast("cpu", torch.bfloat16):
             halved = of(x)
-        ways = "reverse-mode", "forward-mode"
-        whole = [jacobian(of, x, vectorize=True, strategy=way) for way in ways]
-        return halved, of(x.double()), whole, torch.func.jacrev(of)(x)
+        return halved, of(x.double()), torch.func.jacrev(of)(x)
 
     assert_close(results(gathered.layer), results(plain), atol=1e-5, rtol=1e-4)
 

@@ -14,6 +14,7 @@ from dt_cnt.rl.atari.collect.settings import DqnSettings
 from dt_cnt.rl.atari.collect.task import DqnTask
 from tests.data.writers import stacks
 from tests.helpers import make_episodes, start_script, wait_until
+from tests.tasks import loss_of
 
 SMALL = (
     "channels=[4,4,4]",
@@ -55,9 +56,9 @@ def test_q_values_converge_to_the_discounted_return():
         task.replay.add_episode(replace(episode, actions=np.full(3, action)))
     for update in range(500):
         task.steps = 10**6 + update  # so that it never plays
-        sum(task.losses(update)).backward()
-        task.optimiser.step()
-        task.optimiser.zero_grad()
+        loss_of(task, update).backward()
+        task.optimisers["model"].step()
+        task.optimisers["model"].zero_grad()
     values = task.networks.online(torch.from_numpy(stacks(episode.frames)))
     assert values.mean(1).tolist() == pytest.approx([0.25, 0.5, 1], abs=0.05)
 

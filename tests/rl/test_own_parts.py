@@ -114,7 +114,7 @@ def test_edited_code_or_arguments_are_another_run(train, cli, refused, write_min
     own = *train, "--model=mine:Net"
     assert cli(*own, "--out=run")[0] == 0
     assert "model.args.gain" in refused(*own, "--out=run", "--set=model.args.gain=2")
-    write_mine(MINE.replace("return 1\n", "return 2\n").replace("x.tanh()", "x.tanh( )  # soft"))
+    write_mine(MINE.replace("x.tanh()", "x.tanh( )  # soft"))
     assert "finished already" in cli(*own, "--out=run")[1]
     write_mine(MINE.replace("x.tanh()", "x.relu()"))
     assert "has changed" in refused(*own, "--out=run")
@@ -172,7 +172,7 @@ def test_the_subclass_encoder_optimiser_and_loss_are_all_used(store_path, cli):
     dt_cnt.train_atari(chosen | own | {"loss.args.by": 0.9, "data.holdout": 0, "out": "run"})
     model = dt_cnt.load_policy("run", model=own["model"], encoder=own["encoder"]).model
     assert (type(model).__name__, type(model.encoder).__name__) == ("Forgetful", "Flat")
-    assert torch.load("run/checkpoint.pt")["optimiser"]["param_groups"][0]["nesterov"]
+    assert torch.load("run/checkpoint.pt")["optimisers"]["model"]["param_groups"][0]["nesterov"]
     batch = dt_cnt.Windows(dt_cnt.open_store(store_path), 5).batch(0, 4)
     logits, actions = model(*batch[:4])[batch.mask], batch.actions[batch.mask]
     expected = F.cross_entropy(logits, actions, label_smoothing=0.9).item()

@@ -16,8 +16,11 @@ from dt_cnt.envs.atari.emulator import AtariEnv
 from dt_cnt.envs.atari.published import human_normalised
 from dt_cnt.rl import rollout
 from dt_cnt.rl.agent import load_agent
+from dt_cnt.rl.environments import Game
 from dt_cnt.rl.policy import Histories, play_generator
-from dt_cnt.rl.rules import rules_for
+from dt_cnt.rl.rules import changes, rules_for
+
+CLIPPED = Game(game="Breakout", rewards_clipped=True)
 
 
 @pytest.fixture
@@ -34,7 +37,7 @@ def test_the_same_history_gives_the_same_logits_in_training_and_in_play(agent, s
     store = dt_cnt.open_store(store_path)
     episode, windows = store[3], dt_cnt.Windows(store, 5, [3])
     histories = Histories(
-        agent, rules_for(agent.card, "data"), [store.returns[3]], [play_generator(0)]
+        agent, rules_for(agent.card, changes("data")), [store.returns[3]], [play_generator(0)]
     )
     noise = []
     for step in range(len(episode)):
@@ -75,18 +78,25 @@ def test_make_env_is_a_gymnasium_environment(trained):
 
 
 def test_the_protocols(agent):
-    card = agent.card.model_copy(update={"source": "dqn-replay", "rewards_clipped": True})
-    data, published = rules_for(card, "data"), rules_for(card, "published")
-    assert (data.emulator.sticky, data.emulator.noop_max, data.style.clip_rewards) == (
+    card = agent.card.model_copy(update={"source": "dqn-replay", "environment": CLIPPED})
+    data, published = rules_for(card, changes("data")), rules_for(card, changes("published"))
+    assert (
+        data.environment.protocol.sticky,
+        data.environment.protocol.noop_max,
+        data.options.clip_rewards,
+    ) == (
         0.25,
         0,
         True,
     )
-    assert (published.emulator.sticky, published.emulator.noop_max) == (0, 29)
-    assert (published.default_target, published.style.clip_rewards) == (90, False)
-    collected = rules_for(card.model_copy(update={"source": "collected"}), "published")
+    assert (published.environment.protocol.sticky, published.environment.protocol.noop_max) == (
+        0,
+        29,
+    )
+    assert (published.default_target, published.options.clip_rewards) == (90, False)
+    collected = rules_for(card.model_copy(update={"source": "collected"}), changes("published"))
     assert collected.default_target == card.default_target
-    assert collected.style.clip_rewards
+    assert collected.options.clip_rewards
     assert human_normalised("Breakout", 76.9) == pytest.approx(267.5)
 
 
@@ -96,7 +106,8 @@ def test_the_protocols(agent):
 def test_the_target_falls_in_the_protocols_unit(clip, clamp, left, agent):
     chosen = agent.card.eval.model_copy(update={"clamp_target": clamp})
     agent.card = agent.card.model_copy(update={"eval": chosen})
-    rules = rules_for(agent.card.model_copy(update={"rewards_clipped": clip}), "data")
+    game = CLIPPED if clip else agent.card.environment
+    rules = rules_for(agent.card.model_copy(update={"environment": game}), changes("data"))
     histories = Histories(agent, rules, [10], [play_generator(0)])
     for reward in (0.0, 25.0):
         histories.act(np.zeros((1, 84, 84), np.uint8), np.array([reward]))
@@ -107,7 +118,9 @@ def test_actions_are_sampled_from_the_softmax(agent):
     agent.card = agent.card.model_copy(
         update={"eval": agent.card.eval.model_copy(update={"temperature": 1})}
     )
-    histories = Histories(agent, rules_for(agent.card, "data"), [0], [play_generator(0)] * 8000)
+    histories = Histories(
+        agent, rules_for(agent.card, changes("data")), [0], [play_generator(0)] * 8000
+    )
     chances = torch.tensor([0.1, 0.6, 0.0, 0.3])
     counts = np.bincount(histories.sample(chances.expand(8000, 4)))
     assert counts / 8000 == pytest.approx(chances, abs=0.02)
@@ -134,7 +147,9 @@ def test_seeds_differ_and_a_seeds_game_is_the_same_alone_in_a_batch_and_in_ones_
 
 def test_a_policy_that_never_serves_is_cut_at_the_step_limit(agent):
     agent.model.head.register_forward_hook(lambda *call: call[2] + torch.tensor([1e6, 0, 0, 0]))
-    [row] = rollout.play(agent, rules_for(agent.card, "data", max_steps=300), [0])[0]["targets"]
+    [row] = rollout.play(agent, rules_for(agent.card, changes("data", max_steps=300)), [0])[0][
+        "targets"
+    ]
     assert (row["returns"], row["steps"], row["cut"]) == ([0], [300], [True])
 
 
@@ -146,7 +161,7 @@ def test_the_report_of_the_latest_run_is_printed_and_kept(trained, cli):
     assert [row["target_return"] for row in report["targets"]] == [36, -2]
     assert "human %" in cli("eval-rollout", *options)[1]
     kept = [json.loads(path.read_text()) for path in dt_cnt.runs.Run(run).evals.iterdir()]
-    assert kept == [{"format_version": 5, **report}] * 2
+    assert kept == [{"format_version": 6, **report}] * 2
 
 
 def test_the_model_file_alone_is_enough_and_damage_is_named(trained, cli, refused, tmp_path):

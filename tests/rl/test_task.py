@@ -9,7 +9,7 @@ from dt_cnt import open_store, write_store
 from dt_cnt.rl import settings
 from dt_cnt.rl.preparing import split_episodes
 from tests.helpers import make_episodes
-from tests.tasks import atari_task
+from tests.tasks import atari_task, loss_of
 
 
 def test_micro_batches_give_the_same_gradients(store_path):
@@ -28,7 +28,7 @@ def test_padding_takes_no_part_in_attention_or_the_loss():
     task = atari_task(store, {"model.dropout": 0})
     returns, states, actions, first_step, _ = task.windows.gather([0])
     unpadded = task.model(returns[:, :2], states[:, :2], actions[:, :2], first_step)
-    assert_close(next(task.losses(0, "model"))["loss"], F.cross_entropy(unpadded[0], actions[0, :2]))
+    assert_close(loss_of(task, 0), F.cross_entropy(unpadded[0], actions[0, :2]))
 
 
 class Copier(nn.Module):
@@ -67,12 +67,16 @@ def test_held_out_episodes_are_whole_and_the_top_fraction_takes_the_best():
     frames = np.zeros((2, 84, 84), np.uint8)
     scores = [3, 9, 1, 7, 5, 0, 8, 2, 6, 4]
     store = write_store("x.h5", [(frames, [0, 0], [0, s]) for s in scores], game="Pong")
-    assert split_episodes(store, store.returns, settings.DataSettings(top_fraction=0.3, holdout=0)) == (
+    assert split_episodes(
+        store, store.returns, settings.DataSettings(top_fraction=0.3, holdout=0)
+    ) == (
         [1, 3, 6],
         [],
     )
     for seed in range(10):
-        trained, held = split_episodes(store, store.returns, settings.DataSettings(holdout=0.2, seed=seed))
+        trained, held = split_episodes(
+            store, store.returns, settings.DataSettings(holdout=0.2, seed=seed)
+        )
         assert sorted(trained + held) == list(range(10))
         assert len(held) == 2
         assert 1 in trained

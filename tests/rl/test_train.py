@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import dt_cnt
+from dt_cnt.algos.imitation import Imitation
 from dt_cnt.config import merged
 from dt_cnt.rl.atari import settings
 from tests.data.writers import write_dopamine
@@ -41,7 +42,7 @@ def test_built_in_data_is_recorded_once_and_the_result_plays(cli):
     [run] = Path("runs").iterdir()
     result = json.loads((run / "result.json").read_text())
     assert (result["update"], result["seeds"], result["protocol"]) == (2, [0, 1], "data")
-    assert torch.load(run / "checkpoint.pt", weights_only=True)["format_version"] == 5
+    assert torch.load(run / "checkpoint.pt", weights_only=True)["format_version"] == 6
     assert "finished already" in cli(*TRAIN, *options)[1]
     assert "Recording" not in cli(*TRAIN, *options, "--seed=1")[1]
     assert len({saved(folder)["data"]["fingerprint"] for folder in Path("runs").iterdir()}) == 1
@@ -136,7 +137,7 @@ def test_resuming_takes_the_saved_settings_and_refuses_contradictions(
     assert "cnt.method" in refused("train-atari", "--out=run", "--method=baseline")
     dt_cnt.write_store("other.h5", make_episodes([9]), game="Breakout")
     assert "other data" in refused("train-atari", "--out=run", "--data=other.h5")
-    monkeypatch.setitem(settings.PRESETS["quick"], "model.returns", "raw")
+    monkeypatch.setitem(Imitation.presets["atari quick"], "model.returns", "raw")
     moved = shutil.copy(store_path, "moved.h5")
     assert (
         cli("train-atari", "--out=run", "--data", moved, "--checkpoint-every=2", "--device=cpu")[0]

@@ -9,19 +9,19 @@ from PIL import Image, ImageSequence
 
 from dt_cnt.rl import rollout, video
 from dt_cnt.rl.agent import load_agent
-from dt_cnt.rl.rules import rules_for
+from dt_cnt.rl.rules import changes, rules_for
 
 
 @pytest.mark.parametrize("protocol", ["data", "published"])
 def test_the_gif_shows_the_game_that_was_scored_in_its_own_colours(protocol, trained):
     agent = load_agent(trained, torch.device("cpu"))
-    rules = rules_for(agent.card, protocol)
+    rules = rules_for(agent.card, changes(protocol))
     games = (rollout.play(agent, rules, [seed], [50])[1][0] for seed in range(1000, 1020))
     game = next(game for game in games if game.score)
-    screens, scores, remaining = zip(*video.replay(agent.card, rules, game), strict=True)
+    screens, scores, remaining = zip(*video.replay(rules, game), strict=True)
     assert (len(screens), scores[-1]) == (game.steps + 1, game.score)
     assert np.add(scores, remaining).tolist() == [50] * len(screens)
-    video.write_video(Path("a.gif"), agent.card, rules, [game])
+    video.write_video(Path("a.gif"), rules, [game])
     with Image.open("a.gif") as gif:
         frames = np.stack([frame.convert("RGB") for frame in ImageSequence.Iterator(gif)])
     np.testing.assert_array_equal(frames[:, video.CAPTION_HEIGHT :], screens)

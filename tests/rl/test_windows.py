@@ -68,7 +68,7 @@ def test_frames_too_large_for_memory_are_read_from_any_hdf5_layout(layout, monke
     windows = Windows(store, 9, [3, 0, 2])
     assert "read from disk" in capsys.readouterr().out
     torch.testing.assert_close(windows.batch(0, 299), expected.batch(0, 299))
-    assert torch.equal(windows.mean_frame(), expected.mean_frame())
+    torch.testing.assert_close(windows.frame_moments(), expected.frame_moments())
     with pytest.raises(UserError, match="more than this run's memory"):
         Windows(store, on_disk=False)
 

@@ -12,14 +12,14 @@ from dt_cnt.engine.devices import using_threads
 from dt_cnt.errors import UserError
 from dt_cnt.rl import rollout, workers
 from dt_cnt.rl.agent import load_agent
-from dt_cnt.rl.rules import rules_for
+from dt_cnt.rl.rules import changes, rules_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="play forks on Linux only")
 
 
 def test_shared_games_are_the_games_of_one_process(trained):
     agent = load_agent(trained, torch.device("cpu"))
-    rules = rules_for(agent.card, "data", max_steps=200)
+    rules = rules_for(agent.card, changes("data", max_steps=200))
     alone = rollout.play(agent, rules, [3, 4, 5], [40, 2])
     with using_threads(2):
         assert workers.shares(agent, [3, 4, 5]) == [[3, 5], [4]]

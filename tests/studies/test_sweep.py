@@ -277,7 +277,10 @@ def test_a_study_goes_on_from_its_results_file_alone(study, store_path, cli, ref
     command = "sweep", file, "--results=kept.jsonl"
     assert cli(*command, "--set=seed=0")[0] == 0
     shutil.rmtree("runs")
-    assert "train.steps (--steps) = 6, not 7" in refused(*command, "--set=steps=7")
+    before = Path(file).read_text()
+    Path(file).write_text(before.replace("= 6", "= 7", 1))
+    assert "train.steps (--steps) = 6, not 7" in refused(*command)
+    Path(file).write_text(before)
     assert cli(*command)[0] == 0
     assert [path.name for path in Path("runs/s").iterdir()] == ["arm=mine,seed=1"]
     text = Path("kept.jsonl").read_text()

@@ -14,7 +14,7 @@ from dt_cnt.vision import augment, optim
 from dt_cnt.vision.model import Card, VisionModel
 from dt_cnt.vision.splits import Resident
 from dt_cnt.vision.task import VisionTask
-from tests.tasks import vision_settings, vision_task
+from tests.tasks import loss_of, vision_settings, vision_task
 from tests.vision.writers import TINY
 
 CPU = torch.device("cpu")
@@ -33,10 +33,10 @@ CPU = torch.device("cpu")
 )
 def test_cnt_starts_as_the_baseline_and_every_parameter_learns(task, changes):
     baseline, cnt = (vision_task(task=task, method=m, **changes) for m in ("baseline", "cnt"))
-    assert_close(next(cnt.losses(0)), next(baseline.losses(0)))
+    assert_close(loss_of(cnt, 0), loss_of(baseline, 0))
     for update in range(2):  # the embeddings get a gradient once W has left zero
-        next(cnt.losses(update)).backward()
-        cnt.optimiser.step()
+        loss_of(cnt, update).backward()
+        cnt.optimisers["model"].step()
     assert [name for name, p in cnt.model.named_parameters() if not p.grad.any()] == []
 
 
@@ -89,7 +89,7 @@ def test_a_hint_at_low_noise_is_used_though_the_images_say_nothing(method):
     )
     adam = torch.optim.Adam(task.model.parameters(), 5e-3)
     for update in range(task.updates):
-        next(task.losses(update)).backward()
+        loss_of(task, update).backward()
         adam.step()
         adam.zero_grad()
     with evaluating(task.model, CPU):
@@ -111,7 +111,7 @@ def test_with_mixup_the_mixed_label_is_both_noised_and_scored(monkeypatch):
     chosen = {"task": "cifar10", "cnt": True, "data.mixup": 5, "data.pad": 0, "batch_size": 8}
     task, seen = VisionTask(vision_settings(**TINY | chosen), split, split, ("a", "b"), CPU), []
     task.model.register_forward_hook(lambda model, inputs, logits: seen.extend([*inputs, logits]))
-    loss = next(task.losses(0))
+    loss = loss_of(task, 0)
     images, _, hint, logits = seen
     share = images.mean((1, 2, 3)) / 200
     assert ((share > 0.05) & (share < 0.95)).any()
@@ -122,7 +122,7 @@ def test_with_mixup_the_mixed_label_is_both_noised_and_scored(monkeypatch):
 
 def test_micro_batches_give_the_same_loss():
     whole, parts = (vision_task(model="vit", cnt=True, **{"train.micro_batch": n}) for n in (4, 3))
-    assert_close(sum(parts.losses(1)), next(whole.losses(1)))
+    assert_close(loss_of(parts, 1), loss_of(whole, 1))
 
 
 def test_shifts_and_flips_are_each_images_own():
