@@ -68,8 +68,8 @@ class Net(torch.nn.Module):
         return self.layer(states) * gain()
 """
 WAYS = {  # in which a number reaches the model
-    "alias": ("import helper as h\ngain = h.gain", ""),
-    "closure": ("gain = (lambda x: lambda: x)(NUMBER)", ""),
+    "alias": ("import helper\nh = [helper]\ndef gain(): return h[0].gain()", ""),
+    "closure": ("gain = (lambda x: lambda: x.real)(complex(NUMBER))", ""),
     "tensor": ("T = torch.tensor(NUMBER)\ndef gain(): return T", ""),
     "object": ("class O: pass\no = O()\no.x = NUMBER\ndef gain(): return o.x", ""),
     "inner import": ("", "from helper import gain"),

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.distributed.run import parse_args
 from torch.testing import assert_close
 
@@ -104,3 +105,13 @@ def test_shares_cover_the_batch_and_streams_differ():
     worlds = [World(rank, 3) for rank in range(3)]
     assert [place for w in worlds for place in range(10)[w.share(10)]] == list(range(10))
     assert len({w.key for w in worlds}) == 3
+
+
+def test_two_processes_train_an_own_algorithm_with_two_optimisers(cli, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    chosen = {"steps": 3, "batch_size": 9, "algorithm.greed": 0, "transitions": 50}
+    named = "--env=CartPole-v1", "--policy=examples.one_step:OneStep"
+    arguments = *as_flags(TINY | chosen), *named, "--out"
+    finish(torchrun("train_gym.py", *arguments, "two"))
+    cli("train-gym", *arguments, "one")
+    assert_close(*(load_file(f"{out}/model.safetensors") for out in ("one", "two")))

@@ -73,10 +73,11 @@ def test_sampling_continuous_actions(cli):
     assert compare(cli, "--sample-steps=2", sample_steps=2) == 200
 
 
-def test_cql(cli):
-    chosen = {"env": "CartPole-v1", "transitions": 50, "policy": "cql", "out": "run"}
+@pytest.mark.parametrize("policy", ["cql", "examples.one_step:OneStep"])
+def test_algorithms_with_a_critic(policy, cli):
+    chosen = {"env": "CartPole-v1", "transitions": 50, "policy": policy, "out": "run"}
     dt_cnt.train_gym(TINY | chosen)
-    assert compare(cli, "--temperature=1", temperature=1) > 5
+    assert compare(cli, "--temperature=1", "--policy", policy, temperature=1, policy=policy) > 5
 
 
 @pytest.mark.parametrize(

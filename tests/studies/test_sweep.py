@@ -113,14 +113,14 @@ def test_data_is_prepared_once_before_any_run(study, monkeypatch):
 
 def test_a_dry_run_lists_and_writes_nothing(cli):
     code, out, _ = cli(
-        "sweep", "laptop-atari.toml", "--dry-run", "--set", "game=Breakout", "seed=[3,4]"
+        "sweep", "map-atari.toml", "--dry-run", "--set", "game=Breakout", "seed=[3,4]"
     )
     assert code == 0
     assert out.splitlines()[0].split() == [
         "new",
-        "runs/laptop-atari/game=Breakout,method=baseline,seed=3",
+        "runs/map-atari/seed=3,game=Breakout,method=baseline",
     ]
-    assert out.splitlines()[-1] == "6 runs, 6 of them to do."
+    assert out.splitlines()[-1] == "8 runs, 8 of them to do."
     assert not list(Path().iterdir())
 
 
