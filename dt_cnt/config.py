@@ -28,7 +28,7 @@ from dt_cnt.cnt.recipe import CNT_PLUS, Recipe
 from dt_cnt.errors import UserError, suggestion
 from dt_cnt.files import read_text
 
-PRESET_NAMES = ("quick", "paper")
+PRESET_NAMES = ("quick", "paper", "demos")
 MAX_CNT_WIDTH = 8192
 PART = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")  # of the user's own, as package.module:object
 # The settings that can name one, and their flags.
@@ -214,7 +214,7 @@ def normalise(
 ) -> Overlay:
     """Turn flag names and nested tables into dotted keys, and refuse unknown ones.
 
-    Keys under `quick.` or `paper.` keep that prefix, and apply only with that preset.
+    Keys under a preset's name, such as `quick.`, keep that prefix, and apply only with that preset.
     """
     overlay: Overlay = {}
     known = [*setting_names(schema), *aliases, "out", "policies"]

@@ -20,6 +20,11 @@ def upgraded_config(content: dict[str, Any], version: object, where: Path | str)
     return upgraded("config", content, version, where) | {"format_version": FORMAT_VERSION}
 
 
+def score_name(target: float | None) -> str:
+    """Return what the metrics call the score at a target return."""
+    return "score" if target is None else f"score@{target:g}"
+
+
 class Run:
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder).expanduser()

@@ -37,7 +37,9 @@ def _config(shape: dict[str, Any]) -> Any:
         layers = models.VectorEncoderFactory([width] * shape["layers"])
         sizes = {"actor_encoder_factory": layers, "critic_encoder_factory": layers}
         sizes |= {"value_encoder_factory": layers} if shape["policy"] == "iql" else {}
-        scaler = preprocessing.StandardObservationScaler(np.zeros(1), np.ones(1))
+        scaler = preprocessing.StandardObservationScaler(
+            np.zeros(size := shape["observation"]), np.ones(size)
+        )
         kind = algos.IQLConfig if shape["policy"] == "iql" else algos.TD3PlusBCConfig
         return kind(batch_size=shape["batch_size"], observation_scaler=scaler, **sizes)
     if shape["policy"] == "cql":

@@ -32,7 +32,7 @@ class OneStep(dt_cnt.Algorithm):
         discount: float = 0.95
         greed: float = 3.0
 
-    presets = {"quick": {"steps": 4000, "optim.lr": 1e-3}}
+    presets = {"quick": {"steps": 4000}}
 
     def build(self) -> nn.Module:
         return Networks(self.spec)

@@ -18,7 +18,7 @@ class Recurrent(nn.Module):
         self.actions = nn.Embedding(spec.num_actions, width)
         self.gru = nn.GRU(width, hidden, batch_first=True)
         self.norm = nn.LayerNorm(hidden)  # --cnt makes this conditional
-        self.head = nn.Linear(hidden, spec.num_actions)
+        self.head = nn.Linear(hidden, spec.num_outputs)
 
     def forward(
         self, returns_to_go: Tensor, states: Tensor, actions: Tensor, first_step: Tensor

@@ -20,6 +20,7 @@ class PlayOptions:
     temperature: float = 1.0  # 0 is greedy
     epsilon: float = 0.0  # chance of a random discrete action
     sample_steps: int = 1
+    execute: int = 1  # actions of a chunk that are carried out
     clip_rewards: bool = False  # the target falls by clipped rewards
     lowest_target: float | None = None
     folded: bool = False  # the hint's noise is fixed at its mean, zero
@@ -44,6 +45,22 @@ class History:
         return (state["steps"][:1] - 1).clamp(0, self.context - 1)
 
 
+class Filled(History):
+    """Windows that are always full: a game's first step stands for those before it."""
+
+    def push(self, state: State, name: str, newest: Nest) -> Nest:
+        def pushed(new: Tensor, old: Tensor) -> Tensor:
+            first = (state["steps"] == 1).view(-1, *[1] * new.ndim)
+            return torch.where(first, new[:, None], torch.cat([old[:, 1:], new[:, None]], 1))
+
+        blank = mapped(lambda new: new.new_zeros(len(new), self.context, *new.shape[1:]), newest)
+        state[name] = mapped(pushed, newest, state.get(name, blank))
+        return state[name]
+
+    def newest(self, state: State) -> Tensor:
+        return torch.full_like(state["steps"][:1], self.context - 1)
+
+
 class Actor(nn.Module):
     """A subclass says what the model makes of a state. All else is here."""
 
@@ -62,7 +79,7 @@ class Actor(nn.Module):
         """Return probabilities (games, A) or continuous actions, and the next state.
 
         A game's first state has "remaining", its target, and "steps", zero. `reward` followed the
-        action `last`. `noise` (games, 2, A) is for the hint, and for a Gaussian's draw.
+        action `last`. `noise` (games, 2, H * A) is for the hint, and for a Gaussian's draw.
         """
         state, options = dict(state), self.options
         remaining = state["remaining"] - (reward.clamp(-1, 1) if options.clip_rewards else reward)

@@ -1,7 +1,7 @@
 """What an algorithm declares. Subclass this, and name the class with --policy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -18,13 +18,14 @@ from dt_cnt.data.windows import Windows
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # outputs (N, A) and targets (N, ...) to losses (N,)
 Losses = dict[str, Tensor]  # by name, each (B, K)
-# Settings for "all" runs, "paper" or "quick", "atari" or "gym", or a pair such as "gym quick".
+# Settings for "all" runs, a preset, "atari" or "gym", or a pair such as "gym quick".
 Presets = dict[str, Overlay]
 
 
 class Algorithm(ABC):
     Settings: ClassVar[Any] = Section  # a dataclass or a pydantic model; `self.settings` is one
     actions: ClassVar[tuple[str, ...]] = "discrete", "continuous"
+    needs_rewards: ClassVar[bool] = True
     takes_hints: ClassVar[bool] = False  # whether CNT applies
     takes_models: ClassVar[bool] = False  # whether --model can stand in for `build`
     presets: ClassVar[Presets] = {}
@@ -46,11 +47,18 @@ class Algorithm(ABC):
             "eval.temperature": 0.0,
         },
         "paper": {"train.steps": 1_000_000, "data.holdout": 0.0},
-        "quick": {"train.steps": 10_000, "data.holdout": 0.05, "model.channels": (16, 32, 32)},
+        "quick": {
+            "data.holdout": 0.05,
+            "model.width": 128,
+            "model.channels": (16, 32, 32),
+            "optim.lr": 1e-3,
+            "optim.decay_span": 1.0,
+            "optim.floor": 0.02,
+            "train.steps": 5000,
+        },
         "atari": {"model.layers": 1, "eval.epsilon": 0.001},
         "atari quick": {
             "model.context": 8,
-            "model.width": 128,
             "model.frames": "standardised",
             "train.batch_size": 12,  # so that an update costs about what the transformer's does
             "train.steps": 6000,
@@ -95,6 +103,9 @@ class Algorithm(ABC):
         usual = {"horizon": 1, "discount": 0.99, "clip_rewards": False}
         looking: list[Any] = [getattr(self.settings, name, x) for name, x in usual.items()]
         return Transitions(store, self.spec.model.context, episodes, *looking, **options)
+
+    def fit(self, model: nn.Module, batches: Iterable[Any]) -> None:  # noqa: B027
+        """Set what a new model takes from the data, given a sample of it."""
 
     def check(self, model: nn.Module, batch: Any) -> None:  # noqa: B027
         """Refuse a model that holds the user's own parts, if it cannot be right."""

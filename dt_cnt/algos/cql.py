@@ -34,7 +34,7 @@ class Cql(Algorithm):
 
     actions = ("discrete",)
     presets = {
-        "quick": {"optim.grad_clip": 1.0, "optim.decay_span": 1.0, "optim.floor": 0.02},
+        "quick": {"optim.grad_clip": 1.0},
         # As d3rlpy runs it on 1% of DQN replay.
         "atari paper": {
             "model.width": 512,
@@ -44,7 +44,6 @@ class Cql(Algorithm):
             "train.steps": 12_500_000,
         },
         "atari quick": {
-            "optim.lr": 1e-3,
             "optim.warmup_targets": 25_600,
             "cql.alpha": 1.0,
             "cql.quantiles": 1,
@@ -59,7 +58,7 @@ class Cql(Algorithm):
             "cql.clip_rewards": False,
         },
         "gym paper": {"train.steps": 100_000},
-        "gym quick": {"train.steps": 3000},
+        "gym quick": {"train.steps": 3000, "model.width": 256},
     }
 
     def build(self) -> nn.Module:

@@ -21,7 +21,8 @@ class DecisionTransformer(nn.Module):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        self.settings, self.noise, self.num_actions = spec.model, spec.cnt.noise, spec.num_actions
+        self.settings, self.noise, self.hint_size = spec.model, spec.cnt.noise, spec.hint_size
+        self.num_actions = spec.num_actions
         s, cnt, width = spec.model, spec.cnt, spec.model.width
         self.encoder = spec.encoder()
         self.return_layer = nn.Linear(1, width) if s.policy != "bc" else None
@@ -43,7 +44,7 @@ class DecisionTransformer(nn.Module):
         self.transformer = Transformer(layout, 2 * cnt.width if cnt.conditional else 0)
         self.head = gpt_linear(width, spec.num_outputs, bias=spec.continuous)
         # Drawn last, so that one seed starts all methods from the same shared weights.
-        self.hint_embedding = embedding_for(cnt, spec.num_actions) if cnt.conditional else None
+        self.hint_embedding = embedding_for(cnt, spec.hint_size) if cnt.conditional else None
         apply_recipe(self, cnt)
 
     def forward(
@@ -103,7 +104,7 @@ class DecisionTransformer(nn.Module):
         """Do all that follows the encoder. Play asks for the logits of one `step` (1,) alone."""
         x, e = self.tokens(returns_to_go, features, actions, first_step), None
         if self.hint_embedding is not None:
-            shape = (*returns_to_go.shape, self.num_actions)
+            shape = (*returns_to_go.shape, self.hint_size)
             # (B, K, E): a step's tokens get its own hint and no other.
             e = self.hint_embedding(*(hint or pure_noise(shape, self.noise, device=x.device)))
         n = self.tokens_per_step  # an action is read off the state's token, a step's last but one

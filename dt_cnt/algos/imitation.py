@@ -83,30 +83,61 @@ class Imitation(Algorithm):
             "train.batch_size": 64,
             "eval.clamp_target": True,
         },
+        # For copying demonstrations.
+        "gym demos": {
+            "data.holdout": 0.05,
+            "model.policy": "bc",
+            "model.name": "mlp",
+            "model.context": 2,
+            "model.chunk": 16,
+            "model.guess": True,
+            "model.input_noise": 0.08,
+            "model.layers": 3,
+            "model.width": 192,
+            "model.channels": (16, 32, 32),
+            "model.dropout": 0.0,
+            "model.returns": "standardised",
+            "cnt.method": "cnt",
+            "cnt.width": 32,
+            "optim.lr": 2e-3,
+            "optim.weight_decay": 0.05,
+            "optim.warmup_targets": 200_000,
+            "optim.decay_span": 1.0,
+            "optim.floor": 0.0,
+            "train.steps": 8000,
+            "train.batch_size": 256,
+            "train.validate_every": 1000,
+            "eval.sample_steps": None,
+            "eval.clamp_target": True,
+        },
     }
 
     def build(self) -> nn.Module:
         return DecisionTransformer(self.spec)
 
-    def batches(self, store: Store, episodes: Sequence[int], **options: Any) -> Windows:
+    @staticmethod
+    def require_episodes(store: Store) -> None:
         if store.shuffled:
             raise UserError(
                 f"The rows of {store.path} are shuffled: their next observations are not the rows "
                 "that follow. A sequence model needs episodes; an algorithm with a critic does not."
             )
+
+    def batches(self, store: Store, episodes: Sequence[int], **options: Any) -> Windows:
+        self.require_episodes(store)
         return Windows(store, self.spec.model.context, episodes, **options)
 
-    def _predict(self, model: nn.Module, batch: Batch, hint: Hint | None) -> tuple[Tensor, Tensor]:
+    def predict(self, model: nn.Module, batch: Batch, hint: Hint | None) -> tuple[Tensor, Tensor]:
+        """Return the likeliest actions, and the losses (B, K)."""
         outputs = called(model, self.spec, *batch[:4], hint=hint)
         losses = self.loss(outputs.flatten(0, 1), batch.actions.flatten(0, 1))
-        return outputs, losses.view(batch.mask.shape)
+        return self.spec.target.choose(outputs), losses.view(batch.mask.shape)
 
     def losses(self, phase: str, model: nn.Module, batch: Batch, hint: Hint | None) -> Losses:
-        return {"loss": self._predict(model, batch, hint)[1]}
+        return {"loss": self.predict(model, batch, hint)[1]}
 
     def held_out(self, model: nn.Module, batch: Batch, hint: Hint | None) -> tuple[Tensor, Tensor]:
-        outputs, losses = self._predict(model, batch, hint)
-        return self.spec.target.choose(outputs), losses
+        return self.predict(model, batch, hint)
 
     def check(self, model: nn.Module, batch: Batch) -> None:
         leaks.check_signature(model, self.spec.cnt)

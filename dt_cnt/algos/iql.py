@@ -60,7 +60,8 @@ class Iql(Algorithm):
         reward_scale: float | None = Field(default=None, gt=0)
         reward_shift: float = 0.0
 
-    presets = {"quick": {"optim.lr": 1e-3}}
+    # A short run's values are rough, so the actor trusts them less.
+    presets = {"gym quick": {"iql.temperature": 1.0}}
 
     def build(self) -> nn.Module:
         return Networks(self.spec)

@@ -13,11 +13,12 @@ Channels = Annotated[int, Field(ge=1, le=1024)]
 
 class ModelSettings(Section):
     policy: Annotated[str, stock_or_own(*ALGORITHMS)] = "dt"
-    name: Annotated[str, stock_or_own("transformer")] = "transformer"
+    name: Annotated[str, stock_or_own("transformer", "mlp")] = "transformer"
     args: Args = {}
     encoder: Annotated[str | None, stock_or_own()] = None
     encoder_args: Args = {}
     context: int = Field(default=30, ge=1, le=1024)  # steps of a window, or transitions in a row
+    chunk: int = Field(default=1, ge=1, le=256)  # actions that are predicted at once
     layers: int = Field(default=6, ge=1, le=96)
     heads: int = Field(default=8, ge=1)
     width: int = Field(default=128, ge=1, le=4096)
@@ -39,10 +40,21 @@ class ModelSettings(Section):
     units: Literal["data", "bounds"] = "data"
     squash: bool = False  # outputs go through tanh
     gaussian: bool = False  # learn a variance too, and draw from it in play
+    guess: bool = False  # a linear map guesses a continuous chunk, and the network learns the rest
+    input_noise: float = Field(default=0.0, ge=0, le=10)  # on the MLP's vectors, in their spreads
+
+    @property
+    def plans(self) -> bool:
+        """Say whether it is trained for the newest step of a window alone."""
+        return self.chunk > 1 or self.name == "mlp" or self.guess
 
     @model_validator(mode="after")
     def _buildable(self) -> Self:
-        if self.width % self.heads and self.policy in TRANSFORMERS:
+        if self.plans and self.policy not in TRANSFORMERS:
+            raise ValueError("--chunk, --model mlp and model.guess are for --policy dt and bc")
+        if self.guess and self.squash:
+            raise ValueError("model.squash cannot be combined with model.guess")
+        if self.width % self.heads and self.policy in TRANSFORMERS and self.name != "mlp":
             raise ValueError(f"model.heads ({self.heads}) must divide model.width ({self.width})")
         if 12 * self.layers * self.width**2 > MAX_PARAMETERS:
             raise ValueError(f"its width and layers make over {MAX_PARAMETERS:,} parameters")

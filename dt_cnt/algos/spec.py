@@ -42,7 +42,11 @@ class Spec:
 
     @property
     def num_outputs(self) -> int:
-        return self.target.outputs
+        return self.model.chunk * self.target.outputs
+
+    @property
+    def hint_size(self) -> int:
+        return self.model.chunk * self.num_actions
 
     @property
     def observation_shape(self) -> Any:

@@ -34,7 +34,8 @@ class Td3Bc(Algorithm):
         delay: int = Field(default=2, ge=1)  # updates for each of the actor and the targets
 
     actions = ("continuous",)
-    presets = {"quick": {"optim.lr": 1e-3, "optim.decay_span": 1.0, "optim.floor": 0.02}}
+    # A short run's values are rough, so the actor trusts them less. Their targets move faster.
+    presets = {"quick": {"td3bc.alpha": 1.0, "td3bc.discount": 0.997, "td3bc.target_rate": 0.02}}
 
     def build(self) -> nn.Module:
         return Networks(self.spec)

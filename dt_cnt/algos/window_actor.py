@@ -21,7 +21,8 @@ def called(call: Callable[..., Any], spec: Spec, *inputs: Nest, hint: Hint | Non
     """Call a model. One's own need not take a hint unless the method gives one."""
     outputs = call(*inputs, **({} if hint is None else {"hint": hint}))
     expected = (*inputs[0].shape, spec.num_outputs)
-    if not isinstance(outputs, Tensor) or outputs.shape != expected:
+    newest = (expected[0], 1, expected[2]) if spec.model.plans else None
+    if not isinstance(outputs, Tensor) or outputs.shape not in (expected, newest):
         found = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
         raise UserError(f"The model must return logits of shape {expected}, not {found}.")
     return outputs.float()
@@ -77,12 +78,8 @@ class WindowActor(Actor):
         return guess
 
     def outputs(self, state: State, seen: Nest, target: Tensor, noise: Tensor) -> Tensor:
-        spec, options, guess, hint = (
-            self.spec,
-            self.options,
-            self._guesser(state, seen, target),
-            None,
-        )
+        spec, options, hint = self.spec, self.options, None
+        guess = self._guesser(state, seen, target)
         if spec.cnt.conditional:
             hint = Hint(torch.ones_like(target), noise[:, 0] * (0 if options.folded else 1))
             self.history.push(state, "noise", hint.y)

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     flags.add_set_flag(parser, "section.key=value")
     add("--json", action="store_true")
-    parser.set_defaults(execute=execute)
+    parser.set_defaults(command=execute)
 
 
 def execute(args: argparse.Namespace) -> Outcome:

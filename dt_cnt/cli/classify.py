@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=flags.SEED, default=0, metavar="N", help="picks the noise (default: 0)")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--json", action="store_true")
-    parser.set_defaults(execute=execute)
+    parser.set_defaults(command=execute)
 
 
 def _shown(name: object) -> str:

@@ -9,7 +9,7 @@ from dt_cnt.cli.outcome import Outcome
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_agent_flags(parser)
     parser.add_argument("--out", type=flags.path, metavar="FILE.onnx", help="default: in the run")
-    parser.set_defaults(execute=execute)
+    parser.set_defaults(command=execute)
 
 
 def execute(args: argparse.Namespace) -> Outcome:
@@ -26,7 +26,7 @@ def execute(args: argparse.Namespace) -> Outcome:
 
     export.check_path(out)
     agent = load_agent(run, torch.device("cpu"), args.model, args.encoder, args.update, args.policy)
-    chosen = {"temperature": args.temperature, "sample_steps": args.sample_steps}
+    chosen = {name: getattr(args, name) for name in ("temperature", "sample_steps", "execute")}
     asked = changes(args.protocol or agent.card.eval.protocol)
     export.export_policy(agent, rules_for(agent.card, asked, **chosen), out)
     return Outcome(f"Wrote {out}.")

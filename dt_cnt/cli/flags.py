@@ -78,12 +78,13 @@ TRANSITIONS = whole(1, 100_000_000)
 
 
 def add_training_flags(parser: argparse.ArgumentParser, task: str) -> None:
-    parser.set_defaults(execute=lambda args: train(task, args))
+    parser.set_defaults(command=lambda args: train(task, args))
     add = parser.add_argument
     add("--cnt", action="store_true", default=None, help="short for --method cnt")
     add("--method", choices=METHODS, help="default: baseline")
     add("--noise", choices=["gaussian", "laplace"], help="default: gaussian")
-    add("--preset", choices=["quick", "paper"], help="minutes on a laptop, or the paper's recipe")
+    presets = ["quick", "paper", "demos"] if task == "gym" else ["quick", "paper"]
+    add("--preset", choices=presets, help="minutes on a laptop, or the paper's recipe")
     add("--config", type=path, metavar="FILE.toml", help="settings; flags override them")
     add_set_flag(parser, "section.key=value")
     add("--steps", type=COUNT, metavar="N", help="number of updates")
@@ -106,13 +107,22 @@ def add_rl_flags(parser: argparse.ArgumentParser, task: str) -> None:
     add("--transitions", type=TRANSITIONS, metavar="N", help="how many steps of data")
     add("--data-seed", type=SEED, metavar="N", help="picks the data (default: 0)")
     add("--policy", help=f"{', '.join(ALGORITHMS)} or your own as MODULE:CLASS (default: dt)")
-    add("--model", metavar="MODULE:FACTORY", help="your own, in place of the transformer")
+    add("--model", metavar="MODULE:FACTORY", help="transformer, mlp or your own")
+    add("--chunk", type=COUNT, metavar="H", help="predict the next H actions")
+    add("--execute", type=COUNT, metavar="N", help="of those, carry out N (default: half)")
+    add("--score", choices=["sum", "max"], help="of an episode's rewards (default: sum)")
+    add("--train-episodes", type=COUNT, metavar="N", help="that --seed draws; holds out the rest")
     add("--encoder", metavar="MODULE:FACTORY", help="your own")
     add("--top-fraction", type=number(0, 1), metavar="X", help="train on the best episodes")
     add("--eval-episodes", type=whole(0, 10_000), metavar="N", help="0 skips play")
     add("--eval-every", type=COUNT, metavar="N", help="updates (default: only at the end)")
     add("--eval-targets", type=number(), nargs="+", metavar="X", help="target returns")
     add_training_flags(parser, task)
+
+
+def add_columns(parser: argparse.ArgumentParser) -> None:
+    options: dict[str, Any] = {"action": "extend", "nargs": "+", "metavar": "ROLE=NAMES"}
+    parser.add_argument("--columns", **options, help="such as observation=state,goal*")
 
 
 def add_agent_flags(parser: argparse.ArgumentParser) -> None:
@@ -126,6 +136,7 @@ def add_agent_flags(parser: argparse.ArgumentParser) -> None:
     add("--protocol", choices=["data", "published"], help="default: the run's own")
     add("--temperature", type=number(0, 1e6), metavar="X", help="0 is greedy (default: the run's)")
     add("--sample-steps", type=SAMPLE_STEPS, metavar="N", help="denoise a continuous action")
+    add("--execute", type=COUNT, metavar="N", help="actions of a chunk to carry out")
 
 
 def train(task: str, args: argparse.Namespace) -> Outcome:
@@ -134,7 +145,7 @@ def train(task: str, args: argparse.Namespace) -> Outcome:
 
     settings = tasks.settings_of(task)
     given = {name: value for name, value in vars(args).items() if value is not None}
-    del given["execute"]
+    del given["command"]
     if "env_args" in given:
         given["env_args"] = env_args(given["env_args"])
     overlays = [settings.read_config(given.pop("config"))] if args.config else []

@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="cuda or cuda:N")
     parser.add_argument("--preset", default="paper", choices=["quick", "paper"])
     parser.add_argument("--json", action="store_true")
-    parser.set_defaults(execute=execute)
+    parser.set_defaults(command=execute)
 
 
 def execute(args: argparse.Namespace) -> Outcome:

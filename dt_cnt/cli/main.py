@@ -53,7 +53,7 @@ def _run(arguments: Sequence[str]) -> int:
     args = parser.parse_args(arguments)
     as_json = getattr(args, "json", False)
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
-        outcome = args.execute(args)
+        outcome = args.command(args)
     if text := json.dumps(outcome.content) if as_json else outcome.text:
         print(text)
     return int(outcome.exit_code)

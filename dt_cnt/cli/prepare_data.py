@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         name: str, execute: Callable[[argparse.Namespace], Outcome]
     ) -> argparse.ArgumentParser:
         made = commands.add_parser(name, help=execute.__doc__, description=execute.__doc__)
-        made.set_defaults(execute=execute)
+        made.set_defaults(command=execute)
         return made
 
     builtin, download = command("builtin", _builtin), command("download", _download)
@@ -61,6 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
 
     flags.add_env_args(importing)
+    flags.add_columns(importing)
     add = importing.add_argument
     add("--uniform", action="store_true", help="draw from all of each checkpoint, not its start")
     add("--source", choices=["dqn-replay", "other"], help="say whether this is the published data")
@@ -124,15 +125,15 @@ def _builtin(args: argparse.Namespace) -> Outcome:
 
 
 def _import(args: argparse.Namespace) -> Outcome:
-    """Sample a store from Dopamine, d4rl-atari, RL Unplugged, TFDS, Minari, d3rlpy or D4RL data."""
+    """Make a store from data in another format, or from a sample of it."""
     from dt_cnt.data.importer import import_path
     from dt_cnt.data.source import Request
     from dt_cnt.rl.gym import datasets
 
-    if args.env or args.env_args:
+    if args.env or args.env_args or args.columns:
         if args.game or args.run or args.checkpoints or args.source or args.rewards:
             raise UserError("--game, --run, --checkpoints, --source and --rewards are for Atari.")
-        asked = datasets.Asked(args.env, flags.env_args(args.env_args))
+        asked = datasets.Asked(args.env, flags.env_args(args.env_args), args.columns or ())
         job = datasets.importer(args.path, asked, args.transitions, args.seed)
         return _written(datasets.labelled(job, asked).to(args.out, args.overwrite))
     request = Request(

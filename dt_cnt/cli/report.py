@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--by", action="append", default=[], metavar="KEY", help="plot the score against a setting")
     out = Path("runs/report")
     add("--out", type=flags.path, default=out, metavar="DIR", help=f"default: {out}")
-    parser.set_defaults(execute=execute)
+    parser.set_defaults(command=execute)
 
 
 def execute(args: argparse.Namespace) -> Outcome:

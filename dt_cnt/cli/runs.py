@@ -9,7 +9,7 @@ from dt_cnt.cli.outcome import Outcome
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", nargs="?", type=flags.path, metavar="DIR", help="default: runs")
     parser.add_argument("--json", action="store_true")
-    parser.set_defaults(execute=execute)
+    parser.set_defaults(command=execute)
 
 
 def execute(args: argparse.Namespace) -> Outcome:

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="check and list the runs")
     add("--wandb", action="store_true", help="log the runs to Weights & Biases, as a group")
     flags.add_set_flag(parser, "key=value")
-    parser.set_defaults(execute=execute)
+    parser.set_defaults(command=execute)
 
 
 def execute(args: argparse.Namespace) -> Outcome:

@@ -12,8 +12,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--data",
         metavar="PATH|MINARI-ID|builtin",
-        help="Minari, D4RL, d3rlpy or .npz data, or a store (default: builtin, for CartPole-v1, "
-        "Pendulum-v1 and dt_cnt/Obstacle-v0)",
+        help="Minari, D4RL, d3rlpy, Zarr, LeRobot, robomimic or .npz data, or a store (default: "
+        "builtin, for CartPole-v1, Pendulum-v1 and dt_cnt/Obstacle-v0)",
     )
-    add("--sample-steps", type=flags.SAMPLE_STEPS, metavar="N", help="in play (default: 1)")
+    flags.add_columns(parser)
+    add(
+        "--sample-steps",
+        type=flags.SAMPLE_STEPS,
+        metavar="N",
+        help="in play (default: the preset's)",
+    )
     flags.add_rl_flags(parser, "gym")

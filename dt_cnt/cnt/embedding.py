@@ -38,14 +38,15 @@ class HintEmbedding(nn.Module):
         self.level = _mlp(2 * features, width)
         self.target = _mlp(num_targets, width)
 
+    def gated(self, t: Tensor, y: Tensor) -> Tensor:
+        return schedule(t.float().unsqueeze(-1), self.betas)[0] * y if self.gate else y
+
     def forward(self, t: Tensor, y: Tensor) -> Tensor:
         # Angles run into the thousands, so they need float32 whatever the weights' type.
         log_t = (999 * t.float().clamp(min=MIN_LEVEL)).log()
         angles = 2 * math.pi * log_t.unsqueeze(-1) * self.frequencies.float()
         fourier = torch.cat([angles.sin(), angles.cos()], dim=-1).to(self.frequencies.dtype)
-        if self.gate:
-            y = schedule(t.float().unsqueeze(-1), self.betas)[0] * y
-        return torch.cat([self.level(fourier), self.target(y.to(fourier.dtype))], dim=-1)
+        return torch.cat([self.level(fourier), self.target(self.gated(t, y).to(fourier.dtype))], -1)
 
 
 def embedding_for(recipe: Recipe, num_targets: int) -> HintEmbedding:

@@ -93,6 +93,12 @@ def hint_at(
     return Hint(t, torch.where(t.unsqueeze(-1) < 1, _mix(clean, t, z, recipe.betas), z))
 
 
+def retargeted(hint: Hint, change: Tensor, recipe: Recipe) -> Hint:
+    """Return the hint that the same levels and noise give of a real target that has so changed."""
+    t = hint.t.unsqueeze(-1)
+    return Hint(hint.t, hint.y + schedule(t, recipe.betas)[0].where(t < 1, 0) * change)
+
+
 def training_hint(
     target: Tensor,
     recipe: Recipe,

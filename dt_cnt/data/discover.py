@@ -7,7 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from dt_cnt.data.atari.games import canonical_game, recognise_game
-from dt_cnt.data.formats import arrays, dopamine, minari, rlu, stores
+from dt_cnt.data.formats import (
+    arrays,
+    dopamine,
+    lerobot,
+    minari,
+    replay_buffer,
+    rlu,
+    robomimic,
+    stores,
+)
 from dt_cnt.data.formats.columns import opened
 from dt_cnt.data.formats.minari_files import MAIN_FILE, METADATA
 from dt_cnt.data.provenance import Provenance
@@ -19,7 +28,8 @@ MAX_DEPTH = 6
 MAX_FOLDERS = 30_000  # all of d4rl-atari has about 15,000
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".npz")
 FORMATS = (
-    "Dopamine, d4rl-atari, RL Unplugged, TFDS, Minari, D4RL, d3rlpy or .npz data, or a dt-cnt store"
+    "Dopamine, d4rl-atari, RL Unplugged, TFDS, Minari, D4RL, d3rlpy, Diffusion Policy, LeRobot, "
+    "robomimic or .npz data, or a dt-cnt store"
 )
 _PART = re.compile(r"-of-\d+|(observation|action|reward|terminal)_ckpt")
 READERS = {
@@ -29,8 +39,13 @@ READERS = {
     "tfds": rlu.read,
     "minari": minari.read,
     "arrays": arrays.read,
+    "diffusion-policy": replay_buffer.read,
+    "lerobot": lerobot.read,
+    "robomimic": robomimic.read,
     "store": stores.read,
 }
+NAMED = "diffusion-policy", "lerobot", "robomimic"  # --columns picks from these
+WITHOUT_TASK = "arrays", *NAMED  # they name no environment, so --env's spaces describe them
 
 
 def is_store(path: Path) -> bool:
@@ -46,8 +61,12 @@ def _in_arrays(path: Path, named: bool = False) -> Iterator[Found]:
         yield Found("store", path, Store(path).game or None)
         return
     with opened(path) as file:
-        theirs = named or arrays.recognises(file)
-    if theirs:
+        buffer, theirs = replay_buffer.ENDS in file, named or arrays.recognises(file)
+    if buffer:
+        yield Found("diffusion-policy", path, None)
+    elif path.suffix.lower() != ".npz" and robomimic.is_robomimic(path):
+        yield Found("robomimic", path, None)
+    elif theirs:
         games = filter(None, map(recognise_game, [path.stem, *re.split(r"[-_. ]", path.stem)]))
         yield Found("arrays", path, next(games, game_in_path(path.parent, 1)))
 
@@ -55,6 +74,13 @@ def _in_arrays(path: Path, named: bool = False) -> Iterator[Found]:
 def _in_folder(folder: Path, names: list[str]) -> Iterator[Found]:
     for reader in (dopamine, rlu, minari):
         yield from reader.find(folder, names)
+
+
+def _as_a_whole(path: Path) -> list[Found]:
+    """Return the data set that a folder or an archive is, whose insides need no search."""
+    if replay_buffer.is_zarr(path):
+        return [Found("diffusion-policy", path, None)]
+    return [Found("lerobot", path, None)] if path.is_dir() and lerobot.is_lerobot(path) else []
 
 
 def _below(top: Path, damaged: list[str]) -> Iterator[Found]:
@@ -70,7 +96,10 @@ def _below(top: Path, damaged: list[str]) -> Iterator[Found]:
             raise UserError(f"{top} has over {MAX_FOLDERS:,} folders. Name the data's own folder.")
         names = [] if again else sorted(name for name in names if not name.startswith("."))
         found = list(_in_folder(here, names))
+        if not again and (whole := _as_a_whole(here)):
+            folders[:], found = [], found + whole
         for name in names:
+            found += _as_a_whole(here / name)
             if name.lower().endswith(SUFFIXES) and name != MAIN_FILE:
                 try:
                     found += _in_arrays(here / name)
@@ -87,7 +116,7 @@ def _at_file(path: Path) -> list[Found]:
     siblings = sorted(os.listdir(path.parent))
     if path.name in ("dataset_info.json", dopamine.MANIFEST, METADATA, MAIN_FILE):
         return list(_in_folder(path.parent, siblings))
-    if found := list(_in_folder(path.parent, [path.name])):
+    if found := _as_a_whole(path) or list(_in_folder(path.parent, [path.name])):
         return found
     if checkpoint := re.search(r"_ckpt\.\d+\.gz$", path.name):
         return list(_in_folder(path.parent, [n for n in siblings if n.endswith(checkpoint[0])]))
@@ -185,8 +214,12 @@ def locate(given: str | Path, request: Request) -> Found:
 
 
 def open_source(found: Found, request: Request) -> Source:
-    if request.checkpoints and found.format in ("minari", "arrays"):
+    if request.checkpoints and found.format in ("minari", *WITHOUT_TASK):
         raise UserError(f"{found.path} names no checkpoints, so --checkpoints cannot apply.")
+    if request.columns and found.format not in NAMED:
+        raise UserError(f"{found.path} is {found.format} data, to which --columns does not apply.")
+    if found.format in NAMED and request.is_atari(False):
+        raise UserError(f"{found.path} holds no Atari data. train-gym takes it.")
     source = READERS[found.format](found, request)
     if isinstance(source.provenance, Provenance):
         if request.task == "gym":

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from operator import itemgetter
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class Episode:
 
     frames: Nest  # Atari: (T, 84, 84) uint8, unstacked. Else the observations (T, ...), or a dict
     actions: np.ndarray  # (T,) indices, on Atari into the minimal action set; or (T, A) floats
-    rewards: np.ndarray  # (T,)
+    rewards: Any = None  # (T,), or None for demonstrations without any
     terminated: bool = UNSAID  # False if the game was cut at a step limit
     origin: float = math.nan  # the checkpoint or epsilon that it came from
     final: Nest = None  # the observation after the last action, if it is known
@@ -86,12 +86,13 @@ def _final_apart(episode: Episode) -> Episode:
 def _checked_in(episode: Episode, spaces: Spaces, where: object) -> Episode:
     seen = spaces.observation.checked(episode.frames, f"The observations of {where}")
     actions = spaces.action.checked(episode.actions, f"The actions of {where}")
-    rewards = REWARD.checked(episode.rewards, f"The rewards of {where}").astype("<f8")
+    if (rewards := episode.rewards) is not None:
+        rewards = REWARD.checked(rewards, f"The rewards of {where}").astype("<f8")
     episode = _final_apart(
         Episode(seen, actions, rewards, bool(episode.terminated), episode.origin)
     )
     lengths = {f"observations{path}": len(steps) for path, steps in leaves(episode.frames)}
-    lengths |= {"actions": len(actions), "rewards": len(rewards)}
+    lengths |= {"actions": len(actions)} | ({} if rewards is None else {"rewards": len(rewards)})
     if set(lengths.values()) != {len(actions)} or not len(actions):
         raise UserError(
             f"{where} needs one of each a step, and a step at least, but has {lengths}."
@@ -108,6 +109,8 @@ def checked(episode: Episode, game: str | Spaces, where: object) -> Episode:
         raise UserError(f"The final observation of {where} is not like its others.") from None
     if isinstance(game, Spaces):
         return _checked_in(episode, game, where)
+    if episode.rewards is None:
+        raise UserError(f"{where} has no rewards, which Atari data needs.")
     frames, actions, rewards = map(np.asarray, (episode.frames, episode.actions, episode.rewards))
     if not frames.size:
         raise UserError(f"{where} has an episode without steps.")

@@ -61,6 +61,8 @@ class Import:
             "uniform": self.uniform,
             **{name: value for name, value in options.items() if value is not None},
         }
+        if self.request.columns:
+            origin["columns"] = self.request.columns
         if inherited.origin:
             origin["before"] = inherited.origin
         return inherited.model_copy(update={"origin": json.loads(json.dumps(origin))})
@@ -73,7 +75,7 @@ class Import:
         """Return a name that changes with the request, and with the size or date of any file."""
         folders = {p.path if p.path.is_dir() else p.path.parent for p in self.source.shards}
         files = [p.path for p in self.source.shards]
-        if self.source.format in ("dopamine", "d4rl-atari", "minari"):  # a part has several files
+        if self.source.format in ("dopamine", "d4rl-atari", "minari") or files[0].is_dir():
             files = sorted(file for folder in folders for file in folder.rglob("*"))
         key = hashlib.sha256(
             f"{READING} {self.provenance.model_dump_json()} {stamp(files)}".encode()

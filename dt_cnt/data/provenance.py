@@ -27,6 +27,7 @@ class GymProvenance(Section):
     origin: dict[str, Any] = {}  # the format, file and options that made the store
     episode_origin: str = ""
     notes: tuple[str, ...] = ()
+    has_rewards: bool = True
     shuffled: bool = False  # its rows were in no order, so each is an episode of its own
 
     @property
@@ -35,7 +36,13 @@ class GymProvenance(Section):
 
     def differences(self) -> list[str]:
         wrappers = [f"recorded through {w.name}" for w in (self.env.wrappers if self.env else ())]
-        return [*wrappers, *(["its steps are in no order"] if self.shuffled else []), *self.notes]
+        order = ["its steps are in no order"] if self.shuffled else []
+        return [
+            *wrappers,
+            *order,
+            *([] if self.has_rewards else ["it has no rewards"]),
+            *self.notes,
+        ]
 
 
 class Provenance(BaseModel):

@@ -55,7 +55,8 @@ def _of_own_task(env: Any, episodes: list[Episode]) -> GymProvenance:
             raise UserError("The episodes do not all have the same kind of observation.") from None
         if spaces.observation.shape == FRAME_SHAPE and env is None:
             raise UserError("For Atari's frames, pass game=. For another task's, pass env=.")
-    return GymProvenance(source="other", spaces=spaces, env=named, origin=OWN)
+    rewarded = episodes[0].rewards is not None
+    return GymProvenance(source="other", spaces=spaces, env=named, origin=OWN, has_rewards=rewarded)
 
 
 def _with_ends(episodes: list[Episode], about: GymProvenance) -> list[Episode]:
@@ -90,7 +91,7 @@ def write_store(
 
     Each episode is an `Episode`, or a dict or tuple of its fields. On Atari, give the `game`; the
     other keywords say how the emulator ran, so that play and `verify` can run it the same way. For
-    any other task, `env` is the environment or its id, or is left out.
+    any other task, `env` is the environment or its id, or is left out, and so may the rewards be.
     """
     path, made = Path(path).expanduser(), map(_as_episode, episodes)
     if path.is_file() and path.stat().st_size and not overwrite:

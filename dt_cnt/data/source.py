@@ -1,6 +1,6 @@
 """What a reader hands to the sampler: shards that list whole episodes lazily, in file order."""
 
-from collections.abc import Callable, Generator, Hashable, Iterable
+from collections.abc import Callable, Generator, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -13,6 +13,8 @@ from dt_cnt.data.episode import Episode
 from dt_cnt.data.provenance import SourceName
 from dt_cnt.data.spaces import Spaces
 from dt_cnt.errors import UserError
+
+ROLES = "observation", "action", "reward"
 
 
 class Entry(NamedTuple):
@@ -61,6 +63,7 @@ class Request:
     task: Literal["atari", "gym"] | None = None  # that it is wanted for
     env: Environment | None = None  # that of --env, and its spaces, for files that name none
     spaces: Spaces | None = None
+    columns: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # patterns, by role
 
     def is_atari(self, has_frames: bool) -> bool:
         """Say whether to read the data as a game's, given whether it looks like that."""
@@ -100,6 +103,18 @@ class Found:
                 "--checkpoints names."
             )
         return chosen
+
+
+def parse_columns(texts: Iterable[str]) -> dict[str, tuple[str, ...]]:
+    """Read --columns."""
+    found: dict[str, tuple[str, ...]] = {}
+    for text in texts:
+        role, _, names = (part.strip() for part in text.partition("="))
+        patterns = tuple(filter(None, map(str.strip, names.split(","))))
+        if role not in ROLES or not patterns:
+            raise UserError(f"--columns takes ROLE=NAMES, not {text!r}. Roles: {', '.join(ROLES)}.")
+        found[role] = found.get(role, ()) + patterns
+    return found
 
 
 def clash(claims: Iterable[tuple[Hashable, str]]) -> str:

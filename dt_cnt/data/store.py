@@ -43,7 +43,8 @@ class Fingerprint:
             self._hash.update(np.ascontiguousarray(steps).data)
         real = episode.actions.dtype.kind == "f"
         self._hash.update(episode.actions.astype("<f8" if real else "<i4").data)
-        self._hash.update(episode.rewards.astype("<f4").data)
+        if episode.rewards is not None:
+            self._hash.update(episode.rewards.astype("<f4").data)
 
     def __str__(self) -> str:
         return self._hash.hexdigest()
@@ -117,7 +118,14 @@ class Store:
         with open_hdf5(self.path) as file:
             self._read_attributes(file)
             self._name = "frames" if self.game else "observations"
-            steps = len(self._column(file, "rewards", "f", None))
+            self.episode_ends = self._column(file, "episode_ends", "iu", None)[:].astype(np.int64)
+            self.rewards: Any = None  # as are `returns`, if the data has none
+            if self.has_rewards:
+                rewards = self._column(file, "rewards", "f", None)
+                self.rewards = np.asarray(rewards[:], np.float32 if self.game else np.float64)
+            self.steps = steps = len(
+                self.rewards if self.has_rewards else dataset(file, "actions", "biuf")
+            )
             for path, space in leaves(self.spaces.observation.nest, self._name):
                 found = dataset(file, path, "u" if space.kind == "image" else "biuf")
                 wide = space.kind == "image" and found.dtype != np.uint8
@@ -126,8 +134,6 @@ class Store:
             actions = dataset(file, "actions", "iu" if self.spaces.action.n else "biuf")
             if actions.shape != (steps, *self.spaces.action.shape):
                 raise self._damaged(f"'actions' has shape {actions.shape}, for {steps:,} rewards")
-            self.rewards = np.asarray(file["rewards"][:], np.float32 if self.game else np.float64)
-            self.episode_ends = self._column(file, "episode_ends", "iu", None)[:].astype(np.int64)
             self.terminated = self._column(file, "terminated", "biu", len(self))[:].astype(bool)
             self.origins = np.full(len(self), np.nan)
             if "origins" in file:
@@ -138,7 +144,8 @@ class Store:
             check_length(self.lengths.max(), self.path)
             self.episode_starts = self.episode_ends - self.lengths
             spans = zip(self.episode_starts, self.episode_ends, strict=True)
-            self.returns = np.array([self.rewards[a:b].sum(dtype=np.float64) for a, b in spans])
+            sums = (self.rewards[a:b].sum(dtype=np.float64) for a, b in spans)
+            self.returns: Any = np.fromiter(sums, float) if self.has_rewards else None
             self.has_final = np.zeros(len(self), bool)
             if "has_final" in file:
                 self.has_final = self._column(file, "has_final", "b", len(self))[:]
@@ -169,7 +176,7 @@ class Store:
 
     def read_fingerprint(self) -> str:
         fingerprint = Fingerprint()
-        with Progress("Reading", len(self.rewards), "steps") as progress:
+        with Progress("Reading", self.steps, "steps") as progress:
             for episode in self:
                 fingerprint.add(episode)
                 progress.advance(len(episode))
@@ -199,6 +206,7 @@ class Store:
         # Outside Atari, `game` is empty.
         self.game: str = getattr(self.provenance, "game", "")
         self.rewards_clipped: bool = getattr(self.provenance, "rewards_clipped", False)
+        self.has_rewards: bool = getattr(self.provenance, "has_rewards", True)
         self.shuffled: bool = getattr(self.provenance, "shuffled", False)
         self.protocol: Emulation = getattr(self.provenance, "protocol", Emulation())
 
@@ -211,7 +219,8 @@ class Store:
     def check_against_game(self) -> None:
         if not self.game:
             self.spaces.action.checked(self.actions, f"The actions of {self.path}")
-            REWARD.checked(self.rewards, f"The rewards of {self.path}")
+            if self.has_rewards:
+                REWARD.checked(self.rewards, f"The rewards of {self.path}")
             return
         check_steps(self.actions, self.rewards, self.game, self.path)
         if self.num_actions != NUM_ACTIONS[self.game]:
@@ -232,7 +241,7 @@ class Store:
                 yield Episode(
                     mapped(itemgetter(rows), columns),
                     self.actions[rows].copy(),
-                    self.rewards[rows].copy(),
+                    self.rewards[rows].copy() if self.has_rewards else None,
                     bool(self.terminated[i]),
                     float(self.origins[i]),
                     final,
@@ -257,11 +266,11 @@ class Store:
         return self.episodes(range(len(self)))
 
     def __repr__(self) -> str:
-        return (
-            f"{self.source} {self.provenance.subject}, {self.lengths.sum():,} steps in "
-            f"{len(self):,} episodes, mean return {self.returns.mean():,.1f}, "
-            f"best {self.returns.max():,g}"
-        )
+        scores = "no rewards"
+        if self.has_rewards:
+            scores = f"mean return {self.returns.mean():,.1f}, best {self.returns.max():,g}"
+        size = f"{self.steps:,} steps in {len(self):,} episodes"
+        return f"{self.source} {self.provenance.subject}, {size}, {scores}"
 
 
 def open_store(path: str | Path) -> Store:

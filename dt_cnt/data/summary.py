@@ -16,24 +16,31 @@ def _spread(values: np.ndarray) -> dict[str, float]:
     return found | {"mean": float(values.mean()), "std": float(values.std())}
 
 
-def summarise(store: Store) -> dict[str, Any]:
-    returns, known = _spread(store.returns), store.origins[np.isfinite(store.origins)]
-    action, env = store.spaces.action, getattr(store.provenance, "env", None)
+def _of_returns(store: Store) -> dict[str, Any]:
+    if not store.has_rewards:
+        return {"returns": None, "by_origin": [], "target_returns": {}}
+    env = getattr(store.provenance, "env", None)
     in_play = returns_in_play(store, env and env.episode_steps)
     reachable = _spread(in_play[~np.isnan(in_play)])
-    counts = (
-        np.bincount(store.actions.astype(np.int64) - action.start, minlength=action.n)
-        if action.n
-        else np.zeros(0)
-    )
+    targets = {"typical": reachable["median"], "good": reachable["p90"], "best": reachable["max"]}
     origins = [
         {
             "value": value,
             "episodes": int((store.origins == value).sum()),
             "mean_return": store.returns[store.origins == value].mean(),
         }
-        for value in np.unique(known).tolist()
+        for value in np.unique(store.origins[np.isfinite(store.origins)]).tolist()
     ]
+    return {"returns": _spread(store.returns), "by_origin": origins, "target_returns": targets}
+
+
+def summarise(store: Store) -> dict[str, Any]:
+    action = store.spaces.action
+    counts = (
+        np.bincount(store.actions.astype(np.int64) - action.start, minlength=action.n)
+        if action.n
+        else np.zeros(0)
+    )
     return {
         "file": str(store.path),
         **store.provenance.model_dump(mode="json", exclude={"notes"}),
@@ -46,15 +53,9 @@ def summarise(store: Store) -> dict[str, Any]:
         "transitions": len(store.actions),
         "episodes": len(store),
         "cut_episodes": int((~store.terminated).sum()),
-        "returns": returns,
         "lengths": _spread(store.lengths),
         "action_frequencies": (counts / counts.sum()).tolist(),
-        "by_origin": origins,
-        "target_returns": {
-            "typical": reachable["median"],
-            "good": reachable["p90"],
-            "best": reachable["max"],
-        },
+        **_of_returns(store),
     }
 
 
@@ -66,17 +67,18 @@ def format_summary(s: dict[str, Any]) -> str:
         f"{s['transitions']:,} transitions in {s['episodes']:,} episodes, "
         f"{s['cut_episodes']:,} of them cut at a step limit",
         "",
-        " " * 16 + "".join(f"{name:>10}" for name in s["returns"]),
+        " " * 16 + "".join(f"{name:>10}" for name in s["lengths"]),
         *(
             f"{label:<16}" + "".join(f"{round(value, 1):>10,g}" for value in s[key].values())
             for label, key in ((f"return ({unit})", "returns"), ("length", "lengths"))
+            if s[key]
         ),
         "",
         f"Observations: {s['observation']}",
         f"Actions: {shares or s['action']}",
-        "Target returns to try: "
-        + ", ".join(f"{v:g} ({k})" for k, v in s["target_returns"].items()),
     ]
+    if targets := ", ".join(f"{v:g} ({k})" for k, v in s["target_returns"].items()):
+        lines.append(f"Target returns to try: {targets}")
     if s["by_origin"]:
         shown = np.unique(np.linspace(0, len(s["by_origin"]) - 1, 8).round().astype(int))
         rows = (s["by_origin"][i] for i in shown)

@@ -21,6 +21,10 @@ class TransitionBatch(NamedTuple):
     mask: Tensor  # (B, K) False past an episode's end
 
     @property
+    def targets(self) -> Tensor:
+        return self.actions
+
+    @property
     def states(self) -> Nest:
         return mapped(lambda steps: steps[:, : self.mask.shape[1]], self.walk)
 

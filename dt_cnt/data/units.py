@@ -39,7 +39,7 @@ def _observation(store: Store, space: Space, before: Space | None, path: str = "
         return space.model_copy(update={"parts": parts})
     if space.kind != "vector":
         return space
-    blocks = store.observations(path, np.arange(len(store.rewards)))
+    blocks = store.observations(path, np.arange(store.steps))
     return _with_origin(space, [np.stack([b.min(0), b.max(0)]) for b in blocks], before)
 
 

@@ -24,6 +24,10 @@ class Batch(NamedTuple):
     first_step: Tensor  # (B,) int64, the episode time of the window's first step
     mask: Tensor  # (B, K) bool, False on the padding that follows an episode shorter than K
 
+    @property
+    def targets(self) -> Tensor:
+        return self.actions
+
 
 def padded(column: Tensor) -> Tensor:
     """Add a row of zeros, which stands for everything outside the episodes."""
@@ -63,8 +67,9 @@ class Windows:
         actions = action.checked(store.actions, f"The actions of {store.path}")[rows]
         actions = actions if action.n else actions.reshape(len(actions), -1)
         self.actions = padded(units.as_tensor(action, actions))
-        self.rewards = padded(torch.from_numpy(store.rewards[rows]).float())
-        earned = np.append(0, store.rewards[rows].cumsum(dtype=np.float64))
+        rewards = store.rewards[rows] if store.has_rewards else np.full(len(rows), np.nan)
+        self.rewards = padded(torch.from_numpy(rewards).float())
+        earned = np.append(0, np.nan_to_num(rewards).cumsum(dtype=np.float64))
         to_go = (
             np.repeat(earned[self._ends.numpy()], np.diff(starts, append=len(rows))) - earned[:-1]
         )
@@ -115,6 +120,15 @@ class Windows:
         rows = first[:, None] + torch.arange(-before, self.context + after, device=self.device)
         inside = (rows >= start[:, None]) & (rows < end[:, None])
         return rows.where(inside, len(self)), first - start
+
+    def target_rows(self, indices: Tensor) -> Tensor:
+        """Return the steps that have a target, shaped as a batch's mask."""
+        return self._rows(indices)[0]
+
+    def previous_actions(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the action before each of those steps, and whether its episode has one."""
+        rows = self.target_rows(indices)
+        return self.actions[rows - 1], rows > self._starts[self._episodes(indices), None]
 
     def labels(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         """Return the actions and the mask alone, which costs next to nothing."""

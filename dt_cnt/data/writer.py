@@ -141,7 +141,13 @@ def save_episodes(
                     "rewards are not clipped. On import, pass --rewards raw."
                 )
             arrays = dict(leaves(episode.frames, "frames" if game else "observations"))
-            arrays |= {"actions": episode.actions, "rewards": episode.rewards}
+            if (episode.rewards is not None) != getattr(provenance, "has_rewards", True):
+                raise UserError(
+                    f"Either every episode has rewards or none. Episode {number} differs."
+                )
+            arrays["actions"] = episode.actions
+            if episode.rewards is not None:
+                arrays["rewards"] = episode.rewards
             if episode.final is not None:
                 arrays |= {name: last[None] for name, last in leaves(episode.final, "finals")}
             columns.add(arrays, f"Episode {number}")

@@ -11,6 +11,7 @@ from pydantic import Field, ValidationError
 from torch import Tensor, nn
 
 from dt_cnt.algos.base import Algorithm, Loss
+from dt_cnt.algos.planning import Planning
 from dt_cnt.algos.settings import ModelSettings
 from dt_cnt.algos.spec import Spec
 from dt_cnt.cnt.recipe import Recipe
@@ -45,7 +46,7 @@ class Card(Section):
     # Facts about the training data.
     source: SourceName
     max_timestep: int = Field(ge=0, le=MAX_EPISODE_STEPS)
-    default_target: float
+    default_target: float | None  # None: the data had no rewards
     target_steps: int | None = None  # that it is for, if a longer episode would earn more of it
     lowest_target: float = 0.0
     return_range: float = 1.0
@@ -65,6 +66,7 @@ class Card(Section):
         """An own `policy` must be given: a file never causes an import."""
         assert policy or ":" not in self.model.policy
         kind, args = recipes.algorithm_class(policy or self.model.policy), self.model.encoder_args
+        kind = Planning if self.model.plans else kind
         spec = Spec(
             self.spaces,
             self.model,
@@ -83,7 +85,7 @@ class Card(Section):
 def build_model(algorithm: Algorithm, factory: Factory | None) -> nn.Module:
     spec = algorithm.spec
     if factory is not None:
-        return parts.build_model(factory, spec, spec.model.args, spec.num_actions, spec.cnt)
+        return parts.build_model(factory, spec, spec.model.args, spec.hint_size, spec.cnt)
     if ":" in spec.model.policy:
         return parts.build(algorithm.build, nn.Module, args={}, name=spec.model.policy)
     return algorithm.build()

@@ -51,8 +51,9 @@ class Game(Section):
         """A game's time limit is a safeguard, and no part of the task."""
 
     @property
-    def installed(self) -> bool:
-        return bool(find_spec("ale_py") and find_spec("gymnasium"))
+    def unplayable(self) -> str:
+        installed = find_spec("ale_py") and find_spec("gymnasium")
+        return "" if installed else "ale-py or gymnasium is not installed"
 
     def changed(self, asked: Changes) -> Self:
         if asked.env or asked.env_args:
@@ -85,7 +86,6 @@ class Game(Section):
 class GymTask(Section):
     task: ClassVar[str] = "gym"
     rewards_clipped: ClassVar[bool] = False
-    installed: ClassVar[bool] = True
     env: Environment | None = None
     spaces: Spaces
     references: tuple[float, float] | None = None  # the data's own random and expert scores
@@ -93,6 +93,10 @@ class GymTask(Section):
     @property
     def episode_steps(self) -> int | None:
         return self.env.episode_steps if self.env else None
+
+    @property
+    def unplayable(self) -> str:
+        return "" if self.env else "Neither the data nor --env names an environment"
 
     def changed(self, asked: Changes) -> Self:
         if asked.protocol == "published" or asked.sticky is not None:

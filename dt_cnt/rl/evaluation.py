@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from dt_cnt.config import build
 from dt_cnt.data.atari.games import NUM_ACTIONS
 from dt_cnt.engine.devices import choose_device
 from dt_cnt.engine.tracking import tracker
@@ -19,7 +20,7 @@ from dt_cnt.rl.agent import Agent, Factory, load_agent
 from dt_cnt.rl.environments import Changes, Game, GymTask
 from dt_cnt.rl.policy import Policy
 from dt_cnt.rl.rules import Rules, changes, rules_for
-from dt_cnt.rl.settings import MAX_GAMES
+from dt_cnt.rl.settings import MAX_GAMES, EvalSettings
 from dt_cnt.runs import Run
 
 
@@ -51,6 +52,8 @@ def evaluate(
     max_steps: int | None = None,
     temperature: float | None = None,
     sample_steps: int | None = None,
+    execute: int | None = None,
+    score: str | None = None,
     env: str | None = None,
     env_args: Mapping[str, Any] | None = None,
     num_envs: int | None = None,
@@ -74,6 +77,7 @@ def evaluate(
 
         films.check_path(video := Path(video), len(targets))
     chosen: dict[str, Any] = {"temperature": temperature, "sample_steps": sample_steps}
+    chosen["execute"] = execute
     where = sticky, max_steps, env, env_args
     player: rollout.Player
     if isinstance(run, str | Path):
@@ -94,6 +98,8 @@ def evaluate(
         )
     else:
         player, rules = run, _rules_for_controller(run, changes(protocol or "data", *where))
+    if score is not None:
+        rules = replace(rules, score=build(EvalSettings, {"score": score}).score)
     if video:
         films.check_rendering(rules)
     games = range(first_seed, first_seed + seeds)

@@ -52,7 +52,7 @@ class Step(nn.Module):
         self.example |= {"reward": torch.zeros(()), "target": torch.zeros(())}
         self.example["last_action"] = _zeros(action)
         if spec.model.gaussian or actor.options.sample_steps > 1:
-            self.example["noise"] = torch.zeros(spec.num_actions)
+            self.example["noise"] = torch.zeros(spec.hint_size)
         start = {"remaining": torch.zeros(1, dtype=torch.float64), "steps": torch.zeros(1).long()}
         with torch.no_grad():
             _, state = self._step(self.example, start)
@@ -71,7 +71,7 @@ class Step(nn.Module):
         last = counted_from_zero("last_action", action)
         last = last.reshape(1, -1) if spec.continuous else last.clamp(0, action.n - 1)
         remaining = torch.where(state["steps"] == 0, given["target"].double(), state["remaining"])
-        noise = given.get("noise", torch.zeros(spec.num_actions)).expand(1, 2, -1)
+        noise = given.get("noise", torch.zeros(spec.hint_size)).expand(1, 2, -1)
         reward = given["reward"].double()[None]
         return self.actor(state | {"remaining": remaining}, seen, reward, last, noise)
 
@@ -105,11 +105,12 @@ def _folded(agent: Agent, rules: Rules) -> Actor:
     stock = agent.stock and isinstance(model, DecisionTransformer)
     if stock and card.cnt.conditional and rules.options.sample_steps == 1:
         assert isinstance(model, DecisionTransformer) and model.hint_embedding  # noqa: PT018
-        fold_norms(model, model.hint_embedding(torch.ones(()), torch.zeros(model.num_actions)))
+        fold_norms(model, model.hint_embedding(torch.ones(()), torch.zeros(model.hint_size)))
         model.hint_embedding = None
         algorithm = card.model_copy(update={"cnt": Recipe()}).make_algorithm()
     actor = algorithm.actor(model, replace(rules.options, folded=True))
-    actor.history = Padded(card.model.context)
+    if not card.model.plans:  # whose windows have one length already
+        actor.history = Padded(card.model.context)
     return actor
 
 

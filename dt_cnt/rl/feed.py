@@ -41,13 +41,23 @@ class Feed:
         self._last: tuple[int | None, Any] = None, None
         self._recipe = spec.target.coded(settings.cnt)
 
-    def _coded(self, actions: Tensor, device: torch.device) -> Tensor:
+    def coded(self, actions: Tensor, device: torch.device) -> Tensor:
         return self._coders[device].encode(actions) if self.spec.continuous else actions
 
     def batch(self, windows: Windows, fields: dict[str, Nest]) -> Any:
         """Put a batch together on the device, with its actions in the model's units."""
         fields = mapped(lambda field: field.to(self.device), fields)
-        return windows.assemble(fields | {"actions": self._coded(fields["actions"], self.device)})
+        for name in fields.keys() & {"actions", "targets"}:
+            fields[name] = self.coded(fields[name], self.device)
+        return windows.assemble(fields)
+
+    def sample(self, count: int, size: int) -> Iterator[Any]:
+        """Yield up to `count` evenly spaced windows, in batches of that size."""
+        total, count = len(self.windows), min(count, len(self.windows))
+        for indices in (torch.arange(count, device=self.windows.device) * total // count).split(
+            size
+        ):
+            yield self.batch(self.windows, self.windows.fields(indices))
 
     def _draw(self, update: int) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """Return the global count of real actions, and this share's windows and hint.
@@ -59,7 +69,7 @@ class Feed:
         actions, mask = self.windows.labels(indices)
         hint: dict[str, Tensor] = {}
         if self._recipe.conditional:
-            target = self.spec.target.dense(self._coded(actions, self.windows.device))
+            target = self.spec.target.dense(self.coded(actions, self.windows.device)).flatten(2)
             stream = generator(train.seed, "hint", update)
             whole = training_hint(target, self._recipe, update / self.updates, stream)
             hint = {name: part[self.share] for name, part in zip("ty", whole or (), strict=True)}

@@ -53,7 +53,7 @@ class Histories:
 
     def _noise(self) -> Tensor:
         spec = self.spec
-        noise = torch.zeros(len(self.generators), 2, spec.num_actions)
+        noise = torch.zeros(len(self.generators), 2, spec.hint_size)
         for own, stream in zip(noise, self.generators, strict=True):
             if spec.cnt.conditional:
                 own[0] = draw(own[0].shape, spec.cnt.noise, stream)
@@ -156,6 +156,7 @@ def load_policy(
     update: int | None = None,
     temperature: float | None = None,
     sample_steps: int | None = None,
+    execute: int | None = None,
     folded: bool = False,
 ) -> Policy:
     """Load the agent of a run folder or model file.
@@ -166,5 +167,5 @@ def load_policy(
     """
     agent = load_agent(run, choose_device(str(device)), model, encoder, update, policy)
     asked = changes(protocol or agent.card.eval.protocol)
-    chosen = {"temperature": temperature, "sample_steps": sample_steps}
+    chosen = {"temperature": temperature, "sample_steps": sample_steps, "execute": execute}
     return Policy(agent, rules_for(agent.card, asked, folded, **chosen))

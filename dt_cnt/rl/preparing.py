@@ -14,9 +14,10 @@ from dt_cnt.data.store import Store
 from dt_cnt.data.windows import Windows
 from dt_cnt.engine import parts
 from dt_cnt.engine.seeds import generator
+from dt_cnt.errors import UserError
 from dt_cnt.rl.agent import Card
 from dt_cnt.rl.environments import GymTask, Playground
-from dt_cnt.rl.settings import DataSettings, RlSettings
+from dt_cnt.rl.settings import DataSettings, RlSettings, settled
 
 
 class Prepared(NamedTuple):
@@ -27,16 +28,40 @@ class Prepared(NamedTuple):
 
 
 def split_episodes(
-    store: Store, returns: np.ndarray, s: DataSettings
+    store: Store, returns: np.ndarray | None, s: DataSettings, seed: int = 0
 ) -> tuple[list[int], list[int]]:
-    """Return the episodes to train on and those held out. The best is never held out."""
-    best_first = np.argsort(-(returns if s.top_fraction < 1 else store.returns), kind="stable")
-    steps = store.lengths[best_first].cumsum()
-    kept = best_first[: np.searchsorted(steps, s.top_fraction * steps[-1]) + 1]
-    count = min(math.ceil(s.holdout * len(kept)), len(kept) - 1)
-    order = torch.randperm(len(kept) - 1, generator=generator(s.seed, "holdout"))
-    held = kept[1:][order[:count].numpy()]
+    """Return the episodes to train on and those held out. `holdout` never takes the best."""
+    kept = np.arange(len(store))
+    if returns is not None:
+        best_first = np.argsort(-(returns if s.top_fraction < 1 else store.returns), kind="stable")
+        steps = store.lengths[best_first].cumsum()
+        kept = best_first[: np.searchsorted(steps, s.top_fraction * steps[-1]) + 1]
+    elif s.top_fraction < 1:
+        raise UserError(f"--top-fraction needs rewards, and {store.path} has none.")
+    if s.episodes is None:
+        count = min(math.ceil(s.holdout * len(kept)), len(kept) - 1)
+        order = torch.randperm(len(kept) - 1, generator=generator(s.seed, "holdout"))
+        held = kept[1:][order[:count].numpy()]
+    elif s.episodes <= len(kept):
+        order = torch.randperm(len(kept), generator=generator(seed, "episodes"))
+        held = np.sort(kept)[order[s.episodes :].numpy()]
+    else:
+        raise UserError(f"--train-episodes is {s.episodes:,}, but there are only {len(kept):,}.")
     return np.setdiff1d(kept, held).tolist(), sorted(held.tolist())
+
+
+def _of_returns(store: Store, returns: Any, quantile: float, steps: int | None) -> dict[str, Any]:
+    """Return what the card says of them."""
+    if returns is None:
+        return {"default_target": None}
+    target = np.nanquantile(returns, quantile).item()
+    nearest = np.nanargmin(np.abs(returns - target))
+    timed = steps and (not store.terminated[nearest] or store.lengths[nearest] > steps)
+    return {
+        "default_target": target,
+        "target_steps": steps if timed else None,
+        "return_range": np.ptp(store.returns) or np.abs(store.returns).max() or 1,
+    }
 
 
 def in_model_units(
@@ -69,14 +94,13 @@ def prepare(
 ) -> Prepared:
     """`inherited` has the units of the run whose weights this one starts from, if any."""
     named, steps = settings.parts(), environment.episode_steps
-    returns = returns_in_play(store, steps)
-    trained, held = split_episodes(store, returns, settings.data)
-    target = np.nanquantile(returns, settings.eval.target_quantile).item()
-    nearest = np.nanargmin(np.abs(returns - target))
-    timed = steps and (not store.terminated[nearest] or store.lengths[nearest] > steps)
+    returns = returns_in_play(store, steps) if store.has_rewards else None
+    trained, held = split_episodes(store, returns, settings.data, settings.train.seed)
+    continuous = not environment.spaces.action.n
     card = Card.model_validate(
-        {name: getattr(settings, name) for name in ("model", "cnt", "eval")}
+        {name: getattr(settings, name) for name in ("model", "cnt")}
         | {
+            "eval": settled(settings.eval, settings.model, settings.cnt, continuous),
             "task": environment.task,
             "environment": environment,
             "algorithm": settings.of_algorithm,
@@ -85,10 +109,8 @@ def prepare(
             "parts": {key: parts.fingerprint(name) for key, name in named.items()},
             "source": store.source,
             "max_timestep": int(store.lengths[trained].max()) - 1,
-            "default_target": target,
-            "target_steps": steps if timed else None,
-            "return_range": np.ptp(store.returns) or np.abs(store.returns).max() or 1,
         }
+        | _of_returns(store, returns, settings.eval.target_quantile, steps)
     )
     algorithm = card.make_algorithm(named.get("model.policy"))
     options = {"spaces": card.spaces, "longest": steps}

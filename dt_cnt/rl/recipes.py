@@ -48,6 +48,10 @@ def resolve(
         for presets in (kind.usual, kind.presets)
         for group in groups
     ]
+    if preset == "demos" and not any("demos" in group for group in kind.presets):
+        raise UserError(f"--policy {policy} has no demos preset. It is for bc and dt.")
+    if "model.name" in chosen and chosen["model.name"] not in ("mlp", "transformer"):
+        recipe.append({"model.guess": False})  # which only a stock model has
     overlays = [*recipe, *tuned, config.method_overlay(chosen), chosen, {"preset": preset}]
     values = config.merged(config.for_policy(overlays), preset)
     if policy not in registry.TRANSFORMERS:  # a run keeps all of them, whatever the defaults become
@@ -55,6 +59,14 @@ def resolve(
         whole = TypeAdapter(kind.Settings).dump_python(own, mode="json")
         values |= config.flatten({registry.section_of(policy): whole})
     return config.build(schema, values, ALIASES)
+
+
+def require_rewards(policy: str, where: object) -> None:
+    """Call it for data that has none."""
+    if policy != "bc" and algorithm_class(policy).needs_rewards:
+        raise UserError(
+            f"--policy {policy} needs rewards, and {where} has none. --policy bc does not."
+        )
 
 
 def title(subject: str, settings: RlSettings) -> str:

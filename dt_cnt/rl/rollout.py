@@ -1,6 +1,7 @@
 """Playing whole games, and the report of their scores."""
 
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Iterator, Sequence
@@ -31,6 +32,7 @@ class Game:
     seed: int
     score: float = 0.0  # raw
     clipped_score: float = 0.0
+    best_reward: float = -math.inf
     steps: int = 0
     cut: bool = False  # play gave up before the task had ended
     # If it is to be filmed: each action, and the remaining target that it was chosen for.
@@ -93,6 +95,7 @@ def _play_share(player: Player, rules: Rules, games: Sequence[Game]) -> Iterator
             rewards[i] = reward = as_reward(earned, "The environment's")
             game.score += reward
             game.clipped_score += max(-1, min(reward, 1))
+            game.best_reward = max(game.best_reward, reward)
             game.steps += 1
             game.cut = game.steps == cuts_at and not over
             if game.filmed:
@@ -123,14 +126,14 @@ def _play_together(
 
 
 def _summarise(rules: Rules, games: list[Game]) -> dict[str, Any]:
-    scores = [game.score for game in games]
+    scores = [game.best_reward if rules.score == "max" else game.score for game in games]
     mean = statistics.fmean(scores)
     return {
         "target_return": games[0].target,
         "returns": scores,
         "mean": mean,
         "std": statistics.stdev(scores) if len(scores) > 1 else 0.0,
-        **rules.environment.normalised(mean),
+        **(rules.environment.normalised(mean) if rules.score == "sum" else {}),
         "clipped_returns": [game.clipped_score for game in games],
         "steps": [game.steps for game in games],
         "cut": [game.cut for game in games],
@@ -147,6 +150,7 @@ def _about(player: Player, rules: Rules) -> dict[str, Any]:
         "update": player.card.update,
         "temperature": rules.options.temperature,
         "sample_steps": rules.options.sample_steps,
+        "execute": rules.options.execute,
     }
 
 
@@ -171,6 +175,7 @@ def play(
         **_about(player, rules),
         "protocol": rules.asked.protocol,
         "target_unit": "clipped" if rules.options.clip_rewards else "raw",
+        "scored_by": rules.score,
         "seeds": list(seeds),
         "targets": [_summarise(rules, group) for group in by_target],
     }
@@ -191,6 +196,8 @@ def format_report(report: dict[str, Any]) -> str:
     seeds, steps = report["seeds"], report["sample_steps"]
     how = [f"protocol {report['protocol']}"] if "game" in report else []
     how += [f"{steps} sampling steps"] if steps > 1 else []
+    how += [f"{report['execute']} actions a plan"] if report["execute"] > 1 else []
+    how += ["each score is the best reward"] if report["scored_by"] == "max" else []
     key, scale = ("human_normalised", "human %") if "game" in report else ("normalised", "expert %")
     what = report["method"] if report["policy"] in TRANSFORMERS else title_of(report["policy"])
     lines = [
@@ -203,7 +210,8 @@ def format_report(report: dict[str, Any]) -> str:
         small = max(map(abs, row["returns"])) < 10 and "game" not in report
         mean, std = (format(row[name], ">9.2f" if small else ">9.1f") for name in ("mean", "std"))
         scores = [format(score, ".2g" if small else ".0f") for score in row["returns"]]
-        figures = f"{row['target_return']:>9g} {mean} {std} {share:>8} {sum(row['cut']):>4}"
+        target = "-" if row["target_return"] is None else f"{row['target_return']:g}"
+        figures = f"{target:>9} {mean} {std} {share:>8} {sum(row['cut']):>4}"
         lines.append(f"{figures}  {' '.join(scores[:SHOWN])}{' ...' if scores[SHOWN:] else ''}")
     if report["target_unit"] == "clipped":
         lines.append("Targets count clipped rewards, as the data does.")

@@ -10,7 +10,7 @@ from dt_cnt.config import build
 from dt_cnt.errors import UserError
 from dt_cnt.rl.agent import Card, read_model
 from dt_cnt.rl.environments import Changes, Playground
-from dt_cnt.rl.settings import EvalSettings, check_play
+from dt_cnt.rl.settings import EvalSettings, settled
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Rules:
     asked: Changes
     default_target: float | None = None
     options: PlayOptions = PlayOptions()  # noqa: RUF009
+    score: str = "sum"
 
     def make_env(self, render: bool = False) -> Any:
         return self.environment.make(self.asked, render)
@@ -41,17 +42,18 @@ def rules_for(card: Card, asked: Changes, folded: bool = False, **chosen: Any) -
     """`chosen` are settings of `eval` that replace the run's own, where they are not None."""
     played, target = card.environment.changed(asked), card.default_target
     clip = played.rewards_clipped
-    if card.target_steps and played.episode_steps:
+    if target and card.target_steps and played.episode_steps:
         target *= played.episode_steps / card.target_steps
     as_published = asked.protocol == "published" and card.source == "dqn-replay"
     if as_published and (theirs := played.published_target()):
         target, clip = theirs, False
     given = {key: value for key, value in chosen.items() if value is not None}
     s = build(EvalSettings, card.eval.model_dump() | given)
-    check_play(s, card.model, card.cnt, card.spaces.action.kind == "vector")
+    s = settled(s, card.model, card.cnt, card.spaces.action.kind == "vector")
     lowest = card.lowest_target if s.clamp_target else None
-    options = PlayOptions(s.temperature, s.epsilon, s.sample_steps, clip, lowest, folded)
-    return Rules(played, asked, target, options)
+    counts = s.sample_steps or 1, s.execute or 1
+    options = PlayOptions(s.temperature, s.epsilon, *counts, clip, lowest, folded)
+    return Rules(played, asked, target, options, s.score)
 
 
 def make_env(

@@ -13,6 +13,7 @@ from dt_cnt.errors import UserError
 
 MAX_TRANSITIONS = 100_000_000
 MAX_GAMES = 10_000
+SAMPLE_STEPS = 10
 ProtocolName = Literal["data", "published"]
 
 
@@ -22,6 +23,9 @@ class DataSettings(Section):
     seed: Seed = 0
     recording: int = Field(default=1, ge=1, le=2)  # which of Atari's built-in ones a run was given
     top_fraction: float = Field(default=1.0, gt=0, le=1)  # of the steps, from the best episodes
+    # Episodes to train on, which the training seed draws. All others are held out.
+    episodes: int | None = Field(default=None, ge=1)
+    columns: tuple[str, ...] = ()  # ROLE=NAMES
     holdout: float = Field(default=0.02, ge=0, le=0.5)  # of the episodes
     # The observations. auto: on the GPU, or else in memory, if they take under half.
     kept_in: Literal["auto", "memory", "disk", "device"] = "auto"
@@ -52,7 +56,10 @@ class EvalSettings(Section):
     clamp_target: bool = False  # keep the remaining target at or above the lowest in the data
     temperature: float = Field(default=1.0, ge=0)  # 0 is greedy
     epsilon: float = Field(default=0.0, ge=0, le=1)  # chance of a random discrete action
-    sample_steps: int = Field(default=1, ge=1, le=MAX_SAMPLE_STEPS)  # of denoising an action
+    # Of denoising an action. Unset: 10 for a model that can, and else 1.
+    sample_steps: int | None = Field(default=1, ge=1, le=MAX_SAMPLE_STEPS)
+    execute: int | None = Field(default=None, ge=1)  # actions of a chunk; unset, half
+    score: Literal["sum", "max"] = "sum"  # of an episode's rewards
     device: str | None = None  # to play on; unset, that of training
 
     @field_validator("targets", mode="before")
@@ -76,15 +83,22 @@ class RlSettings(RunSettings):
         return self.__pydantic_extra__.get(registry.section_of(self.model.policy), {})
 
 
-def check_play(play: EvalSettings, model: ModelSettings, cnt: Recipe, continuous: bool) -> None:
-    """Refuse settings that do not suit the kind of action."""
+def settled(
+    play: EvalSettings, model: ModelSettings, cnt: Recipe, continuous: bool
+) -> EvalSettings:
+    """Fill in what was left to suit the model, and refuse settings that do not."""
+    reason = "its head is Gaussian" if model.gaussian else cnt.cannot_sample()
+    steps = play.sample_steps or (SAMPLE_STEPS if continuous and not reason else 1)
+    execute = play.execute or -(-model.chunk // 2)
     if continuous and play.epsilon:
         raise UserError("eval.epsilon needs discrete actions.")
-    if not continuous and (model.gaussian or play.sample_steps > 1):
+    if not continuous and (model.gaussian or steps > 1):
         raise UserError("--sample-steps and model.gaussian need continuous actions.")
-    reason = "its head is Gaussian" if model.gaussian else cnt.cannot_sample()
-    if play.sample_steps > 1 and reason:
+    if steps > 1 and reason:
         raise UserError(f"This model cannot take --sample-steps: {reason}.")
+    if execute > model.chunk:
+        raise UserError(f"--execute {execute} is more than the model's --chunk of {model.chunk}.")
+    return play.model_copy(update={"sample_steps": steps, "execute": execute})
 
 
 ALIASES = config.COMMON_ALIASES | {
@@ -94,6 +108,11 @@ ALIASES = config.COMMON_ALIASES | {
     "top_fraction": "data.top_fraction",
     "policy": "model.policy",
     "encoder": "model.encoder",
+    "chunk": "model.chunk",
+    "execute": "eval.execute",
+    "score": "eval.score",
+    "columns": "data.columns",
+    "train_episodes": "data.episodes",
     "sample_steps": "eval.sample_steps",
     "eval_episodes": "eval.episodes",
     "eval_every": "eval.every",

@@ -31,9 +31,10 @@ from dt_cnt.rl.held_out import HeldOut
 from dt_cnt.rl.optim import cosine_rate, optimiser_for
 from dt_cnt.rl.preparing import prepare
 from dt_cnt.rl.settings import RlSettings
-from dt_cnt.runs import Run
+from dt_cnt.runs import Run, score_name
 
 CPU_MICRO_BATCH_STEPS = 960  # of Atari's frames: more take more memory, and fewer more calls
+SAMPLED_STEPS = 50_000  # that a new model may take its scales from
 
 
 class RlTask(Task):
@@ -79,8 +80,9 @@ class RlTask(Task):
         self.held_out = HeldOut(self.agent, self.feed, held_out, self.micro_batch)
         if train.fast:
             memory.keep_freed()
-        if settings.eval.episodes and not environment.installed:
-            say("ale-py or gymnasium is not installed, so the model will be saved but not played.")
+        if settings.eval.episodes and environment.unplayable:
+            say(f"{environment.unplayable}, so the model will be saved but not played.")
+        self.algorithm.fit(self.model, self.feed.sample(SAMPLED_STEPS, self.micro_batch))
         if not self.agent.stock:
             middle = torch.tensor([1, 2], device=self.windows.device) * len(self.windows) // 3
             batch = self.feed.batch(self.windows, self.windows.fields(middle))
@@ -131,14 +133,26 @@ class RlTask(Task):
         s, agent, figures = self.settings.eval, self.agent, {}
         if self.spec.cnt.conditional:
             figures["noise_sensitivity"] = self.held_out.noise_sensitivity()
-        if not (s.episodes and agent.card.environment.installed):
-            return figures, {}
+        if not s.episodes or agent.card.environment.unplayable:
+            return figures | self._errors(), {}
         agent = replace(agent, card=agent.card.model_copy(update={"update": update}))
         if s.device and (device := choose_device(s.device)) != self.device:
             agent = replace(agent, model=copy.deepcopy(self.model).to(device), device=device)
         report = evaluation.during_training(agent, self.run, self.env)
-        scores = {f"score@{row['target_return']:g}": row["mean"] for row in report["targets"]}
+        scores = {score_name(row["target_return"]): row["mean"] for row in report["targets"]}
         return scores | figures, report
+
+    def _errors(self) -> dict[str, float]:
+        steps = self.agent.card.eval.execute or 1
+        if errors := self.held_out.errors(steps):
+            what = "root mean square error" if self.spec.continuous else "share of wrong choices"
+            over = f", over the {steps} actions that a plan carries out," if steps > 1 else ""
+            model, repeating = errors.values()
+            say(
+                f"On held-out episodes its {what}{over} is {model:.3g}. Repeating the last action "
+                f"gives {repeating:.3g}."
+            )
+        return errors
 
 
 def check(settings: RlSettings, model: nn.Module | None) -> None:
@@ -158,6 +172,6 @@ def facts(store: Store) -> dict[str, Any]:
         "source": store.source,
         "steps": len(store.actions),
         "episodes": len(store),
-        "mean_return": store.returns.mean(),
-        "best_return": store.returns.max(),
+        "mean_return": store.returns.mean() if store.has_rewards else None,
+        "best_return": store.returns.max() if store.has_rewards else None,
     }

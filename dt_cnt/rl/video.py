@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 from dt_cnt.errors import UserError
 from dt_cnt.files import atomic
 from dt_cnt.progress import Progress
+from dt_cnt.rl.policy import as_reward
 from dt_cnt.rl.rollout import Game
 from dt_cnt.rl.rules import Rules
 
@@ -38,7 +39,8 @@ def replay(rules: Rules, game: Game) -> Iterator[tuple[np.ndarray, float, float]
         score = 0.0
         for action, remaining in game.moves:
             yield env.render(), score, remaining
-            score += env.step(action)[1]
+            reward = as_reward(env.step(action)[1], "The environment's")
+            score = max(score, reward) if rules.score == "max" else score + reward
         yield env.render(), score, game.moves[-1][1]
 
 
@@ -68,7 +70,10 @@ def _pictures(rules: Rules, games: Sequence[Game]) -> Iterator[Image.Image]:
         for place, (screen, score, target) in shown.items():
             left = place * (width + GAP)
             picture.paste(Image.fromarray(screen), (left, CAPTION_HEIGHT))
-            caption = f"score {score:g}\nto go {target:g} of {games[place].target or 0:g}"
+            asked = games[place].target
+            caption = f"score {score:g}" + (
+                "" if asked is None else f"\nto go {target:g} of {asked:g}"
+            )
             ImageDraw.Draw(picture).text((left + 8, 2), caption, "white", font, spacing=1)
         yield picture
 

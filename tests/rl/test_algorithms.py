@@ -23,7 +23,9 @@ PENDULUM = SHORT | {"env": "Pendulum-v1", "transitions": 400}
 def test_it_gives_up_a_small_reward_for_a_larger_one_later(policy, continuous):
     """The data acts at random. Going right in state 0 pays only in the step after."""
     rng, episodes = np.random.default_rng(0), []
-    for first, second in rng.uniform(-1, 1, (200, 2)) if continuous else rng.integers(2, size=(200, 2)):
+    for first, second in (
+        rng.uniform(-1, 1, (200, 2)) if continuous else rng.integers(2, size=(200, 2))
+    ):
         right = ([[0.0], [1.0 + first]], [first, second], [0, 1.0 + first], True)
         episodes.append(right if first > 0 else ([[0.0]], [first], [0.3], True))
     dt_cnt.write_store("x.h5", episodes)

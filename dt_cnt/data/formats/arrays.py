@@ -40,23 +40,29 @@ def recognises(file: Columns) -> bool:
     return "num_episodes" in file or "observations" in file
 
 
+def has_rewards(file: Columns) -> bool:
+    """Demonstrations need none, but a misspelt name must not pass for that."""
+    return any(name.lower().startswith("rew") or name == "r" for name in file)
+
+
 def _columns(file: Columns, suffix: str, path: Path) -> list[Nest]:
     names = [f"{name}{suffix}" for name in STEP]
     if f"{names[0]}_0" in file:
         raise UserError(f"{path} has a tuple of observations. Only Box, Discrete and Dict work.")
+    names = names if has_rewards(file) else names[:2]
     if missing := [name for name in names if name not in file]:
         held = ", ".join(list(file)[:12]) or "nothing"
         raise UserError(f"{path} has no {missing[0]!r}. It has {held}.")
     names += [NEXT] if NEXT in file and not suffix else []
     columns = [file[name] for name in names]
-    if any(isinstance(column, Mapping) for column in columns[1:3]):
+    if any(isinstance(file[name], Mapping) for name in names[1:] if name != NEXT):
         raise UserError(f"In {path}, the actions and the rewards should each be one array.")
     lengths = {
         n: a.shape[:1] for key, c in zip(names, columns, strict=True) for n, a in leaves(c, key)
     }
     if len(set(lengths.values())) > 1 or not next(iter(lengths.values())):
         raise UserError(f"In {path}, these should be equally long: {lengths}.")
-    return columns
+    return columns if f"rewards{suffix}" in names else [*columns[:2], None, *columns[2:]]
 
 
 def _flags(file: Columns, names: tuple[str, ...], steps: int, path: Path) -> np.ndarray | None:
@@ -97,14 +103,14 @@ def _spans(file: Columns, path: Path, request: Request) -> tuple[list[Span], tup
     if "num_episodes" in file:
         suffixes = (f"_{i}" for i in range(_number(file, "num_episodes", path)))
         spans = [
-            Span(s, 0, len(_columns(file, s, path)[2]), bool(_number(file, f"terminated{s}", path)))
+            Span(s, 0, len(_columns(file, s, path)[1]), bool(_number(file, f"terminated{s}", path)))
             for s in suffixes
         ]
         if not spans:
             raise UserError(f"{path} holds no whole episode.")
         return spans, (), False
-    seen, _, rewards, *following = _columns(file, "", path)
-    steps = len(rewards)
+    seen, actions, _, *following = _columns(file, "", path)
+    steps = len(actions)
     flags = {kind: _flags(file, names, steps, path) for kind, names in FLAGS.items()}
     jump = _jumps(seen, following[0], steps, path) if following and steps else None
     ends = find_ends(Marks(**flags, jump=jump), steps, request.env, path)
@@ -115,7 +121,9 @@ def _spans(file: Columns, path: Path, request: Request) -> tuple[list[Span], tup
 
 
 def _episode(columns: list[Nest], span: Span) -> Episode:
-    seen, actions, rewards = (mapped(itemgetter(slice(*span[1:3])), c) for c in columns[:3])
+    rows = itemgetter(slice(span.start, span.stop))
+    seen, actions = (mapped(rows, column) for column in columns[:2])
+    rewards = None if columns[2] is None else rows(columns[2])
     if not span.has_final:
         return Episode(seen, actions, rewards, span.terminated)
     final = mapped(lambda c, like: c[span.stop - 1].astype(like.dtype), columns[3], seen)
@@ -177,8 +185,10 @@ def read(found: Found, request: Request) -> Source:
         spans, notices, shuffled = _spans(file, path, request)
         columns = [_columns(file, s, path) for s in dict.fromkeys(span.suffix for span in spans)]
         if request.is_atari(looks_like_frames(getattr(columns[0][0], "shape", ())[1:])):
-            if shuffled:
-                raise UserError(f"The rows of {path} are shuffled, so they make no games.")
+            if shuffled or columns[0][2] is None:
+                raise UserError(
+                    f"The rows of {path} are shuffled or lack rewards, so they make no games."
+                )
             source = _of_game(request.settle_game(found.game, path), file, spans, path)
             return source.noting(notices)
         try:
@@ -189,6 +199,12 @@ def read(found: Found, request: Request) -> Source:
             ) from None
         spaces = request.spaces or Spaces.of_arrays(seen, actions, path)
         name = "d3rlpy" if "num_episodes" in file else "arrays"
-    provenance = GymProvenance(source="other", spaces=spaces, env=request.env, shuffled=shuffled)
+    provenance = GymProvenance(
+        source="other",
+        spaces=spaces,
+        env=request.env,
+        shuffled=shuffled,
+        has_rewards=columns[0][2] is not None,
+    )
     entries = partial(_entries, path, spans, lambda columns, span: [_episode(columns, span)])
     return Source(name, provenance, [Shard(path, entries, True)], notices)

@@ -107,6 +107,8 @@ def _metadata(store: Store, name: str) -> dict[str, Any]:
 
 def export_minari(store: Store, out: Path) -> None:
     """Minari wants each episode's final observation. Where it is not known, the last repeats."""
+    if not store.has_rewards:
+        raise UserError(f"{store.path} has no rewards, and Minari needs them.")
     name = _dataset_id(out)
     with naming_damage(out):
         import minari

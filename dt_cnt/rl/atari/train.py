@@ -20,7 +20,7 @@ from dt_cnt.rl.atari import settings as atari
 from dt_cnt.rl.atari.datasets import BUILTIN, builtin_path, plan_data
 from dt_cnt.rl.atari.settings import AtariSettings
 from dt_cnt.rl.environments import Game
-from dt_cnt.rl.settings import check_play
+from dt_cnt.rl.settings import settled
 
 Experiment = experiments.Experiment[AtariSettings]
 
@@ -41,7 +41,7 @@ def _resolve(overlays: list[Overlay]) -> tuple[AtariSettings, str, Iterable[str]
 def _check(settings: AtariSettings, model: nn.Module | None) -> None:
     task.check(settings, model)
     recipes.check(settings, False, continuous=False)
-    check_play(settings.eval, settings.model, settings.cnt, continuous=False)
+    settled(settings.eval, settings.model, settings.cnt, continuous=False)
 
 
 def _data_name(experiment: Experiment) -> str:

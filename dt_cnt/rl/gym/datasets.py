@@ -1,16 +1,18 @@
 """Which data a run trains on, and which environment goes with it."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dt_cnt.data.discover import locate, open_source
+from dt_cnt.data.discover import WITHOUT_TASK, locate, open_source
 from dt_cnt.data.environment import Environment, bare
+from dt_cnt.data.formats import arrays
+from dt_cnt.data.formats.columns import opened
 from dt_cnt.data.importer import Import
 from dt_cnt.data.provenance import GymProvenance
-from dt_cnt.data.source import Found, Request
+from dt_cnt.data.source import Found, Request, parse_columns
 from dt_cnt.data.spaces import Spaces, leaves
 from dt_cnt.data.store import Store, open_store
 from dt_cnt.errors import UserError
@@ -22,16 +24,24 @@ GYM = Request(task="gym")
 
 
 class Asked(NamedTuple):
-    """What the user said of the environment."""
+    """What the user said of the environment, and of the data's columns."""
 
     env: str | None = None  # their own word, so it may import a module
     arguments: Mapping[str, Any] = {}
+    columns: Sequence[str] = ()
 
 
-def named_env(found: Found) -> str | None:
-    """Return the id of the environment that the data names. Nothing is imported."""
-    env = None if found.format == "arrays" else open_source(found, GYM).provenance.env
-    return env.id if env else None
+def _request(asked: Asked) -> Request:
+    return replace(GYM, columns=parse_columns(asked.columns))
+
+
+def preview(found: Found, columns: Sequence[str]) -> tuple[str | None, bool]:
+    """Return the environment that the data names, and whether it has rewards."""
+    if found.format == "arrays":  # whose reader would go through all of it
+        with opened(found.path) as file:
+            return None, arrays.has_rewards(file)
+    about = open_source(found, _request(Asked(columns=columns))).provenance
+    return about.env.id if about.env else None, about.has_rewards
 
 
 def _in_task(about: GymProvenance, asked: Asked, where: object) -> tuple[Environment, Spaces]:
@@ -48,18 +58,18 @@ def _references(about: GymProvenance, env: Environment | None) -> tuple[float, f
 
 
 def importer(given: str | Path, asked: Asked, transitions: int | None, seed: int) -> Import:
-    request = GYM
-    if asked.env and locate(given, GYM).format == "arrays":  # these do not describe themselves
+    request = _request(asked)
+    if asked.env and locate(given, GYM).format in WITHOUT_TASK:
         from dt_cnt.envs.gym.make import described, make, spaces_of
 
         with make(env := described(asked.env, None, asked.arguments), True) as made:
-            request = replace(GYM, env=env, spaces=spaces_of(made))
+            request = replace(request, env=env, spaces=spaces_of(made))
     return Import.of(given, request, transitions, seed)
 
 
 def labelled(job: Import, asked: Asked) -> Import:
     """Have the store name the task that the user has named, in place of the data's own."""
-    if job.request.env:
+    if job.request.env or not (asked.env or asked.arguments):
         return job
     about = job.source.provenance
     env, spaces = _in_task(about, asked, job.where)
@@ -86,13 +96,13 @@ def prepare(given: str, asked: Asked, transitions: int | None, seed: int) -> Sto
 def environment(store: Store, asked: Asked, plays: bool) -> GymTask:
     about: GymProvenance = store.provenance
     env, spaces = about.env, about.spaces
-    if not (asked.env or env) and (plays or asked.arguments):
-        raise UserError(f"{store.path} names no environment. Pass --env, or --eval-episodes 0.")
+    if not (asked.env or env) and asked.arguments:
+        raise UserError(f"{store.path} names no environment, so --env-args needs --env.")
     # Training alone needs no environment, unless that has something to add to the data.
     whole = env and all(wrapper.options is not None for wrapper in env.wrappers)
     other = asked.arguments or (asked.env and not (whole and env and asked.env == env.id))
     only_named = env and not spaces.declared and (asked.env or ":" not in env.id)
-    if plays or other or only_named:
+    if (plays and env) or other or only_named:
         from dt_cnt.envs.gym.make import unmet
 
         env, spaces = _in_task(about, asked, store.path)

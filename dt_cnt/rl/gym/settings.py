@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -14,6 +14,7 @@ from dt_cnt.rl.settings import ALIASES, RlSettings
 
 
 class GymSettings(RlSettings):
+    preset: Literal["quick", "paper", "demos"] | None = None  # type: ignore[assignment]
     env: str | None = Field(default=None, min_length=1)  # unset: the one that the data names
     env_args: Args = {}  # keywords for gymnasium.make
 

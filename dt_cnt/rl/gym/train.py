@@ -22,15 +22,16 @@ from dt_cnt.rl.gym import settings as gym
 from dt_cnt.rl.gym.datasets import BUILTIN
 from dt_cnt.rl.gym.settings import GymSettings
 from dt_cnt.rl.preparing import in_model_units
-from dt_cnt.rl.settings import check_play
+from dt_cnt.rl.settings import settled
 
 Experiment = experiments.Experiment[GymSettings]
+FIRST = "env", "preset", "data.path", "data.columns", "model.policy"  # these choose the preset
 
 
 def _resolve(overlays: list[Overlay]) -> tuple[GymSettings, str, Iterable[str]]:
     chosen = config.merged(overlays, None)
-    first = gym.build({k: chosen[k] for k in ("env", "preset", "data.path") if k in chosen})
-    env, path, preset = first.env, first.data.path, first.preset or "quick"
+    first = gym.build({k: chosen[k] for k in FIRST if k in chosen})
+    env, path, rewarded = first.env, first.data.path, True
     if path is not None and not path.strip():
         raise UserError("--data is empty. Give a path, a Minari id, or `builtin`.")
     if path is None or path == BUILTIN:
@@ -43,7 +44,12 @@ def _resolve(overlays: list[Overlay]) -> tuple[GymSettings, str, Iterable[str]]:
         path = BUILTIN
     else:
         found = locate(path, datasets.GYM)
-        path, env = str(found.path.resolve()), env or datasets.named_env(found)
+        named, rewarded = datasets.preview(found, first.data.columns)
+        path, env = str(found.path.resolve()), env or named
+    if not rewarded and "model.policy" in chosen:
+        recipes.require_rewards(first.model.policy, path)
+    copies = not rewarded and chosen.get("model.policy", "bc") == "bc"
+    preset = first.preset or ("demos" if copies else "quick")
     settings = gym.resolve(
         env, preset, chosen := config.merged(overlays, preset) | {"data.path": path}
     )
@@ -75,7 +81,9 @@ def _asked(experiment: Experiment) -> datasets.Asked:
     if imports and not again and settings.eval.episodes:
         raise UserError(f"A file never causes an import. Pass --env {settings.env} yourself.")
     once = saved and not imports and "env" in saved.get("given", ["env"])
-    return datasets.Asked(settings.env if again or once else None, settings.env_args)
+    return datasets.Asked(
+        settings.env if again or once else None, settings.env_args, settings.data.columns
+    )
 
 
 def _store(experiment: Experiment, asked: datasets.Asked) -> Store:
@@ -92,11 +100,13 @@ def _load(experiment: Experiment) -> experiments.Data:
     settings, asked = experiment.settings, _asked(experiment)
     store = _store(experiment, asked)
     say(f"{store.path}: {store!r}")
+    if not store.has_rewards:
+        recipes.require_rewards(settings.model.policy, store.path)
     inherited = experiment.about.get("init_from", {}).get("units", {})
     played = datasets.environment(store, asked, settings.eval.episodes > 0)
     played = in_model_units(store, played, settings, inherited)
     recipes.check(settings, False, continuous := played.spaces.action.kind == "vector")
-    check_play(settings.eval, settings.model, settings.cnt, continuous)
+    settled(settings.eval, settings.model, settings.cnt, continuous)
     make = partial(task.RlTask, settings, store, played, env=asked.env, inherited=inherited)
     facts = task.facts(store) | {"recorded_as": datasets.labels(store)}
     return experiments.Data(facts, {"env": settings.env}, make)

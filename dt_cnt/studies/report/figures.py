@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from dt_cnt.cnt.recipe import METHODS
+from dt_cnt.runs import score_name
 from dt_cnt.studies.report.pooling import Arm, Group, split
 from dt_cnt.studies.report.records import Record
 from dt_cnt.studies.report.stats import Estimate
@@ -153,7 +154,7 @@ def _learning(groups: Iterable[Group]) -> Iterator[Panel]:
         if group.game:
             measures = {
                 "held-out loss": partial(_curves, key="heldout_loss"),
-                "score in training": partial(_curves, key=f"score@{group.conditions['target']:g}"),
+                "score in training": partial(_curves, key=score_name(group.conditions["target"])),
             }
         for label, of in measures.items():
             if _has_line(group, of):

@@ -81,12 +81,12 @@ def atari_scores(groups: Sequence[Group]) -> Table:
 
 
 def gym_scores(groups: Sequence[Group]) -> Table:
-    caption = f"The final model's mean return over the episodes played, at each target. {UNIT}"
+    caption = f"The final model's mean score over the episodes played, at each target. {UNIT}"
     columns = ["environment", "data", "target", "method", *SUMMARY, SENSITIVITY]
     table = Table("gym", "Gymnasium returns", caption, columns)
     for group in (group for group in groups if "env" in group.conditions):
         for target in dict.fromkeys(x for a in group.arms for r in a.records for x in r.by_target):
-            about: list[Cell] = [group.name, group.conditions["source"], Number(target, ",g")]
+            about: list[Cell] = [group.name, group.conditions["source"], *numbers([target], ",g")]
             for arm in group.arms:
                 if scores := [r.by_target[target] for r in arm.records if target in r.by_target]:
                     cells = _summary(scores, group.style) + _sensitivity(arm)

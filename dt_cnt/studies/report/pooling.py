@@ -55,7 +55,7 @@ class Arm:
             parts.append("Laplace")
         if self.settings.get("model.gaussian"):
             parts.append("Gaussian")
-        if (steps := self.settings.get("eval.sample_steps", 1)) > 1:
+        if (steps := self.settings.get("eval.sample_steps") or 1) > 1:
             parts.append(f"{steps} steps")
         if policy == "bc":
             parts.append("BC" if share == 1 else f"{100 * share:g}%BC")

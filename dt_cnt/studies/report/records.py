@@ -24,7 +24,7 @@ from dt_cnt.studies.results import Entry
 INCIDENTAL = {
     *("train.seed", "train.micro_batch"),
     *(f"eval.{key}" for key in ("episodes", "every", "first_seed", "targets", "protocol")),
-    *(f"eval.{key}" for key in ("max_steps", "target_quantile", "levels", "examples")),
+    *(f"eval.{key}" for key in ("max_steps", "score", "target_quantile", "levels", "examples")),
 }
 
 
@@ -33,7 +33,7 @@ class _Checked(BaseModel):
 
 
 class _Target(_Checked):
-    target_return: float
+    target_return: float | None
     mean: float
 
 
@@ -44,6 +44,8 @@ class _Evaluation(_Checked):
     target_unit: str
     temperature: float | None = None  # older evaluations had the run's own
     sample_steps: int | None = None
+    execute: int | None = None
+    scored_by: str = "sum"
     env: str | None = None
     env_options: dict[str, Any] | None = None
     env_wrappers: list[Any] | None = None
@@ -74,7 +76,7 @@ class Record:
     chosen: frozenset[str] = frozenset()  # the settings that came from the user, not a preset
     sizes: Overlay = field(default_factory=dict)  # what settings that were left unset came to
     sensitivity: float | None = None  # in percent
-    by_target: dict[float, float] = field(default_factory=dict)  # offline RL
+    by_target: dict[Any, float] = field(default_factory=dict)  # offline RL
     # Vision: further accuracies, each with its guess.
     parts: dict[str, tuple[float, float | None]] = field(default_factory=dict)
 
@@ -114,16 +116,14 @@ def places(top: Path, seen: set[str]) -> Iterator[Path]:
             yield file
 
 
-def _played(
-    entry: Entry, settings: Overlay
-) -> Iterator[tuple[Overlay, Overlay, dict[float, float]]]:
+def _played(entry: Entry, settings: Overlay) -> Iterator[tuple[Overlay, Overlay, dict[Any, float]]]:
     """Yield each way in which the final model was played: its rules, style and scores by target.
 
     A target's first evaluation counts, so that playing again cannot pick a luckier one.
     """
     result = entry["result"]
     reports = [result, *entry["evals"]] if "targets" in result else entry["evals"]
-    found: dict[str, tuple[Overlay, Overlay, dict[float, float]]] = {}
+    found: dict[str, tuple[Overlay, Overlay, dict[Any, float]]] = {}
     for one in map(_Evaluation.model_validate, reports):
         if one.update == result["update"]:
             how = {"protocol": one.protocol, **one.emulator.model_dump()}
@@ -136,6 +136,8 @@ def _played(
                 task = one.model_dump(include={"env_options", "env_wrappers", "env_code"})
                 how |= {key: str(value) for key, value in task.items() if value}
             chosen = {"eval.temperature": one.temperature, "eval.sample_steps": one.sample_steps}
+            chosen["eval.execute"] = one.execute if settings["model.chunk"] > 1 else None
+            how |= {} if one.scored_by == "sum" else {"score": one.scored_by}
             style = {key: settings[key] if x is None else x for key, x in chosen.items()}
             how |= {"target unit": one.target_unit, "games": f"{one.seeds[0]}-{one.seeds[-1]}"}
             *_, scores = found.setdefault(repr((how, style)), (how, style, {}))

@@ -1,0 +1,53 @@
+"""Batches for planning: a window that ends at its step, and the next H actions from there on."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dt_cnt.data.spaces import Nest
+from dt_cnt.data.store import Store
+from dt_cnt.data.windows import Windows
+
+
+class ChunkBatch(NamedTuple):
+    returns_to_go: Tensor  # (B, K)
+    states: Nest  # (B, K, ...)
+    actions: Tensor  # (B, K), or (B, K, A)
+    first_step: Tensor  # (B,) negative where the window starts before its episode
+    mask: Tensor  # (B, 1) all true: the newest step alone has a target
+    targets: Tensor  # (B, 1, H), or (B, 1, H, A)
+
+
+class Chunks(Windows):
+    """An episode's first step stands for those before it, and its last action for those after."""
+
+    def __init__(
+        self, store: Store, context: int, episodes: Sequence[int], chunk: int, **options: Any
+    ) -> None:
+        super().__init__(store, context, episodes, **options)
+        self.chunk = chunk
+
+    def target_rows(self, indices: Tensor) -> Tensor:
+        return indices[:, None]
+
+    def labels(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        ahead = indices[:, None] + torch.arange(self.chunk, device=self.device)
+        rows = ahead.minimum(self._ends[self._episodes(indices), None] - 1)
+        return self.actions[rows].unsqueeze(1), indices[:, None] >= 0
+
+    def fields(self, indices: Tensor) -> dict[str, Nest]:
+        start = self._starts[self._episodes(indices)]
+        back = torch.arange(1 - self.context, 1, device=self.device)
+        rows = seen = (indices[:, None] + back).maximum(start[:, None])
+        if (stack := self.spaces.stack) > 1:
+            seen = rows.unsqueeze(-1) + torch.arange(1 - stack, 1, device=self.device)
+            seen = seen.where(seen >= start[:, None, None], len(self))
+        targets, mask = self.labels(indices)
+        window = self.returns[rows], self.observations[seen], self.actions[rows]
+        values = *window, indices + back[0] - start, mask, targets
+        return dict(zip(ChunkBatch._fields, values, strict=True))
+
+    def assemble(self, fields: dict[str, Nest]) -> ChunkBatch:
+        return ChunkBatch(**fields)

@@ -1,0 +1,104 @@
+"""Diffusion Policy's replay buffer: flat columns and `episode_ends`, in Zarr, HDF5 or .npz."""
+
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dt_cnt.data.formats import columns
+from dt_cnt.data.formats.named import Get, Recording, source_of
+from dt_cnt.data.source import Found, Request, Source
+from dt_cnt.data.spaces import leaves
+from dt_cnt.errors import UserError
+
+ENDS = "episode_ends"
+GROUP_FILES = ".zgroup", "zarr.json"  # of Zarr's versions 2 and 3
+Arrays = tuple[dict[str, Any], list[str]]  # and the names of those that cannot be decoded
+
+
+def is_zarr(path: Path) -> bool:
+    if path.is_dir():
+        return any((path / name).is_file() for name in GROUP_FILES) and (path / "meta").is_dir()
+    return path.suffix.lower() == ".zip" and _zipped_root(path) is not None
+
+
+def _zipped_root(path: Path) -> str | None:
+    """Zipping a store's folder puts that folder's name before every file."""
+    if not zipfile.is_zipfile(path):
+        return None
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if not name.startswith("__MACOSX")]
+    found = (name.partition(f"meta/{ENDS}/") for name in names)
+    return next((root.rstrip("/") for root, middle, _ in found if middle), None)
+
+
+@contextmanager
+def _zarr(path: Path) -> Iterator[Arrays]:
+    import zarr
+    from zarr.storage import LocalStore, ZipStore
+
+    zipped = not path.is_dir()
+    with ZipStore(path, mode="r") if zipped else LocalStore(path, read_only=True) as store:
+        root = zipfile.Path(path, f"{_zipped_root(path)}/".lstrip("/")) if zipped else path
+        top, arrays, unread = (_zipped_root(path) or "") if zipped else "", {}, []
+        names = sorted(one.name for one in (root / "data").iterdir() if one.is_dir())
+        for name in (f"meta/{ENDS}", *(f"data/{name}" for name in names)):
+            try:
+                array = zarr.open_array(store, path=f"{top}/{name}", mode="r")
+            except (ValueError, KeyError):  # as for a codec of pictures that is not installed
+                unread.append(name.partition("/")[2])
+                continue
+            if "pickle" in repr(array.metadata).lower():
+                raise UserError(f"In {path}, {name} is pickled, and is not loaded.")
+            arrays[name.partition("/")[2]] = array
+        try:
+            yield arrays, unread
+        except RuntimeError as error:
+            raise UserError(f"{path} is damaged: {error}.") from None
+
+
+@contextmanager
+def _arrays(path: Path) -> Iterator[Arrays]:
+    if is_zarr(path):
+        with _zarr(path) as found:
+            yield found
+    else:
+        with columns.opened(path) as file:
+            yield {name[1:]: array for name, array in leaves(file)}, []
+
+
+def _require_whole(arrays: Mapping[str, Any], path: Path) -> None:
+    """Zarr reads a chunk that is missing as zeros, which is also how it stores a chunk of zeros."""
+    action = arrays.get("action")
+    if getattr(action, "nchunks_initialized", 1) == 0:
+        raise UserError(f"{path} has no chunk of its actions. Is it a whole copy?")
+
+
+def read(found: Found, request: Request) -> Source:
+    path = found.path
+    with _arrays(path) as (arrays, unread):
+        ends = np.asarray(arrays.pop(ENDS)[:] if ENDS in arrays else ())
+        if ends.ndim != 1 or ends.dtype.kind not in "iu" or not len(ends):
+            raise UserError(f"In {path}, {ENDS} should be a whole number for each episode.")
+        _require_whole(arrays, path)
+        shapes = {k: a.shape[1:] for k, a in arrays.items() if a.shape[:1] == (ends[-1],)}
+        if short := sorted(set(arrays) - set(shapes)):
+            raise UserError(f"In {path}, {short[0]!r} does not have {ends[-1]:,} steps.")
+    edges = [0, *ends.tolist()]
+
+    @contextmanager
+    def opened() -> Iterator[Get]:
+        with _arrays(path) as (arrays, _):
+            yield lambda index, name: arrays[name][edges[index] : edges[index + 1]]
+
+    reward = next((name for name in ("reward", "rewards") if name in shapes), None)
+    action = "actions" if "actions" in shapes else "action"
+    seen = {name: name for name in shapes if name not in (action, reward)}
+    lengths = np.diff(edges).tolist()
+    recording = Recording(
+        "diffusion-policy", path, lengths, shapes, opened, seen, action, reward, unread=unread
+    )
+    return source_of(recording, request)
