@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,12 @@ import torch
 from dt_cnt.config import Overlay
 from dt_cnt.data.recordings import write_store
 from dt_cnt.data.store import Store
+from dt_cnt.engine.devices import using_threads
 from dt_cnt.engine.loop import evaluating
 from dt_cnt.rl.environments import Changes, GymTask
 from dt_cnt.rl.export import export_policy
 from dt_cnt.rl.gym import settings as gym
-from dt_cnt.rl.policy import Histories, play_generator
+from dt_cnt.rl.policy import Histories, Policy, play_generator
 from dt_cnt.rl.rules import rules_for
 from dt_cnt.rl.task import RlTask
 from dt_cnt.runs import Run
@@ -24,22 +26,25 @@ from dt_cnt_benchmarks.contenders import Work
 
 REPEATS = 10  # of a piece of work that is too short to time once
 OBSERVED, ACTED, EPISODE = 11, 3, 1000  # Hopper's sizes
+PUSH_T = 18, 2
 
 
 def repeated(work: Work) -> Work:
     return lambda: [work() for _ in range(REPEATS)]
 
 
-def vector_store(scratch: Path) -> Store:
+def vector_store(scratch: Path, observed: int = OBSERVED, acted: int = ACTED) -> Store:
     """Random numbers, which change no time."""
     rng = np.random.default_rng(0)
-    shapes = (EPISODE, OBSERVED), (EPISODE, ACTED), EPISODE
+    shapes = (EPISODE, observed), (EPISODE, acted), EPISODE
     episodes = [tuple(rng.uniform(-1, 1, s).astype(np.float32) for s in shapes) for _ in range(20)]
-    return write_store(scratch / "vectors.h5", episodes)
+    return write_store(scratch / f"vectors-{observed}.h5", episodes)
 
 
-def vector_task(store: Store, chosen: Overlay, device: torch.device) -> RlTask:
-    settings = gym.resolve(None, "paper", chosen)
+def vector_task(
+    store: Store, chosen: Overlay, device: torch.device, preset: str = "paper"
+) -> RlTask:
+    settings = gym.resolve(None, preset, chosen | {"eval.episodes": 0})
     return RlTask(settings, store, GymTask(spaces=store.spaces), Run("unused"), device)
 
 
@@ -60,7 +65,8 @@ def deciding(task: RlTask, seen: np.ndarray, sample_steps: int = 1) -> Work:
     return lambda: steps(REPEATS)
 
 
-def exported(task: RlTask, frame: np.ndarray, scratch: Path) -> Work:
+def _session(task: RlTask, scratch: Path) -> tuple[Any, dict[str, np.ndarray]]:
+    """Return the exported policy, and inputs for it."""
     import onnxruntime
 
     agent = replace(task.agent, model=copy.deepcopy(task.model).cpu(), device=torch.device("cpu"))
@@ -71,6 +77,36 @@ def exported(task: RlTask, frame: np.ndarray, scratch: Path) -> Work:
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(scratch / "policy.onnx", options)
     kind: Callable[[str], Any] = {"tensor(float)": "float32"}.get
-    given = {i.name: np.zeros(i.shape, kind(i.type) or i.type[7:-1]) for i in session.get_inputs()}
-    given["observation"] = frame
-    return repeated(lambda: session.run(None, given))
+    inputs = session.get_inputs()
+    return session, {i.name: np.zeros(i.shape, kind(i.type) or i.type[7:-1]) for i in inputs}
+
+
+def exported(task: RlTask, frame: np.ndarray, scratch: Path) -> Work:
+    session, given = _session(task, scratch)
+    return repeated(lambda: session.run(None, given | {"observation": frame}))
+
+
+@using_threads(1)
+def planning(scratch: Path, onnx: bool) -> dict[str, Work]:
+    """The demos preset at Push-T's sizes, on one core: an `act` that plans, and any other."""
+    store = vector_store(scratch, *PUSH_T)
+    task, seen = vector_task(store, {}, torch.device("cpu"), "demos"), store[0].frames[0]
+    task.model.eval()
+    policy = Policy(task.agent, rules_for(task.agent.card, Changes()))
+    policy.reset()
+    policy.act(seen)
+
+    @using_threads(1)
+    def act(steps: int) -> None:
+        assert policy._histories
+        policy._histories.state["steps"] = torch.tensor([steps])
+        policy.act(seen)
+
+    works: dict[str, Work] = {}
+    session, given = _session(task, scratch) if onnx else (None, {})
+    for name, steps in ("plan", 0), ("act", 1):
+        works[f"demos: {name} in torch"] = repeated(partial(act, steps))
+        if session:
+            inputs = given | {"past/steps": np.array([steps])}
+            works[f"demos: {name} in onnxruntime"] = repeated(partial(session.run, None, inputs))
+    return works

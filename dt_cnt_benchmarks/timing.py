@@ -182,11 +182,11 @@ def _others(bench: Bench) -> dict[str, Work]:
         works[f"{name}, 10 sampling steps"] = others.deciding(cnt, vectors[0].frames[:games], 10)
     ours, frames = bench.task(method="cnt"), bench.store[0].frames[:1]
     works["torch's step"] = others.deciding(ours, frames)
-    if all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+    if onnx := all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         works["onnxruntime's step"] = others.exported(ours, frames[0], bench.scratch)
     else:
         bench.notes.append("The exported policy was not timed: it needs the onnx extra.")
-    return works
+    return works | others.planning(bench.scratch, onnx)
 
 
 def benchmark(

@@ -19,8 +19,8 @@ def atari_task(store, changes, model=None, device="cpu"):
     return RlTask(chosen, store, Game.of(store), Run("run"), torch.device(device), model)
 
 
-def gym_task(store, changes):
-    chosen = gym.resolve(None, "quick", gym.normalise(changes))
+def gym_task(store, changes, preset="paper"):
+    chosen = gym.resolve(None, preset, gym.normalise(changes))
     return RlTask(chosen, store, GymTask(spaces=store.spaces), Run("run"), torch.device("cpu"))
 
 

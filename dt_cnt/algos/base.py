@@ -78,7 +78,7 @@ class Algorithm(ABC):
         return {"model": model}
 
     def phases(self, update: int) -> Sequence[str] | None:
-        """Return those of this update, in order. None stands for all."""
+        """Return those of this update, in order. None stands for all, and "a+b" steps both."""
         return None
 
     def rate(self, phase: str, progress: float) -> float:
@@ -112,7 +112,10 @@ class Algorithm(ABC):
 
     def held_out(self, model: nn.Module, batch: Any, hint: Hint | None) -> tuple[Tensor, Tensor]:
         """Return the likeliest actions, and the sum (B, K) of all losses."""
-        phases = (self.losses(phase, model, batch, hint) for phase in self.optimisers(model))
+        phases = (
+            self.losses(phase, model, batch, hint)
+            for phase in self.phases(0) or self.optimisers(model)
+        )
         total = torch.stack([loss for losses in phases for loss in losses.values()]).sum(0)
         outputs = self.act(model, batch.states)
         return outputs if self.spec.continuous else outputs.argmax(-1), total

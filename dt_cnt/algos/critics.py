@@ -25,30 +25,43 @@ def state_network(spec: Spec, outputs: int) -> nn.Sequential:
     return mlp(spec.encoder(), spec.model.width, spec.model.layers, outputs, spec.fast)
 
 
-class Critic(nn.Module):
-    """Q (...) of states and actions."""
+class Linears(nn.Module):
+    """Several linear layers in one product, from (count, N, inputs). Fewer take the first ones."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, count: int, inputs: int, outputs: int) -> None:
         super().__init__()
-        s, self.encoder = spec.model, spec.encoder()
-        self.action_layer = nn.Linear(spec.num_actions, s.width, False) if spec.continuous else None
-        outputs = 1 if spec.continuous else spec.num_actions
-        self.rest = mlp(nn.Identity(), s.width, s.layers, outputs, spec.fast)
+        bound = inputs**-0.5  # as nn.Linear's
+        self.weight = nn.Parameter(torch.empty(count, inputs, outputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(count, 1, outputs).uniform_(-bound, bound))
 
-    def forward(self, states: Nest, actions: Tensor) -> Tensor:
-        if self.action_layer is None:
-            return self.rest(self.encoder(states)).gather(-1, actions.unsqueeze(-1)).squeeze(-1)
-        return self.rest(self.encoder(states) + self.action_layer(actions)).squeeze(-1)
+    def forward(self, x: Tensor) -> Tensor:
+        if len(x) < len(self.weight):
+            return torch.baddbmm(self.bias[: len(x)], x, self.weight[: len(x)])
+        return torch.baddbmm(self.bias, x, self.weight)
 
 
-class Critics(nn.ModuleList):
-    """Several that learn side by side. They give Q (count, ...)."""
+class Critics(nn.Module):
+    """Several that learn side by side. They give Q (count, ...) of states and actions."""
 
     def __init__(self, spec: Spec, count: int = 2) -> None:
-        super().__init__(Critic(spec) for _ in range(count))
+        super().__init__()
+        width, size = spec.model.width, spec.num_actions
+        self.encoders = nn.ModuleList(spec.encoder() for _ in range(count))
+        self.action_weight = Linears(count, size, width).weight if spec.continuous else None
+        self.layers = nn.Sequential(nn.ReLU(inplace=spec.continuous))
+        for _ in range(spec.model.layers - 1):
+            self.layers.extend([Linears(count, width, width), nn.ReLU(inplace=True)])
+        self.layers.append(Linears(count, width, 1 if spec.continuous else size))
 
-    def forward(self, states: Nest, actions: Tensor) -> Tensor:
-        return torch.stack([critic(states, actions) for critic in self])
+    def forward(self, states: Nest, actions: Tensor, count: int | None = None) -> Tensor:
+        """With a `count`, only that many answer."""
+        x = torch.stack([encoder(states) for encoder in list(self.encoders)[:count]])
+        rows, shape = x.flatten(1, -2), x.shape[:-1]
+        if self.action_weight is None:
+            taken = actions.reshape(1, -1, 1).expand(len(x), -1, -1)
+            return self.layers(rows).gather(-1, taken).view(shape)
+        taken = actions.flatten(0, -2).expand(len(x), -1, -1)
+        return self.layers(torch.baddbmm(rows, taken, self.action_weight[:count])).view(shape)
 
 
 def frozen_copy(network: M) -> M:
@@ -58,8 +71,8 @@ def frozen_copy(network: M) -> M:
 def follow(target: nn.Module, network: nn.Module, rate: float) -> None:
     """Move a target network that share of the way to the one that learns."""
     torch._foreach_lerp_(list(target.parameters()), list(network.parameters()), rate)
-    for ours, theirs in zip(target.buffers(), network.buffers(), strict=True):
-        ours.copy_(theirs)
+    if buffers := list(target.buffers()):
+        torch._foreach_copy_(buffers, list(network.buffers()))
 
 
 class Dqn(nn.Module):

@@ -45,9 +45,6 @@ class Networks(nn.Module):
     def forward(self, states: Nest) -> Tensor:
         return self.policy(states)
 
-    def advantage(self, states: Nest, actions: Tensor) -> Tensor:
-        return self.target_critics(states, actions).amin(0) - self.value(states).squeeze(-1)
-
 
 class Iql(Algorithm):
     class Settings(Section):
@@ -69,6 +66,9 @@ class Iql(Algorithm):
     def optimisers(self, model: Networks) -> dict[str, nn.Module]:
         return {"critic": nn.ModuleList([model.critics, model.value]), "actor": model.policy}
 
+    def phases(self, update: int) -> list[str]:
+        return ["critic+actor"]
+
     def rate(self, phase: str, progress: float) -> float:
         return (1 + math.cos(math.pi * progress)) / 2 if phase == "actor" else 1.0
 
@@ -76,19 +76,17 @@ class Iql(Algorithm):
         self, phase: str, model: Networks, batch: TransitionBatch, hint: Hint | None
     ) -> Losses:
         s, spec = self.settings, self.spec
-        if phase == "actor":
-            with torch.no_grad():
-                advantage = model.advantage(batch.states, batch.actions)
-                weight = (s.temperature * advantage).exp().clamp(max=s.max_weight)
-            return {"actor": -weight * model.policy.log_prob(batch.states, batch.actions)}
         with torch.no_grad():
             scale = s.reward_scale or (spec.max_timestep + 1) / spec.return_range
             next_value = model.value(batch.next_states).squeeze(-1)
             goal = scale * batch.rewards + s.reward_shift + batch.discounts * next_value
-        advantage = model.advantage(batch.states, batch.actions)
+        target_q = model.target_critics(batch.states, batch.actions).amin(0)
+        advantage = target_q - model.value(batch.states).squeeze(-1)
+        weight = (s.temperature * advantage.detach()).exp().clamp(max=s.max_weight)
         return {
             "value": torch.where(advantage > 0, s.expectile, 1 - s.expectile) * advantage.square(),
             "critic": (model.critics(batch.states, batch.actions) - goal).square().sum(0),
+            "actor": -weight * model.policy.log_prob(batch.states, batch.actions),
         }
 
     def after_update(self, model: Networks, update: int) -> None:

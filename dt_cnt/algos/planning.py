@@ -23,6 +23,7 @@ from dt_cnt.cnt.targets import Real
 from dt_cnt.data.chunks import ChunkBatch, Chunks
 from dt_cnt.data.spaces import Nest
 from dt_cnt.data.store import Store
+from dt_cnt.engine.loop import evaluating
 
 Window = tuple[Tensor, Nest, Tensor, Tensor]  # a `ChunkBatch`'s first four fields
 
@@ -74,6 +75,10 @@ class Planning(Imitation):
 
     def check(self, model: nn.Module, batch: Any) -> None:
         leaks.check_signature(model, self.spec.cnt)
+        t = batch.mask.float()
+        hint = Hint(t, t.new_zeros(*t.shape, self.spec.hint_size))
+        with evaluating(model, batch.mask.device):
+            self.predict(model, batch, hint if self.spec.cnt.conditional else None)
 
     def actor(self, model: nn.Module, options: PlayOptions) -> Actor:
         return PlanActor(model, self.spec, options)

@@ -60,7 +60,7 @@ class Td3Bc(Algorithm):
                 goal = batch.rewards + batch.discounts * next_value
             return {"critic": (model.critics(batch.states, batch.actions) - goal).square().sum(0)}
         actions = model.actor(batch.states)
-        value = model.critics[0](batch.states, actions)
+        [value] = model.critics(batch.states, actions, count=1)
         weight = s.alpha / value.detach().abs().mean()
         return {"actor": -weight * value, "bc": (actions - batch.actions).square().mean(-1)}
 

@@ -31,7 +31,7 @@ class Task(ABC):
     """What the loop needs to know about the thing that it trains."""
 
     model: nn.Module
-    optimisers: dict[str, torch.optim.Optimizer]  # each is named for the phase that steps it
+    optimisers: dict[str, torch.optim.Optimizer]  # a phase names one, or several as in "a+b"
     device: torch.device
     updates: int
     grad_clip: float | None = None
@@ -150,12 +150,12 @@ class Loop:
         return summary | state.figures | state.report
 
     def _step(self, phase: str) -> dict[str, Tensor]:
-        task, update, optimiser = self.task, self.state.update, self.task.optimisers[phase]
-        for group in optimiser.param_groups:
-            group["lr"] = task.rate(update, phase) * group.get("lr_factor", 1)
-        weights = [
-            w for group in optimiser.param_groups for w in group["params"] if w.requires_grad
-        ]
+        task, update = self.task, self.state.update
+        optimisers, weights = {name: task.optimisers[name] for name in phase.split("+")}, []
+        for name, optimiser in optimisers.items():
+            for group in optimiser.param_groups:
+                group["lr"] = task.rate(update, name) * group.get("lr_factor", 1)
+                weights += [weight for weight in group["params"] if weight.requires_grad]
         totals: dict[str, Tensor] = {}
         for losses in task.losses(update, phase):
             # An actor's loss passes through the critic, whose weights it must leave alone.
@@ -165,8 +165,10 @@ class Loop:
         self.world.add_up([*(w.grad for w in weights if w.grad is not None), *totals.values()])
         if task.grad_clip is not None:
             nn.utils.clip_grad_norm_(weights, task.grad_clip, foreach=True)
-        optimiser.step()
-        optimiser.zero_grad()
+        for optimiser in optimisers.values():
+            optimiser.step()
+        for weight in weights:
+            weight.grad = None
         return totals
 
     def update(self) -> None:

@@ -21,7 +21,6 @@ from dt_cnt.engine.ranks import world
 from dt_cnt.engine.runner import Runner, micro_batches
 from dt_cnt.engine.seeds import seeded
 from dt_cnt.errors import UserError
-from dt_cnt.nn.fast import memory
 from dt_cnt.progress import say
 from dt_cnt.rl import evaluation, recipes
 from dt_cnt.rl.agent import Agent, build_model
@@ -63,12 +62,6 @@ class RlTask(Task):
             built = build_model(self.algorithm, named.get("model.name")) if model is None else model
         self.model = built.to(device)
         self.agent = Agent(card, self.algorithm, self.model, device)
-        trained = self.algorithm.optimisers(self.model)
-        self.optimisers = {
-            phase: optimiser_for(trained[phase], settings.optim) for phase in trained
-        }
-        if train.cuda_graphs and len(trained) > 1:
-            raise UserError("train.cuda_graphs needs an algorithm with one optimiser.")
         self._names: list[str] = []  # of the losses that were computed last
         self.runner = Runner(self._summed_losses, self.model, train, device)
         self.updates = train.steps or math.ceil(train.epochs * len(self.windows) / train.batch_size)
@@ -78,15 +71,19 @@ class RlTask(Task):
         self.micro_batch = self._micro_batch()
         self._parts = micro_batches(share, self.micro_batch)
         self.held_out = HeldOut(self.agent, self.feed, held_out, self.micro_batch)
-        if train.fast:
-            memory.keep_freed()
         if settings.eval.episodes and environment.unplayable:
             say(f"{environment.unplayable}, so the model will be saved but not played.")
         self.algorithm.fit(self.model, self.feed.sample(SAMPLED_STEPS, self.micro_batch))
         if not self.agent.stock:
             middle = torch.tensor([1, 2], device=self.windows.device) * len(self.windows) // 3
             batch = self.feed.batch(self.windows, self.windows.fields(middle))
-            self.algorithm.check(self.model, batch)
+            self.algorithm.check(self.model, batch)  # which gives lazy layers their shapes
+        trained = self.algorithm.optimisers(self.model)
+        self.optimisers = {
+            phase: optimiser_for(trained[phase], settings.optim) for phase in trained
+        }
+        if train.cuda_graphs and len(trained) > 1:
+            raise UserError("train.cuda_graphs needs an algorithm with one optimiser.")
 
     def _micro_batch(self) -> int:
         train, large = self.settings.train, self.spec.spaces.stack > 1

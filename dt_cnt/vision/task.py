@@ -19,7 +19,6 @@ from dt_cnt.engine.runner import Runner, micro_batches
 from dt_cnt.engine.seeds import Shuffle, derive, generator, seeded
 from dt_cnt.engine.tracking import tracker
 from dt_cnt.errors import UserError
-from dt_cnt.nn.fast import memory
 from dt_cnt.progress import Progress, say
 from dt_cnt.vision import augment, clevr, optim
 from dt_cnt.vision.model import Card, VisionModel
@@ -69,8 +68,6 @@ class VisionTask(Task):
         std, mean = torch.std_mean(sample.images.float(), (0, 2, 3), correction=0, keepdim=True)
         model.mean, model.std = mean[0], std[0].clamp(min=1)
         self.model: torch.nn.Module = model.to(device)
-        if settings.train.fast:
-            memory.keep_freed()
         self.target = (Labels if train.labels.ndim == 2 else Classes)(self.about.outputs)
         self.loss = parts.build_loss(settings.loss, self.about.spec) or self.target.loss
         own = parts.build_optimiser(settings.optim, model)

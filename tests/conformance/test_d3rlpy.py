@@ -11,7 +11,7 @@ from numpy.testing import assert_equal
 from torch.testing import assert_close
 
 import dt_cnt
-from dt_cnt.algos.critics import Critic
+from dt_cnt.algos.critics import Critics
 from dt_cnt.algos.iql import LOG_SPREAD
 from dt_cnt.nn.encoders import FrameEncoder
 from tests.gym import TRAIN, contents, flat, play, trained_on
@@ -39,10 +39,13 @@ NAMES = {
 
 def as_theirs(module, read):
     """Return `read` of each weight, in d3rlpy's order and layout."""
-    if isinstance(module, Critic):  # its first layer reads the state and the action joined
-        weight, bias = as_theirs(module.encoder, read)
-        joined = torch.cat([weight, read(module.action_layer.weight)], 1)
-        return [joined, bias, *as_theirs(module.rest, read)]
+    if isinstance(module, Critics):  # each one's first layer reads the state and the action joined
+        found = []
+        for i, encoder in enumerate(module.encoders):
+            weight, bias = as_theirs(encoder, read)
+            found += [torch.cat([weight, read(module.action_weight)[i].T], 1), bias]
+            found += [x[i].T if x.shape[1] > 1 else x[i, 0] for x in as_theirs(module.layers, read)]
+        return found
     found = [read(weight) for weight in module.parameters(recurse=False)]
     found += [x for child in module.children() for x in as_theirs(child, read)]
     if isinstance(module, FrameEncoder):  # it flattens channels first
@@ -71,7 +74,12 @@ def compare(task, batch, trained, standardised, **more):
     for phase, (their_loss, their_gradients) in torch.load("found.pt").items():
         model.zero_grad()
         torch.manual_seed(0)
-        loss = sum(task.algorithm.losses(phase, model, batch, None).values()).mean()
+        losses = task.algorithm.losses(phase, model, batch, None)
+        if policy == "iql":  # which has one phase for both
+            losses = {
+                name: x for name, x in losses.items() if (name == "actor") == (phase == "actor")
+            }
+        loss = sum(losses.values()).mean()
         loss.backward()
         gradients = [g for name in trained[phase] for g in as_theirs(ours[name], lambda w: w.grad)]
         if (policy, phase) == ("iql", "actor"):
@@ -98,7 +106,7 @@ def test_an_actor_and_its_critics(policy):
     task = gym_task(dt_cnt.write_store("x.h5", episodes), chosen)
     batch = task.feed.batch(task.windows, task.windows.fields(torch.arange(32)))
     critic = ["q_funcs", "value_func"] if policy == "iql" else ["q_funcs"]
-    standardise = task.model.critics[0].encoder.standardise
+    standardise = task.model.critics.encoders[0].standardise
     compare(task, batch, {"critic": critic, "actor": ["policy"]}, standardise)
 
 

@@ -158,7 +158,7 @@ def with_nan(steps):
         ("actions", lambda x: x[1:], "equally long"),
         ("terminals", lambda x: x + 2, "'terminals' should be 0 or 1"),
         ("rewards", lambda x: x.astype(object), "pickled"),
-        ("rewards", None, "no 'rewards'"),
+        ("actions", None, "no 'actions'"),
     ],
 )
 def test_bad_data_gets_one_message(name, change, cause, swings, refused):
@@ -177,7 +177,6 @@ def test_bad_data_gets_one_message(name, change, cause, swings, refused):
         ),
         ("--data=x.h5 --env=Blackjack-v1", "Tuple("),
         ("--data=x.h5 --env=Pendulm-v1", "Did you mean: `Pendulum`?"),
-        ("--data=x.h5", "names no environment"),
         ("--data=nowhere/x-v0", "nor is it a Minari id"),
         ("--env=Acrobot-v1", "built-in data only for"),
         ("--data=x.h5 --env=Pendulum-v1 --policy=cql", "discrete actions"),

@@ -73,6 +73,19 @@ def test_sampling_continuous_actions(cli):
     assert compare(cli, "--sample-steps=2", sample_steps=2) == 200
 
 
+def test_plans_are_drawn_as_torch_draws_them(cli):
+    chosen = {"env": "Pendulum-v1", "transitions": 50, "preset": "demos", "chunk": 4}
+    dt_cnt.train_gym(
+        TINY | LIVELY | chosen | {"sample_steps": 2, "optim.lr": 1e-4, "transitions": 1200}
+    )
+    assert compare(cli, "--execute=3", execute=3) == 200
+
+
+def test_a_transformers_chunks_of_discrete_actions(cli):
+    dt_cnt.train_gym(TINY | LIVELY | {"env": "CartPole-v1", "transitions": 50, "chunk": 4})
+    assert compare(cli) > 5
+
+
 @pytest.mark.parametrize("policy", ["cql", "examples.one_step:OneStep"])
 def test_algorithms_with_a_critic(policy, cli):
     chosen = {"env": "CartPole-v1", "transitions": 50, "policy": policy, "out": "run"}

@@ -110,7 +110,7 @@ def source_of(found: Recording, request: Request) -> Source:
     if rest := [name for name in found.observations.values() if name not in (*used, *action)]:
         notices.append(f"These are left out: {', '.join(rest)}. --columns chooses.")
     if found.unread:
-        notices.append(f"These cameras are not read: {', '.join(found.unread)}.")
+        notices.append(f"Cameras and encoded columns are not read: {', '.join(found.unread)}.")
 
     def load(get: Get, index: int) -> list[Episode]:
         read, final = partial(_joined, get, index), None

@@ -54,10 +54,7 @@ def _zarr(path: Path) -> Iterator[Arrays]:
             if "pickle" in repr(array.metadata).lower():
                 raise UserError(f"In {path}, {name} is pickled, and is not loaded.")
             arrays[name.partition("/")[2]] = array
-        try:
-            yield arrays, unread
-        except RuntimeError as error:
-            raise UserError(f"{path} is damaged: {error}.") from None
+        yield arrays, unread
 
 
 @contextmanager
@@ -70,11 +67,13 @@ def _arrays(path: Path) -> Iterator[Arrays]:
             yield {name[1:]: array for name, array in leaves(file)}, []
 
 
-def _require_whole(arrays: Mapping[str, Any], path: Path) -> None:
-    """Zarr reads a chunk that is missing as zeros, which is also how it stores a chunk of zeros."""
-    action = arrays.get("action")
-    if getattr(action, "nchunks_initialized", 1) == 0:
-        raise UserError(f"{path} has no chunk of its actions. Is it a whole copy?")
+def _gaps(arrays: Mapping[str, Any], path: Path) -> list[str]:
+    """Zarr reads a chunk that is missing as zeros, and may also leave a chunk of zeros out."""
+    chunked = {name: array for name, array in arrays.items() if hasattr(array, "nchunks")}
+    partial = [name for name, array in chunked.items() if array.nchunks_initialized < array.nchunks]
+    if "action" in partial:
+        raise UserError(f"{path} lacks chunks of its actions. Is it a whole copy?")
+    return [f"In {path}, {name!r} lacks chunks, which count as zeros." for name in partial]
 
 
 def read(found: Found, request: Request) -> Source:
@@ -83,7 +82,7 @@ def read(found: Found, request: Request) -> Source:
         ends = np.asarray(arrays.pop(ENDS)[:] if ENDS in arrays else ())
         if ends.ndim != 1 or ends.dtype.kind not in "iu" or not len(ends):
             raise UserError(f"In {path}, {ENDS} should be a whole number for each episode.")
-        _require_whole(arrays, path)
+        gaps = _gaps(arrays, path)
         shapes = {k: a.shape[1:] for k, a in arrays.items() if a.shape[:1] == (ends[-1],)}
         if short := sorted(set(arrays) - set(shapes)):
             raise UserError(f"In {path}, {short[0]!r} does not have {ends[-1]:,} steps.")
@@ -92,7 +91,14 @@ def read(found: Found, request: Request) -> Source:
     @contextmanager
     def opened() -> Iterator[Get]:
         with _arrays(path) as (arrays, _):
-            yield lambda index, name: arrays[name][edges[index] : edges[index + 1]]
+
+            def get(index: int, name: str) -> np.ndarray:
+                try:
+                    return np.asarray(arrays[name][edges[index] : edges[index + 1]])
+                except (RuntimeError, ValueError) as error:
+                    raise UserError(f"In {path}, {name!r} is damaged: {error}.") from None
+
+            yield get
 
     reward = next((name for name in ("reward", "rewards") if name in shapes), None)
     action = "actions" if "actions" in shapes else "action"
@@ -101,4 +107,4 @@ def read(found: Found, request: Request) -> Source:
     recording = Recording(
         "diffusion-policy", path, lengths, shapes, opened, seen, action, reward, unread=unread
     )
-    return source_of(recording, request)
+    return source_of(recording, request).noting(gaps)

@@ -22,7 +22,6 @@ from dt_cnt.data.writer import save_episodes
 from dt_cnt.engine.loop import Task
 from dt_cnt.engine.seeds import derive, seeded
 from dt_cnt.nn.encoders import FrameEncoder
-from dt_cnt.nn.fast import memory
 from dt_cnt.rl.atari.collect.games import Games
 from dt_cnt.rl.atari.collect.replay import Replay
 from dt_cnt.rl.atari.collect.settings import DqnSettings
@@ -51,8 +50,6 @@ class DqnTask(Task):
             self.networks = Dqn(
                 mlp(encoder, settings.hidden, 1, self.num_actions, settings.fast)
             ).to(device)
-        if settings.fast:
-            memory.keep_freed()
         self.model: nn.Module = self.networks
         adam = torch.optim.Adam(
             self.networks.online.parameters(), settings.lr, eps=settings.adam_epsilon, fused=True
