@@ -15,7 +15,7 @@ from dt_cnt.data.spaces import Nest, leaves
 from dt_cnt.nn.encoders import Standardise
 from dt_cnt.nn.transformer import ACTIVATIONS
 
-RIDGE = 1e-3  # of the least squares, whose inputs have a variance of 1
+RIDGE = 4e-3  # of the least squares, whose inputs have a variance of 1
 
 
 class Motion(nn.Module):
@@ -105,7 +105,7 @@ class Mlp(nn.Module):
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         s, cnt, self.hint_size = spec.model, spec.cnt, spec.hint_size
-        self.motion, self.input_noise, self.noise = Motion(spec), s.input_noise, cnt.noise
+        self.motion, self.noise = Motion(spec), cnt.noise
         self.motion_layer = nn.Linear(self.motion.size, s.width) if self.motion.size else None
         plain = all(space.kind == "vector" for _, space in leaves(spec.spaces.observation.nest))
         self.encoder = None if plain and not spec.own_encoder else spec.encoder()
@@ -133,10 +133,7 @@ class Mlp(nn.Module):
         """Return outputs (B, 1, ...)."""
         parts, e = [], None
         if self.motion_layer is not None:
-            motion = self.motion(states)
-            if self.training and self.input_noise:
-                motion = motion + self.input_noise * torch.randn_like(motion)
-            parts.append(self.motion_layer(motion))
+            parts.append(self.motion_layer(self.motion(states)))
         if self.encoder is not None and self.feature_layer is not None:
             parts.append(self.feature_layer(self.encoder(states).relu().flatten(1)))
         if self.return_layer is not None:

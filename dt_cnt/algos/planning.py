@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from dt_cnt.algos import leaks
 from dt_cnt.algos.actor import Actor, Filled, PlayOptions, State
+from dt_cnt.algos.base import Losses
 from dt_cnt.algos.imitation import Imitation
 from dt_cnt.algos.mlp import Guess, Mlp, fit_to_data
 from dt_cnt.algos.spec import Spec
@@ -21,7 +22,7 @@ from dt_cnt.cnt.noise import Hint, retargeted
 from dt_cnt.cnt.sampling import denoise
 from dt_cnt.cnt.targets import Real
 from dt_cnt.data.chunks import ChunkBatch, Chunks
-from dt_cnt.data.spaces import Nest
+from dt_cnt.data.spaces import Nest, leaves, mapped
 from dt_cnt.data.store import Store
 from dt_cnt.engine.loop import evaluating
 
@@ -59,6 +60,26 @@ class Planning(Imitation):
     def batches(self, store: Store, episodes: Sequence[int], **options: Any) -> Chunks:
         self.require_episodes(store)
         return Chunks(store, self.spec.model.context, episodes, self.spec.model.chunk, **options)
+
+    def _jittered(self, states: Nest) -> Nest:
+        """Move each window's vectors by noise of a random size, so that a policy which has strayed
+        learns the way back. Some windows stay all but exact, which keeps it precise."""
+        spec, first = self.spec, next(leaves(states))[1]
+        size = 2 * spec.model.input_noise * torch.rand(len(first), device=first.device)
+
+        def moved(path: str, steps: Tensor) -> Tensor:
+            if path not in spec.moments:
+                return steps
+            spread = spec.moments[path][1].to(steps.device, non_blocking=True).nan_to_num(posinf=0)
+            noise = spread * torch.randn_like(steps[:, :1])
+            return steps + size.view(-1, *[1] * (steps.ndim - 1)) * noise
+
+        return mapped(moved, spec.spaces.observation.paths(), states)
+
+    def losses(self, phase: str, model: nn.Module, batch: Any, hint: Hint | None) -> Losses:
+        if self.spec.model.input_noise:
+            batch = batch._replace(states=self._jittered(batch.states))
+        return super().losses(phase, model, batch, hint)
 
     def predict(self, model: nn.Module, batch: Any, hint: Hint | None) -> tuple[Tensor, Tensor]:
         """Return the likeliest chunks (B, 1, H, ...), and the losses (B, 1)."""

@@ -41,17 +41,17 @@ class ModelSettings(Section):
     squash: bool = False  # outputs go through tanh
     gaussian: bool = False  # learn a variance too, and draw from it in play
     guess: bool = False  # a linear map guesses a continuous chunk, and the network learns the rest
-    input_noise: float = Field(default=0.0, ge=0, le=10)  # on the MLP's vectors, in their spreads
+    input_noise: float = Field(default=0.0, ge=0, le=10)  # on vectors, in their spreads
 
     @property
     def plans(self) -> bool:
         """Say whether it is trained for the newest step of a window alone."""
-        return self.chunk > 1 or self.name == "mlp" or self.guess
+        return self.chunk > 1 or self.name == "mlp" or self.guess or self.input_noise > 0
 
     @model_validator(mode="after")
     def _buildable(self) -> Self:
         if self.plans and self.policy not in TRANSFORMERS:
-            raise ValueError("--chunk, --model mlp and model.guess are for --policy dt and bc")
+            raise ValueError("chunks, the MLP, its guess and its noise are for --policy dt and bc")
         if self.guess and self.squash:
             raise ValueError("model.squash cannot be combined with model.guess")
         if self.width % self.heads and self.policy in TRANSFORMERS and self.name != "mlp":
