@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--data",
         metavar="PATH|MINARI-ID|builtin",
         help="Minari, D4RL, d3rlpy, Zarr, LeRobot, robomimic or .npz data, or a store (default: "
-        "builtin, for CartPole-v1, Pendulum-v1 and dt_cnt/Obstacle-v0)",
+        "builtin, for CartPole-v1, Pendulum-v1 and dt_cnt's own tasks)",
     )
     flags.add_columns(parser)
     add(

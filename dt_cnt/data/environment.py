@@ -25,6 +25,7 @@ WATCHERS = {  # they change no step
 }
 # Gymnasium's tasks that end only when their time is up.
 ENDLESS = {"Pendulum", "HalfCheetah", "Swimmer", "Reacher", "Pusher", "HumanoidStandup"}
+ENDLESS |= {f"dt_cnt/Maze2D-{name}" for name in ("umaze", "medium", "large")}
 
 
 class Wrapper(Section):

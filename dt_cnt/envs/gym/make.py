@@ -13,13 +13,16 @@ from dt_cnt.config import build
 from dt_cnt.data.environment import REPEATABLE, Environment, Wrapper, bare, family
 from dt_cnt.data.spaces import Space, Spaces, leaves
 from dt_cnt.engine import sources
-from dt_cnt.envs.gym import obstacle
+from dt_cnt.envs.gym import maze, obstacle
 from dt_cnt.errors import UserError
 
 if obstacle.ID not in gymnasium.registry:
     gymnasium.register(
         obstacle.ID, f"{obstacle.__name__}:Obstacle", max_episode_steps=obstacle.STEPS
     )
+    for name, layout in maze.IDS.items():
+        limit, options = maze.LAYOUTS[layout].steps, {"layout": layout}
+        gymnasium.register(name, f"{maze.__name__}:Maze", max_episode_steps=limit, kwargs=options)
 
 
 def unmet(env: Environment) -> Iterator[str]:
@@ -126,6 +129,15 @@ def described(
             "entry_point": found.entry_point,
         }
     )
+
+
+def own_references(env: Environment | None) -> tuple[float, float] | None:
+    """Return the random and expert scores of one of our own tasks, if it is unchanged."""
+    if env is None or env.id not in maze.IDS or env.wrappers:
+        return None
+    name = maze.IDS[env.id]
+    unchanged = env.options in ({}, {"layout": name}) and env.max_steps == maze.LAYOUTS[name].steps
+    return maze.LAYOUTS[name].references if unchanged else None
 
 
 def spaces_of(env: gymnasium.Env[Any, Any]) -> Spaces:

@@ -54,6 +54,10 @@ def _in_task(about: GymProvenance, asked: Asked, where: object) -> tuple[Environ
 
 
 def _references(about: GymProvenance, env: Environment | None) -> tuple[float, float] | None:
+    if env and env.id.startswith("dt_cnt/"):
+        from dt_cnt.envs.gym.make import own_references
+
+        return own_references(env)
     return about.references if env and env.same_task(about.env) else None
 
 

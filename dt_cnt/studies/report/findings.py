@@ -82,14 +82,16 @@ def atari_scores(groups: Sequence[Group]) -> Table:
 
 def gym_scores(groups: Sequence[Group]) -> Table:
     caption = f"The final model's mean score over the episodes played, at each target. {UNIT}"
-    columns = ["environment", "data", "target", "method", *SUMMARY, SENSITIVITY]
+    columns = ["environment", "data", "target", "method", *SUMMARY, "normalised", SENSITIVITY]
     table = Table("gym", "Gymnasium returns", caption, columns)
     for group in (group for group in groups if "env" in group.conditions):
         for target in dict.fromkeys(x for a in group.arms for r in a.records for x in r.by_target):
             about: list[Cell] = [group.name, group.conditions["source"], *numbers([target], ",g")]
             for arm in group.arms:
                 if scores := [r.by_target[target] for r in arm.records if target in r.by_target]:
-                    cells = _summary(scores, group.style) + _sensitivity(arm)
+                    scaled = [r.normalised[target] for r in arm.records if target in r.normalised]
+                    mean = numbers([stats.mean(scaled).value if scaled else None], ".1f")
+                    cells = _summary(scores, group.style) + mean + _sensitivity(arm)
                     table.rows.append([*about, arm.name, *cells])
     return table
 

@@ -35,6 +35,7 @@ class _Checked(BaseModel):
 class _Target(_Checked):
     target_return: float | None
     mean: float
+    normalised: float | None = None
 
 
 class _Evaluation(_Checked):
@@ -77,6 +78,7 @@ class Record:
     sizes: Overlay = field(default_factory=dict)  # what settings that were left unset came to
     sensitivity: float | None = None  # in percent
     by_target: dict[Any, float] = field(default_factory=dict)  # offline RL
+    normalised: dict[Any, float] = field(default_factory=dict)  # by target, where there is a scale
     # Vision: further accuracies, each with its guess.
     parts: dict[str, tuple[float, float | None]] = field(default_factory=dict)
 
@@ -116,14 +118,16 @@ def places(top: Path, seen: set[str]) -> Iterator[Path]:
             yield file
 
 
-def _played(entry: Entry, settings: Overlay) -> Iterator[tuple[Overlay, Overlay, dict[Any, float]]]:
+def _played(
+    entry: Entry, settings: Overlay
+) -> Iterator[tuple[Overlay, Overlay, dict[Any, _Target]]]:
     """Yield each way in which the final model was played: its rules, style and scores by target.
 
     A target's first evaluation counts, so that playing again cannot pick a luckier one.
     """
     result = entry["result"]
     reports = [result, *entry["evals"]] if "targets" in result else entry["evals"]
-    found: dict[str, tuple[Overlay, Overlay, dict[Any, float]]] = {}
+    found: dict[str, tuple[Overlay, Overlay, dict[Any, _Target]]] = {}
     for one in map(_Evaluation.model_validate, reports):
         if one.update == result["update"]:
             how = {"protocol": one.protocol, **one.emulator.model_dump()}
@@ -142,7 +146,7 @@ def _played(entry: Entry, settings: Overlay) -> Iterator[tuple[Overlay, Overlay,
             how |= {"target unit": one.target_unit, "games": f"{one.seeds[0]}-{one.seeds[-1]}"}
             *_, scores = found.setdefault(repr((how, style)), (how, style, {}))
             for row in one.targets:
-                scores.setdefault(row.target_return, row.mean)
+                scores.setdefault(row.target_return, row)
     yield from found.values()
 
 
@@ -203,12 +207,14 @@ def _scored(record: Record, entry: Entry) -> list[Record]:
         }
         return [replace(record, score=100 * _Accuracy.model_validate(result).accuracy, parts=parts)]
     records: list[Record] = []
-    for how, style, scores in _played(entry, record.settings):
+    for how, style, rows in _played(entry, record.settings):
+        scores = {target: row.mean for target, row in rows.items()}
+        scaled = {target: x for target, row in rows.items() if (x := row.normalised) is not None}
         target, score = next(iter(scores.items()))  # the first asked for, not the best
         task = record.task | how | {"target": target}
         curves = [] if records else record.metrics  # training played under the first rules alone
         played = replace(record, task=task, settings=record.settings | style, metrics=curves)
-        records.append(replace(played, score=score, by_target=scores))
+        records.append(replace(played, score=score, by_target=scores, normalised=scaled))
     if not records:
         raise UserError("its final model has not been played; `dt-cnt eval-rollout` does that")
     return records
