@@ -217,7 +217,7 @@ def normalise(
     Keys under a preset's name, such as `quick.`, keep that prefix, and apply only with that preset.
     """
     overlay: Overlay = {}
-    known = [*setting_names(schema), *aliases, "out", "policies"]
+    known = [*setting_names(schema), *aliases, "out", "policies", "critic"]
     for full_key, value in flatten(given).items():
         preset, _, key = full_key.partition(".")
         prefix, key = (f"{preset}.", key) if preset in PRESET_NAMES and key else ("", full_key)
@@ -246,12 +246,20 @@ def merged(overlays: Iterable[Overlay], preset: str | None) -> Overlay:
 
 def for_policy(overlays: list[Overlay]) -> list[Overlay]:
     """Leave out those that say, in `policies`, that they are for others than the chosen one."""
-    policy = merged(overlays, None).get("model.policy", "dt")
+    chosen = merged(overlays, None)
+    policy = chosen.get("model.policy", "dt")
+    if chosen.get("critic"):  # either becomes the algorithm of that name
+        if policy not in ("dt", "bc", "critic"):
+            raise UserError(f"--critic is for --policy dt and bc, not {policy}.")
+        overlays = [*overlays, {"model.policy": (policy := "critic")}]
     for listed in (overlay.get("policies", []) for overlay in overlays):
         if not isinstance(listed, list | tuple):
             raise UserError(f'policies takes a list, such as ["dt", "bc"], not {listed!r}.')
     kept = (overlay for overlay in overlays if policy in overlay.get("policies", [policy]))
-    return [{key: value for key, value in one.items() if key != "policies"} for one in kept]
+    return [
+        {key: value for key, value in one.items() if key not in ("policies", "critic")}
+        for one in kept
+    ]
 
 
 def method_overlay(chosen: Overlay) -> Overlay:

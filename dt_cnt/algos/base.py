@@ -69,6 +69,11 @@ class Algorithm(ABC):
     def __init__(self, spec: Spec, loss: Loss | None = None) -> None:
         self.spec, self.settings, self.loss = spec, spec.settings, loss or spec.target.loss
 
+    @classmethod
+    def suited(cls, store: Store, steps: int | None, chunk: int) -> dict[str, Any]:
+        """Return values for own settings that are unset, and for a chunk of 0, by the data."""
+        return {}
+
     @abstractmethod
     def build(self) -> nn.Module:
         """Return one module that holds every network, target networks too."""

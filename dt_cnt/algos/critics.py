@@ -43,25 +43,37 @@ class Linears(nn.Module):
 class Critics(nn.Module):
     """Several that learn side by side. They give Q (count, ...) of states and actions."""
 
-    def __init__(self, spec: Spec, count: int = 2) -> None:
+    def __init__(self, spec: Spec, count: int = 2, norm: bool = False) -> None:
+        """With `norm`, LayerNorm bounds the values of actions that the data lacks."""
         super().__init__()
-        width, size = spec.model.width, spec.num_actions
+        width, size = spec.model.width, spec.hint_size
         self.encoders = nn.ModuleList(spec.encoder() for _ in range(count))
         self.action_weight = Linears(count, size, width).weight if spec.continuous else None
-        self.layers = nn.Sequential(nn.ReLU(inplace=spec.continuous))
-        for _ in range(spec.model.layers - 1):
-            self.layers.extend([Linears(count, width, width), nn.ReLU(inplace=True)])
-        self.layers.append(Linears(count, width, 1 if spec.continuous else size))
+        self.layers = nn.Sequential()
+        for layer in range(1, spec.model.layers + 1):
+            self.layers.extend([nn.LayerNorm(width, elementwise_affine=False)] if norm else [])
+            outputs = width if layer < spec.model.layers else 1 if spec.continuous else size
+            self.layers.extend(
+                [nn.ReLU(inplace=layer > 1 and not norm), Linears(count, width, outputs)]
+            )
+
+    def _encoded(self, states: Nest, count: int | None) -> Tensor:
+        return torch.stack([encoder(states) for encoder in list(self.encoders)[:count]])
+
+    def of_each(self, states: Nest, count: int | None = None) -> Tensor:
+        """Return Q (count, ..., n) of every discrete action."""
+        x = self._encoded(states, count)
+        return self.layers(x.flatten(1, -2)).view(*x.shape[:-1], -1)
 
     def forward(self, states: Nest, actions: Tensor, count: int | None = None) -> Tensor:
         """With a `count`, only that many answer."""
-        x = torch.stack([encoder(states) for encoder in list(self.encoders)[:count]])
-        rows, shape = x.flatten(1, -2), x.shape[:-1]
         if self.action_weight is None:
-            taken = actions.reshape(1, -1, 1).expand(len(x), -1, -1)
-            return self.layers(rows).gather(-1, taken).view(shape)
+            values = self.of_each(states, count)
+            return torch.take_along_dim(values, actions[None, ..., None], -1).squeeze(-1)
+        x = self._encoded(states, count)
         taken = actions.flatten(0, -2).expand(len(x), -1, -1)
-        return self.layers(torch.baddbmm(rows, taken, self.action_weight[:count])).view(shape)
+        rows = torch.baddbmm(x.flatten(1, -2), taken, self.action_weight[:count])
+        return self.layers(rows).view(x.shape[:-1])
 
 
 def frozen_copy(network: M) -> M:

@@ -25,11 +25,11 @@ class DecisionTransformer(nn.Module):
         self.num_actions = spec.num_actions
         s, cnt, width = spec.model, spec.cnt, spec.model.width
         self.encoder = spec.encoder()
-        self.return_layer = nn.Linear(1, width) if s.policy != "bc" else None
+        self.return_layer = None if s.policy in ("bc", "critic") else nn.Linear(1, width)
         self.standardise = spec.standardiser("returns") if s.returns == "standardised" else None
         spread = 0.5 if spec.continuous else 0.02
         self.action_table = nn.Parameter(torch.randn(spec.num_actions, width) * spread)
-        self.tokens_per_step = 2 if s.policy == "bc" else 3
+        self.tokens_per_step = 2 if self.return_layer is None else 3
         slots = self.tokens_per_step * s.context if s.tokens == "atari" else 0
         self.slots = nn.Parameter(torch.zeros(slots, width)) if slots else None
         table = s.timesteps and s.clock == "table"

@@ -108,7 +108,7 @@ class Mlp(nn.Module):
         self.motion, self.noise = Motion(spec), cnt.noise
         self.motion_layer = nn.Linear(self.motion.size, s.width) if self.motion.size else None
         plain = all(space.kind == "vector" for _, space in leaves(spec.spaces.observation.nest))
-        self.encoder = None if plain and not spec.own_encoder else spec.encoder()
+        self.encoder = None if plain and not (spec.own_encoder or s.fourier) else spec.encoder()
         self.feature_layer = self.encoder and nn.Linear(s.context * s.width, s.width)
         self.return_layer = None
         if s.policy == "dt":

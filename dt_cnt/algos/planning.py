@@ -61,7 +61,7 @@ class Planning(Imitation):
         self.require_episodes(store)
         return Chunks(store, self.spec.model.context, episodes, self.spec.model.chunk, **options)
 
-    def _jittered(self, states: Nest) -> Nest:
+    def jittered(self, states: Nest) -> Nest:
         """Move each window's vectors by noise of a random size, so that a policy which has strayed
         learns the way back. Some windows stay all but exact, which keeps it precise."""
         spec, first = self.spec, next(leaves(states))[1]
@@ -78,7 +78,7 @@ class Planning(Imitation):
 
     def losses(self, phase: str, model: nn.Module, batch: Any, hint: Hint | None) -> Losses:
         if self.spec.model.input_noise:
-            batch = batch._replace(states=self._jittered(batch.states))
+            batch = batch._replace(states=self.jittered(batch.states))
         return super().losses(phase, model, batch, hint)
 
     def predict(self, model: nn.Module, batch: Any, hint: Hint | None) -> tuple[Tensor, Tensor]:

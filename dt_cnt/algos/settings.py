@@ -18,7 +18,9 @@ class ModelSettings(Section):
     encoder: Annotated[str | None, stock_or_own()] = None
     encoder_args: Args = {}
     context: int = Field(default=30, ge=1, le=1024)  # steps of a window, or transitions in a row
-    chunk: int = Field(default=1, ge=1, le=256)  # actions that are predicted at once
+    chunk: int = Field(
+        default=1, ge=0, le=256
+    )  # actions that are predicted at once; 0 suits the data
     layers: int = Field(default=6, ge=1, le=96)
     heads: int = Field(default=8, ge=1)
     width: int = Field(default=128, ge=1, le=4096)
@@ -40,18 +42,27 @@ class ModelSettings(Section):
     units: Literal["data", "bounds"] = "data"
     squash: bool = False  # outputs go through tanh
     gaussian: bool = False  # learn a variance too, and draw from it in play
+    fourier: int = Field(default=0, ge=0, le=4096)  # waves over each vector, read beside it
     guess: bool = False  # a linear map guesses a continuous chunk, and the network learns the rest
     input_noise: float = Field(default=0.0, ge=0, le=10)  # on vectors, in their spreads
 
     @property
     def plans(self) -> bool:
         """Say whether it is trained for the newest step of a window alone."""
-        return self.chunk > 1 or self.name == "mlp" or self.guess or self.input_noise > 0
+        return (
+            self.policy == "critic"
+            or self.chunk > 1
+            or self.name == "mlp"
+            or self.guess
+            or self.input_noise > 0
+        )
 
     @model_validator(mode="after")
     def _buildable(self) -> Self:
-        if self.plans and self.policy not in TRANSFORMERS:
+        if self.plans and self.policy not in (*TRANSFORMERS, "critic"):
             raise ValueError("chunks, the MLP, its guess and its noise are for --policy dt and bc")
+        if not self.chunk and self.policy != "critic":
+            raise ValueError("model.chunk must be at least 1, except with --critic")
         if self.guess and self.squash:
             raise ValueError("model.squash cannot be combined with model.guess")
         if self.width % self.heads and self.policy in TRANSFORMERS and self.name != "mlp":

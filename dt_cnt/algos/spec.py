@@ -26,6 +26,7 @@ class Spec:
     fast: bool = True
     max_timestep: int = 0  # of the longest episode that it trains on
     return_range: float = 1.0  # from the worst episode's to the best's
+    reward_range: tuple[float, float] = 0.0, 1.0  # of single steps
     action_range: Range = ((), ())
     # Means and spreads of the training data, for a new model. A saved one has them as buffers.
     moments: Mapping[str, Moments] = field(default_factory=dict)
@@ -86,7 +87,9 @@ class Spec:
             return nn.Embedding(space.n, width)
         if space.kind == "image":
             return encoders.ImageEncoder(space.shape, self.model.channels, width)
-        return encoders.VectorEncoder(space.shape, width, self.moments.get(path))
+        return encoders.VectorEncoder(
+            space.shape, width, self.moments.get(path), self.model.fourier
+        )
 
     def standardiser(self, name: str) -> nn.Module:
         return encoders.Standardise((), self.moments.get(name))

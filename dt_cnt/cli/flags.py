@@ -108,6 +108,9 @@ def add_rl_flags(parser: argparse.ArgumentParser, task: str) -> None:
     add("--data-seed", type=SEED, metavar="N", help="picks the data (default: 0)")
     add("--policy", help=f"{', '.join(ALGORITHMS)} or your own as MODULE:CLASS (default: dt)")
     add("--model", metavar="MODULE:FACTORY", help="transformer, mlp or your own")
+    add(
+        "--critic", action="store_true", default=None, help="improve on the data by a learned value"
+    )
     add("--chunk", type=COUNT, metavar="H", help="predict the next H actions")
     add("--execute", type=COUNT, metavar="N", help="of those, carry out N (default: half)")
     add("--score", choices=["sum", "max"], help="of an episode's rewards (default: sum)")

@@ -33,11 +33,34 @@ class TransitionBatch(NamedTuple):
         return mapped(lambda steps: steps[:, -self.mask.shape[1] :], self.walk)
 
 
-class Transitions(Windows):
-    """Where time cut an episode, a value looks past its end, to the final observation.
+def looking_ahead(
+    rewards: Tensor, left: Tensor, terminated: Tensor, horizon: int, discount: float
+) -> tuple[Tensor, Tensor]:
+    """Return each step's discounted sum over the horizon, and the weight of the state after that.
 
-    If that is not known, the last one stands in for it.
+    `left` counts its episode's steps from it on. `rewards` end with a zero, and so do these.
     """
+    steps = torch.arange(len(left))
+    ahead = (rewards[(steps + i).where(i < left, -1)] * discount**i for i in range(horizon))
+    weights = (discount ** left.clamp(max=horizon)).where(~(terminated & (left <= horizon)), 0)
+    return padded(sum(ahead, torch.zeros(len(left)))), padded(weights)
+
+
+def final_observations(windows: Windows, store: Store, chosen: np.ndarray, ends: Tensor) -> Nest:
+    """Return each chosen episode's. Where that is not known, the last one stands in for it."""
+    found = mapped(Tensor.clone, windows.observations[ends - 1])
+    if (known := store.has_final[chosen]).any():
+        places = (store.has_final.cumsum() - 1)[chosen[known]]
+
+        def fill(finals: Tensor, space: Any, stored: np.ndarray) -> None:
+            finals[torch.from_numpy(known)] = as_tensor(space, stored[places])
+
+        mapped(fill, found, windows.spaces.observation.nest, store.finals)
+    return found
+
+
+class Transitions(Windows):
+    """Where time cut an episode, a value looks past its end, to the final observation."""
 
     def __init__(
         self,
@@ -52,20 +75,12 @@ class Transitions(Windows):
         super().__init__(store, context, episodes, **options | {"longest": None})
         chosen, steps = np.array(episodes, np.int64), torch.arange(len(self))
         episode, self.horizon = self._episodes(steps), horizon
-        left = self._ends[episode] - steps
+        left, terminated = self._ends[episode] - steps, torch.from_numpy(store.terminated[chosen])
         rewards = self.rewards.clamp(-1, 1) if clip else self.rewards
-        ahead = (rewards[(steps + i).where(i < left, -1)] * discount**i for i in range(horizon))
-        self._sums = padded(sum(ahead, torch.zeros(len(self))))
-        over = torch.from_numpy(store.terminated[chosen])[episode] & (left <= horizon)
-        self._discounts = padded((discount ** left.clamp(max=horizon)).where(~over, 0))
-        self._finals = mapped(Tensor.clone, self.observations[self._ends - 1])
-        if (known := store.has_final[chosen]).any():
-            places = (store.has_final.cumsum() - 1)[chosen[known]]
-
-            def fill(finals: Tensor, space: Any, stored: np.ndarray) -> None:
-                finals[torch.from_numpy(known)] = as_tensor(space, stored[places])
-
-            mapped(fill, self._finals, self.spaces.observation.nest, store.finals)
+        self._sums, self._discounts = looking_ahead(
+            rewards, left, terminated[episode], horizon, discount
+        )
+        self._finals = final_observations(self, store, chosen, self._ends)
 
     def move(self, device: torch.device) -> bool:
         if moved := super().move(device):

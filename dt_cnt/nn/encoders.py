@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from dt_cnt.data.atari.emulation import FRAME_SHAPE, FRAME_STACK
 from dt_cnt.nn.fast import changed_pixels, linear
 
+WAVE_NUMBER = 3.0  # radians over a vector's spread
 PART = 256  # stacks that are convolved at a time on a CPU, which takes less memory than all
 
 
@@ -98,16 +99,31 @@ class Standardise(nn.Module):
 
 
 class VectorEncoder(nn.Module):
+    """With `waves`, it also reads their sines and cosines, which tell near places apart."""
+
+    frequencies: Tensor | None
+
     def __init__(
-        self, shape: tuple[int, ...], width: int, moments: tuple[Tensor, Tensor] | None
+        self,
+        shape: tuple[int, ...],
+        width: int,
+        moments: tuple[Tensor, Tensor] | None,
+        waves: int = 0,
     ) -> None:
         super().__init__()
         self.axes, self.standardise = len(shape), Standardise(shape, moments)
-        self.linear = nn.Linear(math.prod(shape), width)
+        size = math.prod(shape)
+        self.linear = nn.Linear(size + 2 * waves, width)
+        frequencies = torch.randn(size, waves) * WAVE_NUMBER / math.sqrt(size) if waves else None
+        self.register_buffer("frequencies", frequencies)
 
     def forward(self, states: Tensor) -> Tensor:
         x = self.standardise(states)
-        return self.linear(x.flatten(-self.axes) if self.axes else x.unsqueeze(-1))
+        x = x.flatten(-self.axes) if self.axes else x.unsqueeze(-1)
+        if self.frequencies is not None:
+            angles = x @ self.frequencies
+            x = torch.cat([x, angles.sin(), angles.cos()], -1)
+        return self.linear(x)
 
 
 class ImageEncoder(nn.Module):

@@ -11,6 +11,7 @@ from pydantic import Field, ValidationError
 from torch import Tensor, nn
 
 from dt_cnt.algos.base import Algorithm, Loss
+from dt_cnt.algos.imitation import Imitation
 from dt_cnt.algos.planning import Planning
 from dt_cnt.algos.settings import ModelSettings
 from dt_cnt.algos.spec import Spec
@@ -50,6 +51,7 @@ class Card(Section):
     target_steps: int | None = None  # that it is for, if a longer episode would earn more of it
     lowest_target: float = 0.0
     return_range: float = 1.0
+    reward_range: tuple[float, float] = 0.0, 1.0
     action_range: Range = ((), ())
 
     @property
@@ -66,7 +68,7 @@ class Card(Section):
         """An own `policy` must be given: a file never causes an import."""
         assert policy or ":" not in self.model.policy
         kind, args = recipes.algorithm_class(policy or self.model.policy), self.model.encoder_args
-        kind = Planning if self.model.plans else kind
+        kind = Planning if self.model.plans and kind is Imitation else kind
         spec = Spec(
             self.spaces,
             self.model,
@@ -75,6 +77,7 @@ class Card(Section):
             self.compute.fast,
             self.max_timestep,
             self.return_range,
+            self.reward_range,
             self.action_range,
             moments or {},
             partial(parts.build, encoder, nn.Module, args=args) if encoder else None,

@@ -47,8 +47,9 @@ class Feed:
     def batch(self, windows: Windows, fields: dict[str, Nest]) -> Any:
         """Put a batch together on the device, with its actions in the model's units."""
         fields = mapped(lambda field: field.to(self.device), fields)
-        for name in fields.keys() & {"actions", "targets"}:
-            fields[name] = self.coded(fields[name], self.device)
+        for part in (fields, fields.get("now", {}), fields.get("later", {})):
+            for name in part.keys() & {"actions", "targets"}:
+                part[name] = self.coded(part[name], self.device)
         return windows.assemble(fields)
 
     def sample(self, count: int, size: int) -> Iterator[Any]:

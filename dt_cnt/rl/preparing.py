@@ -17,6 +17,7 @@ from dt_cnt.engine.seeds import generator
 from dt_cnt.errors import UserError
 from dt_cnt.rl.agent import Card
 from dt_cnt.rl.environments import GymTask, Playground
+from dt_cnt.rl.recipes import algorithm_class
 from dt_cnt.rl.settings import DataSettings, RlSettings, settled
 
 
@@ -60,6 +61,7 @@ def _of_returns(store: Store, returns: Any, quantile: float, steps: int | None) 
     return {
         "default_target": target,
         "target_steps": steps if timed else None,
+        "reward_range": (store.rewards.min(), store.rewards.max()),
         "return_range": np.ptp(store.returns) or np.abs(store.returns).max() or 1,
     }
 
@@ -97,13 +99,17 @@ def prepare(
     returns = returns_in_play(store, steps) if store.has_rewards else None
     trained, held = split_episodes(store, returns, settings.data, settings.train.seed)
     continuous = not environment.spaces.action.n
+    suited = algorithm_class(settings.model.policy).suited(store, steps, settings.model.chunk)
+    model = settings.model.model_copy(update={"chunk": settings.model.chunk or suited["chunk"]})
+    own = {name: suited.get(name) if x is None else x for name, x in settings.of_algorithm.items()}
     card = Card.model_validate(
-        {name: getattr(settings, name) for name in ("model", "cnt")}
-        | {
-            "eval": settled(settings.eval, settings.model, settings.cnt, continuous),
+        {
+            "model": model,
+            "cnt": settings.cnt,
+            "eval": settled(settings.eval, model, settings.cnt, continuous),
             "task": environment.task,
             "environment": environment,
-            "algorithm": settings.of_algorithm,
+            "algorithm": own,
             "compute": settings.train.compute,
             "custom_model": custom_model,
             "parts": {key: parts.fingerprint(name) for key, name in named.items()},
@@ -111,6 +117,7 @@ def prepare(
             "max_timestep": int(store.lengths[trained].max()) - 1,
         }
         | _of_returns(store, returns, settings.eval.target_quantile, steps)
+        | ({"default_target": None} if model.policy == "critic" else {})
     )
     algorithm = card.make_algorithm(named.get("model.policy"))
     options = {"spaces": card.spaces, "longest": steps}

@@ -96,7 +96,7 @@ def settled(
         raise UserError("--sample-steps and model.gaussian need continuous actions.")
     if steps > 1 and reason:
         raise UserError(f"This model cannot take --sample-steps: {reason}.")
-    if execute > model.chunk:
+    if execute > model.chunk > 0:
         raise UserError(f"--execute {execute} is more than the model's --chunk of {model.chunk}.")
     return play.model_copy(update={"sample_steps": steps, "execute": execute})
 

@@ -140,7 +140,7 @@ def _played(
                 task = one.model_dump(include={"env_options", "env_wrappers", "env_code"})
                 how |= {key: str(value) for key, value in task.items() if value}
             chosen = {"eval.temperature": one.temperature, "eval.sample_steps": one.sample_steps}
-            chosen["eval.execute"] = one.execute if settings["model.chunk"] > 1 else None
+            chosen["eval.execute"] = one.execute if settings["model.chunk"] != 1 else None
             how |= {} if one.scored_by == "sum" else {"score": one.scored_by}
             style = {key: settings[key] if x is None else x for key, x in chosen.items()}
             how |= {"target unit": one.target_unit, "games": f"{one.seeds[0]}-{one.seeds[-1]}"}

@@ -1,0 +1,197 @@
+"""--critic: a policy that copies the data, and a critic that pushes its every output uphill.
+
+The critic values a state and a whole chunk, so its target spans H steps of reward without bias.
+With CNT the push comes at every noise level, where the noisy hint keeps the output near the data.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from dt_cnt.algos.actor import Actor, PlayOptions
+from dt_cnt.algos.base import Algorithm, Losses
+from dt_cnt.algos.critics import Critics, follow, frozen_copy
+from dt_cnt.algos.planning import PlanActor, Planning, Window, planned
+from dt_cnt.algos.spec import Spec
+from dt_cnt.cnt.noise import Hint, pure_noise
+from dt_cnt.config import Section
+from dt_cnt.data.chunk_transitions import ChunkTransitions
+from dt_cnt.data.spaces import Nest, leaves, mapped
+from dt_cnt.data.store import Store
+from dt_cnt.errors import DivergedError, UserError
+
+LARGEST_VALUE = 10  # rewards are scaled so that this is what the largest would earn for ever
+CHUNK_CHANGE, MAX_CHUNK = 0.4, 16  # a chunk lasts until the state has moved by that many spreads
+CHECK_EVERY = 500  # updates
+
+
+def newest(states: Nest) -> Nest:
+    return mapped(lambda steps: steps[:, -1], states)
+
+
+class Networks(nn.Module):
+    updates: Tensor
+    mean_value: Tensor
+    offsets: Tensor  # that turn one draw of noise into a draw for each candidate
+
+    def __init__(self, spec: Spec, policy: nn.Module) -> None:
+        super().__init__()
+        self.policy, self.critics = policy, Critics(spec, spec.settings.critics, norm=True)
+        self.target_critics = frozen_copy(self.critics)
+        self.register_buffer("updates", torch.zeros(()))
+        self.register_buffer("mean_value", torch.zeros(()))
+        self.register_buffer("offsets", torch.randn(spec.settings.candidates, spec.hint_size))
+
+
+class Improving(Planning):
+    class Settings(Section):
+        cloning: float = Field(default=0.05, ge=0)  # its weight, beside Q over its mean size
+        discount: float | None = Field(
+            default=None, ge=0, lt=1
+        )  # unset: 1 - 2 / an episode's steps
+        critics: int = Field(default=2, ge=1, le=100)
+        target_rate: float = Field(default=0.04, gt=0, le=1)
+        noise: float = Field(default=0.2, ge=0)  # on the next chunk
+        ramp: int = Field(default=5000, ge=1)  # updates over which the critic's say grows
+        candidates: int = Field(default=16, ge=1, le=1024)  # that a sampler draws in play
+        clip_rewards: bool = False
+
+    takes_models = False
+    usual = Algorithm.usual
+    presets = {
+        "all": {"model.name": "mlp", "model.chunk": 0, "cnt.scale": 0.2, "cnt.width": 16},
+        "gym": {"model.fourier": 32, "eval.sample_steps": None},
+        "gym quick": {"model.width": 64, "optim.lr": 2e-3, "train.steps": 15_000},
+        "atari": {"critic.clip_rewards": True, "critic.discount": 0.99, "eval.temperature": 1.0},
+        "atari quick": {"model.context": 1, "train.batch_size": 48},
+    }
+
+    @classmethod
+    def suited(cls, store: Store, steps: int | None, chunk: int) -> dict[str, Any]:
+        changes = np.zeros(MAX_CHUNK)
+        vectors = [p for p, part in leaves(store.spaces.observation.nest) if part.kind == "vector"]
+        if not chunk and vectors and not store.spaces.action.n:
+            sample = list(store.episodes(np.unique(np.linspace(0, len(store) - 1, 200, dtype=int))))
+            parts = (dict(leaves(episode.frames)) for episode in sample)
+            rows = [np.hstack([x[p].reshape(len(x[p]), -1) for p in vectors]) for x in parts]
+            spread = np.concatenate(rows).astype(float).std(0)
+            for lag in range(1, MAX_CHUNK + 1):
+                moves = np.concatenate([x[lag:] - x[:-lag] for x in rows])[:, spread > 0]
+                changes[lag - 1] = np.sqrt(np.mean((moves / spread[spread > 0]) ** 2))
+            chunk = int((changes <= CHUNK_CHANGE).cumprod().sum())
+        length = np.clip(steps or store.lengths.max(), 20, 1000)
+        return {"chunk": chunk or 1, "discount": float(1 - 2 / length)}
+
+    def __init__(self, spec: Spec, loss: Any = None) -> None:
+        super().__init__(spec, loss)
+        if spec.model.guess or (spec.model.chunk > 1 and not spec.continuous):
+            raise UserError(
+                "--critic takes no model.guess, and chunks of continuous actions alone."
+            )
+        rewards = (
+            np.clip(spec.reward_range, -1, 1) if self.settings.clip_rewards else spec.reward_range
+        )
+        largest = float(np.abs(rewards).max()) or 1
+        self.unit = LARGEST_VALUE * (1 - self.settings.discount) / largest
+        self.least = LARGEST_VALUE * min(float(rewards[0]), 0) / largest
+        self.most = LARGEST_VALUE * max(float(rewards[1]), 0) / largest
+
+    def build(self) -> nn.Module:
+        return Networks(self.spec, super().build())
+
+    def batches(self, store: Store, episodes: Sequence[int], **options: Any) -> ChunkTransitions:
+        s, model = self.settings, self.spec.model
+        return ChunkTransitions(
+            store, model.context, episodes, model.chunk, s.discount, s.clip_rewards, **options
+        )
+
+    def fit(self, model: nn.Module, batches: Any) -> None:
+        super().fit(model, (batch.now for batch in batches))
+
+    def optimisers(self, model: Networks) -> dict[str, nn.Module]:
+        return {"critic": model.critics, "actor": model.policy}
+
+    def phases(self, update: int) -> list[str]:
+        return ["critic"] if update % 2 else ["critic", "actor"]
+
+    def _worth(self, critics: Critics, states: Nest, outputs: Tensor) -> Tensor:
+        """Return Q (count, B) of the policy's outputs (B, H, ...)."""
+        if self.spec.continuous:
+            return critics(newest(states), self.spec.target.choose(outputs).clamp(-1, 1).flatten(1))
+        return (critics.of_each(newest(states)) * outputs[:, 0].softmax(-1)).sum(-1)
+
+    def losses(self, phase: str, model: Any, batch: Any, hint: Hint | None) -> Losses:
+        s, spec, now, later = self.settings, self.spec, batch.now, batch.later
+        chunks = now.targets[:, 0]
+        if phase == "actor":
+            seen = self.jittered(now.states) if spec.model.input_noise else now.states
+            outputs = planned(model.policy, spec, (now[0], seen, now[2], now[3]), hint)
+            cloning = self.loss(outputs.flatten(0, 1), chunks.flatten(0, 1)).view(len(chunks), -1)
+            value = self._worth(model.critics, now.states, outputs).mean(0)
+            say = (model.updates / s.ramp).clamp(max=1) / (value.detach().abs().mean() + 1e-6)
+            return {"cloning": s.cloning * cloning.mean(1, True), "actor": -say * value[:, None]}
+        with torch.no_grad():
+            blank = hint and pure_noise(hint.y.shape, spec.cnt.noise, device=hint.y.device)
+            outputs = planned(model.policy, spec, later[:4], blank)
+            if spec.continuous:
+                noise = (s.noise * torch.randn_like(outputs)).clamp(-2.5 * s.noise, 2.5 * s.noise)
+                outputs = outputs.clamp(-1, 1) + noise
+            else:
+                outputs = outputs * 1e4  # the likeliest action, as play takes it
+            next_value = self._worth(model.target_critics, later.states, outputs).amin(0)
+            next_value = next_value.clamp(self.least, self.most)
+            goal = self.unit * batch.rewards[:, 0] + batch.discounts[:, 0] * next_value
+        values = model.critics(
+            newest(now.states), chunks.flatten(1) if spec.continuous else chunks[:, 0]
+        )
+        if model.training:
+            model.mean_value.copy_(values.detach().mean())
+        return {"critic": (values - goal).square().sum(0)[:, None]}
+
+    def after_update(self, model: Networks, update: int) -> None:
+        model.updates += 1
+        if "actor" in self.phases(update):
+            follow(model.target_critics, model.critics, self.settings.target_rate)
+        if (update + 1) % CHECK_EVERY == 0:
+            value = model.mean_value.item()
+            if not self.least - LARGEST_VALUE / 2 < value < self.most + LARGEST_VALUE / 2:
+                raise DivergedError(
+                    f"By update {update + 1:,} the critic values the data at "
+                    f"{value / self.unit:.4g}, but its rewards allow only "
+                    f"{self.least / self.unit:.4g} to {self.most / self.unit:.4g}. "
+                    "Try a lower optim.lr in a new run."
+                )
+
+    def held_out(self, model: Any, batch: Any, hint: Hint | None) -> tuple[Tensor, Tensor]:
+        return self.predict(model.policy, batch.now, hint)
+
+    def check(self, model: nn.Module, batch: Any) -> None:
+        pass
+
+    def actor(self, model: Any, options: PlayOptions) -> Actor:
+        return ChoosingActor(model, self.spec, options)
+
+
+class ChoosingActor(PlanActor):
+    """A sampler draws several plans, and carries out the one that the critics like best."""
+
+    def __init__(self, model: Networks, spec: Spec, options: PlayOptions) -> None:
+        super().__init__(model.policy, spec, options)
+        self.networks = model
+
+    def plan(self, window: Window, noise: Tensor) -> Tensor:
+        games, count = len(noise), len(offsets := self.networks.offsets)
+        if self.options.sample_steps == 1 or count == 1:
+            return super().plan(window, noise)
+        many: Any = [mapped(lambda x: x.repeat_interleave(count, 0), part) for part in window]
+        noises = (noise[:, None] + offsets[:, None]).flatten(0, 1) / 2**0.5
+        plans = super().plan(many, noises)
+        values = self.networks.critics(newest(many[1]), plans.clamp(-1, 1).flatten(1)).amin(0)
+        best = values.view(games, count).argmax(1) + count * torch.arange(
+            games, device=noise.device
+        )
+        return plans[best]
