@@ -23,7 +23,11 @@ ADJUSTABLE = frozenset(
         *("train.fast", "train.tf32", "train.deterministic", "train.tensorboard", "eval.device"),
         *(f"train.{key}_every" for key in ("log", "validate", "checkpoint", "keep")),
         *(f"data.{key}" for key in ("kept_in", "prefetch", "workers")),
-        *("data.path", "train.init_from"),  # they may move: fingerprints tell if they are the same
+        *(
+            "data.path",
+            "data.more",
+            "train.init_from",
+        ),  # they may move: fingerprints tell if they are the same
     }
 )
 

@@ -81,6 +81,7 @@ def _card_to_6(card: Content) -> None:
 def _to_6(kind: Kind, content: Content) -> None:
     """Wrappers, final observations, units from the data, several optimisers, hashes of files."""
     _add_settings(kind, content, ("gym",), model={"units": "bounds"})
+    _add_settings(kind, content, RL, data={"stretch": False})
     if kind == "card" and content.get("task", "atari") in RL:
         _card_to_6(content)
     elif kind == "checkpoint":

@@ -87,6 +87,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for reader in (info, verify, export):
         reader.add_argument("file", type=flags.path, metavar="FILE", help="a store")
+    flags.add_columns(info)
     for reader in (info, verify):
         reader.add_argument("--json", action="store_true")
     add = verify.add_argument
@@ -171,11 +172,18 @@ def _collect(args: argparse.Namespace) -> Outcome:
 
 
 def _info(args: argparse.Namespace) -> Outcome:
-    """Describe a store."""
+    """Describe a store, or any data that `import` reads."""
+    from dt_cnt.data.importer import Import
+    from dt_cnt.data.source import Request, parse_columns
     from dt_cnt.data.store import open_store
     from dt_cnt.data.summary import format_summary, summarise
 
-    summary = summarise(open_store(args.file))
+    job = Import.of(args.file, Request(columns=parse_columns(args.columns or ())))
+    summary = summarise(
+        open_store(args.file)
+        if job.source.format == "store" and args.file.is_file()
+        else job.cached()
+    )
     return Outcome(format_summary(summary), summary)
 
 

@@ -11,9 +11,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_env_args(parser)
     add(
         "--data",
+        nargs="+",
         metavar="PATH|MINARI-ID|builtin",
-        help="Minari, D4RL, d3rlpy, Zarr, LeRobot, robomimic or .npz data, or a store (default: "
-        "builtin, for CartPole-v1, Pendulum-v1 and dt_cnt's own tasks)",
+        help="tables; Minari, D4RL, d3rlpy, Zarr, LeRobot, robomimic or .npz data; or stores "
+        "(default: builtin, for CartPole-v1, Pendulum-v1 and dt_cnt's own tasks)",
     )
     flags.add_columns(parser)
     add(

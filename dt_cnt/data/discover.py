@@ -11,11 +11,13 @@ from dt_cnt.data.formats import (
     arrays,
     dopamine,
     lerobot,
+    listed,
     minari,
     replay_buffer,
     rlu,
     robomimic,
     stores,
+    tables,
 )
 from dt_cnt.data.formats.columns import opened
 from dt_cnt.data.formats.minari_files import MAIN_FILE, METADATA
@@ -29,7 +31,7 @@ MAX_FOLDERS = 30_000  # all of d4rl-atari has about 15,000
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".npz")
 FORMATS = (
     "Dopamine, d4rl-atari, RL Unplugged, TFDS, Minari, D4RL, d3rlpy, Diffusion Policy, LeRobot, "
-    "robomimic or .npz data, or a dt-cnt store"
+    "robomimic, .npz or pickled data, a table, or a dt-cnt store"
 )
 _PART = re.compile(r"-of-\d+|(observation|action|reward|terminal)_ckpt")
 READERS = {
@@ -42,10 +44,16 @@ READERS = {
     "diffusion-policy": replay_buffer.read,
     "lerobot": lerobot.read,
     "robomimic": robomimic.read,
+    "table": tables.read,
+    "episodes": listed.read,
     "store": stores.read,
 }
-NAMED = "diffusion-policy", "lerobot", "robomimic"  # --columns picks from these
-WITHOUT_TASK = "arrays", *NAMED  # they name no environment, so --env's spaces describe them
+NAMED = "diffusion-policy", "lerobot", "robomimic", "table"  # --columns picks from these
+WITHOUT_TASK = (
+    "arrays",
+    "episodes",
+    *NAMED,
+)  # they name no environment, so --env's spaces describe them
 
 
 def is_store(path: Path) -> bool:
@@ -62,7 +70,10 @@ def _in_arrays(path: Path, named: bool = False) -> Iterator[Found]:
         return
     with opened(path) as file:
         buffer, theirs = replay_buffer.ENDS in file, named or arrays.recognises(file)
-    if buffer:
+        rollouts = listed.recognises(file)
+    if rollouts:
+        yield Found("episodes", path, None)
+    elif buffer:
         yield Found("diffusion-policy", path, None)
     elif path.suffix.lower() != ".npz" and robomimic.is_robomimic(path):
         yield Found("robomimic", path, None)
@@ -120,6 +131,8 @@ def _at_file(path: Path) -> list[Found]:
         return found
     if checkpoint := re.search(r"_ckpt\.\d+\.gz$", path.name):
         return list(_in_folder(path.parent, [n for n in siblings if n.endswith(checkpoint[0])]))
+    if (suffix := path.suffix.lower()) in (*tables.SUFFIXES, *listed.SUFFIXES):
+        return [Found("table" if suffix in tables.SUFFIXES else "episodes", path, None)]
     with path.open("rb") as file:
         start = file.read(4)
     if start == b"\x89HDF" or path.suffix.lower() in SUFFIXES:
@@ -216,9 +229,11 @@ def locate(given: str | Path, request: Request) -> Found:
 def open_source(found: Found, request: Request) -> Source:
     if request.checkpoints and found.format in ("minari", *WITHOUT_TASK):
         raise UserError(f"{found.path} names no checkpoints, so --checkpoints cannot apply.")
+    if request.columns and found.format == "arrays":
+        found = replace(found, format="table")
     if request.columns and found.format not in NAMED:
         raise UserError(f"{found.path} is {found.format} data, to which --columns does not apply.")
-    if found.format in NAMED and request.is_atari(False):
+    if found.format in (*NAMED, "episodes") and request.is_atari(False):
         raise UserError(f"{found.path} holds no Atari data. train-gym takes it.")
     source = READERS[found.format](found, request)
     if isinstance(source.provenance, Provenance):

@@ -1,7 +1,7 @@
 """A store from the user's own arrays."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,14 @@ from dt_cnt.data.atari.games import canonical_game
 from dt_cnt.data.ends import ran_out
 from dt_cnt.data.environment import Environment, bare
 from dt_cnt.data.episode import UNSAID, Episode
+from dt_cnt.data.formats.tables import of_table
 from dt_cnt.data.provenance import GymProvenance, Provenance
+from dt_cnt.data.source import Request, parse_columns
 from dt_cnt.data.spaces import Spaces, mapped, telling
 from dt_cnt.data.store import Store
 from dt_cnt.data.writer import save_episodes
 from dt_cnt.errors import UserError
+from dt_cnt.progress import say
 
 OWN = {"format": "write_store"}
 
@@ -40,14 +43,18 @@ def _as_episode(given: object) -> Episode:
     raise UserError(f"An episode is an Episode, a dict or a tuple, not {type(given).__name__}.")
 
 
-def _of_own_task(env: Any, episodes: list[Episode]) -> GymProvenance:
-    named = build(Environment, {"id": env}) if isinstance(env, str) else None
+def _task_of(env: Any) -> tuple[Environment | None, Spaces | None]:
     if hasattr(env, "observation_space"):
         spaces = Spaces.of_gymnasium(env.observation_space, env.action_space, "env")
-        named = Environment.of_spec(vars(env.spec)) if env.spec else None
-    elif env is not None and not named:
+        return Environment.of_spec(vars(env.spec)) if env.spec else None, spaces
+    if not isinstance(env, str | None):
         raise UserError(f"env is a Gymnasium environment or its id, not {type(env).__name__}.")
-    else:
+    return None if env is None else build(Environment, {"id": env}), None
+
+
+def _of_own_task(env: Any, episodes: list[Episode]) -> GymProvenance:
+    named, spaces = _task_of(env)
+    if spaces is None:
         try:
             seen = mapped(telling, *(episode.frames for episode in episodes))
             spaces = Spaces.of_arrays(seen, telling(*(e.actions for e in episodes)), "the episodes")
@@ -75,12 +82,34 @@ def _with_ends(episodes: list[Episode], about: GymProvenance) -> list[Episode]:
     ]
 
 
+def _write_table(path: Path, table: Any, env: Any, columns: Mapping[str, Any]) -> Store:
+    import pyarrow
+
+    parse_columns(f"{role}=*" for role in columns)
+    roles = {k: tuple(v.split(",") if isinstance(v, str) else v) for k, v in columns.items()}
+    named, spaces = _task_of(env)
+    if named and not spaces:
+        raise UserError(
+            "With a table, env= is the environment itself, whose spaces shape the steps."
+        )
+    listed = of_table(
+        pyarrow.table(table), Request(env=named, spaces=spaces, columns=roles), "the table"
+    )
+    for notice in listed.notices:
+        say(notice)
+    about = GymProvenance(
+        source="other", spaces=listed.spaces, env=named, origin=OWN, has_rewards=listed.has_rewards
+    )
+    return save_episodes(path, (make() for _, make in listed.episodes), about)
+
+
 def write_store(
     path: str | Path,
-    episodes: Iterable[Episode | Mapping[str, Any] | tuple[Any, ...]],
+    episodes: Any,
     *,
     game: str | None = None,
     env: Any = None,
+    columns: Mapping[str, str | Sequence[str]] | None = None,
     rewards_clipped: bool = False,
     sticky: float = 0.25,
     noop_max: int = 0,
@@ -89,13 +118,21 @@ def write_store(
 ) -> Store:
     """Write your own recordings as a store, whose source is `other`.
 
-    Each episode is an `Episode`, or a dict or tuple of its fields. On Atari, give the `game`; the
-    other keywords say how the emulator ran, so that play and `verify` can run it the same way. For
-    any other task, `env` is the environment or its id, or is left out, and so may the rewards be.
+    Each episode is an `Episode`, or a dict or tuple of its fields. Or `episodes` is a pandas,
+    Polars or Arrow table, whose `columns` are named by role, as --columns does.
+
+    On Atari, give the `game`; the other keywords say how the emulator ran, so that play and
+    `verify` can run it the same way. For any other task, `env` is the environment or its id, or is
+    left out, and so may the rewards be.
     """
-    path, made = Path(path).expanduser(), map(_as_episode, episodes)
+    path = Path(path).expanduser()
     if path.is_file() and path.stat().st_size and not overwrite:
         raise UserError(f"{path} exists. Choose another path, or pass overwrite=True.")
+    if hasattr(episodes, "__arrow_c_stream__") and game is None:
+        return _write_table(path, episodes, env, columns or {})
+    if columns:
+        raise UserError("columns= is for a pandas, Polars or Arrow table, outside Atari.")
+    made = map(_as_episode, episodes)
     if game is None:
         # A generator may fill the same arrays again.
         listed = list(made if isinstance(episodes, Sequence) else map(copy.deepcopy, made))

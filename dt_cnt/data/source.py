@@ -14,7 +14,7 @@ from dt_cnt.data.provenance import SourceName
 from dt_cnt.data.spaces import Spaces
 from dt_cnt.errors import UserError
 
-ROLES = "observation", "action", "reward"
+ROLES = "episode", "time", "observation", "action", "reward", "terminated", "truncated"
 
 
 class Entry(NamedTuple):

@@ -41,6 +41,7 @@ class Space(Section):
     shape: tuple[Annotated[int, Field(ge=1)], ...] = ()
     n: int = Field(default=0, ge=0, le=MAX_CHOICES)  # discrete: from `start` on
     start: int = 0
+    names: tuple[str, ...] = ()  # of a category's choices, which steps may then give as text
     low: tuple[float | None, ...] = ()  # of a vector, flat; None is unbounded
     high: tuple[float | None, ...] = ()
     # What a model's values count from, flat, where float32 would round their changes away.
@@ -76,6 +77,16 @@ class Space(Section):
         start = f", start={self.start}" if self.start else ""
         return f"Discrete({self.n}{start})" if self.n else f"{self.kind} {self.shape}"
 
+    def _numbered(self, words: np.ndarray, what: str) -> np.ndarray:
+        places = {name: place for place, name in enumerate(self.names)}
+        try:
+            return np.array([places[str(word).strip()] for word in words.flat]).reshape(words.shape)
+        except KeyError as error:
+            known = ", ".join(self.names[:20])
+            raise UserError(
+                f"{what} include {error}, which the data lacks. It has {known}."
+            ) from None
+
     def checked(self, nest: Nest, what: str) -> Nest:
         """Return steps (T, ...) of this space with their values unchanged, or refuse them."""
         if self.kind == "dict" or isinstance(nest, Mapping):
@@ -84,6 +95,8 @@ class Space(Section):
                 raise UserError(f"{what} have {found}, but should be {self}.")
             return {k: part.checked(nest[k], f"{what} {k!r}") for k, part in self.parts.items()}
         steps = _array(nest, what)
+        if self.names and steps.dtype.kind in "UO":
+            steps = self._numbered(steps, what)
         # An axis of one may be there or not: for a single value, or a single environment.
         if steps.ndim and _bare(steps.shape[1:]) == _bare(self.shape):
             steps = steps.reshape(len(steps), *self.shape)

@@ -1,5 +1,6 @@
 """Reading the store: one HDF5 file of whole episodes. docs/data.md gives the format."""
 
+import copy
 import hashlib
 import json
 import math
@@ -246,6 +247,17 @@ class Store:
                     float(self.origins[i]),
                     final,
                 )
+
+    def split(self, at: int) -> "Store":
+        """Return a view of a store of one episode, in which a second starts at that step."""
+        view = copy.copy(self)
+        view.episode_starts, view.episode_ends = np.array([0, at]), np.array([at, self.steps])
+        view.lengths, view.origins = view.episode_ends - view.episode_starts, self.origins.repeat(2)
+        view.terminated, view.has_final = (
+            np.append(False, x) for x in (self.terminated, self.has_final)
+        )
+        view.returns = np.add.reduceat(self.rewards, [0, at]) if self.has_rewards else None
+        return view
 
     def __getitem__(self, index: int) -> Episode:
         [episode] = self.episodes([index])

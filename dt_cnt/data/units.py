@@ -43,20 +43,23 @@ def _observation(store: Store, space: Space, before: Space | None, path: str = "
     return _with_origin(space, [np.stack([b.min(0), b.max(0)]) for b in blocks], before)
 
 
-def _as_choices(actions: np.ndarray, space: Space) -> Space:
-    """With no environment to say more, a policy chooses only within what the data chose.
+def _within_the_data(actions: np.ndarray, space: Space) -> Space:
+    """With no environment to say more, a policy acts only within the range that the data did.
 
-    Floats are choices too if they are just the indices 0, 1, 2 and so on.
+    Floats are choices if they are just the indices 0, 1, 2 and so on.
     """
+    if space.names:
+        return space
     values = np.unique(actions) if space.n or space.size == 1 else np.zeros(0)
     if space.n or (len(values) > 1 and np.array_equal(values, np.arange(len(values)))):
         return Space(kind="discrete", n=int(np.ptp(values)) + 1, start=int(values[0]))
-    return space
+    low, high = (tuple(end(0).ravel().astype(float).tolist()) for end in (actions.min, actions.max))
+    return space.model_copy(update={"low": low, "high": high})
 
 
 def fitted(store: Store, spaces: Spaces, before: Spaces | None) -> Spaces:
     """Return the spaces as a model of this data has them. It may start from a model of `before`."""
-    action = spaces.action if spaces.declared else _as_choices(store.actions, spaces.action)
+    action = spaces.action if spaces.declared else _within_the_data(store.actions, spaces.action)
     if action.kind == "vector":
         action = _with_origin(action, [store.actions], before.action if before else None)
     observation = _observation(store, spaces.observation, before.observation if before else None)

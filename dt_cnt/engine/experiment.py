@@ -107,7 +107,10 @@ def _new(
     about |= _own_code(settings, kind.task_modules(settings, given) or [], model)
     about |= {"chosen": keys, "given": sorted(given)}
     new = Experiment(kind, run or Run(RUNS), settings, about, given=given)
-    digest = new.identity().digest(keys, settings.model_dump()["data"]["path"])
+    data = settings.model_dump()["data"]
+    digest = new.identity().digest(
+        keys, data["path"] and "+".join([data["path"], *data.get("more", ())])
+    )
     name = re.sub(r"[^\w.-]", "_", f"{title}-seed{settings.train.seed}-{digest}")
     return replace(new, run=run or Run(RUNS / name))
 

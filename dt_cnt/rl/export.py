@@ -141,6 +141,9 @@ def export_policy(agent: Agent, rules: Rules, out: Path) -> None:
     about |= {"game": "", "env": None, "update": agent.card.update}
     about |= rules.environment.model_dump(mode="json", include={"game", "env"})
     about |= {"protocol": rules.asked.protocol, "first_action": agent.card.spaces.action.start}
+    spaces = agent.card.spaces
+    named = [*leaves(spaces.observation.nest, "observation"), ("action", spaces.action)]
+    about["categories"] = {name: space.names for name, space in named if space.names}
     program.model.metadata_props["dt_cnt"] = json.dumps(about)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths

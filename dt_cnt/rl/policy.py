@@ -75,6 +75,16 @@ class Histories:
         chance = torch.stack([torch.rand(1, generator=stream) for stream in self.generators])
         return (probabilities.double().cumsum(-1)[:, :-1] <= chance).sum(-1)
 
+    def override(self, executed: Any) -> None:
+        """Take that as a single game's last action."""
+        if not self.steps:
+            raise UserError(
+                "executed= is the action of the step before, and a game's first has none."
+            )
+        space = self.spec.spaces.action
+        taken = as_tensor(space, space.checked(np.array([executed]), "The executed actions"))
+        self.last = taken if space.n else taken.reshape(1, -1)
+
     def remaining(self, game: int) -> float:
         return float(self.state["remaining"][game])
 
@@ -88,7 +98,11 @@ class Histories:
             actions = found.numpy() + space.origin if space.origin else found.numpy().copy()
             return list(actions.reshape(-1, *space.shape))
         self.last = self.sample(found)
-        return (self.last + space.start).tolist()
+        return (
+            [space.names[i] for i in self.last]
+            if space.names
+            else (self.last + space.start).tolist()
+        )
 
 
 def as_reward(given: Any, whose: str) -> float:
@@ -128,10 +142,11 @@ class Policy:
             self._generator = play_generator(seed)
         self._histories = Histories(self._agent, self._rules, [float(target)], [self._generator])
 
-    def act(self, frame: Nest, reward: float = 0.0) -> Any:
+    def act(self, frame: Nest, reward: float = 0.0, executed: Any = None) -> Any:
         """Return an action for an observation, given the raw reward of the last action.
 
         On Atari the observation is one 84x84 uint8 frame. A continuous action is a NumPy array.
+        `executed` is what was really done at the step before, if not what this returned.
         """
         if self._histories is None:
             raise UserError("Call reset(target_return) before act().")
@@ -142,6 +157,8 @@ class Policy:
                 f"{np.shape(frame)}. dt_cnt.make_env gives such frames."
             )
         seen = space.checked(batch, "The observations that act() got")
+        if executed is not None:
+            self._histories.override(executed)
         return self._histories.act(seen, np.array([as_reward(reward, "The")]))[0]
 
 

@@ -20,6 +20,8 @@ from dt_cnt.rl.environments import GymTask, Playground
 from dt_cnt.rl.recipes import algorithm_class
 from dt_cnt.rl.settings import DataSettings, RlSettings, settled
 
+MIN_STRETCH = 20  # steps that are worth holding out
+
 
 class Prepared(NamedTuple):
     card: Card
@@ -96,8 +98,18 @@ def prepare(
 ) -> Prepared:
     """`inherited` has the units of the run whose weights this one starts from, if any."""
     named, steps = settings.parts(), environment.episode_steps
+    s = settings.data
+    if (
+        stretch := s.stretch
+        and len(store) == 1
+        and not s.episodes
+        and s.holdout * store.steps >= MIN_STRETCH
+    ):
+        store = store.split(round((1 - s.holdout) * store.steps))
     returns = returns_in_play(store, steps) if store.has_rewards else None
-    trained, held = split_episodes(store, returns, settings.data, settings.train.seed)
+    trained, held = (
+        ([0], [1]) if stretch else split_episodes(store, returns, s, settings.train.seed)
+    )
     continuous = not environment.spaces.action.n
     suited = algorithm_class(settings.model.policy).suited(store, steps, settings.model.chunk)
     model = settings.model.model_copy(update={"chunk": settings.model.chunk or suited["chunk"]})

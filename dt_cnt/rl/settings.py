@@ -19,6 +19,7 @@ ProtocolName = Literal["data", "published"]
 
 class DataSettings(Section):
     path: str | None = None  # "builtin", a store, or anything that `import` reads
+    more: tuple[str, ...] = ()  # further such paths, outside Atari
     transitions: int | None = Field(default=None, ge=1, le=MAX_TRANSITIONS)
     seed: Seed = 0
     recording: int = Field(default=1, ge=1, le=2)  # which of Atari's built-in ones a run was given
@@ -27,6 +28,7 @@ class DataSettings(Section):
     episodes: int | None = Field(default=None, ge=1)
     columns: tuple[str, ...] = ()  # ROLE=NAMES
     holdout: float = Field(default=0.02, ge=0, le=0.5)  # of the episodes
+    stretch: bool = True  # of a single episode, hold out that share of its last steps
     # The observations. auto: on the GPU, or else in memory, if they take under half.
     kept_in: Literal["auto", "memory", "disk", "device"] = "auto"
     prefetch: bool = False  # gather the next batch in a thread, as a GPU always does

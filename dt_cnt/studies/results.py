@@ -42,6 +42,8 @@ def _portable(entry: Entry) -> Entry:
     for section, key in ((saved["data"], "store"), (data, "path"), (train, "init_from")):
         if section.get(key):
             section[key] = Path(section[key]).name
+    if data.get("more"):
+        data["more"] = [Path(path).name for path in data["more"]]
     if "reads" in saved:
         reads = saved["reads"].items()
         saved["reads"] = {Path(k).name if Path(k).is_absolute() else k: v for k, v in reads}

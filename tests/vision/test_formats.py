@@ -77,7 +77,7 @@ class Planted:
     [
         (Planted(), "it asks for"),
         ({"data": np.array([Planted()])}, "it asks for"),
-        ({"data": np.array([None])}, "array of type"),
+        ({"data": np.array([None])}, "does not hold CIFAR"),
         ({"data": PHOTOS.reshape(12, -1), "labels": [10] * 12}, "labels from 0 to 9"),
         ({"data": PHOTOS, "labels": LABELS}, "3,072 bytes each"),
     ],

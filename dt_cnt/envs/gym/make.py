@@ -181,7 +181,7 @@ def require_spaces(
                 f"The {name}s of {whose} are {getattr(given, name)}, but those of "
                 f"{title} are {getattr(own, name)}."
             )
-        for key in ours if name == "action" or not related else ():
+        for key in ours if given.declared and (name == "action" or not related) else ():
             if how := _other_bounds(theirs[key], ours[key]):
                 raise UserError(
                     f"The {name}s{key} of {whose} have other bounds than those of {title}: {how}. "

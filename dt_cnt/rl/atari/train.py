@@ -40,6 +40,8 @@ def _resolve(overlays: list[Overlay]) -> tuple[AtariSettings, str, Iterable[str]
 
 def _check(settings: AtariSettings, model: nn.Module | None) -> None:
     task.check(settings, model)
+    if settings.data.more or settings.data.columns:
+        raise UserError("data.more and data.columns are for train-gym.")
     recipes.check(settings, False, continuous=False)
     settled(settings.eval, settings.model, settings.cnt, continuous=False)
 

@@ -37,7 +37,7 @@ def _request(asked: Asked) -> Request:
 
 def preview(found: Found, columns: Sequence[str]) -> tuple[str | None, bool]:
     """Return the environment that the data names, and whether it has rewards."""
-    if found.format == "arrays":  # whose reader would go through all of it
+    if found.format == "arrays" and not columns:  # whose reader would go through all of it
         with opened(found.path) as file:
             return None, arrays.has_rewards(file)
     about = open_source(found, _request(Asked(columns=columns))).provenance

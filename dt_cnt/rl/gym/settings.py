@@ -39,6 +39,16 @@ ENVS: dict[str, Overlay] = {
 
 
 def normalise(given: Mapping[str, Any], where: str = "") -> Overlay:
+    """`data` may be several paths, and `columns` a mapping from roles."""
+    given = dict(given)
+    if isinstance(paths := given.get("data"), list | tuple) and paths:
+        given |= {"data": paths[0], "data.more": list(map(str, paths[1:]))}
+    for key in [key for key in config.flatten(given) if key.startswith("columns.")]:
+        names = config.flatten(given)[key]
+        text = f"{key.partition('.')[2]}={names if isinstance(names, str) else ','.join(names)}"
+        given["data.columns"] = [*given.get("data.columns", ()), text]
+    roles = "data.columns" in given
+    given = {k: v for k, v in given.items() if not (roles and k.partition(".")[0] == "columns")}
     return config.normalise(GymSettings, given, ALIASES, where)
 
 

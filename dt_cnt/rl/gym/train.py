@@ -11,6 +11,7 @@ from torch import nn
 from dt_cnt import config
 from dt_cnt.config import Overlay
 from dt_cnt.data.discover import locate
+from dt_cnt.data.joining import joined
 from dt_cnt.data.store import Store, open_store
 from dt_cnt.engine import experiment as experiments
 from dt_cnt.engine import launch
@@ -50,9 +51,10 @@ def _resolve(overlays: list[Overlay]) -> tuple[GymSettings, str, Iterable[str]]:
         recipes.require_rewards(first.model.policy, path)
     copies = not rewarded and chosen.get("model.policy", "bc") == "bc"
     preset = first.preset or ("demos" if copies else "quick")
-    settings = gym.resolve(
-        env, preset, chosen := config.merged(overlays, preset) | {"data.path": path}
-    )
+    chosen = config.merged(overlays, preset) | {"data.path": path}
+    if more := chosen.get("data.more"):
+        chosen["data.more"] = [str(locate(one, datasets.GYM).path.resolve()) for one in more]
+    settings = gym.resolve(env, preset, chosen)
     subject = (env or Path(path).stem).rpartition(":")[2].rpartition("/")[2]
     return settings, recipes.title(subject, settings), ["env", *chosen]
 
@@ -93,7 +95,10 @@ def _store(experiment: Experiment, asked: datasets.Asked) -> Store:
     unmoved = saved and saved["settings"]["data"]["path"] == path
     if saved and unmoved and not Path(path).exists() and Path(saved["data"]["store"]).is_file():
         return open_store(saved["data"]["store"])
-    return datasets.prepare(path, asked, data.transitions, data.seed)
+    stores = [
+        datasets.prepare(one, asked, data.transitions, data.seed) for one in (path, *data.more)
+    ]
+    return joined(stores) if data.more else stores[0]
 
 
 def _load(experiment: Experiment) -> experiments.Data:

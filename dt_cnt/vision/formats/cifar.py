@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dt_cnt.data.formats import pickles
 from dt_cnt.errors import UserError
-from dt_cnt.vision.formats import parquet, pickles
+from dt_cnt.vision.formats import parquet
 from dt_cnt.vision.formats.search import locate
 from dt_cnt.vision.splits import Dataset, Resident, class_names
 
@@ -69,7 +70,7 @@ def _from_files(get: Callable[[str], bytes | None], where: Path, v: Variant) -> 
         if data is None:
             raise UserError(f"{path} is missing, so this is not a whole copy of {v.name}.")
         if not binary:
-            content = pickles.load(data, path)
+            content = pickles.load(data, path, dict)
             return _checked(content.get("data"), content.get(f"{v.prefix}labels"), v, path)
         if len(data) % (label_bytes + PIXELS):
             raise UserError(f"{path} is truncated, or not a file of {v.name}'s records.")
@@ -81,7 +82,7 @@ def _from_files(get: Callable[[str], bytes | None], where: Path, v: Variant) -> 
         if binary:
             names = listed.decode("utf-8-sig", "replace").split()
         else:
-            names = pickles.load(listed, where / v.meta).get(f"{v.prefix}label_names")
+            names = pickles.load(listed, where / v.meta, dict).get(f"{v.prefix}label_names")
     return _dataset(list(map(part, v.train)), [part(v.test)], names, v)
 
 

@@ -1,7 +1,8 @@
-"""Reading CIFAR's pickles. They may name numpy's classes, but get inert stand-ins for them."""
+"""Reading pickles of plain data. They may name numpy's classes, but get inert stand-ins."""
 
 import io
 import pickle
+import re
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,12 @@ def _from_buffer(data: Any, dtype: Any, shape: Any, order: Any) -> _Record:
     return record
 
 
+def _scalar(dtype: Any, data: Any) -> _Record:
+    return _from_buffer(data, dtype, (), "C")
+
+
 _STAND_INS = {
+    ("numpy.core.multiarray", "scalar"): _scalar,
     ("numpy", "ndarray"): _Record,
     ("numpy", "dtype"): _Record,
     ("numpy.core.multiarray", "_reconstruct"): _Record,
@@ -49,21 +55,34 @@ def _text(value: Any) -> Any:
     return value.decode("latin-1") if isinstance(value, bytes) else value
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, done: dict[int, Any]) -> Any:
+    """A pickle can name one list many times over, so each is converted once."""
+    if isinstance(value, dict | list | tuple):
+        if id(value) not in done:
+            inner = [
+                _plain(x, done) for x in (value.values() if isinstance(value, dict) else value)
+            ]
+            done[id(value)] = (
+                dict(zip(map(_text, value), inner, strict=True))
+                if isinstance(value, dict)
+                else inner
+            )
+        return done[id(value)]
     if not isinstance(value, _Record):
-        return list(map(_text, value)) if isinstance(value, list) else value
+        return _text(value)
     _, shape, dtype, fortran, data = value.state
-    kind = _text(dtype.arguments[0])
-    if kind not in ("u1", "i4", "i8"):
-        raise ValueError(f"it has an array of type {kind!r}")
+    if not re.fullmatch(r"[biuf]\d", kind := _text(dtype.arguments[0])):
+        return None  # as for an array of infos
     array = np.frombuffer(data, ("<", ">")[_text(dtype.state[1]) == ">"] + kind)
     return array.reshape(shape, order="F" if fortran else "C")
 
 
-def load(data: bytes, name: object) -> dict[str, Any]:
-    """Return a pickled dictionary of lists and arrays of whole numbers."""
+def load(data: bytes, name: object, kind: type) -> Any:
+    """Return a pickled dict or list, with more of those and arrays of numbers in it."""
     try:
-        content = _Unpickler(io.BytesIO(data), encoding="bytes").load()
-        return {_text(key): _plain(value) for key, value in content.items()}
+        content = _plain(_Unpickler(io.BytesIO(data), encoding="bytes").load(), {})
     except Exception as error:  # a damaged pickle can raise any
-        raise UserError(f"{name} is damaged, or not a CIFAR pickle: {error}.") from None
+        raise UserError(f"{name} is damaged, or holds more than plain data: {error}.") from None
+    if not isinstance(content, kind):
+        raise UserError(f"{name} should hold a {kind.__name__}, not a {type(content).__name__}.")
+    return content
