@@ -59,6 +59,7 @@ FORMS = {
         "\ufeff" + LOG.replace("\n", "\r\n").replace("false", "FALSE") + ",,,,,,\r\n"
     ),
     "European": lambda: saved(LOG.replace(",", ";").replace(".", ",")),
+    "slashes": lambda: saved(LOG.replace("2024-01-", "2024/01/") + "  \n"),
     "spaced": lambda: saved(LOG.replace(",", " , ")),
     "tabs": lambda: saved(LOG.replace(",", "\t"), "log.tsv"),
     "parquet": lambda: parquet.write_table(table(), "log.parquet") or "log.parquet",
@@ -110,6 +111,8 @@ def test_with_an_environment_the_columns_are_joined_in_order():
         ("0.25,4", "0.25,nan", "row 5 of reward is missing"),
         ("b,2024-01-01 10:00", "b,2024-01-01 09:00", "rows 4 and 5 have the same time"),
         ("2024-01-01", "01/02/2024", "a date such as"),
+        ("19.0,eco", "19.0,Eco", "looks like 'Eco'"),
+        ("episode,time", "Our plant\nepisode,time", "first line"),
         ("true", "maybe", "row 2 of done 'maybe' is neither"),
         ("state_", "", "--columns observation=temp,mode"),
         ("action", "valve", "--columns action=valve"),

@@ -73,8 +73,9 @@ def test_sampling_continuous_actions(cli):
     assert compare(cli, "--sample-steps=2", sample_steps=2) == 200
 
 
-def test_plans_are_drawn_as_torch_draws_them(cli):
-    chosen = {"env": "Pendulum-v1", "transitions": 50, "preset": "demos", "chunk": 4}
+@pytest.mark.parametrize("kind", [{"preset": "demos"}, {"critic": True}], ids=str)
+def test_plans_are_drawn_and_chosen_as_in_torch(kind, cli):
+    chosen = {"env": "Pendulum-v1", "chunk": 4} | kind
     dt_cnt.train_gym(
         TINY | LIVELY | chosen | {"sample_steps": 2, "optim.lr": 1e-4, "transitions": 1200}
     )

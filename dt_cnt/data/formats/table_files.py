@@ -20,10 +20,16 @@ def _csv(path: Path) -> pa.Table:
     with path.open(encoding="utf-8-sig") as file:
         header, rows = file.readline(1 << 20), file.read(1 << 16)
     delimiter = max(",;\t|", key=header.count)
+    if header.strip() and (delimiter not in header or header.startswith("sep=")):
+        raise UserError(f"The first line of {path} should name its columns: {header[:60]!r}.")
     comma = delimiter == ";" and re.search(r"\d,\d", rows)  # as spreadsheets save it in Europe
     return csv.read_csv(
         path,
-        parse_options=csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
+        parse_options=csv.ParseOptions(
+            delimiter=delimiter,
+            newlines_in_values=True,
+            invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
+        ),
         convert_options=csv.ConvertOptions(
             null_values=[""], strings_can_be_null=True, decimal_point="," if comma else "."
         ),
@@ -66,9 +72,10 @@ def tidied(table: pa.Table, where: object) -> tuple[pa.Table, np.ndarray]:
 
 def _cast(text: Any) -> Any:
     """Return text as the numbers, flags, dates or lists that all of it spells, or else as it is."""
+    dates = compute.replace_substring_regex(text, r"^(\d{4})/(\d\d)/", r"\1-\2-")
     for kind in (pa.int64(), pa.float64(), pa.bool_(), pa.timestamp("ns")):
         try:
-            return text.cast(kind)
+            return dates.cast(kind)
         except pa.ArrowInvalid:
             continue
     if compute.all(compute.match_substring_regex(text, r"^\[[-+\d.eE,\s]+\]$")).as_py():

@@ -5,6 +5,7 @@ from functools import cache, partial
 from itertools import pairwise
 from operator import itemgetter
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -119,6 +120,13 @@ class Log:
         words = sorted(set(values))
         if looks_numeric(np.array(words, object)).mean() >= 0.5:  # numbers, with a slip among them
             self.numbers(name, "a plain number")
+        spelt: dict[str, str] = {}
+        for word in words:
+            first = spelt.setdefault(normalize("NFKC", word).casefold().rstrip(".\0"), word)
+            if first != word:
+                self._refuse(
+                    name, values == word, f"looks like {first!r}. Spell them alike, or apart"
+                )
         if len(words) > min(MAX_CHOICES, max(len(values) / 2, 10)):
             raise UserError(f"In {self.where}, {name} has too many different words for a category.")
         places = {word: place for place, word in enumerate(words)}

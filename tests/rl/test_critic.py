@@ -1,0 +1,98 @@
+"""--critic: its batches against a plain walk, and small tasks whose best play is known."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+import dt_cnt
+from dt_cnt.data.chunk_transitions import ChunkTransitions
+from tests.gym import SHORT
+
+SMALL = {"data": "x.h5", "critic": True, "model.width": 32, "batch_size": 64, "optim.lr": 5e-3}
+SMALL |= {"critic.ramp": 50, "critic.discount": 0.8, "critic.target_rate": 0.2, "data.holdout": 0}
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 5), st.sampled_from(["over", "cut", "goes on"])), min_size=1),
+    st.integers(1, 4),
+)
+def test_a_chunk_crosses_a_timeout_only_where_the_walk_goes_on(tmp_path_factory, kinds, chunk):
+    episodes, walks, place = [], [[]], 0
+    for length, end in kinds:  # a state's reward is the state
+        seen = place + np.arange(length + 1.0)
+        episodes.append((seen[:, None], np.zeros((length, 1)), seen[:-1], end == "over"))
+        walks[-1] += [(x, end == "over") for x in seen[:-1]]
+        walks += [] if end == "goes on" else [[]]
+        place = seen[-1] + (0 if end == "goes on" else 100)
+    store = dt_cnt.write_store(tmp_path_factory.mktemp("x") / "x.h5", episodes)
+    batch = ChunkTransitions(store, 1, range(len(store)), chunk, 0.5, False).gather(
+        range(store.steps)
+    )
+    expected = []
+    for walk in walks:
+        for step in range(len(walk)):
+            ahead = [x for x, _ in walk[step : step + chunk]]
+            over = walk[-1][1] and step + chunk >= len(walk)
+            earned = sum(x * 0.5**i for i, x in enumerate(ahead))
+            expected.append((earned, 0 if over else 0.5 ** len(ahead), ahead[-1] + 1))
+    found = batch.rewards, batch.discounts, batch.later.states[:, 0]
+    assert_allclose(np.hstack(found), expected)
+
+
+@pytest.mark.parametrize(("jump", "last_reward"), [(0, 1.5), (50, 1)])
+def test_without_final_observations_the_size_of_the_steps_tells(jump, last_reward):
+    seen = (np.arange(90.0).reshape(30, 3) + jump * np.arange(30)[:, None])[..., None]
+    store = dt_cnt.write_store("x.h5", [(x, np.zeros((3, 1)), np.ones(3), False) for x in seen])
+    assert ChunkTransitions(store, 1, range(30), 2, 0.5, False).gather([2]).rewards == last_reward
+
+
+def corridor(continuous, scale=1.0):
+    """A random walk on a line, which pays at its right end."""
+    rng, episodes = np.random.default_rng(0), []
+    for start in rng.uniform(0, 4, 60):
+        actions = rng.uniform(-1, 1, 10) if continuous else rng.integers(2, size=10)
+        seen = [start]
+        for action in actions:
+            seen.append(np.clip(seen[-1] + (action if continuous else action - 0.5), 0, 4))
+        episodes.append((np.array(seen), actions, scale * (np.array(seen[1:]) > 3.5), False))
+    dt_cnt.write_store("x.h5", episodes, overwrite=True)
+
+
+def first_actions(**chosen):
+    policy = dt_cnt.load_policy(dt_cnt.train_gym(SMALL | chosen)["run"])
+    return np.ravel([policy.reset(seed=0) or policy.act([x]) for x in (1.5, 2.0, 2.5, 3.0)])
+
+
+@pytest.mark.parametrize(("continuous", "cnt"), [(True, True), (True, False), (False, True)])
+def test_from_random_play_it_learns_to_head_for_the_reward(continuous, cnt):
+    corridor(continuous)
+    assert first_actions(steps=300, cnt=cnt).min() > 0.5
+
+
+def test_scaling_the_rewards_changes_nothing():
+    found = []
+    for scale in (1.0, 1024.0):
+        corridor(True, scale)
+        found.append(first_actions(steps=20, out=f"run{scale}"))
+    assert_allclose(*found, atol=1e-5)
+
+
+def test_values_that_the_rewards_do_not_allow_stop_the_run(monkeypatch):
+    monkeypatch.setattr("dt_cnt.algos.improving.CHECK_EVERY", 2)
+    corridor(True)
+    with pytest.raises(dt_cnt.DivergedError, match="rewards allow only 0 to 5"):
+        first_actions(steps=2, **{"optim.lr": 50})
+
+
+@pytest.mark.parametrize("model", ["mlp", "transformer"])
+def test_on_atari(model, store_path):
+    result = dt_cnt.train_atari(SHORT | {"data": store_path, "critic": True, "model": model})
+    [row] = result["targets"]
+    assert (row["target_return"], row["steps"], "critic_loss" in result) == (None, [7], True)
+
+
+def test_it_is_for_dt_and_bc():
+    with pytest.raises(dt_cnt.UserError, match="not iql"):
+        dt_cnt.train_gym({"env": "Pendulum-v1", "critic": True, "policy": "iql"})
