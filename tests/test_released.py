@@ -166,3 +166,35 @@ def test_a_pickled_model_of_add_cnt(more):
     model = torch.load("add_cnt.pt", weights_only=False)
     found = model(torch.ones(1, 2), hint=(0.5, torch.ones(3)))[0]
     assert found.tolist() == pytest.approx(more["add_cnt"], abs=1e-5)
+
+
+V6 = pytest.mark.parametrize("expected", ["v6"], indirect=True)
+
+
+def actions_of_v6(run):
+    policy = dt_cnt.load_policy(run)
+    policy.reset(seed=0)
+    seen = [np.full(3, i / 5) + 1.7e9 * (run == "demos") for i in range(3)]
+    if run == "words":
+        return [policy.act({"state_x": i, "state_mode": "eco"}) for i in range(3)]
+    return [policy.act(one).item() for one in seen]
+
+
+@V6
+@pytest.mark.parametrize("run", ["demos", "words", "iql", "td3bc", "critic"])
+def test_planners_and_critics_act_and_end_as_they_did(run, more):
+    assert actions_of_v6(run) == pytest.approx(more["actions"][run], abs=1e-4)
+    loss = dt_cnt.train_gym({"out": run})["loss"]
+    assert loss == pytest.approx(more["last losses"][run], rel=1e-3)
+
+
+@V6
+def test_stores_with_finals_wrappers_and_no_rewards_and_a_study(more, cli):
+    swings, demos = dt_cnt.open_store("swings.h5"), dt_cnt.open_store("demos.h5")
+    assert demos.rewards is None
+    np.testing.assert_allclose(demos[1].final - 1.7e9, swings[1].final, atol=1e-6)
+    assert dt_cnt.make_env("iql").action_space.high == 1
+    assert "0 of them to do" in cli("sweep", "study.toml", "--results=results.jsonl")[1]
+    assert [record.score for record in read_runs([Path("results.jsonl")]).records] == [
+        more["score"]
+    ]
