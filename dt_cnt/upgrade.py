@@ -79,9 +79,10 @@ def _card_to_6(card: Content) -> None:
 
 
 def _to_6(kind: Kind, content: Content) -> None:
-    """Wrappers, final observations, units from the data, several optimisers, hashes of files."""
+    """Wrappers, final observations, units from the data, several optimisers, plans, logs."""
     _add_settings(kind, content, ("gym",), model={"units": "bounds"})
-    _add_settings(kind, content, RL, data={"stretch": False})
+    plain = {"chunk": 1, "guess": False, "input_noise": 0.0, "fourier": 0}
+    _add_settings(kind, content, RL, data={"stretch": False}, model=plain)
     if kind == "card" and content.get("task", "atari") in RL:
         _card_to_6(content)
     elif kind == "checkpoint":

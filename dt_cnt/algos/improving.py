@@ -72,14 +72,14 @@ class Improving(Planning):
 
     @classmethod
     def suited(cls, store: Store, steps: int | None, chunk: int) -> dict[str, Any]:
-        changes = np.zeros(MAX_CHUNK)
+        changes = np.full(MAX_CHUNK, np.inf)
         vectors = [p for p, part in leaves(store.spaces.observation.nest) if part.kind == "vector"]
         if not chunk and vectors and not store.spaces.action.n:
             sample = list(store.episodes(np.unique(np.linspace(0, len(store) - 1, 200, dtype=int))))
             parts = (dict(leaves(episode.frames)) for episode in sample)
             rows = [np.hstack([x[p].reshape(len(x[p]), -1) for p in vectors]) for x in parts]
             spread = np.concatenate(rows).astype(float).std(0)
-            for lag in range(1, MAX_CHUNK + 1):
+            for lag in range(1, min(MAX_CHUNK + 1, max(map(len, rows))) if spread.any() else 0):
                 moves = np.concatenate([x[lag:] - x[:-lag] for x in rows])[:, spread > 0]
                 changes[lag - 1] = np.sqrt(np.mean((moves / spread[spread > 0]) ** 2))
             chunk = int((changes <= CHUNK_CHANGE).cumprod().sum())

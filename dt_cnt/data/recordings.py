@@ -97,9 +97,7 @@ def _write_table(path: Path, table: Any, env: Any, columns: Mapping[str, Any]) -
     )
     for notice in listed.notices:
         say(notice)
-    about = GymProvenance(
-        source="other", spaces=listed.spaces, env=named, origin=OWN, has_rewards=listed.has_rewards
-    )
+    about = listed.provenance(named).model_copy(update={"origin": OWN})
     return save_episodes(path, (make() for _, make in listed.episodes), about)
 
 

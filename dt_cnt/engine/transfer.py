@@ -17,7 +17,7 @@ from dt_cnt.errors import UserError
 from dt_cnt.progress import say
 from dt_cnt.runs import model_file
 
-FREE = "model.dropout", "model.units"  # of the model's settings, these shape no weight
+FREE = "model.dropout", "model.input_noise", "model.units"  # these shape no weight
 SHAPING = ("width", "features", "norms")  # of CNT's settings
 
 

@@ -130,6 +130,15 @@ def test_without_an_episode_column_flags_or_a_step_count_cut_the_rows():
     assert [imported(saved(text)).lengths.tolist() for text in (flagged, counted)] == [[2, 3]] * 2
 
 
+def test_next_observations_show_where_episodes_end_and_that_rows_are_shuffled():
+    def store(states):
+        columns = {"state": states, "next_state": np.add(states, 1), "action": [0, 1] * 4}
+        return dt_cnt.write_store("x.h5", pa.table(columns), overwrite=True)
+
+    assert store([1, 2, 3, 11, 12, 13, 14, 15]).lengths.tolist() == [3, 5]
+    assert store([14, 2, 11, 1, 13, 3, 15, 12]).shuffled
+
+
 def test_columns_picks_the_arrays_of_an_npz():
     np.savez("a.npz", x=np.ones((4, 2)), u=[0, 1, 0, 1], pay=[1, 2, 3, 4], end=[0, 1, 0, 1], n=3)
     store = imported("a.npz", "observation=x", "action=u", "reward=pay", "terminated=end")
@@ -169,6 +178,7 @@ def test_new_logs_join_old_ones_with_the_words_of_both(cli, refused):
     names = np.array((store := trained_on()).spaces.observation.parts["state_mode"].names)
     words = [names[episode.observations["state_mode"]].tolist() for episode in store]
     assert words[::2] == [["eco", "boost"], ["away", "boost"]]
+    assert "other data" in cli(*TRAIN, "--data", old, "--out=run")[2]
     saved(LOG.replace("eco", "off"), new)
     assert "other data" in cli(*TRAIN, "--data", old, new, "--out=run")[2]
     assert "same episodes" in refused(*TRAIN, "--data", old, old)

@@ -75,12 +75,12 @@ def _flags(file: Columns, names: tuple[str, ...], steps: int, path: Path) -> np.
     return np.any(found, axis=0) if found else None
 
 
-def _jumps(seen: Nest, following: Nest, steps: int, path: Path) -> np.ndarray:
+def jumps(seen: Nest, following: Nest, steps: int, path: object) -> np.ndarray:
     """Mark the rows whose next observation is not the next row's."""
     now, later = dict(leaves(seen)), dict(leaves(following))
     if {k: a.shape for k, a in now.items()} != {k: a.shape for k, a in later.items()}:
         raise UserError(f"In {path}, {NEXT!r} should have the shape of 'observations'.")
-    jumps = np.zeros(steps, bool)
+    found = np.zeros(steps, bool)
     for key, column in now.items():
         coarser = min(column.dtype, later[key].dtype, key=lambda kind: kind.itemsize)
         size = max(BLOCK_VALUES // max(math.prod(column.shape[1:]), 1), 1)
@@ -88,8 +88,8 @@ def _jumps(seen: Nest, following: Nest, steps: int, path: Path) -> np.ndarray:
             stop = min(first + size, steps - 1)
             a, b = column[first + 1 : stop + 1], later[key][first:stop]
             differ = a.astype(coarser) != b.astype(coarser)
-            jumps[first:stop] |= differ.reshape(len(differ), -1).any(1)
-    return jumps
+            found[first:stop] |= differ.reshape(len(differ), -1).any(1)
+    return found
 
 
 def _number(file: Columns, name: str, path: Path) -> int:
@@ -112,7 +112,7 @@ def _spans(file: Columns, path: Path, request: Request) -> tuple[list[Span], tup
     seen, actions, _, *following = _columns(file, "", path)
     steps = len(actions)
     flags = {kind: _flags(file, names, steps, path) for kind, names in FLAGS.items()}
-    jump = _jumps(seen, following[0], steps, path) if following and steps else None
+    jump = jumps(seen, following[0], steps, path) if following and steps else None
     ends = find_ends(Marks(**flags, jump=jump), steps, request.env, path)
     # Behind an autoreset, what follows an episode's last step is the next one's first observation.
     final = jump is not None and bool(jump.any() or ends.stops[0] == steps)

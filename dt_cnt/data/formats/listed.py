@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dt_cnt.data.ends import ran_out
+from dt_cnt.data.environment import Environment
 from dt_cnt.data.episode import Episode
 from dt_cnt.data.formats import pickles
 from dt_cnt.data.formats.columns import Columns, opened
@@ -35,6 +36,11 @@ class Listed(NamedTuple):
     spaces: Spaces
     has_rewards: bool
     notices: tuple[str, ...] = ()
+    shuffled: bool = False
+
+    def provenance(self, env: Environment | None) -> GymProvenance:
+        about: dict[str, Any] = {"has_rewards": self.has_rewards, "shuffled": self.shuffled}
+        return GymProvenance(source="other", spaces=self.spaces, env=env, **about)
 
 
 def source_of(format: str, path: Path, listed: Listed, request: Request) -> Source:
@@ -42,9 +48,7 @@ def source_of(format: str, path: Path, listed: Listed, request: Request) -> Sour
         for steps, make in listed.episodes:
             yield Entry(steps, partial(lambda make: [make()], make))
 
-    about = GymProvenance(
-        source="other", spaces=listed.spaces, env=request.env, has_rewards=listed.has_rewards
-    )
+    about = listed.provenance(request.env)
     return Source(format, about, [Shard(path, entries, True)], listed.notices)
 
 

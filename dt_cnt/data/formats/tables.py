@@ -9,9 +9,10 @@ from unicodedata import normalize
 
 import numpy as np
 
-from dt_cnt.data.ends import Marks, find_ends, ran_out
+from dt_cnt.data.ends import Ends, Marks, find_ends, ran_out
 from dt_cnt.data.episode import MAX_EPISODE_STEPS, Episode
 from dt_cnt.data.formats import columns
+from dt_cnt.data.formats.arrays import jumps
 from dt_cnt.data.formats.listed import Listed, source_of
 from dt_cnt.data.formats.roles import roles_of
 from dt_cnt.data.source import Found, Request, Source
@@ -169,9 +170,11 @@ class Log:
         actions, action_space = self.actions()
         rewards = self._vector(self.roles["reward"]) if self.roles["reward"] else None
         spaces = self.request.spaces or self._spaces(seen, actions, categories, action_space)
-        following = None
+        following, jump = None, None
         if not categories and all(f"next_{x}" in self.names for x in self.roles["observation"]):
             following = self.observations("next_")[0]
+            now = mapped(itemgetter(places), seen)
+            jump = jumps(now, following, len(places), self.where)
 
         def episode(start: int, stop: int, terminated: bool) -> Episode:
             after, final = places[stop - 1] + 1, None
@@ -183,7 +186,7 @@ class Log:
             earned = None if rewards is None else rewards[start:stop]
             return Episode(*steps, earned, terminated and ends[stop - 1], final=final)
 
-        stops, terminated, notices = self._ends(last)
+        stops, terminated, notices, shuffled = self._ends(last, jump)
         ends = np.isin(np.arange(1, len(last) + 1), stops)
         spans = [
             (first, min(first + MAX_EPISODE_STEPS, stop), over)
@@ -195,7 +198,7 @@ class Log:
         if rewards is None:
             notices += ("No column is named as a reward, so the data has none.",)
         loads = [(stop - start, partial(episode, start, stop, over)) for start, stop, over in spans]
-        return Listed(loads, spaces, rewards is not None, notices)
+        return Listed(loads, spaces, rewards is not None, notices, shuffled)
 
     def _spaces(
         self, seen: Nest, actions: np.ndarray, categories: dict[str, Space], action: Space | None
@@ -208,18 +211,20 @@ class Log:
             update={"observation": observation, "action": action or found.action}
         )
 
-    def _ends(self, last: np.ndarray) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
+    def _ends(self, last: np.ndarray, jump: np.ndarray | None) -> Ends:
         flags = self.flags("terminated"), self.flags("done"), self.flags("truncated")
         env, stops = self.request.env, last.nonzero()[0] + 1
-        if all(one is None for one in flags):
-            over = ~ran_out(np.diff(stops, prepend=0), env)
-            return stops, over & (len(stops) > 1), ()
-        if len(stops) == 1 and any(one is not None and one[:-1].any() for one in flags):
-            return find_ends(Marks(*flags), len(last), env, self.where)[:3]
-        stops, over, notices, _ = find_ends(Marks(*flags, last), len(last), env, self.where)
-        if flags[0] is None and flags[2] is None:  # "done" may also mean that time ran out
-            over &= ~ran_out(np.diff(stops, prepend=0), env)
-        return stops, over, notices
+        evidence = (marks[:-1].any() for marks in (*flags, jump) if marks is not None)
+        if len(stops) == 1 and any(evidence):
+            return find_ends(Marks(*flags, None, jump), len(last), env, self.where)
+        if all(marks is None for marks in flags):
+            last_only = Marks(done=last & (len(stops) > 1), last=last, jump=jump)
+            ends = find_ends(last_only, len(last), env, self.where)
+        else:
+            ends = find_ends(Marks(*flags, last, jump), len(last), env, self.where)
+        if flags[0] is None and flags[2] is None:  # an end may then also mean that time ran out
+            ends.terminated[ran_out(np.diff(ends.stops, prepend=0), env)] = False
+        return ends
 
 
 def of_table(table: Any, request: Request, where: object) -> Listed:

@@ -40,16 +40,15 @@ ENVS: dict[str, Overlay] = {
 
 def normalise(given: Mapping[str, Any], where: str = "") -> Overlay:
     """`data` may be several paths, and `columns` a mapping from roles."""
-    given = dict(given)
-    if isinstance(paths := given.get("data"), list | tuple) and paths:
-        given |= {"data": paths[0], "data.more": list(map(str, paths[1:]))}
-    for key in [key for key in config.flatten(given) if key.startswith("columns.")]:
-        names = config.flatten(given)[key]
+    flat = config.flatten(given)
+    if flat.get("data") is not None:
+        paths = flat["data"] if isinstance(flat["data"], list | tuple) else [flat["data"]]
+        flat |= {"data": next(iter(paths), ""), "data.more": list(map(str, paths[1:]))}
+    for key in [key for key in flat if key.startswith("columns.")]:
+        names = flat.pop(key)
         text = f"{key.partition('.')[2]}={names if isinstance(names, str) else ','.join(names)}"
-        given["data.columns"] = [*given.get("data.columns", ()), text]
-    roles = "data.columns" in given
-    given = {k: v for k, v in given.items() if not (roles and k.partition(".")[0] == "columns")}
-    return config.normalise(GymSettings, given, ALIASES, where)
+        flat["columns"] = [*flat.get("columns", ()), text]
+    return config.normalise(GymSettings, flat, ALIASES, where)
 
 
 def read_config(path: Path) -> Overlay:
