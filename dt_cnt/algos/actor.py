@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dt_cnt.algos.spec import ActionCoder, Spec
-from dt_cnt.data.spaces import Nest, mapped
+from dt_cnt.data.spaces import MASK, Nest, mapped
 
 State = dict[str, Nest]  # each tensor is (games, ...)
 
@@ -74,12 +74,19 @@ class Actor(nn.Module):
         raise NotImplementedError
 
     def forward(
-        self, state: State, observation: Nest, reward: Tensor, last: Tensor, noise: Tensor
+        self,
+        state: State,
+        observation: Nest,
+        reward: Tensor,
+        last: Tensor,
+        noise: Tensor,
+        mask: Tensor | None = None,
     ) -> tuple[Tensor, State]:
         """Return probabilities (games, A) or continuous actions, and the next state.
 
         A game's first state has "remaining", its target, and "steps", zero. `reward` followed the
         action `last`. `noise` (games, 2, H * A) is for the hint, and for a Gaussian's draw.
+        `mask` (games, A) is false for forbidden actions, where the observation does not say.
         """
         state, options = dict(state), self.options
         remaining = state["remaining"] - (reward.clamp(-1, 1) if options.clip_rewards else reward)
@@ -96,15 +103,21 @@ class Actor(nn.Module):
             older = state.get("stack", frame.new_zeros(len(frame), size, *frame.shape[2:]))
             observation = state["stack"] = torch.cat([older[:, 1:], frame], 1)
         outputs = self.outputs(state, observation, remaining.float(), noise)
-        return self.coder.decode(outputs) if self.spec.continuous else self._chances(outputs), state
+        if self.spec.continuous:
+            return self.coder.decode(outputs), state
+        mask = observation[MASK] != 0 if self.spec.spaces.has_mask else mask
+        return self._chances(
+            outputs, torch.ones_like(outputs).bool() if mask is None else mask
+        ), state
 
-    def _chances(self, logits: Tensor) -> Tensor:
-        options, size = self.options, self.spec.num_actions
+    def _chances(self, logits: Tensor, allowed: Tensor) -> Tensor:
+        options, logits = self.options, logits.masked_fill(~allowed, -torch.inf)
         if options.temperature:
             chances = ((logits - logits.amax(-1, True)) / options.temperature).softmax(-1)
         else:
-            chances = F.one_hot(logits.argmax(-1), size).float()
-        return (1 - options.epsilon) * chances + options.epsilon / size
+            chances = F.one_hot(logits.argmax(-1), self.spec.num_actions).float()
+        evenly = allowed / allowed.sum(-1, keepdim=True)
+        return (1 - options.epsilon) * chances + options.epsilon * evenly
 
 
 class StateActor(Actor):

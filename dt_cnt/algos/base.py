@@ -122,7 +122,7 @@ class Algorithm(ABC):
             for phase in self.phases(0) or self.optimisers(model)
         )
         total = torch.stack([loss for losses in phases for loss in losses.values()]).sum(0)
-        outputs = self.act(model, batch.states)
+        outputs = self.spec.masked(self.act(model, batch.states), batch.states)
         return outputs if self.spec.continuous else outputs.argmax(-1), total
 
     def actor(self, model: nn.Module, options: PlayOptions) -> Actor:

@@ -74,9 +74,11 @@ class Cql(Algorithm):
             unseen = mapped(lambda walk: walk[:, max(now.shape[1], s.horizon) :], batch.walk)
             picker = torch.cat([now[:, s.horizon :], self._quantiles(model.online, unseen)], 1)
             next_values = self._quantiles(model.target, batch.next_states)
+            picker = self.spec.masked(picker.mean(-1), batch.next_states).unsqueeze(-1)
         goals = td_target(batch.rewards, batch.discounts, next_values, picker)
         # By default cross-entropy, which is the logsumexp of Q less the Q of the data's action.
-        penalty = self.loss(now.mean(-1).flatten(0, 1), batch.actions.flatten())
+        values = self.spec.masked(now.mean(-1), batch.states)
+        penalty = self.loss(values.flatten(0, 1), batch.actions.flatten())
         return {
             "td": _error(taken(now, batch.actions), goals),
             "conservative": s.alpha * penalty.view(batch.mask.shape),

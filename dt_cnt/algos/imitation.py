@@ -130,7 +130,7 @@ class Imitation(Algorithm):
 
     def predict(self, model: nn.Module, batch: Batch, hint: Hint | None) -> tuple[Tensor, Tensor]:
         """Return the likeliest actions, and the losses (B, K)."""
-        outputs = called(model, self.spec, *batch[:4], hint=hint)
+        outputs = self.spec.masked(called(model, self.spec, *batch[:4], hint=hint), batch.states)
         losses = self.loss(outputs.flatten(0, 1), batch.actions.flatten(0, 1))
         return self.spec.target.choose(outputs), losses.view(batch.mask.shape)
 

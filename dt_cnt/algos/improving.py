@@ -122,7 +122,8 @@ class Improving(Planning):
         """Return Q (count, B) of the policy's outputs (B, H, ...)."""
         if self.spec.continuous:
             return critics(newest(states), self.spec.target.choose(outputs).clamp(-1, 1).flatten(1))
-        return (critics.of_each(newest(states)) * outputs[:, 0].softmax(-1)).sum(-1)
+        chances = self.spec.masked(outputs[:, 0], newest(states)).softmax(-1)
+        return (critics.of_each(newest(states)) * chances).sum(-1)
 
     def losses(self, phase: str, model: Any, batch: Any, hint: Hint | None) -> Losses:
         s, spec, now, later = self.settings, self.spec, batch.now, batch.later
@@ -130,6 +131,7 @@ class Improving(Planning):
         if phase == "actor":
             seen = self.jittered(now.states) if spec.model.input_noise else now.states
             outputs = planned(model.policy, spec, (now[0], seen, now[2], now[3]), hint)
+            outputs = spec.masked(outputs, mapped(lambda steps: steps[:, -1:], now.states))
             cloning = self.loss(outputs.flatten(0, 1), chunks.flatten(0, 1)).view(len(chunks), -1)
             value = self._worth(model.critics, now.states, outputs).mean(0)
             say = (model.updates / s.ramp).clamp(max=1) / (value.detach().abs().mean() + 1e-6)

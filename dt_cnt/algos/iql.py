@@ -23,11 +23,12 @@ class Policy(nn.Module):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        self.network = state_network(spec, spec.num_actions)
+        self.network, self.masked = state_network(spec, spec.num_actions), spec.masked
         self.log_spread = nn.Parameter(torch.zeros(spec.num_actions)) if spec.continuous else None
 
     def forward(self, states: Nest) -> Tensor:
-        return self.network(states) if self.log_spread is None else self.network(states).tanh()
+        outputs = self.network(states)
+        return self.masked(outputs, states) if self.log_spread is None else outputs.tanh()
 
     def log_prob(self, states: Nest, actions: Tensor) -> Tensor:
         if self.log_spread is None:

@@ -22,7 +22,7 @@ from dt_cnt.cnt.noise import Hint, retargeted
 from dt_cnt.cnt.sampling import denoise
 from dt_cnt.cnt.targets import Real
 from dt_cnt.data.chunks import ChunkBatch, Chunks
-from dt_cnt.data.spaces import Nest, leaves, mapped
+from dt_cnt.data.spaces import MASK, Nest, leaves, mapped
 from dt_cnt.data.store import Store
 from dt_cnt.engine.loop import evaluating
 
@@ -68,7 +68,7 @@ class Planning(Imitation):
         size = 2 * spec.model.input_noise * torch.rand(len(first), device=first.device)
 
         def moved(path: str, steps: Tensor) -> Tensor:
-            if path not in spec.moments:
+            if path not in spec.moments or path == f"/{MASK}":
                 return steps
             spread = spec.moments[path][1].to(steps.device, non_blocking=True).nan_to_num(posinf=0)
             noise = spread * torch.randn_like(steps[:, :1])
@@ -89,6 +89,9 @@ class Planning(Imitation):
         if hint is not None and spec.continuous:
             hint = retargeted(hint, (left - chunks).flatten(1)[:, None], spec.cnt)
         outputs = planned(model, spec, batch[:4], hint)
+        if spec.spaces.has_mask:  # a later step's is not known yet; play applies it when it comes
+            first = spec.masked(outputs[:, :1], {MASK: batch.states[MASK][:, -1:]})
+            outputs = torch.cat([first, outputs[:, 1:]], 1)
         losses = self.loss(outputs.flatten(0, 1), left.flatten(0, 1)).view(len(left), -1)
         chosen = spec.target.choose(outputs)
         chosen = origin + unit * chosen if spec.continuous else chosen

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from dt_cnt.algos.settings import ModelSettings
 from dt_cnt.cnt.recipe import Recipe
 from dt_cnt.cnt.targets import Classes, Gaussian, Real, Target
-from dt_cnt.data.spaces import Space, Spaces, mapped
+from dt_cnt.data.spaces import MASK, Nest, Space, Spaces, mapped
 from dt_cnt.data.units import Moments, Range, bounds
 from dt_cnt.nn import encoders
 
+FORBIDDEN = -1e9  # finite, since padding forbids every action
 LEAST_SPREAD = 10  # grey levels added to a pixel's, so that one that never varies stays finite
 
 
@@ -60,6 +61,12 @@ class Spec:
         if not self.continuous:
             return Classes(self.num_actions)
         return (Gaussian if self.model.gaussian else Real)(self.num_actions, self.model.squash)
+
+    def masked(self, values: Tensor, states: Nest) -> Tensor:
+        """Return logits or values (..., n) with those of forbidden actions out of all reach."""
+        if not self.spaces.has_mask:
+            return values
+        return values.float().masked_fill(states[MASK] == 0, FORBIDDEN)
 
     def encoder(self) -> nn.Module:
         """Return a new encoder, from states (..., *observation_shape) to (..., model.width)."""

@@ -14,7 +14,7 @@ from dt_cnt.data.provenance import SourceName
 from dt_cnt.data.spaces import Spaces
 from dt_cnt.errors import UserError
 
-ROLES = "episode", "time", "observation", "action", "reward", "terminated", "truncated"
+ROLES = "episode", "time", "observation", "action", "reward", "terminated", "truncated", "mask"
 
 
 class Entry(NamedTuple):

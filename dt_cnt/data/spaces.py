@@ -15,6 +15,7 @@ from dt_cnt.errors import UserError
 MAX_VALUES = 1 << 22  # in one observation: a 1080p picture has about half as many
 MAX_CHOICES = 100_000
 MAX_BOUNDED = 4096  # values of an observation whose bounds are kept
+MASK = "action_mask"  # the part of an observation that is 0 for each action that is forbidden
 Nest = Any  # an array or a tensor, or a dict of nests
 
 
@@ -149,10 +150,16 @@ def _from_gymnasium(space: Any, what: str, action: bool) -> Space:
         ends = (end.astype(float).ravel().tolist() for end in (space.low, space.high))
         low, high = ([x if abs(x) < 1e30 else None for x in end] for end in ends)
         return _space(what, kind="vector", shape=space.shape, low=low, high=high)
+    if "MultiBinary" in kinds and not action:
+        return _space(what, kind="vector", shape=space.shape)
     if "Dict" in kinds and not action and space.spaces:
         parts = {k: _from_gymnasium(space[k], what, False) for k in sorted(space.spaces)}
         return _space(what, kind="dict", parts=parts)
-    usable = "Discrete, or a Box of floats" if action else "Box, Discrete, or a Dict of those"
+    usable = (
+        "Discrete, or a Box of floats"
+        if action
+        else "Box, Discrete, MultiBinary, or a Dict of those"
+    )
     raise UserError(f"{what} include {str(space)[:80]}, and must be {usable}.")
 
 
@@ -188,6 +195,11 @@ class Spaces(Section):
     action: Space
     stack: int = Field(default=1, ge=1, le=FRAME_STACK)  # observations that a model sees as a state
     declared: bool = True  # False: read off the data, so an action may be missing from them
+
+    @property
+    def has_mask(self) -> bool:
+        mask = self.observation.parts.get(MASK)
+        return bool(self.action.n and mask and mask.shape == (self.action.n,))
 
     @classmethod
     def of_game(cls, game: str) -> "Spaces":

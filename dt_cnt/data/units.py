@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dt_cnt.data.spaces import Space, Spaces
+from dt_cnt.data.spaces import MASK, Space, Spaces
 from dt_cnt.data.store import Store
+from dt_cnt.errors import UserError
 
 FAR = 256  # ranges from zero, where float32 would keep under 16 bits of a value's changes
 Moments = tuple[Tensor, Tensor]  # the mean and the spread
@@ -60,6 +61,11 @@ def _within_the_data(actions: np.ndarray, space: Space) -> Space:
 def fitted(store: Store, spaces: Spaces, before: Spaces | None) -> Spaces:
     """Return the spaces as a model of this data has them. It may start from a model of `before`."""
     action = spaces.action if spaces.declared else _within_the_data(store.actions, spaces.action)
+    if action.n and (mask := spaces.observation.parts.get(MASK)):
+        if not (spaces.declared or action.names):  # the data may never take some of them
+            action = Space(kind="discrete", n=mask.size)
+        if mask.shape != (action.n,):
+            raise UserError(f"The {MASK} of {store.path} is {mask}, but its actions are {action}.")
     if action.kind == "vector":
         action = _with_origin(action, [store.actions], before.action if before else None)
     observation = _observation(store, spaces.observation, before.observation if before else None)

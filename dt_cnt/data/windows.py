@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dt_cnt.data import units
 from dt_cnt.data.observations import Observations
-from dt_cnt.data.spaces import Nest, Spaces, leaves, mapped
+from dt_cnt.data.spaces import MASK, Nest, Spaces, leaves, mapped
 from dt_cnt.data.store import Store
 from dt_cnt.engine.seeds import Shuffle
 from dt_cnt.errors import UserError
@@ -75,6 +75,12 @@ class Windows:
         )
         self.returns = padded(torch.from_numpy(to_go).float())
         self.observations = Observations(store, self.spaces, rows, on_disk)
+        if self.spaces.has_mask:
+            allowed = self.observations.columns[MASK].gather(1, self.actions[:, None])[:-1, 0]
+            if len(wrong := rows[(allowed == 0).numpy()]):
+                raise UserError(
+                    f"Step {wrong[0]:,} of {store.path} takes an action that its mask forbids."
+                )
 
     def __len__(self) -> int:
         return self._size

@@ -1,7 +1,7 @@
 """Choosing actions with a trained agent, in one game or in many side by side."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dt_cnt.algos.actor import State
 from dt_cnt.cnt.noise import draw
-from dt_cnt.data.spaces import Nest, mapped
+from dt_cnt.data.spaces import MASK, Nest, mapped
 from dt_cnt.data.units import as_tensor
 from dt_cnt.engine.devices import choose_device, computing
 from dt_cnt.engine.seeds import generator
@@ -44,6 +44,7 @@ class Histories:
             "steps": torch.zeros(count, dtype=torch.int64, device=self.device),
         }
         self.last = torch.zeros(count)  # the actions that were taken, in the actor's terms
+        self.mask: Tensor | None = None  # for a model whose observations have none
         self.found = torch.zeros(count, 0)  # what the actor made of the last step
 
     def keep(self, games: list[int]) -> None:
@@ -67,13 +68,14 @@ class Histories:
         inputs = seen, torch.tensor(rewards), self.last, self._noise()
         sent = (mapped(lambda x: x.to(self.device), nest) for nest in inputs)
         with self._without_gradients(), computing(self.compute, self.device):
-            found, self.state = self.actor(self.state, *sent)
+            found, self.state = self.actor(self.state, *sent, mask=self.mask)
         self.found, self.steps = found.cpu(), self.steps + 1
         return self.found
 
     def sample(self, probabilities: Tensor) -> Tensor:
         chance = torch.stack([torch.rand(1, generator=stream) for stream in self.generators])
-        return (probabilities.double().cumsum(-1)[:, :-1] <= chance).sum(-1)
+        reached = probabilities.double().cumsum(-1)  # whose last is not exactly 1
+        return (reached[:, :-1] <= chance * reached[:, -1:]).sum(-1)
 
     def override(self, executed: Any) -> None:
         """Take that as a single game's last action."""
@@ -92,6 +94,8 @@ class Histories:
         found, space = self.observe(observations, rewards), self.spec.spaces.action
         if not found.isfinite().all():
             self.spec.spaces.observation.checked(observations, "The environment's observations")
+            if self.spec.spaces.has_mask and not observations[MASK].any(-1).all():
+                raise UserError("An action mask forbids every action.")
             raise UserError("The model gave NaN or infinite outputs in play.")
         if self.spec.continuous:
             self.last = found
@@ -142,15 +146,25 @@ class Policy:
             self._generator = play_generator(seed)
         self._histories = Histories(self._agent, self._rules, [float(target)], [self._generator])
 
-    def act(self, frame: Nest, reward: float = 0.0, executed: Any = None) -> Any:
+    def act(self, frame: Nest, reward: float = 0.0, executed: Any = None, mask: Any = None) -> Any:
         """Return an action for an observation, given the raw reward of the last action.
 
         On Atari the observation is one 84x84 uint8 frame. A continuous action is a NumPy array.
         `executed` is what was really done at the step before, if not what this returned.
+        `mask` has a 1 for each discrete action that is allowed now.
         """
         if self._histories is None:
             raise UserError("Call reset(target_return) before act().")
-        space, batch = self._agent.card.spaces.observation, mapped(lambda x: np.array([x]), frame)
+        spaces, self._histories.mask = self._agent.card.spaces, None
+        if mask is not None:
+            if np.shape(mask) != (spaces.action.n,) or not np.any(mask):
+                raise UserError(
+                    f"mask= needs a 0 or 1 for each of {spaces.action}, and one 1 at least."
+                )
+            self._histories.mask = torch.tensor(np.array([mask]) != 0, device=self._agent.device)
+            if spaces.has_mask and isinstance(frame, Mapping):
+                frame = {**frame, MASK: mask}
+        space, batch = spaces.observation, mapped(lambda x: np.array([x]), frame)
         if self.game and (np.shape(frame) != space.shape or batch.dtype != np.uint8):
             raise UserError(
                 f"act() takes one 84x84 uint8 frame, not {np.asarray(frame).dtype} of shape "

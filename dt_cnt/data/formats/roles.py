@@ -14,13 +14,14 @@ USUAL = {
     "time": r"t|(time_?)?step(_id|_index|_number)?|time(stamp)?|date(time)?"
     r"|(transition|frame)_(number|index)",
     "action": r"a(_?\d+)?|act(ion)?s?(_?\d+|_(?!.*(prob|mask|logp|logit))\w+)?",
+    "mask": r"(action_)?mask(_?\d+)?",
     "reward": r"r|rew(ard)?s?",
     "terminated": r"terminated|terminations?",
     "done": r"dones?|(is_)?terminals?",
     "truncated": r"truncated|truncations?|timeouts?",
     "observation": r"[so]_?\d+|(obs|observation|state|feature)s?(_\w+|\d+)?",
 }
-SEVERAL = "observation", "action"  # the other roles have one column
+SEVERAL = "observation", "action", "mask"  # the other roles have one column
 
 
 def plain(name: str) -> str:

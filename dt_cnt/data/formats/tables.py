@@ -16,7 +16,7 @@ from dt_cnt.data.formats.arrays import jumps
 from dt_cnt.data.formats.listed import Listed, source_of
 from dt_cnt.data.formats.roles import roles_of
 from dt_cnt.data.source import Found, Request, Source
-from dt_cnt.data.spaces import MAX_CHOICES, Nest, Space, Spaces, leaves, mapped, telling
+from dt_cnt.data.spaces import MASK, MAX_CHOICES, Nest, Space, Spaces, leaves, mapped, telling
 from dt_cnt.errors import UserError
 
 SUFFIXES = ".csv", ".tsv", ".parquet", ".jsonl", ".ndjson"
@@ -142,7 +142,10 @@ class Log:
         """Return a dict by the columns' names, or one array where the task has one."""
         names, wanted = self.roles["observation"], self.request.spaces
         whole = len(names) == 1 and self._column(names[0]).ndim > 1
+        whole = whole and not self.roles["mask"]
         if whole if wanted is None else wanted.observation.kind != "dict":
+            if self.roles["mask"]:
+                raise UserError(f"{self.where} has a mask, and the task's observations have none.")
             return self._vector([prefix + name for name in names]), {}
         found: dict[str, np.ndarray] = {}
         categories: dict[str, Space] = {}
@@ -150,6 +153,8 @@ class Log:
             key, (values, category) = name.replace("/", "."), self.measured(prefix + name)
             found[key] = values if category or wanted or values.ndim > 1 else values.astype(float)
             categories |= {key: category} if category else {}
+        if self.roles["mask"] and not prefix:
+            found[MASK] = self._vector(self.roles["mask"]).astype(float)
         return found, categories
 
     def actions(self) -> tuple[np.ndarray, Space | None]:
@@ -171,7 +176,9 @@ class Log:
         rewards = self._vector(self.roles["reward"]) if self.roles["reward"] else None
         spaces = self.request.spaces or self._spaces(seen, actions, categories, action_space)
         following, jump = None, None
-        if not categories and all(f"next_{x}" in self.names for x in self.roles["observation"]):
+        if not (categories or self.roles["mask"]) and all(
+            f"next_{x}" in self.names for x in self.roles["observation"]
+        ):
             following = self.observations("next_")[0]
             now = mapped(itemgetter(places), seen)
             jump = jumps(now, following, len(places), self.where)
