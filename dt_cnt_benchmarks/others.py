@@ -87,10 +87,10 @@ def exported(task: RlTask, frame: np.ndarray, scratch: Path) -> Work:
 
 
 @using_threads(1)
-def planning(scratch: Path, onnx: bool) -> dict[str, Work]:
+def planning(scratch: Path, chosen: Overlay, onnx: bool) -> dict[str, Work]:
     """The demos preset at Push-T's sizes, on one core: an `act` that plans, and any other."""
     store = vector_store(scratch, *PUSH_T)
-    task, seen = vector_task(store, {}, torch.device("cpu"), "demos"), store[0].frames[0]
+    task, seen = vector_task(store, chosen, torch.device("cpu"), "demos"), store[0].frames[0]
     task.model.eval()
     policy = Policy(task.agent, rules_for(task.agent.card, Changes()))
     policy.reset()

@@ -186,7 +186,7 @@ def _others(bench: Bench) -> dict[str, Work]:
         works["onnxruntime's step"] = others.exported(ours, frames[0], bench.scratch)
     else:
         bench.notes.append("The exported policy was not timed: it needs the onnx extra.")
-    return works | others.planning(bench.scratch, onnx)
+    return works | others.planning(bench.scratch, bench.chosen, onnx)
 
 
 def benchmark(

@@ -112,4 +112,4 @@ def test_info(cli):
     assert (info["transitions"], info["episodes"], info["cut_episodes"]) == (8, 3, 1)
     assert [info["returns"][key] for key in ("min", "median", "max", "mean")] == [-1, 3, 10, 4]
     assert info["action_frequencies"] == [5 / 8, 1 / 8, 0, 2 / 8]
-    assert "10 (best)" in cli("prepare-data", "info", "x.h5")[1]
+    assert "3 (best)" in cli("prepare-data", "info", "x.h5")[1]  # the 10 is a fragment's

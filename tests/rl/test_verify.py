@@ -105,10 +105,10 @@ def test_our_own_recordings_pass_whole_with_no_search(game, verdict, monkeypatch
     assert found["steps_verified"] == len(store.actions)
 
 
-def test_a_released_recording_verifies(verdict, monkeypatch):
-    monkeypatch.setattr(replayer, "PATIENCE", 0)
-    released = open_store(ROOT / "tests/released/recording-1.h5")
-    assert verdict(released.path)["steps_verified"] == len(released.actions)
+def test_a_released_recording_verifies(cli):
+    path = ROOT / "tests/released/recording-1.h5"
+    found = json.loads(cli("prepare-data", "verify", path, "--max-steps=200", "--json")[1])
+    assert (found["status"], found["episodes_verified"]) == ("passed", 3)
 
 
 @pytest.mark.parametrize("game", LADDERS)

@@ -173,14 +173,14 @@ def test_a_run_that_names_its_gpu_sees_them_all(device, seen, monkeypatch):
 @pytest.mark.parametrize("path", sorted(STUDIES.glob("*.toml")), ids=lambda path: path.stem)
 def test_each_point_of_our_studies_is_another_valid_run(path):
     points, preset = read_study(path).points, "paper" if path.stem.startswith("paper") else "quick"
-    resolved = set()
+    resolved, preset = set(), "demos" if path.stem == "pusht" else preset
     for point in points:
         chosen = config.merged(point.overlays, preset)
         if point.task == "vision":
             settings = presets.resolve(point.overlays)
         else:
             about = tasks.settings_of(point.task)
-            settings = about.resolve(chosen.get("game") or chosen["env"], preset, chosen)
+            settings = about.resolve(chosen.get("game") or chosen.get("env"), preset, chosen)
         resolved.add(repr(settings))
         assert chosen["preset"] == preset
     assert len(resolved) == len(points) == {"paper-atari": 120}.get(path.stem, len(points))
