@@ -43,6 +43,9 @@ class Space(Section):
     n: int = Field(default=0, ge=0, le=MAX_CHOICES)  # discrete: from `start` on
     start: int = 0
     names: tuple[str, ...] = ()  # of a category's choices, which steps may then give as text
+    # Of a MultiDiscrete or MultiBinary action: each value's least, and its number of choices.
+    # A choice is then one of their combinations, counted with the last value changing fastest.
+    factors: tuple[tuple[int, int], ...] = ()
     low: tuple[float | None, ...] = ()  # of a vector, flat; None is unbounded
     high: tuple[float | None, ...] = ()
     # What a model's values count from, flat, where float32 would round their changes away.
@@ -75,6 +78,8 @@ class Space(Section):
     def __str__(self) -> str:
         if self.kind == "dict":
             return f"Dict({', '.join(f'{key}: {part}' for key, part in self.parts.items())})"
+        if self.factors:
+            return f"MultiDiscrete({[size for _, size in self.factors]})"
         start = f", start={self.start}" if self.start else ""
         return f"Discrete({self.n}{start})" if self.n else f"{self.kind} {self.shape}"
 
@@ -88,6 +93,19 @@ class Space(Section):
                 f"{what} include {error}, which the data lacks. It has {known}."
             ) from None
 
+    def _combined(self, steps: np.ndarray, what: str) -> np.ndarray:
+        least, sizes = np.transpose(self.factors)
+        if (wrong := ((steps < least) | (steps >= least + sizes) | (steps % 1 != 0)).any(1)).any():
+            raise UserError(f"{what} include {steps[wrong][0]}, which is not in {self}.")
+        return np.asarray(np.ravel_multi_index(tuple((steps - least).astype(np.int64).T), sizes))
+
+    def choice(self, index: int) -> Any:
+        """Return a discrete value as its environment takes it."""
+        if self.factors:
+            least, sizes = np.transpose(self.factors)
+            return least + np.unravel_index(index, sizes)
+        return self.names[index] if self.names else self.start + index
+
     def checked(self, nest: Nest, what: str) -> Nest:
         """Return steps (T, ...) of this space with their values unchanged, or refuse them."""
         if self.kind == "dict" or isinstance(nest, Mapping):
@@ -98,6 +116,8 @@ class Space(Section):
         steps = _array(nest, what)
         if self.names and steps.dtype.kind in "UO":
             steps = self._numbered(steps, what)
+        if self.factors and steps.shape[1:] == (len(self.factors),) and steps.dtype.kind in "biuf":
+            steps = self._combined(steps, what)
         # An axis of one may be there or not: for a single value, or a single environment.
         if steps.ndim and _bare(steps.shape[1:]) == _bare(self.shape):
             steps = steps.reshape(len(steps), *self.shape)
@@ -150,13 +170,19 @@ def _from_gymnasium(space: Any, what: str, action: bool) -> Space:
         ends = (end.astype(float).ravel().tolist() for end in (space.low, space.high))
         low, high = ([x if abs(x) < 1e30 else None for x in end] for end in ends)
         return _space(what, kind="vector", shape=space.shape, low=low, high=high)
+    if action and kinds & {"MultiDiscrete", "MultiBinary"} and len(space.shape) == 1:
+        sizes = np.broadcast_to(getattr(space, "nvec", 2), space.shape).tolist()
+        least = np.broadcast_to(getattr(space, "start", 0), space.shape).tolist()
+        if (count := math.prod(sizes)) > MAX_CHOICES:
+            raise UserError(f"{what} have {count:,} combinations; the limit is {MAX_CHOICES:,}.")
+        return _space(what, kind="discrete", n=count, factors=list(zip(least, sizes, strict=True)))
     if "MultiBinary" in kinds and not action:
         return _space(what, kind="vector", shape=space.shape)
     if "Dict" in kinds and not action and space.spaces:
         parts = {k: _from_gymnasium(space[k], what, False) for k in sorted(space.spaces)}
         return _space(what, kind="dict", parts=parts)
     usable = (
-        "Discrete, or a Box of floats"
+        "Discrete, a flat MultiDiscrete or MultiBinary, or a Box of floats"
         if action
         else "Box, Discrete, MultiBinary, or a Dict of those"
     )

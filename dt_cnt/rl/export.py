@@ -143,6 +143,7 @@ def export_policy(agent: Agent, rules: Rules, out: Path) -> None:
     about |= {"protocol": rules.asked.protocol, "first_action": agent.card.spaces.action.start}
     spaces = agent.card.spaces
     named = [*leaves(spaces.observation.nest, "observation"), ("action", spaces.action)]
+    about["factors"] = spaces.action.factors
     about["categories"] = {name: space.names for name, space in named if space.names}
     program.model.metadata_props["dt_cnt"] = json.dumps(about)
     for node in program.model.graph.all_nodes():

@@ -102,11 +102,7 @@ class Histories:
             actions = found.numpy() + space.origin if space.origin else found.numpy().copy()
             return list(actions.reshape(-1, *space.shape))
         self.last = self.sample(found)
-        return (
-            [space.names[i] for i in self.last]
-            if space.names
-            else (self.last + space.start).tolist()
-        )
+        return list(map(space.choice, self.last.tolist()))
 
 
 def as_reward(given: Any, whose: str) -> float:

@@ -78,6 +78,17 @@ def test_minaris_own_recording_comes_back_value_for_value_and_trains(name, cli):
     assert name != "Mixed-v0" or row["steps"] == [5]  # it plays with the data's options
 
 
+def test_raw_images_in_a_dict_of_minari_are_read(cli):
+    import minari
+
+    env = gymnasium.make("Mixed-v0")
+    env.observation_space["camera"] = spaces.Box(0, 255, (32, 32, 3), np.uint8)
+    played = list(play(env := minari.DataCollector(env, jpeg_encoding=False)))
+    env.create_dataset("raw-v0")
+    assert cli("prepare-data", "import", "raw-v0", "--out=x.h5")[0] == 0
+    assert_equal(contents(dt_cnt.open_store("x.h5")), played)
+
+
 def test_a_dict_task_films_exports_and_returns_through_minari(cli):
     import minari
     import onnxruntime

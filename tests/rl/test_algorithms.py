@@ -8,7 +8,9 @@ import pytest
 import torch
 
 import dt_cnt
+from dt_cnt import config
 from dt_cnt.engine.loop import Loop
+from dt_cnt.rl.atari import settings as atari
 from tests.gym import SHORT, TRAIN
 from tests.helpers import assert_same_run
 from tests.studies.fakes import table
@@ -89,3 +91,31 @@ def test_an_own_algorithm_has_settings_and_stands_in_reports(cli, refused):
 def test_mistakes(flags, cause, cli):
     code, _, error = cli(*TRAIN, "--env=CartPole-v1", "--transitions=20", *flags.split())
     assert (code, cause in error) == (2, True), error
+
+
+def test_the_transformers_recipes_leave_cqls_alone():
+    overlays = [atari.read_config(Path("Breakout-6000.toml")), {"model.policy": "cql"}]
+    found = atari.resolve("Breakout", "quick", config.merged(config.for_policy(overlays), "quick"))
+    assert (found.train.steps, found.optim.lr, found.optim.weight_decay) == (6000, 1e-3, 0)
+    assert atari.resolve("Breakout", "paper", {"model.policy": "cql"}).eval.protocol == "data"
+
+
+def test_play_runs_the_weights_as_a_fused_optimiser_has_left_them(trained):
+    policy, frame = dt_cnt.load_policy(trained, folded=True), np.zeros((84, 84), np.uint8)
+    policy.reset(seed=0)
+    policy.act(frame)
+    before = policy.probabilities
+    for weight in policy.model.parameters():
+        weight.grad = torch.randn_like(weight)
+    torch.optim.Adam(policy.model.parameters(), 0.1, fused=True).step()
+    fresh = dt_cnt.load_policy(trained, folded=True)
+    fresh.model.load_state_dict(policy.model.state_dict())
+    for one in (policy, fresh):
+        one.reset(seed=0)
+        one.act(frame)
+    assert policy.probabilities.tolist() == fresh.probabilities.tolist() != before.tolist()
+
+
+def test_a_run_without_accelerators_plays_without_them(store_path):
+    run = dt_cnt.train_atari(SHORT | {"data": store_path, "train.fast": False})["run"]
+    assert not any(".fast." in type(m).__module__ for m in dt_cnt.load_policy(run).model.modules())

@@ -138,3 +138,34 @@ def test_a_reward_may_be_an_array_of_one_and_a_nan_is_blamed_on_the_environment(
     REWARDS[:] = 1.0, np.nan
     with pytest.raises(dt_cnt.UserError, match="environment's reward"):
         dt_cnt.evaluate("run", seeds=1)
+
+
+class Switches(gymnasium.Env):
+    """It pays 1 for the one setting of its switches that `action_space` draws under seed 0."""
+
+    observation_space = gymnasium.spaces.Discrete(1)
+
+    def __init__(self, binary):
+        several = gymnasium.spaces.MultiDiscrete([2, 3], start=[5, -1], seed=0)
+        self.action_space = gymnasium.spaces.MultiBinary(3, seed=0) if binary else several
+        self.right = self.action_space.sample()
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return 0, float(np.array_equal(action, self.right)), True, False, {}
+
+
+gymnasium.register("Switches-v0", f"{__name__}:Switches")
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_actions_of_several_choices(binary):
+    env = gymnasium.make("Switches-v0", binary=binary)
+    list(play(collector := minari.DataCollector(env), 40))
+    collector.create_dataset("mine-v0")
+    chosen = {"policy": "cql", "cql.alpha": 0, "steps": 60, "optim.lr": 0.02, "batch_size": 32}
+    assert dt_cnt.train_gym(SHORT | chosen | {"data": "mine-v0"})["targets"][0]["returns"] == [1]

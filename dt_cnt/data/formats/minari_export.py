@@ -109,6 +109,10 @@ def export_minari(store: Store, out: Path) -> None:
     """Minari wants each episode's final observation. Where it is not known, the last repeats."""
     if not store.has_rewards:
         raise UserError(f"{store.path} has no rewards, and Minari needs them.")
+    if store.spaces.action.factors:
+        raise UserError(
+            f"The actions of {store.path} are {store.spaces.action}, which is not exported."
+        )
     name = _dataset_id(out)
     with naming_damage(out):
         import minari

@@ -146,9 +146,9 @@ def spaces_of(env: gymnasium.Env[Any, Any]) -> Spaces:
 
 
 def _fits(given: Space, wanted: Space, declared: bool) -> bool:
-    if not declared and {given.shape, wanted.shape} <= {(), (1,)}:
+    if not (declared or wanted.factors) and {given.shape, wanted.shape} <= {(), (1,)}:
         return True  # one number a step: its values are checked instead
-    fields = {"kind", "shape", "n", "start"}
+    fields = {"kind", "shape", "n", "start", "factors"}
     return given.model_dump(include=fields) == wanted.model_dump(include=fields)
 
 
