@@ -11,7 +11,6 @@ import numpy as np
 import dt_cnt
 
 STARTS = 4
-OUTLINE = [0, 1, 2, 7, 6, 5, 4, 3]  # of the T, among gym-pusht's keypoints
 
 
 def draw(run: str, out: str) -> None:
@@ -25,7 +24,8 @@ def draw(run: str, out: str) -> None:
             seen, reward, over, cut, _ = env.step(policy.act(steps[-1]))
             steps.append(seen)
             best = max(best, reward)
-        blocks = [step["environment_state"].reshape(8, 2)[OUTLINE].T for step in steps]
+        # The x and the y of each of the T's two rectangles.
+        blocks = [np.vstack(step["environment_state"].reshape(2, 4, 2).mT) for step in steps]
         for block in blocks[::15]:
             panel.fill(*block, color="0.5", alpha=0.12, linewidth=0)
         panel.fill(*blocks[0], fill=False, linestyle=":")
