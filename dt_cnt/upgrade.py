@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from dt_cnt.errors import UserError
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 Content = dict[str, Any]
 Kind = Literal["config", "card", "checkpoint", "store"]
 RL = "atari", "gym"
@@ -104,12 +104,23 @@ def _to_6(kind: Kind, content: Content) -> None:
         content["env"].setdefault("wrappers", named)
 
 
+def _to_7(kind: Kind, content: Content) -> None:
+    """The critics' pessimism, caution, depth and reach. A result may be an estimate."""
+    if kind in ("config", "card"):
+        sections = content["settings"] if kind == "config" else content
+        if (model := sections.get("model", {})).get("policy") == "critic":
+            old = {"pessimism": 0.0, "caution": 1.0, "layers": model["layers"]}
+            old |= {"reach": 0.5, "chunk_change": 0.4}
+            sections["critic" if kind == "config" else "algorithm"] |= old
+
+
 STEPS: dict[int, Callable[[Kind, Content], None]] = {
     2: _to_2,
     3: _to_3,
     4: _to_4,
     5: _to_5,
     6: _to_6,
+    7: _to_7,
 }
 
 

@@ -70,7 +70,7 @@ class Algorithm(ABC):
         self.spec, self.settings, self.loss = spec, spec.settings, loss or spec.target.loss
 
     @classmethod
-    def suited(cls, store: Store, steps: int | None, chunk: int) -> dict[str, Any]:
+    def suited(cls, settings: Any, store: Store, steps: int | None, chunk: int) -> dict[str, Any]:
         """Return values for own settings that are unset, and for a chunk of 0, by the data."""
         return {}
 

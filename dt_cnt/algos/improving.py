@@ -4,13 +4,16 @@ The critic values a state and a whole chunk, so its target spans H steps of rewa
 With CNT the push comes at every noise level, where the noisy hint keeps the output near the data.
 """
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from dt_cnt.algos.actor import Actor, PlayOptions
 from dt_cnt.algos.base import Algorithm, Losses
@@ -19,18 +22,26 @@ from dt_cnt.algos.planning import PlanActor, Planning, Window, planned
 from dt_cnt.algos.spec import Spec
 from dt_cnt.cnt.noise import Hint, pure_noise
 from dt_cnt.config import Section
-from dt_cnt.data.chunk_transitions import ChunkTransitions
-from dt_cnt.data.spaces import Nest, leaves, mapped
+from dt_cnt.data.chunk_transitions import ChunkTransitionBatch, ChunkTransitions
+from dt_cnt.data.chunks import ChunkBatch
+from dt_cnt.data.spaces import MASK, Nest, Spaces, leaves, mapped
 from dt_cnt.data.store import Store
 from dt_cnt.errors import DivergedError, UserError
 
 LARGEST_VALUE = 10  # rewards are scaled so that this is what the largest would earn for ever
-CHUNK_CHANGE, MAX_CHUNK = 0.4, 16  # a chunk lasts until the state has moved by that many spreads
+MAX_CHUNK = 16
+CLONING = 0.05
+STRAY_SHARE, STRAY_SPREADS = 0.25, 2.0  # of a batch; how far from the data
 CHECK_EVERY = 500  # updates
 
 
 def newest(states: Nest) -> Nest:
     return mapped(lambda steps: steps[:, -1], states)
+
+
+def vector_paths(spaces: Spaces) -> list[str]:
+    parts = leaves(spaces.observation.nest)
+    return [path for path, part in parts if part.kind == "vector" and path != f"/{MASK}"]
 
 
 class Networks(nn.Module):
@@ -40,7 +51,9 @@ class Networks(nn.Module):
 
     def __init__(self, spec: Spec, policy: nn.Module) -> None:
         super().__init__()
-        self.policy, self.critics = policy, Critics(spec, spec.settings.critics, norm=True)
+        sizes = spec.model.model_copy(update={"layers": spec.settings.layers})
+        self.policy = policy
+        self.critics = Critics(replace(spec, model=sizes), spec.settings.critics, norm=True)
         self.target_critics = frozen_copy(self.critics)
         self.register_buffer("updates", torch.zeros(()))
         self.register_buffer("mean_value", torch.zeros(()))
@@ -49,14 +62,19 @@ class Networks(nn.Module):
 
 class Improving(Planning):
     class Settings(Section):
-        cloning: float = Field(default=0.05, ge=0)  # its weight, beside Q over its mean size
-        discount: float | None = Field(
-            default=None, ge=0, lt=1
-        )  # unset: 1 - 2 / an episode's steps
+        # The weight of copying, beside Q over its mean size. Unset: 0.05 for each action value.
+        cloning: float | None = Field(default=None, ge=0)
+        discount: float | None = Field(default=None, ge=0, lt=1)
+        reach: float = Field(default=0.25, ge=0.1)  # of an unset discount, in episodes
+        # An unset chunk lasts until the state has moved by that many spreads.
+        chunk_change: float = Field(default=0.5, gt=0)
+        pessimism: float = Field(default=0.005, ge=0)  # the weight of states that the data lacks
+        caution: float = Field(default=0.0, ge=0, le=1)  # targets: 0 the critics' mean, 1 the least
         critics: int = Field(default=2, ge=1, le=100)
-        target_rate: float = Field(default=0.04, gt=0, le=1)
+        layers: int = Field(default=2, ge=1, le=96)  # of each critic
+        target_rate: float = Field(default=0.08, gt=0, le=1)
         noise: float = Field(default=0.2, ge=0)  # on the next chunk
-        ramp: int = Field(default=5000, ge=1)  # updates over which the critic's say grows
+        ramp: int = Field(default=2400, ge=1)  # updates over which the critic's say grows
         candidates: int = Field(default=16, ge=1, le=1024)  # that a sampler draws in play
         clip_rewards: bool = False
 
@@ -64,16 +82,23 @@ class Improving(Planning):
     usual = Algorithm.usual
     presets = {
         "all": {"model.name": "mlp", "model.chunk": 0, "cnt.scale": 0.2, "cnt.width": 16},
-        "gym": {"model.fourier": 32, "eval.sample_steps": None},
-        "gym quick": {"model.width": 64, "optim.lr": 2e-3, "train.steps": 15_000},
+        "gym": {"model.fourier": 32},
+        "gym quick": {
+            "model.width": 64,
+            "model.layers": 1,
+            "model.activation": "relu",
+            "optim.lr": 2e-3,
+            "train.steps": 8000,
+            "train.validate_every": 2000,
+        },
         "atari": {"critic.clip_rewards": True, "critic.discount": 0.99, "eval.temperature": 1.0},
         "atari quick": {"model.context": 1, "train.batch_size": 48},
     }
 
     @classmethod
-    def suited(cls, store: Store, steps: int | None, chunk: int) -> dict[str, Any]:
+    def suited(cls, settings: Any, store: Store, steps: int | None, chunk: int) -> dict[str, Any]:
         changes = np.full(MAX_CHUNK, np.inf)
-        vectors = [p for p, part in leaves(store.spaces.observation.nest) if part.kind == "vector"]
+        vectors = vector_paths(store.spaces)
         if not chunk and vectors and not store.spaces.action.n:
             sample = list(store.episodes(np.unique(np.linspace(0, len(store) - 1, 200, dtype=int))))
             parts = (dict(leaves(episode.frames)) for episode in sample)
@@ -82,9 +107,14 @@ class Improving(Planning):
             for lag in range(1, min(MAX_CHUNK + 1, max(map(len, rows))) if spread.any() else 0):
                 moves = np.concatenate([x[lag:] - x[:-lag] for x in rows])[:, spread > 0]
                 changes[lag - 1] = np.sqrt(np.mean((moves / spread[spread > 0]) ** 2))
-            chunk = int((changes <= CHUNK_CHANGE).cumprod().sum())
+            chunk = int((changes <= settings.chunk_change).cumprod().sum())
         length = np.clip(steps or store.lengths.max(), 20, 1000)
-        return {"chunk": chunk or 1, "discount": float(1 - 2 / length)}
+        cloning = CLONING * (1 if store.spaces.action.n else store.spaces.action.size)
+        return {
+            "chunk": chunk or 1,
+            "discount": float(1 - 1 / (settings.reach * length)),
+            "cloning": cloning,
+        }
 
     def __init__(self, spec: Spec, loss: Any = None) -> None:
         super().__init__(spec, loss)
@@ -99,6 +129,7 @@ class Improving(Planning):
         self.unit = LARGEST_VALUE * (1 - self.settings.discount) / largest
         self.least = LARGEST_VALUE * min(float(rewards[0]), 0) / largest
         self.most = LARGEST_VALUE * max(float(rewards[1]), 0) / largest
+        self.has_vectors = bool(vector_paths(spec.spaces))
 
     def build(self) -> nn.Module:
         return Networks(self.spec, super().build())
@@ -126,33 +157,57 @@ class Improving(Planning):
         return (critics.of_each(newest(states)) * chances).sum(-1)
 
     def losses(self, phase: str, model: Any, batch: Any, hint: Hint | None) -> Losses:
-        s, spec, now, later = self.settings, self.spec, batch.now, batch.later
-        chunks = now.targets[:, 0]
         if phase == "actor":
-            seen = self.jittered(now.states) if spec.model.input_noise else now.states
-            outputs = planned(model.policy, spec, (now[0], seen, now[2], now[3]), hint)
-            outputs = spec.masked(outputs, mapped(lambda steps: steps[:, -1:], now.states))
-            cloning = self.loss(outputs.flatten(0, 1), chunks.flatten(0, 1)).view(len(chunks), -1)
-            value = self._worth(model.critics, now.states, outputs).mean(0)
-            say = (model.updates / s.ramp).clamp(max=1) / (value.detach().abs().mean() + 1e-6)
-            return {"cloning": s.cloning * cloning.mean(1, True), "actor": -say * value[:, None]}
-        with torch.no_grad():
-            blank = hint and pure_noise(hint.y.shape, spec.cnt.noise, device=hint.y.device)
-            outputs = planned(model.policy, spec, later[:4], blank)
-            if spec.continuous:
-                noise = (s.noise * torch.randn_like(outputs)).clamp(-2.5 * s.noise, 2.5 * s.noise)
-                outputs = outputs.clamp(-1, 1) + noise
-            else:
-                outputs = outputs * 1e4  # the likeliest action, as play takes it
-            next_value = self._worth(model.target_critics, later.states, outputs).amin(0)
-            next_value = next_value.clamp(self.least, self.most)
-            goal = self.unit * batch.rewards[:, 0] + batch.discounts[:, 0] * next_value
-        values = model.critics(
-            newest(now.states), chunks.flatten(1) if spec.continuous else chunks[:, 0]
-        )
+            return self._actor_losses(model, batch.now, hint)
+        return self._critic_losses(model, batch.now, self._goal(model, batch, hint))
+
+    def _actor_losses(self, model: Any, now: ChunkBatch, hint: Hint | None) -> Losses:
+        s, spec, chunks = self.settings, self.spec, now.targets[:, 0]
+        seen = self.jittered(now.states) if spec.model.input_noise else now.states
+        outputs = planned(model.policy, spec, (now[0], seen, now[2], now[3]), hint)
+        outputs = spec.masked(outputs, mapped(lambda steps: steps[:, -1:], now.states))
+        cloning = self.loss(outputs.flatten(0, 1), chunks.flatten(0, 1)).view(len(chunks), -1)
+        value = self._worth(model.critics, now.states, outputs).mean(0)
+        say = (model.updates / s.ramp).clamp(max=1) / (value.detach().abs().mean() + 1e-6)
+        return {"cloning": s.cloning * cloning.mean(1, True), "actor": -say * value[:, None]}
+
+    @torch.no_grad()
+    def _goal(self, model: Any, batch: ChunkTransitionBatch, hint: Hint | None) -> Tensor:
+        """Return what each chunk should be worth (B,): its rewards, then the policy's own play."""
+        s, spec = self.settings, self.spec
+        blank = hint and pure_noise(hint.y.shape, spec.cnt.noise, device=hint.y.device)
+        outputs = planned(model.policy, spec, batch.later[:4], blank)
+        if spec.continuous:
+            noise = (s.noise * torch.randn_like(outputs)).clamp(-2.5 * s.noise, 2.5 * s.noise)
+            outputs = outputs.clamp(-1, 1) + noise
+        else:
+            outputs = outputs * 1e4  # the likeliest action, as play takes it
+        values = self._worth(model.target_critics, batch.later.states, outputs)
+        value = values.mean(0).lerp(values.amin(0), s.caution).clamp(self.least, self.most)
+        return self.unit * batch.rewards[:, 0] + batch.discounts[:, 0] * value
+
+    def _critic_losses(self, model: Any, now: ChunkBatch, goal: Tensor) -> Losses:
+        """Beside the data's states, the critics see some far around them, as worth the least.
+
+        Their weight is so small that it counts only where there is no data. Otherwise a critic is
+        free to make up values there, and the policy goes and parks on the highest.
+        """
+        s, spec, size = self.settings, self.spec, len(goal)
+        states, chunks = now.states, now.targets[:, 0].flatten(1)
+        if strays := math.ceil(STRAY_SHARE * size) if s.pessimism and self.has_vectors else 0:
+            some = mapped(lambda steps: steps[:strays], states)
+            far = self.displaced(some, goal.new_full((strays,), STRAY_SPREADS))
+            states = mapped(lambda *both: torch.cat(both), states, far)
+            chunks = torch.cat([chunks, chunks[:strays]])
+        values = model.critics(newest(states), chunks if spec.continuous else chunks[:, 0])
         if model.training:
-            model.mean_value.copy_(values.detach().mean())
-        return {"critic": (values - goal).square().sum(0)[:, None]}
+            model.mean_value.copy_(values[:, :size].detach().mean())
+        errors = (values - F.pad(goal, (0, strays), value=self.least)).square().sum(0)[:, None]
+        if not strays:
+            return {"critic": errors}
+        # A bias adds up over the targets within the discount's reach, so it is shared among them.
+        weight = s.pessimism * (1 - s.discount**spec.model.chunk)
+        return {"critic": errors[:size], "stray": (weight * errors[size:].mean()).expand(size, 1)}
 
     def after_update(self, model: Networks, update: int) -> None:
         model.updates += 1

@@ -64,8 +64,13 @@ class Planning(Imitation):
     def jittered(self, states: Nest) -> Nest:
         """Move each window's vectors by noise of a random size, so that a policy which has strayed
         learns the way back. Some windows stay all but exact, which keeps it precise."""
-        spec, first = self.spec, next(leaves(states))[1]
-        size = 2 * spec.model.input_noise * torch.rand(len(first), device=first.device)
+        first = next(leaves(states))[1]
+        sizes = 2 * self.spec.model.input_noise * torch.rand(len(first), device=first.device)
+        return self.displaced(states, sizes)
+
+    def displaced(self, states: Nest, size: Tensor) -> Nest:
+        """Move each window's vectors by normal noise of `size` (B,) times their spreads."""
+        spec = self.spec
 
         def moved(path: str, steps: Tensor) -> Tensor:
             if path not in spec.moments or path == f"/{MASK}":

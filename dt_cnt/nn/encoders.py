@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from dt_cnt.data.atari.emulation import FRAME_SHAPE, FRAME_STACK
 from dt_cnt.nn.fast import changed_pixels, linear
 
-WAVE_NUMBER = 3.0  # radians over a vector's spread
+WAVE_NUMBER = 2.0  # radians over a vector's spread
 PART = 256  # stacks that are convolved at a time on a CPU, which takes less memory than all
 
 

@@ -17,7 +17,7 @@ from dt_cnt.engine.seeds import generator
 from dt_cnt.errors import UserError
 from dt_cnt.rl.agent import Card
 from dt_cnt.rl.environments import GymTask, Playground
-from dt_cnt.rl.recipes import algorithm_class
+from dt_cnt.rl.recipes import algorithm_class, own_settings
 from dt_cnt.rl.settings import DataSettings, RlSettings, settled
 
 MIN_STRETCH = 20  # steps that are worth holding out
@@ -111,7 +111,9 @@ def prepare(
         ([0], [1]) if stretch else split_episodes(store, returns, s, settings.train.seed)
     )
     continuous = not environment.spaces.action.n
-    suited = algorithm_class(settings.model.policy).suited(store, steps, settings.model.chunk)
+    kind = algorithm_class(policy := settings.model.policy)
+    asked = own_settings(kind, policy, settings.of_algorithm)
+    suited = kind.suited(asked, store, steps, settings.model.chunk)
     model = settings.model.model_copy(update={"chunk": settings.model.chunk or suited["chunk"]})
     own = {name: suited.get(name) if x is None else x for name, x in settings.of_algorithm.items()}
     card = Card.model_validate(
