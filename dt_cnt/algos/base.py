@@ -71,7 +71,7 @@ class Algorithm(ABC):
 
     @classmethod
     def suited(cls, settings: Any, store: Store, steps: int | None, chunk: int) -> dict[str, Any]:
-        """Return values for own settings that are unset, and for a chunk of 0, by the data."""
+        """Return values by the data: for own settings and `sample_steps` if unset, a chunk of 0."""
         return {}
 
     @abstractmethod

@@ -31,6 +31,9 @@ from dt_cnt.errors import DivergedError, UserError
 LARGEST_VALUE = 10  # rewards are scaled so that this is what the largest would earn for ever
 MAX_CHUNK = 16
 CLONING = 0.05
+# Drawing plans frees a policy that has come to rest beside its goal. Draws of shorter chunks only
+# bring the data's noise back.
+SAMPLE_STEPS, SHORTEST_SAMPLED = 3, 4
 STRAY_SHARE, STRAY_SPREADS = 0.25, 2.0  # of a batch; how far from the data
 CHECK_EVERY = 500  # updates
 
@@ -82,7 +85,7 @@ class Improving(Planning):
     usual = Algorithm.usual
     presets = {
         "all": {"model.name": "mlp", "model.chunk": 0, "cnt.scale": 0.2, "cnt.width": 16},
-        "gym": {"model.fourier": 32},
+        "gym": {"model.fourier": 32, "eval.sample_steps": None},
         "gym quick": {
             "model.width": 64,
             "model.layers": 1,
@@ -109,11 +112,11 @@ class Improving(Planning):
                 changes[lag - 1] = np.sqrt(np.mean((moves / spread[spread > 0]) ** 2))
             chunk = int((changes <= settings.chunk_change).cumprod().sum())
         length = np.clip(steps or store.lengths.max(), 20, 1000)
-        cloning = CLONING * (1 if store.spaces.action.n else store.spaces.action.size)
         return {
             "chunk": chunk or 1,
             "discount": float(1 - 1 / (settings.reach * length)),
-            "cloning": cloning,
+            "cloning": CLONING * (1 if store.spaces.action.n else store.spaces.action.size),
+            "sample_steps": SAMPLE_STEPS if chunk >= SHORTEST_SAMPLED else 1,
         }
 
     def __init__(self, spec: Spec, loss: Any = None) -> None:

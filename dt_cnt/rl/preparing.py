@@ -120,7 +120,9 @@ def prepare(
         {
             "model": model,
             "cnt": settings.cnt,
-            "eval": settled(settings.eval, model, settings.cnt, continuous),
+            "eval": settled(
+                settings.eval, model, settings.cnt, continuous, suited.get("sample_steps")
+            ),
             "task": environment.task,
             "environment": environment,
             "algorithm": own,

@@ -58,7 +58,7 @@ class EvalSettings(Section):
     clamp_target: bool = False  # keep the remaining target at or above the lowest in the data
     temperature: float = Field(default=1.0, ge=0)  # 0 is greedy
     epsilon: float = Field(default=0.0, ge=0, le=1)  # chance of a random discrete action
-    # Of denoising an action. Unset: 10 for a model that can, and else 1.
+    # Of denoising an action. Unset: 1 for a model that cannot, else 10 or the algorithm's choice.
     sample_steps: int | None = Field(default=1, ge=1, le=MAX_SAMPLE_STEPS)
     execute: int | None = Field(default=None, ge=1)  # actions of a chunk; unset, half
     score: Literal["sum", "max"] = "sum"  # of an episode's rewards
@@ -86,11 +86,18 @@ class RlSettings(RunSettings):
 
 
 def settled(
-    play: EvalSettings, model: ModelSettings, cnt: Recipe, continuous: bool
+    play: EvalSettings,
+    model: ModelSettings,
+    cnt: Recipe,
+    continuous: bool,
+    usual: int | None = None,
 ) -> EvalSettings:
-    """Fill in what was left to suit the model, and refuse settings that do not."""
+    """Fill in what was left to suit the model, and refuse settings that do not.
+
+    `usual` is the algorithm's number of sampling steps.
+    """
     reason = "its head is Gaussian" if model.gaussian else cnt.cannot_sample()
-    steps = play.sample_steps or (SAMPLE_STEPS if continuous and not reason else 1)
+    steps = play.sample_steps or ((usual or SAMPLE_STEPS) if continuous and not reason else 1)
     execute = play.execute or -(-model.chunk // 2)
     if continuous and play.epsilon:
         raise UserError("eval.epsilon needs discrete actions.")
