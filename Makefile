@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: quickstart test conformance conformance-d3rlpy benchmark gpu-check results
+.PHONY: quickstart test conformance conformance-d3rlpy benchmark estimates gpu-check results
 
 quickstart: .venv/.installed
 	$(BIN)/python scripts/train_atari.py --game Breakout --cnt --data builtin
@@ -27,6 +27,10 @@ conformance-d3rlpy: .venv/.installed .venv-d3rlpy/.installed
 
 benchmark: .venv/.installed .venv-d3rlpy/.installed
 	$(BIN)/python scripts/benchmark.py
+
+# How well `dt-cnt estimate` ranks policies, beside d3rlpy's FQE. It needs data/hopper.hdf5.
+estimates: .venv/.installed .venv-d3rlpy/.installed
+	$(BIN)/python -m dt_cnt_benchmarks.estimates --results results/estimates.json
 
 # The tests that need a GPU, then a table of every CUDA setting.
 gpu-check: .venv/.installed

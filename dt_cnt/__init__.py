@@ -30,6 +30,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "data.windows": ["Windows"],
         "errors": ["DivergedError", "UserError"],
         "rl.atari.train": ["train_atari"],
+        "rl.estimation.command": ["estimate"],
         "rl.evaluation": ["evaluate"],
         "rl.gym.train": ["train_gym"],
         "rl.policy": ["load_policy"],

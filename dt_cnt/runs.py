@@ -117,6 +117,12 @@ def latest_run(*tasks: str) -> Run:
     raise UserError(f"There is no {' or '.join(tasks)} run under ./{RUNS}. Train one, or name one.")
 
 
+def run_of(model: Path) -> Run | None:
+    """Return the run that a model file belongs to, as its last or as a kept one."""
+    run = Run(model.parent.parent if model.parent.name == "models" else model.parent)
+    return run if run.config.exists() else None
+
+
 def model_file(run: str | Path, update: int | None = None) -> Path:
     """Return the model file of a run folder, or the file itself. `update` picks a kept one."""
     path = Path(run).expanduser()

@@ -128,14 +128,19 @@ def add_columns(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--columns", **options, help="such as observation=state,goal*")
 
 
+def add_own_parts(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", metavar="MODULE:FACTORY", help="the one that the run was trained with")
+    add("--encoder", metavar="MODULE:FACTORY", help="likewise")
+    add("--policy", metavar="MODULE:CLASS", help="likewise")
+
+
 def add_agent_flags(parser: argparse.ArgumentParser) -> None:
     """Add those that pick a trained agent, and how it chooses its actions."""
     add = parser.add_argument
     add("run", nargs="?", type=path, metavar="RUN", help="default: the latest under ./runs")
     add("--update", type=COUNT, metavar="N", help="a model that --keep-every kept")
-    add("--model", metavar="MODULE:FACTORY", help="the one that the run was trained with")
-    add("--encoder", metavar="MODULE:FACTORY", help="likewise")
-    add("--policy", metavar="MODULE:CLASS", help="likewise")
+    add_own_parts(parser)
     add("--protocol", choices=["data", "published"], help="default: the run's own")
     add("--temperature", type=number(0, 1e6), metavar="X", help="0 is greedy (default: the run's)")
     add("--sample-steps", type=SAMPLE_STEPS, metavar="N", help="denoise a continuous action")

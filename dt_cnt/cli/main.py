@@ -10,6 +10,7 @@ import dt_cnt
 from dt_cnt.cli import (
     benchmark,
     classify,
+    estimate,
     eval_rollout,
     export_policy,
     gpu_check,
@@ -29,6 +30,7 @@ COMMANDS = {
     "train-atari": train_atari,
     "train-gym": train_gym,
     "eval-rollout": eval_rollout,
+    "estimate": estimate,
     "export-policy": export_policy,
     "prepare-data": prepare_data,
     "train-vision": train_vision,

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from dt_cnt.config import TrainSettings
 from dt_cnt.engine import limits, saving
 from dt_cnt.engine.board import board
-from dt_cnt.engine.ranks import world
+from dt_cnt.engine.ranks import World, world
 from dt_cnt.engine.seeds import seeded
 from dt_cnt.engine.tracking import tracker
 from dt_cnt.errors import DivergedError
@@ -97,9 +97,11 @@ def evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 class Loop:
-    def __init__(self, task: Task, run: Run, settings: TrainSettings) -> None:
+    def __init__(self, task: Task, run: Run, settings: TrainSettings, aside: bool = False) -> None:
+        """`aside` is for a helper's training within a run: by this process alone, and untracked."""
+        self.aside = aside
         self.task, self.run, self.settings = task, run, settings
-        self.state, self.world = State(), world()
+        self.state, self.world = State(), World() if aside else world()
         self._sums: dict[str, Tensor] = {}  # read only when a line is due
         self._saved_at, self._saved_update = time.monotonic(), 0
 
@@ -225,7 +227,8 @@ class Loop:
             state.reported, state.report = state.update, report
             state.figures |= figures
             self._sums, state.counts = {}, {}
-        tracker.log(line)
+        if not self.aside:
+            tracker.log(line)
         self._plot(line)
         shown = list(state.figures.items())[:FIGURES_SHOWN]
         progress.note = ", ".join(f"{name} {round(value, 3):,}" for name, value in shown)

@@ -21,7 +21,7 @@ from dt_cnt.rl.environments import Changes, Game, GymTask
 from dt_cnt.rl.policy import Policy
 from dt_cnt.rl.rules import Rules, changes, rules_for
 from dt_cnt.rl.settings import MAX_GAMES, EvalSettings
-from dt_cnt.runs import Run
+from dt_cnt.runs import Run, model_file
 
 
 def _rules_for_controller(controller: object, asked: Changes) -> Rules:
@@ -105,7 +105,7 @@ def evaluate(
     games = range(first_seed, first_seed + seeds)
     report, firsts = rollout.play(player, rules, games, targets, num_envs)
     if isinstance(run, str | Path):
-        rollout.keep_report(Path(run).expanduser(), report)
+        rollout.keep_report(model_file(run), report)
     if video:
         films.write_video(Path(video), rules, firsts)
         say(f"Wrote {video}.")

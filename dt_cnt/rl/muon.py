@@ -34,7 +34,10 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.AdamW):
-    """A group with "muon" set takes Muon's step, with betas[0] as its momentum."""
+    """A group with "muon" set takes Muon's step, with betas[0] as its momentum.
+
+    A weight with three axes is a stack of matrices.
+    """
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
@@ -57,12 +60,14 @@ class Muon(torch.optim.AdamW):
             if not (state := self.state[weight]):  # AdamW looks for a step when it loads a state
                 state.update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
             average = state["momentum"].lerp_(weight.grad, 1 - momentum)
-            ahead = weight.grad.lerp(average, momentum).flatten(1)  # Nesterov's
-            wide = ahead.T if len(ahead) > ahead.shape[1] else ahead
+            ahead = weight.grad.lerp(average, momentum)  # Nesterov's
+            stack = ahead if ahead.ndim == 3 else ahead.flatten(1)[None]
+            wide = stack.mT if stack.shape[1] > stack.shape[2] else stack
             by_shape[wide.shape].append((weight, wide))
-        for (rows, columns), pairs in by_shape.items():
-            steps = orthogonalised(torch.stack([wide for _, wide in pairs]))
+        for (count, rows, columns), pairs in by_shape.items():
+            steps = orthogonalised(torch.cat([wide for _, wide in pairs])).split(count)
             for (weight, _), step in zip(pairs, steps, strict=True):
-                step = (step if len(weight) == rows else step.T).reshape(weight.shape)
+                upright = weight.shape[1 if weight.ndim == 3 else 0] == rows
+                step = (step if upright else step.mT).reshape(weight.shape)
                 weight.mul_(1 - rate * group["weight_decay"])
                 weight.add_(step, alpha=-rate * ADAM_SIZE * math.sqrt(columns))

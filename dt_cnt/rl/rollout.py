@@ -19,7 +19,7 @@ from dt_cnt.rl import workers
 from dt_cnt.rl.agent import Agent
 from dt_cnt.rl.policy import Histories, as_reward, play_generator
 from dt_cnt.rl.rules import Rules
-from dt_cnt.runs import Run
+from dt_cnt.runs import run_of
 
 DEFAULT_BATCH = 50
 SHOWN = 30  # scores in a printed line; the report has all
@@ -182,12 +182,11 @@ def play(
     return report, [group[0] for group in by_target]
 
 
-def keep_report(where: Path, report: dict[str, Any]) -> None:
+def keep_report(model: Path, report: dict[str, Any], kind: str = "rollout") -> None:
     """Add the report to the run's evaluations. A model file outside a run has no such place."""
-    run = Run(where if where.is_dir() else where.parent)
-    if where.is_dir() or run.config.exists():
+    if run := run_of(model):
         try:
-            run.write(run.evals / f"rollout-{report['update']:09d}-{time.time_ns()}.json", report)
+            run.write(run.evals / f"{kind}-{report['update']:09d}-{time.time_ns()}.json", report)
         except OSError as error:
             say(f"The scores are not saved in {run.evals}: {error.strerror}.")
 

@@ -50,6 +50,7 @@ class RlTask(Task):
     ) -> None:
         """`env` is --env, and `inherited` has the units of --init-from."""
         self.settings, self.run, self.device, self.env = settings, run, device, env
+        self.store = store
         train, named = settings.train, settings.parts()
         card, self.windows, held_out, moments = prepare(
             settings, store, environment, model is not None, inherited or {}
@@ -130,9 +131,16 @@ class RlTask(Task):
         s, agent, figures = self.settings.eval, self.agent, {}
         if self.spec.cnt.conditional:
             figures["noise_sensitivity"] = self.held_out.noise_sensitivity()
-        if not s.episodes or agent.card.environment.unplayable:
-            return figures | self._errors(), {}
         agent = replace(agent, card=agent.card.model_copy(update={"update": update}))
+        if not s.episodes or agent.card.environment.unplayable:
+            figures |= self._errors()
+            if s.episodes and agent.card.task == "gym":
+                from dt_cnt.rl.estimation.command import during_training
+
+                if found := during_training(agent, self.run, self.store):
+                    figures |= {} if found[0]["declined"] else {"estimate": found[0]["estimate"]}
+                    return figures, {"estimates": found}
+            return figures, {}
         if s.device and (device := choose_device(s.device)) != self.device:
             agent = replace(agent, model=copy.deepcopy(self.model).to(device), device=device)
         report = evaluation.during_training(agent, self.run, self.env)

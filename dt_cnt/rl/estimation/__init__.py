@@ -1,0 +1,1 @@
+"""What a policy would score, by simulators that are learned from logs."""

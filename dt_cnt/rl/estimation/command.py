@@ -1,0 +1,129 @@
+"""`dt-cnt estimate`, and the estimate with which training ends where there is no environment."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from dt_cnt.algos.registry import ALGORITHMS
+from dt_cnt.data.joining import joined
+from dt_cnt.data.store import Store, open_store
+from dt_cnt.errors import UserError
+from dt_cnt.progress import say
+from dt_cnt.rl.agent import Agent, Factory, load_agent
+from dt_cnt.rl.estimation.estimator import Estimator
+from dt_cnt.rl.estimation.logs import CannotKnowError
+from dt_cnt.rl.gym import datasets
+from dt_cnt.rl.rollout import keep_report
+from dt_cnt.rl.rules import changes, rules_for
+from dt_cnt.runs import Run, model_file, run_of
+
+Paths = str | Path | Sequence[str | Path]
+
+
+def _listed(paths: Paths) -> list[Path]:
+    return [Path(p).expanduser() for p in ([paths] if isinstance(paths, str | Path) else paths)]
+
+
+def _reports(estimator: Estimator, agent: Agent, targets: Sequence[float]) -> list[dict[str, Any]]:
+    rules, policy = rules_for(agent.card, changes("data")), agent.card.model.policy
+    asked: Sequence[float | None] = targets or [rules.default_target]
+    if policy in ALGORITHMS and policy != "dt":  # the other stock ones read no target
+        asked = [None]
+    return [estimator.of(agent, rules, target) for target in asked]
+
+
+def _store(files: list[Path], data: list[Path], columns: Sequence[str]) -> Store:
+    """Other logs are read as the first run's were, if they are files of the same kind."""
+    saved = [Run.read(run.config) for file in files if (run := run_of(file))]
+    if data:
+        own = saved[0]["settings"]["data"] if saved else {}
+        same = Path(own.get("path") or "").suffix == data[0].suffix
+        asked = datasets.Asked(columns=columns or (own.get("columns", ()) if same else ()))
+        stores = [datasets.prepare(str(path), asked, None, 0) for path in data]
+        return joined(stores) if data[1:] else stores[0]
+    if columns:
+        raise UserError("--columns needs --data.")
+    if len(saved) < len(files) or not Path(saved[0]["data"]["store"]).is_file():
+        raise UserError("The logs that it was trained on are not at hand. Name them with --data.")
+    if len({one["data"]["fingerprint"] for one in saved}) > 1:
+        raise UserError("These runs were trained on different logs. Name one set with --data.")
+    return open_store(saved[0]["data"]["store"])
+
+
+def estimate(
+    runs: Paths,
+    *,
+    data: Paths = (),
+    columns: Sequence[str] = (),
+    target_return: float | Sequence[float] = (),
+    max_steps: int | None = None,
+    kept: bool = False,
+    model: Factory | None = None,
+    encoder: Factory | None = None,
+    policy: Factory | None = None,
+) -> dict[str, Any]:
+    """Return what `estimate --json` prints. The keywords are its flags.
+
+    `runs` are run folders or model files. A run keeps its estimates in its `evals`.
+    """
+    targets = np.atleast_1d(np.asarray(target_return, float)).tolist()
+    if not (named := _listed(runs)) or not all(map(math.isfinite, targets)):
+        raise UserError("An estimate takes at least one run, and finite targets.")
+    agents: dict[Path, Agent] = {}
+    for path in named:
+        agents[path] = agent = load_agent(path, torch.device("cpu"), model, encoder, None, policy)
+        if agent.card.task == "atari":
+            raise UserError(f"{path} plays from images, which an estimate cannot simulate.")
+        for update in Run(path).kept_updates() if kept else ():
+            if update != agent.card.update:
+                file = Run(path).kept(update)
+                agents[file] = load_agent(file, agent.device, model, encoder, None, policy)
+    limits = {changes("data", max_steps=max_steps).max_steps}
+    if max_steps is None:
+        limits = {agent.card.environment.episode_steps for agent in agents.values()}
+    if len(limits) > 1:
+        raise UserError("These runs' episodes have different time limits. Pass --max-steps.")
+    store = _store(list(map(model_file, agents)), _listed(data), columns)
+    estimator, policies = Estimator(store, *limits), []
+    for path, agent in agents.items():
+        for report in _reports(estimator, agent, targets):
+            keep_report(model_file(path), report, "estimate")
+            policies.append({"run": str(path), "rank": None, **report})
+    known = (report for report in policies if not report["declined"])
+    for rank, report in enumerate(sorted(known, key=lambda report: -report["estimate"]), 1):
+        report["rank"] = rank
+    about = {"data_return": estimator.logs.mean_return, "steps": estimator.logs.steps}
+    return about | {"simulator_errors": estimator.errors, "policies": policies}
+
+
+def during_training(agent: Agent, run: Run, store: Store) -> list[dict[str, Any]]:
+    """Print and return the estimates at the run's targets, if its logs allow any."""
+    try:
+        estimator = Estimator(store, None)
+    except CannotKnowError as reason:
+        say(str(reason))
+        return []
+    reports = _reports(estimator, agent, agent.card.eval.targets)
+    say(format_estimates([{"run": str(run.folder), **report} for report in reports]))
+    return reports
+
+
+def format_estimates(policies: list[dict[str, Any]]) -> str:
+    first = policies[0]
+    lines = [
+        "Estimates, from simulators that were learned from the logs. They are not scores.",
+        f"The logs themselves earn {first['data_return']:.4g} in up to {first['steps']:,} steps.",
+        f"{'estimate':>9} {'95% interval':>22} {'target':>9}  policy",
+    ]
+    for one in sorted(policies, key=lambda one: one.get("rank") or math.inf):
+        target = "-" if one["target_return"] is None else f"{one['target_return']:.4g}"
+        if one["declined"]:
+            lines.append(f"{'none':>9} {'':>22} {target:>9}  {one['run']}: {one['declined']}")
+        else:
+            span = f"{one['low']:.4g} to {one['high']:.4g}"
+            lines.append(f"{one['estimate']:>9.4g} {span:>22} {target:>9}  {one['run']}")
+    return "\n".join(lines)

@@ -1,0 +1,160 @@
+"""Logs as a simulator reads them: rows of numbers, in episodes of which some are held out."""
+
+import hashlib
+from typing import NamedTuple
+
+import numpy as np
+
+from dt_cnt.data import units
+from dt_cnt.data.returns import returns_in_play
+from dt_cnt.data.spaces import MASK, Nest, Space, leaves, mapped
+from dt_cnt.data.store import Store
+from dt_cnt.errors import UserError
+
+MIN_STEPS, MIN_EPISODES = 1000, 10
+MAX_EPISODE_STEPS, STRETCH_STEPS = 10_000, 1000
+MAX_WIDTH = 1024  # values of a state and an action, with one for each choice of a category
+MAX_VALUES = 20_000_000  # of larger logs, evenly spaced episodes are read
+HELD_OUT = 10  # one episode in so many
+
+
+class CannotKnowError(UserError):
+    """These logs give no estimate. The message says why."""
+
+
+def flat(space: Space, steps: Nest) -> np.ndarray:
+    """Return rows (N, values). A choice becomes a 1 among zeros."""
+
+    def columns(part: Space, values: np.ndarray) -> np.ndarray:
+        values = np.reshape(values, (len(values), -1))
+        return values == part.start + np.arange(part.n) if part.n else values
+
+    return np.hstack([x for _, x in leaves(mapped(columns, space.nest, steps))]).astype(float)
+
+
+def places(space: Space) -> Nest:
+    """Return the nest of the slices that its parts take in such rows."""
+    found, end = {}, 0
+    for path, part in leaves(space.nest):
+        found[path] = slice(end, end := end + part.size)
+    return mapped(found.get, space.paths())
+
+
+def nested(space: Space, rows: np.ndarray) -> Nest:
+    """Undo `flat`. Of a choice's values, the largest counts."""
+
+    def steps(part: Space, place: slice) -> np.ndarray:
+        values = rows[:, place]
+        return part.start + values.argmax(1) if part.n else values.reshape(-1, *part.shape)
+
+    return mapped(steps, space.nest, places(space))
+
+
+class Limits:
+    """What the values of rows can be: whole numbers, or within walls that the logs run into."""
+
+    def __init__(self, rows: np.ndarray) -> None:
+        low, high, often = rows.min(0), rows.max(0), max(2, len(rows) // 1000)
+        # An end that is no wall may be passed, so that a policy that goes on is seen to leave.
+        self.low = low - (high - low) / 2 * ((rows == low).sum(0) < often)
+        self.high = high + (high - low) / 2 * ((rows == high).sum(0) < often)
+        self.whole = (rows % 1 == 0).all(0)
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        return np.where(self.whole, rows.round(), rows).clip(self.low, self.high)
+
+
+class Steps(NamedTuple):
+    states: np.ndarray  # (N, D)
+    actions: np.ndarray  # (N, A)
+    changes: np.ndarray  # (N, D) NaN where the logs lack the next state
+    rewards: np.ndarray  # (N, 1)
+    ended: np.ndarray  # (N,) by the task itself
+    times: np.ndarray  # (N,) within the episode
+
+
+def _require_usable(store: Store) -> None:
+    parts = [part for _, part in leaves(store.spaces.observation.nest)]
+    width = sum(part.size for part in [*parts, store.spaces.action])
+    for wrong, reason in [
+        (any(part.kind == "image" for part in parts), "have images, which it cannot simulate"),
+        (not store.has_rewards, "have no rewards"),
+        (store.shuffled, "are shuffled, so they do not show how episodes start"),
+        (width > MAX_WIDTH, f"have {width:,} values a step, and the limit is {MAX_WIDTH:,}"),
+        (store.steps < MIN_STEPS, f"have {store.steps:,} steps, and it takes {MIN_STEPS:,}"),
+    ]:
+        if wrong:
+            raise CannotKnowError(f"There is no estimate, since the logs {reason}.")
+
+
+class Logs:
+    """`steps` is the task's time limit. Without one, an episode lasts as the logs' own do.
+
+    Few or very long episodes are cut into stretches, each of which counts as an episode.
+    """
+
+    def __init__(self, store: Store, steps: int | None) -> None:
+        _require_usable(store)
+        if steps and steps > MAX_EPISODE_STEPS:
+            raise CannotKnowError(
+                f"There is no estimate of episodes of over {MAX_EPISODE_STEPS:,} steps. "
+                "`estimate --max-steps` sets fewer."
+            )
+        self.store, self.spaces = store, units.fitted(store, store.spaces, None)
+        self.all = rows = self._read()
+        longest = int(store.lengths.max())
+        cut = len(store) < MIN_EPISODES or longest > MAX_EPISODE_STEPS
+        self.steps = steps or (STRETCH_STEPS if cut else longest)
+        firsts = (rows.times % self.steps if cut else rows.times) == 0
+        self.episodes, starts = firsts.cumsum() - 1, firsts.nonzero()[0]
+        lengths = np.diff(starts, append=len(firsts))
+        ended = rows.ended[starts + lengths - 1]
+        whole = ended | (lengths == self.steps) | (not cut)
+        if whole.sum() < MIN_EPISODES:
+            raise CannotKnowError(
+                f"There is no estimate, since that takes {MIN_EPISODES} episodes, or stretches of "
+                f"{self.steps:,} steps. `estimate --max-steps` makes those shorter."
+            )
+        self.starts = rows.states[starts[whole]]
+        self.lengths = np.where(ended | bool(steps), self.steps, lengths)[whole]  # that play takes
+        returns = np.add.reduceat(rows.rewards[:, 0], starts)[whole]
+        self.mean_return = float(
+            np.nanmean(returns_in_play(store, steps) if steps and not cut else returns)
+        )
+        order = np.random.default_rng(0).permutation(len(starts))
+        self.held = np.isin(self.episodes, order[::HELD_OUT])
+        self._limits, self.possible_reward = Limits(rows.states), Limits(rows.rewards)
+
+    def _read(self) -> Steps:
+        store, seen, found = self.store, self.spaces.observation, []
+        width = sum(part.size for _, part in leaves(seen.nest)) + self.spaces.action.size
+        every = min(-(-store.steps * width // MAX_VALUES), max(len(store) // MIN_EPISODES, 1))
+        for episode in store.episodes(range(0, len(store), every)):
+            states, times = flat(seen, episode.frames), np.arange(len(episode))
+            final = np.nan * states[:1]
+            if episode.final is not None:
+                final = flat(seen, mapped(lambda x: np.array([x]), episode.final))
+            changes = np.diff(states, axis=0, append=final)
+            actions, rewards = flat(self.spaces.action, episode.actions), episode.rewards[:, None]
+            ended = episode.terminated & (times == times[-1])
+            found.append((states, actions, changes, rewards, ended, times))
+        return Steps(*map(np.concatenate, zip(*found, strict=True)))
+
+    @property
+    def training(self) -> Steps:
+        return Steps(*(column[~self.held] for column in self.all))
+
+    def digest(self) -> str:
+        """Return a hash of all that a simulator learns from."""
+        return hashlib.sha256(b"".join(x.tobytes() for x in self.training[:-1])).hexdigest()
+
+    def possible(self, states: np.ndarray) -> np.ndarray:
+        """Return the nearest rows that are states of this task."""
+        seen, found = self.spaces.observation, self._limits(states)
+        for (path, part), (_, place) in zip(leaves(seen.nest), leaves(places(seen)), strict=True):
+            largest = states[:, place].argmax(1)[:, None] == np.arange(part.size)
+            if part.n:
+                found[:, place] = largest
+            elif path == f"/{MASK}":  # some action is always allowed
+                found[:, place] = np.maximum(found[:, place], largest)
+        return found

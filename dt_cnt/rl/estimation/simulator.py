@@ -1,0 +1,213 @@
+"""Learned simulators: several networks for what a step does on average, and CNT for its noise."""
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from filelock import FileLock
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from dt_cnt.algos.critics import Linears
+from dt_cnt.cnt.embedding import embedding_for
+from dt_cnt.cnt.noise import Hint, training_hint
+from dt_cnt.cnt.norms import ConditionalLayerNorm
+from dt_cnt.cnt.recipe import Recipe
+from dt_cnt.cnt.sampling import denoise
+from dt_cnt.config import TrainSettings
+from dt_cnt.engine.loop import Loop, Task
+from dt_cnt.engine.seeds import seeded
+from dt_cnt.files import CACHE
+from dt_cnt.progress import say
+from dt_cnt.rl.estimation.logs import Logs
+from dt_cnt.rl.muon import Muon
+from dt_cnt.runs import Run
+
+VERSION = 1  # of all in this file: a cached simulator of another is not used
+MEMBERS, WIDTH, LAYERS, BATCH, RATE = 5, 96, 3, 256, 5e-3
+FEWEST_UPDATES, MOST_UPDATES, STEPS_PER_UPDATE = 500, 5000, 5
+NOISE_FROM = 0.6  # share of the updates after which what the members miss has settled
+RECIPE = Recipe(method="cnt", coding="binary", scale=0.2, width=16, features=8, level_power=1.5)
+SAMPLE_STEPS = 8
+LARGE_MISS, AGREEMENT = 0.1, 25  # share of an outcome's variance; a ratio of variances
+
+
+class Outcome(NamedTuple):
+    states: np.ndarray
+    rewards: np.ndarray  # as drawn
+    mean_rewards: np.ndarray
+    ended: np.ndarray
+
+
+class Units:
+    """Between rows and a network's values. A column that never varies is never read."""
+
+    def __init__(self, rows: np.ndarray) -> None:
+        known = np.ma.masked_invalid(rows)
+        self.mean, self.spread = known.mean(0).filled(0), known.std(0).filled(0)
+        self.spread[np.ma.ptp(known, axis=0).filled(0) == 0] = 0
+
+    def encode(self, rows: np.ndarray) -> Tensor:
+        spread = np.where(self.spread > 0, self.spread, np.inf)
+        return torch.from_numpy((rows - self.mean) / spread).float()
+
+    def decode(self, values: Tensor) -> np.ndarray:
+        return np.asarray(self.mean + self.spread * values.numpy())
+
+
+class Members(nn.Module):
+    """From inputs (MEMBERS, N, I) to mean outcomes (MEMBERS, N, O), and logits of an end."""
+
+    def __init__(self, inputs: int, outcomes: int) -> None:
+        super().__init__()
+        self.hidden = nn.Sequential()
+        for sizes in pairwise([inputs, *[WIDTH] * LAYERS]):
+            self.hidden.extend([Linears(MEMBERS, *sizes), nn.SiLU()])
+        self.head = Linears(MEMBERS, WIDTH + inputs, outcomes + 1)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        outputs = self.head(torch.cat([self.hidden(x), x], -1))
+        return outputs[..., :-1], 10 * outputs[..., -1] - 5  # ends are rare, and sudden
+
+
+class Noise(nn.Module):
+    """A CNT denoiser of what the members miss, in units of `spread`."""
+
+    spread: Tensor
+
+    def __init__(self, inputs: int, outcomes: int, width: int = 64) -> None:
+        super().__init__()
+        self.embedding = embedding_for(RECIPE, outcomes)
+        self.first, self.second = nn.Linear(inputs + outcomes, width), nn.Linear(width, width)
+        self.norm = ConditionalLayerNorm(width, self.embedding.size)
+        self.head = nn.Linear(2 * width, outcomes)
+        self.register_buffer("spread", torch.zeros(outcomes))
+
+    def forward(self, x: Tensor, hint: Hint) -> Tensor:
+        x = self.norm(self.first(torch.cat([x, hint.y], -1))[:, None], self.embedding(*hint))[:, 0]
+        return self.head(torch.cat([x, F.silu(self.second(F.silu(x)))], -1))
+
+    def draw(self, x: Tensor, z: Tensor) -> Tensor:
+        return denoise(lambda hint: self(x, hint), z, SAMPLE_STEPS, RECIPE)
+
+
+class Simulator(Task):
+    """An outcome is a step's change of state, and then its reward."""
+
+    def __init__(self, logs: Logs) -> None:
+        self.logs, self.device, rows = logs, torch.device("cpu"), logs.training
+        inputs, outcomes = np.hstack(rows[:2]), np.hstack([rows.changes, rows.rewards])
+        self.input_units, self.outcome_units = Units(inputs), Units(outcomes)
+        self.inputs = self.input_units.encode(inputs)
+        self.outcomes = self.outcome_units.encode(outcomes)
+        self.ended, count = torch.from_numpy(rows.ended).float(), len(inputs)
+        self.can_end = bool(rows.ended.any())
+        sizes = inputs.shape[1], outcomes.shape[1]
+        with seeded(self.device, "simulator"):
+            self.members, self.noise = Members(*sizes), Noise(*sizes)
+            # Each member has its own resample of the logs, so they differ where those are thin.
+            self.resamples = torch.randint(count, (MEMBERS, count))
+        self.model = nn.ModuleDict({"members": self.members, "noise": self.noise})
+        # Muon leaves under half of the error that AdamW does in the same time.
+        square = [x for x in self.members.parameters() if x.shape[1:] == (WIDTH, WIDTH)]
+        others = [x for x in self.members.parameters() if x.shape[1:] != (WIDTH, WIDTH)]
+        groups: list[dict[str, Any]] = [
+            {"params": others},
+            {"params": square, "muon": True, "lr_factor": 2},
+        ]
+        self.optimisers = {
+            "members": Muon(groups, RATE, (0.95, 0.99), fused=True),
+            "noise": torch.optim.AdamW(self.noise.parameters(), RATE, (0.9, 0.99), fused=True),
+        }
+        self.updates = min(max(count // STEPS_PER_UPDATE, FEWEST_UPDATES), MOST_UPDATES)
+
+    def phases(self, update: int) -> list[str]:
+        return ["members", "noise"] if update >= NOISE_FROM * self.updates else ["members"]
+
+    def rate(self, update: int, phase: str) -> float:
+        start = NOISE_FROM if phase == "noise" else 0
+        return RATE * math.cos(math.pi / 2 * (update / self.updates - start) / (1 - start)) ** 2
+
+    def losses(self, update: int, phase: str) -> Iterator[dict[str, Tensor]]:
+        rows = torch.randint(len(self.inputs), (BATCH,))
+        if phase == "members":
+            rows = self.resamples[:, rows]
+            means, logits = self.members(self.inputs[rows])
+            ends = F.binary_cross_entropy_with_logits(logits, self.ended[rows])
+            yield {"mean": (means - self.outcomes[rows]).nan_to_num().square().mean(), "end": ends}
+            return
+        with torch.no_grad():
+            x, spread = self.inputs[rows], self.noise.spread
+            missed, _ = self._missed(rows)
+            variance = missed.square().nanmean(0).nan_to_num()
+            spread.copy_(spread.square().lerp(variance, 0.01 if spread.any() else 1).sqrt())
+            missed = missed / spread.clamp(min=1e-6)
+        guess = self.noise(x, training_hint(missed.nan_to_num(), RECIPE))
+        yield {"noise": (guess - missed).nan_to_num().square().mean()}
+
+    def validate(self) -> dict[str, float]:
+        return {}
+
+    def card(self, update: int) -> dict[str, Any]:
+        return {"task": "simulator", "update": update}
+
+    def _missed(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Return what the members' mean misses (N, O), and their variance about that mean."""
+        means, _ = self.members(self.inputs[rows].expand(MEMBERS, -1, -1))
+        return self.outcomes[rows] - means.mean(0), means.var(0)
+
+    def after_update(self, update: int) -> None:
+        """At the end, settle how much noise each outcome gets.
+
+        What the members miss is the task's noise if it is large, or if they agree far better than
+        that. Otherwise it is their own error, and drawing it would only double it.
+        """
+        if update + 1 == self.updates:
+            rows = torch.randint(len(self.inputs), (20_000,))
+            missed, doubt = self._missed(rows)
+            variance = missed.square().nanmean(0).nan_to_num()
+            noisy = (variance > LARGE_MISS) | (variance > AGREEMENT * doubt.mean(0))
+            # Draws in few steps fall short of the spread, and this makes that up.
+            drawn = self.noise.draw(self.inputs[rows], torch.randn(missed.shape)).square().mean(0)
+            self.noise.spread = noisy * (variance / drawn.clamp(min=0.25)).sqrt()
+
+    @torch.inference_mode()
+    def step(
+        self, states: np.ndarray, actions: np.ndarray, members: np.ndarray, chance: Tensor
+    ) -> Outcome:
+        """Each row goes by one of the `members`, of which number MEMBERS is the mean of all.
+
+        `chance` (N, D + 2) is standard normal noise.
+        """
+        x = self.input_units.encode(np.hstack([states, actions]))
+        means, logits = (
+            torch.cat([each, each.mean(0, True)])[members, torch.arange(len(x))]
+            for each in self.members(x.expand(MEMBERS, -1, -1))
+        )
+        spread = self.noise.spread
+        noise = spread * self.noise.draw(x, chance[:, 1:]) if spread.any() else 0
+        drawn = self.outcome_units.decode(means + noise)
+        return Outcome(
+            self.logs.possible(states + drawn[:, :-1]),
+            self.logs.possible_reward(drawn[:, -1:])[:, 0],
+            self.outcome_units.decode(means)[:, -1],
+            (torch.special.ndtr(chance[:, 0]) < logits.sigmoid() * self.can_end).numpy(),
+        )
+
+
+def learned(logs: Logs) -> Simulator:
+    """Train one, or go on with the one in the cache. Another process may be at it: then wait."""
+    simulator = Simulator(logs)
+    run = Run(CACHE / f"simulator-v{VERSION}-{logs.digest()[:12]}")
+    run.folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(run.folder / ".queue"), run.claimed(), torch.enable_grad():
+        loop = Loop(simulator, run, TrainSettings(batch_size=BATCH), aside=True)
+        if run.result.exists():
+            loop.restore()
+        else:
+            say(f"Learning simulators from the logs, once, in {run.folder}.")
+            run.write(run.result, loop.train())
+    return simulator
