@@ -110,7 +110,7 @@ def _to_7(kind: Kind, content: Content) -> None:
         sections = content["settings"] if kind == "config" else content
         if (model := sections.get("model", {})).get("policy") == "critic":
             old = {"pessimism": 0.0, "caution": 1.0, "layers": model["layers"]}
-            old |= {"reach": 0.5, "chunk_change": 0.4}
+            old |= {"reach": 0.5, "chunk_change": 0.4, "shortest_chunk": 1}
             sections["critic" if kind == "config" else "algorithm"] |= old
 
 

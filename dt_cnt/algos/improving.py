@@ -27,9 +27,10 @@ from dt_cnt.data.chunks import ChunkBatch
 from dt_cnt.data.spaces import MASK, Nest, Spaces, leaves, mapped
 from dt_cnt.data.store import Store
 from dt_cnt.errors import DivergedError, UserError
+from dt_cnt.nn.encoders import VectorEncoder
 
 LARGEST_VALUE = 10  # rewards are scaled so that this is what the largest would earn for ever
-MAX_CHUNK = 16
+MAX_CHUNK, MAX_SHORTENING = 16, 4
 CLONING = 0.05
 # Drawing plans frees a policy that has come to rest beside its goal. Draws of shorter chunks only
 # bring the data's noise back.
@@ -71,12 +72,13 @@ class Improving(Planning):
         reach: float = Field(default=0.25, ge=0.1)  # of an unset discount, in episodes
         # An unset chunk lasts until the state has moved by that many spreads.
         chunk_change: float = Field(default=0.5, gt=0)
+        shortest_chunk: int = Field(default=4, ge=1)  # a shorter one becomes single actions
         pessimism: float = Field(default=0.005, ge=0)  # the weight of states that the data lacks
         caution: float = Field(default=0.0, ge=0, le=1)  # targets: 0 the critics' mean, 1 the least
         critics: int = Field(default=2, ge=1, le=100)
         layers: int = Field(default=2, ge=1, le=96)  # of each critic
         target_rate: float = Field(default=0.08, gt=0, le=1)
-        noise: float = Field(default=0.2, ge=0)  # on the next chunk
+        noise: float = Field(default=0.1, ge=0)  # on the next chunk
         ramp: int = Field(default=2400, ge=1)  # updates over which the critic's say grows
         candidates: int = Field(default=16, ge=1, le=1024)  # that a sampler draws in play
         clip_rewards: bool = False
@@ -85,7 +87,7 @@ class Improving(Planning):
     usual = Algorithm.usual
     presets = {
         "all": {"model.name": "mlp", "model.chunk": 0, "cnt.scale": 0.2, "cnt.width": 16},
-        "gym": {"model.fourier": 32, "eval.sample_steps": None},
+        "gym": {"model.fourier": 32, "cnt.gate": True, "eval.sample_steps": None},
         "gym quick": {
             "model.width": 64,
             "model.layers": 1,
@@ -111,6 +113,7 @@ class Improving(Planning):
                 moves = np.concatenate([x[lag:] - x[:-lag] for x in rows])[:, spread > 0]
                 changes[lag - 1] = np.sqrt(np.mean((moves / spread[spread > 0]) ** 2))
             chunk = int((changes <= settings.chunk_change).cumprod().sum())
+            chunk = chunk if chunk >= settings.shortest_chunk else 1
         length = np.clip(steps or store.lengths.max(), 20, 1000)
         return {
             "chunk": chunk or 1,
@@ -144,7 +147,28 @@ class Improving(Planning):
         )
 
     def fit(self, model: nn.Module, batches: Any) -> None:
+        """Values that move slowly get shorter waves. Otherwise a critic cannot tell a place from
+        one that is near in spreads and far in time, as on the other side of a wall."""
+        batches, paths = list(batches), vector_paths(self.spec.spaces)
         super().fit(model, (batch.now for batch in batches))
+        moves = {}
+        for path in paths:
+            now, later = (
+                torch.cat([dict(leaves(newest(batch[side].states)))[path] for batch in batches])
+                for side in (0, 1)
+            )
+            spread = self.spec.moments[path][1].to(now.device)
+            moves[path] = ((later - now) / spread).square().mean(0).sqrt().flatten()
+        if not paths or not (every := torch.cat(list(moves.values()))).any():
+            return
+        usual = every[every > 0].square().mean().sqrt()
+        for part in model.modules():
+            if (
+                isinstance(part, VectorEncoder)
+                and part.frequencies is not None
+                and part.path in moves
+            ):
+                part.frequencies *= (usual / moves[part.path]).clamp(max=MAX_SHORTENING)[:, None]
 
     def optimisers(self, model: Networks) -> dict[str, nn.Module]:
         return {"critic": model.critics, "actor": model.policy}

@@ -95,7 +95,7 @@ class Spec:
         if space.kind == "image":
             return encoders.ImageEncoder(space.shape, self.model.channels, width)
         return encoders.VectorEncoder(
-            space.shape, width, self.moments.get(path), self.model.fourier
+            space.shape, width, self.moments.get(path), self.model.fourier, path
         )
 
     def standardiser(self, name: str) -> nn.Module:

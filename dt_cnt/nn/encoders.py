@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from dt_cnt.data.atari.emulation import FRAME_SHAPE, FRAME_STACK
 from dt_cnt.nn.fast import changed_pixels, linear
 
-WAVE_NUMBER = 2.0  # radians over a vector's spread
+WAVE_NUMBER = 1.4  # radians over a vector's spread
 PART = 256  # stacks that are convolved at a time on a CPU, which takes less memory than all
 
 
@@ -109,8 +109,10 @@ class VectorEncoder(nn.Module):
         width: int,
         moments: tuple[Tensor, Tensor] | None,
         waves: int = 0,
+        path: str = "",
     ) -> None:
         super().__init__()
+        self.path = path  # of the part of the observation that it reads
         self.axes, self.standardise = len(shape), Standardise(shape, moments)
         size = math.prod(shape)
         self.linear = nn.Linear(size + 2 * waves, width)
