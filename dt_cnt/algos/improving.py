@@ -15,6 +15,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from dt_cnt.algos import pace
 from dt_cnt.algos.actor import Actor, PlayOptions
 from dt_cnt.algos.base import Algorithm, Losses
 from dt_cnt.algos.critics import Critics, follow, frozen_copy
@@ -24,14 +25,12 @@ from dt_cnt.cnt.noise import Hint, pure_noise
 from dt_cnt.config import Section
 from dt_cnt.data.chunk_transitions import ChunkTransitionBatch, ChunkTransitions
 from dt_cnt.data.chunks import ChunkBatch
-from dt_cnt.data.spaces import MASK, Nest, Spaces, leaves, mapped
+from dt_cnt.data.spaces import Nest, mapped
 from dt_cnt.data.store import Store
 from dt_cnt.errors import DivergedError, UserError
-from dt_cnt.nn.encoders import VectorEncoder
 
 LARGEST_VALUE = 10  # rewards are scaled so that this is what the largest would earn for ever
-MAX_CHUNK, MAX_SHORTENING = 16, 4
-CLONING = 0.05
+CLONING = 0.05  # for each of an action's values
 # Drawing plans frees a policy that has come to rest beside its goal. Draws of shorter chunks only
 # bring the data's noise back.
 SAMPLE_STEPS, SHORTEST_SAMPLED = 3, 4
@@ -43,9 +42,11 @@ def newest(states: Nest) -> Nest:
     return mapped(lambda steps: steps[:, -1], states)
 
 
-def vector_paths(spaces: Spaces) -> list[str]:
-    parts = leaves(spaces.observation.nest)
-    return [path for path, part in parts if part.kind == "vector" and path != f"/{MASK}"]
+def _without_images(window: ChunkBatch) -> ChunkBatch:
+    def emptied(steps: Tensor) -> Tensor:
+        return steps[:, :, :0].clone() if steps.dtype == torch.uint8 else steps
+
+    return window._replace(states=mapped(emptied, window.states))
 
 
 class Networks(nn.Module):
@@ -96,23 +97,19 @@ class Improving(Planning):
             "train.steps": 8000,
             "train.validate_every": 2000,
         },
-        "atari": {"critic.clip_rewards": True, "critic.discount": 0.99, "eval.temperature": 1.0},
+        "atari": {
+            "critic.clip_rewards": True,
+            "critic.discount": 0.99,
+            "critic.layers": 1,
+            "eval.temperature": 1.0,
+        },
         "atari quick": {"model.context": 1, "train.batch_size": 48},
     }
 
     @classmethod
     def suited(cls, settings: Any, store: Store, steps: int | None, chunk: int) -> dict[str, Any]:
-        changes = np.full(MAX_CHUNK, np.inf)
-        vectors = vector_paths(store.spaces)
-        if not chunk and vectors and not store.spaces.action.n:
-            sample = list(store.episodes(np.unique(np.linspace(0, len(store) - 1, 200, dtype=int))))
-            parts = (dict(leaves(episode.frames)) for episode in sample)
-            rows = [np.hstack([x[p].reshape(len(x[p]), -1) for p in vectors]) for x in parts]
-            spread = np.concatenate(rows).astype(float).std(0)
-            for lag in range(1, min(MAX_CHUNK + 1, max(map(len, rows))) if spread.any() else 0):
-                moves = np.concatenate([x[lag:] - x[:-lag] for x in rows])[:, spread > 0]
-                changes[lag - 1] = np.sqrt(np.mean((moves / spread[spread > 0]) ** 2))
-            chunk = int((changes <= settings.chunk_change).cumprod().sum())
+        if not chunk and not store.spaces.action.n:
+            chunk = pace.steps_to_move(store, settings.chunk_change)
             chunk = chunk if chunk >= settings.shortest_chunk else 1
         length = np.clip(steps or store.lengths.max(), 20, 1000)
         return {
@@ -135,7 +132,7 @@ class Improving(Planning):
         self.unit = LARGEST_VALUE * (1 - self.settings.discount) / largest
         self.least = LARGEST_VALUE * min(float(rewards[0]), 0) / largest
         self.most = LARGEST_VALUE * max(float(rewards[1]), 0) / largest
-        self.has_vectors = bool(vector_paths(spec.spaces))
+        self.has_vectors = bool(pace.vector_paths(spec.spaces))
 
     def build(self) -> nn.Module:
         return Networks(self.spec, super().build())
@@ -147,28 +144,12 @@ class Improving(Planning):
         )
 
     def fit(self, model: nn.Module, batches: Any) -> None:
-        """Values that move slowly get shorter waves. Otherwise a critic cannot tell a place from
-        one that is near in spreads and far in time, as on the other side of a wall."""
-        batches, paths = list(batches), vector_paths(self.spec.spaces)
-        super().fit(model, (batch.now for batch in batches))
-        moves = {}
-        for path in paths:
-            now, later = (
-                torch.cat([dict(leaves(newest(batch[side].states)))[path] for batch in batches])
-                for side in (0, 1)
+        if self.has_vectors:
+            pairs = [[_without_images(window) for window in batch[:2]] for batch in batches]
+            super().fit(model, (now for now, _ in pairs))
+            pace.fit_waves(
+                model, self.spec, [(newest(a.states), newest(b.states)) for a, b in pairs]
             )
-            spread = self.spec.moments[path][1].to(now.device)
-            moves[path] = ((later - now) / spread).square().mean(0).sqrt().flatten()
-        if not paths or not (every := torch.cat(list(moves.values()))).any():
-            return
-        usual = every[every > 0].square().mean().sqrt()
-        for part in model.modules():
-            if (
-                isinstance(part, VectorEncoder)
-                and part.frequencies is not None
-                and part.path in moves
-            ):
-                part.frequencies *= (usual / moves[part.path]).clamp(max=MAX_SHORTENING)[:, None]
 
     def optimisers(self, model: Networks) -> dict[str, nn.Module]:
         return {"critic": model.critics, "actor": model.policy}

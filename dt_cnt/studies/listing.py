@@ -16,7 +16,8 @@ def _row(run: Run) -> dict[str, Any]:
     settings, result = saved["settings"], Run.read(run.result) if run.result.exists() else None
     lines, model = run.read_metrics(), settings.get("model", {})
     update = (result or (lines[-1] if lines else {})).get("update", 0)
-    later = (Run.read(path) for path in sorted(run.evals.glob("[!.]*.json")))
+    later = [Run.read(path) for path in sorted(run.evals.glob("[!.]*.json"))]
+    estimates = (e for e in [*(result or {}).get("estimates", ()), *later] if "estimate" in e)
     played = next(
         (e for e in [result or {}, *later] if "targets" in e and e["update"] == update), {}
     )
@@ -34,6 +35,7 @@ def _row(run: Run) -> dict[str, Any]:
         "finished": result is not None,
         "diverged": run.diverged.exists(),
         "score": played["targets"][0]["mean"] if played else (result or {}).get("accuracy"),
+        "estimate": next((e["estimate"] for e in estimates if e["update"] == update), None),
         "kept": run.kept_updates(),
     }
 
@@ -61,6 +63,8 @@ def format_runs(rows: list[dict[str, Any]]) -> str:
             cells["progress"] += ", diverged"
         if row["score"] is not None:
             cells["score"] = format(row["score"], ".2%" if row["task"] == "vision" else ",.1f")
+        elif row["estimate"] is not None:
+            cells["score"] = f"{row['estimate']:,.1f}, estimated"
         table.append([shown(cells[name]) for name in COLUMNS])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]

@@ -1,5 +1,6 @@
 """Logs as their owners keep them: tables, and other libraries' lists of episodes."""
 
+import importlib
 import json
 import pickle
 from pathlib import Path
@@ -87,6 +88,20 @@ def test_a_table_in_memory_with_names_of_its_own():
     own = table().rename_columns(["run", "when", "state_temp", "state_mode", "u", "gain", "done"])
     roles = {"episode": "run", "time": "when", "action": "u", "reward": ["gain"]}
     assert_equal(contents(dt_cnt.write_store("x.h5", own, columns=roles)), EXPECTED)
+
+
+@pytest.mark.parametrize("words", ["text", "categories"])
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_a_frame_of_pandas_or_polars(library, words):
+    module = importlib.import_module(library)
+    if library == "pandas":  # sorted, so that it has an index to carry along
+        frame = module.read_csv(saved(LOG), parse_dates=["time"]).sort_values("state_temp")
+        frame = frame.astype({"state_mode": "category"}) if words == "categories" else frame
+    else:
+        frame = module.read_csv(saved(LOG), try_parse_dates=True)
+        frame = frame.cast({"state_mode": module.Categorical}) if words == "categories" else frame
+    found = contents(dt_cnt.write_store("x.h5", frame))
+    assert_equal(sorted(found, key=lambda episode: len(episode[1])), EXPECTED)
 
 
 def test_with_an_environment_the_columns_are_joined_in_order():

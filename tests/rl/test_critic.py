@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import dt_cnt
 from dt_cnt.data.chunk_transitions import ChunkTransitions
+from dt_cnt.rl.agent import read_model
 from tests.gym import SHORT
 
 SMALL = {"data": "x.h5", "critic": True, "model.width": 32, "batch_size": 64, "optim.lr": 5e-3}
@@ -96,3 +98,39 @@ def test_on_atari(model, store_path):
 def test_it_is_for_dt_and_bc():
     with pytest.raises(dt_cnt.UserError, match="not iql"):
         dt_cnt.train_gym({"env": "Pendulum-v1", "critic": True, "policy": "iql"})
+
+
+def drift(slow, fast):
+    """Two values that go round circles, by so many radians a step."""
+    phases = np.random.default_rng(0).uniform(0, 7, (40, 1, 2))
+    walks = np.sin(phases + np.arange(51)[:, None] * [slow, fast])
+    actions = np.linspace(-1, 1, 50)[:, None]
+    return dt_cnt.write_store("x.h5", [(x, actions, np.ones(50), False) for x in walks])
+
+
+@pytest.mark.parametrize(("pace", "chunk", "steps"), [(0.01, 16, 3), (0.09, 5, 3), (0.2, 1, 1)])
+def test_the_chunk_lasts_until_the_state_has_moved_by_half_a_spread(pace, chunk, steps):
+    drift(pace, pace)  # in n steps it moves by 2 sin(n pace / 2) spreads
+    _, card = read_model(
+        dt_cnt.train_gym(SMALL | {"steps": 1, "cnt": True, "eval_episodes": 0})["run"]
+    )
+    assert (card.model.chunk, card.eval.sample_steps) == (chunk, steps)
+
+
+def test_a_value_that_moves_slowly_gets_shorter_waves():
+    drift(0.02, 0.06)
+    chosen = {"steps": 1, "chunk": 1, "model.fourier": 4000, "eval_episodes": 0}
+    weights, _ = read_model(dt_cnt.train_gym(SMALL | chosen)["run"])
+    slow, fast = weights["critics.encoders.0.frequencies"].std(1)
+    assert slow / fast == pytest.approx(3, rel=0.1)
+
+
+def test_states_far_from_the_data_are_worth_less():
+    corridor(True)
+    values = {}
+    for weight in (0.0, 0.1):
+        chosen = {"steps": 200, "critic.pessimism": weight, "out": f"run{weight}"}
+        critics = dt_cnt.load_policy(dt_cnt.train_gym(SMALL | chosen)["run"]).model.critics
+        values[weight] = critics(torch.tensor([[3.9], [7.0]]), torch.ones(2, 1)).mean(0).detach()
+    assert values[0.1][0] > 0.7 * values[0.0][0]
+    assert values[0.1][1] < 0.3 * values[0.0][1]

@@ -56,6 +56,13 @@ def read_table(path: Path) -> pa.Table:
         raise UserError(f"Cannot read {path}: {' '.join(str(error).split())[:300]}") from None
 
 
+def _plain(kind: pa.DataType) -> pa.DataType:
+    """Polars hands text over as views, of which Arrow cannot pick rows."""
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _plain(kind.value_type))
+    return pa.large_string() if kind == pa.string_view() else kind
+
+
 def tidied(table: pa.Table, where: object) -> tuple[pa.Table, np.ndarray]:
     """Return it without empty rows and nameless columns, and the numbers of its rows."""
     while any(pa.types.is_struct(kind) for kind in table.schema.types):
@@ -64,6 +71,7 @@ def tidied(table: pa.Table, where: object) -> tuple[pa.Table, np.ndarray]:
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise UserError(f"{where} has two columns named {twice[0]}.")
     table = table.rename_columns(names).select([i for i, name in enumerate(names) if name])
+    table = table.cast(pa.schema(field.with_type(_plain(field.type)) for field in table.schema))
     filled = np.zeros(len(table), bool)
     for column in table.columns:
         filled |= column.is_valid().to_numpy(zero_copy_only=False)
@@ -89,7 +97,7 @@ def as_array(column: Any, name: str, rows: np.ndarray, where: object) -> np.ndar
     values = column.combine_chunks()
     if pa.types.is_dictionary(values.type):
         values = values.dictionary_decode()
-    if values.type in (pa.string(), pa.large_string(), pa.string_view()):
+    if values.type in (pa.string(), pa.large_string()):
         text = compute.utf8_trim_whitespace(values.cast(pa.large_string()))
         values = _cast(compute.if_else(compute.equal(text, ""), None, text))
     if pa.types.is_large_string(values.type):

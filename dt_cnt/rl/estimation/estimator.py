@@ -18,7 +18,8 @@ from dt_cnt.rl.estimation.simulator import MEMBERS, learned
 from dt_cnt.rl.policy import Histories, play_generator
 from dt_cnt.rl.rules import Rules
 
-EPISODES = 100  # an equal share in each member
+# What each member plays for a policy: about that many steps, within those numbers of episodes.
+STEPS, EPISODES = 10_000, (20, 100)
 
 
 def interval(returns: np.ndarray) -> tuple[float, float, float]:
@@ -50,8 +51,9 @@ class Estimator:
         Every policy gets the same starts and the same noise, which makes their order surer.
         """
         logs, seen, stream = self.logs, self.logs.spaces.observation, generator("estimate")
-        live = np.arange(EPISODES)
-        members = live * MEMBERS // EPISODES
+        count = MEMBERS * int(np.clip(STEPS // logs.steps, *EPISODES))
+        live = np.arange(count)
+        members = live * MEMBERS // count
         starts = np.random.default_rng(0).permutation(len(logs.starts))[live % len(logs.starts)]
         games = Histories(
             agent, rules, [target] * len(live), list(map(play_generator, live.tolist()))
@@ -67,7 +69,7 @@ class Estimator:
                     logs.spaces.action, logs.spaces.action.checked(chosen, "Its actions")
                 )
                 visited.append(np.hstack([states, actions]))
-                chance = torch.randn(EPISODES, states.shape[1] + 2, generator=stream)[live]
+                chance = torch.randn(count, states.shape[1] + 2, generator=stream)[live]
                 outcome = self.simulator.step(states, actions, members[live], chance)
                 earned[live] += outcome.mean_rewards
                 going = ~outcome.ended & (games.steps < logs.lengths[starts[live]])

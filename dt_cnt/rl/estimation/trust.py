@@ -11,7 +11,7 @@ from dt_cnt.rl.estimation.simulator import MEMBERS, Simulator
 STRETCHES, STRETCH_STEPS, DRAWS = 1000, 20, 2
 MAX_ERROR = 0.2
 NEIGHBOURS, PROBES = 3, 4000
-MARGIN, LEAST_RADIUS = 1.5, 0.15
+MARGIN, LEAST_RADIUS = 2.0, 0.15
 MAX_UNCOVERED = 0.1  # share of an episode's steps
 
 
@@ -72,7 +72,7 @@ class Coverage:
         distinct, counts = np.unique(pairs[~logs.held], axis=0, return_counts=True)
         self.tree = KDTree(distinct.repeat(counts.clip(max=NEIGHBOURS), 0) / self.scale)
         held = pairs[logs.held]
-        usual = np.quantile(self._distances(held[:: -(-len(held) // PROBES)]), 0.99)
+        usual = np.quantile(self._distances(held[:: -(-len(held) // PROBES)]), 0.95)
         self.radius = max(MARGIN * usual, LEAST_RADIUS)
 
     def _distances(self, pairs: np.ndarray) -> np.ndarray:

@@ -20,6 +20,7 @@ from dt_cnt.runs import Run
 from dt_cnt.studies import results
 from dt_cnt.studies.results import Entry
 
+ESTIMATED = " (estimated)"  # ends the name of a task whose scores are estimates from logs
 # What leaves a score's meaning the same. The games played are compared as facts.
 INCIDENTAL = {
     *("train.seed", "train.micro_batch"),
@@ -53,6 +54,15 @@ class _Evaluation(_Checked):
     env_code: str | None = None
     seeds: list[int] = Field(min_length=1)
     targets: list[_Target] = Field(min_length=1)
+
+
+class _Estimate(_Checked):
+    update: int
+    target_return: float | None
+    estimate: float | None
+    declined: str | None
+    steps: int
+    logs: str
 
 
 class _Result(_Checked):
@@ -128,7 +138,7 @@ def _played(
     result = entry["result"]
     reports = [result, *entry["evals"]] if "targets" in result else entry["evals"]
     found: dict[str, tuple[Overlay, Overlay, dict[Any, _Target]]] = {}
-    for one in map(_Evaluation.model_validate, reports):
+    for one in (_Evaluation.model_validate(x) for x in reports if "estimate" not in x):
         if one.update == result["update"]:
             how = {"protocol": one.protocol, **one.emulator.model_dump()}
             if one.env:
@@ -215,9 +225,26 @@ def _scored(record: Record, entry: Entry) -> list[Record]:
         curves = [] if records else record.metrics  # training played under the first rules alone
         played = replace(record, task=task, settings=record.settings | style, metrics=curves)
         records.append(replace(played, score=score, by_target=scores, normalised=scaled))
-    if not records:
+    return records or [_estimated(record, entry)]
+
+
+def _estimated(record: Record, entry: Entry) -> Record:
+    """Score a run that was never played by its first estimate. Its task's name says so."""
+    result, settings = entry["result"], entry["config"]["settings"]
+    reports = [*result.get("estimates", ()), *(x for x in entry["evals"] if "estimate" in x)]
+    found = [x for x in map(_Estimate.model_validate, reports) if x.update == result["update"]]
+    if not found:
         raise UserError("its final model has not been played; `dt-cnt eval-rollout` does that")
-    return records
+    if (first := found[0]).estimate is None:
+        raise UserError(f"it has no estimate. {first.declined}")
+    scores: dict[Any, float] = {}
+    for one in found:
+        if one.estimate is not None and (one.logs, one.steps) == (first.logs, first.steps):
+            scores.setdefault(one.target_return, one.estimate)
+    name = record.task["env"] or Path(settings["data"]["path"]).name
+    how: Overlay = {"env": f"{name}{ESTIMATED}", "logs": first.logs[:8], "max_steps": first.steps}
+    how["target"] = first.target_return
+    return replace(record, task=record.task | how, score=first.estimate, by_target=scores)
 
 
 def _folder_entry(folder: Path) -> Entry:

@@ -1,0 +1,174 @@
+"""Estimates from logs, against tasks whose returns have a closed form."""
+
+import json
+import re
+import shlex
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import dt_cnt
+from dt_cnt.data.spaces import Space
+from dt_cnt.rl.estimation import simulator
+from dt_cnt.rl.estimation.estimator import interval
+from dt_cnt.rl.estimation.logs import Logs, flat, nested
+from examples import greenhouse
+from tests.gym import SHORT
+from tests.helpers import ROOT
+
+STEPS, NOISE = 10, 0.5
+POLICY = f"{__name__}:Linear"
+
+
+class Linear(dt_cnt.Algorithm):
+    """It learns nothing. The logs' actions span -3 to 3."""
+
+    @dataclass
+    class Settings:
+        gain: float = 0.0
+        push: float = 0.0
+
+    def build(self):
+        return torch.nn.Linear(1, 1)
+
+    def losses(self, phase, model, batch, hint):
+        return {"loss": 0 * model(batch.states[..., :1])[..., 0]}
+
+    def act(self, model, states):
+        return (self.settings.push - self.settings.gain * states[..., :1]) / 3
+
+
+@pytest.fixture(autouse=True)
+def _short(monkeypatch):
+    monkeypatch.setattr(simulator, "MOST_UPDATES", 600)
+    monkeypatch.setattr(simulator, "WIDTH", 32)
+
+
+def write_walks(bonus=0.0, episodes=400):
+    """x' = x + a + noise, at a cost of x squared. The sign of an episode's bonus is hidden."""
+    rng, found = np.random.default_rng(0), []
+    for _ in range(episodes):
+        seen, actions = [rng.normal()], []
+        for _ in range(STEPS):
+            actions.append(np.clip(-0.6 * seen[-1] + rng.normal(), -3, 3))
+            seen.append(seen[-1] + actions[-1] + rng.normal(0, NOISE))
+        rewards = bonus * rng.choice([-1, 1]) - np.square(seen[:-1])
+        found.append((np.array(seen), np.array(actions), rewards, False))
+    return dt_cnt.write_store("x.h5", found)
+
+
+def linear(out, gain=0.0, push=0.0, **chosen):
+    settings = {"algorithm.gain": gain, "algorithm.push": push, "steps": 1, "data.holdout": 0}
+    return dt_cnt.train_gym({"data": "x.h5", "policy": POLICY, "out": out} | settings | chosen)
+
+
+def exact(gain):
+    variances = [1.0]
+    for _ in range(STEPS - 1):
+        variances.append((1 - gain) ** 2 * variances[-1] + NOISE**2)
+    return -sum(variances)
+
+
+def test_noisy_walks_from_training_to_the_report(cli):
+    store = write_walks()
+    [first] = linear("good", 0.9, name="good")["estimates"]
+    linear("slack", 0.3, eval_episodes=0, name="slack")
+    linear("runaway", push=1.5, eval_episodes=0)
+    code, printed, said = cli("estimate", "slack", "runaway", "good", "--policy", POLICY, "--json")
+    report = json.loads(printed)
+    slack, runaway, good = report["policies"]
+    assert (code, "Learning" in said, good["estimate"]) == (0, False, first["estimate"])
+    assert report["data_return"] == pytest.approx(store.returns.mean())
+    assert (slack["rank"], runaway["rank"], good["rank"]) == (2, None, 1)
+    for found, gain in ((good, 0.9), (slack, 0.3)):  # without the noise: -1.0 and -2.0
+        assert found["estimate"] == pytest.approx(exact(gain), rel=0.2)
+        assert found["low"] < found["estimate"] < found["high"]
+    assert (runaway["estimate"], runaway["low"], runaway["high"]) == (None, None, None)
+    assert "leaves what the logs cover" in runaway["declined"]
+
+    assert f"{good['estimate']:.1f}, estimated" in cli("runs", ".")[1]
+    assert (
+        "runaway: it has no estimate. The policy leaves"
+        in cli("report", "good", "slack", "runaway")[1]
+    )
+    page = Path("runs/report/report.md").read_text()
+    assert re.search(rf"x\.h5 \(estimated\).*{good['estimate']:.2f}", page)
+
+
+def test_logs_that_hide_what_matters_give_no_number():
+    write_walks(bonus=3.0)
+    [found] = linear("run")["estimates"]
+    assert found["estimate"] is None
+    assert "simulator fails on held-out episodes" in found["declined"]
+
+
+def test_ends_and_categories_are_drawn_at_their_rates():
+    """A step pays 1 while the machine is on. It breaks at a rate of 0.2, and all ends at 0.1."""
+    rng, rows = np.random.default_rng(0), ["episode,state,action,reward,terminated"]
+    for episode in range(600):
+        on, over = True, False
+        while not over:
+            over = rng.random() < 0.1
+            rows.append(f"{episode},{'on' if on else 'off'},go,{int(on)},{over}")
+            on = on and rng.random() > 0.2
+    Path("log.csv").write_text("\n".join(rows))
+    [found] = dt_cnt.train_gym(SHORT | {"data": "log.csv", "policy": "bc"})["estimates"]
+    assert found["estimate"] == pytest.approx(1 / (1 - 0.9 * 0.8), rel=0.2)
+
+
+def test_rows_and_back():
+    parts = {"b": Space(kind="discrete", n=3, start=5), "a": Space(kind="vector", shape=(2, 1))}
+    space, steps = Space(kind="dict", parts=parts), {"a": np.array([[[1.5], [2.5]]]), "b": [6]}
+    rows = flat(space, steps)
+    assert rows.tolist() == [[1.5, 2.5, 0, 1, 0]]
+    np.testing.assert_equal(nested(space, rows), steps)
+
+
+def test_one_long_episode_is_cut_into_stretches():
+    steps = np.arange(1050.0)
+    store = dt_cnt.write_store("x.h5", [(steps, np.sin(steps), steps, False)])
+    logs = Logs(store, 100)
+    assert logs.starts.ravel().tolist() == list(range(0, 1000, 100))
+    assert logs.mean_return == steps[:1000].sum() / 10
+    with pytest.raises(dt_cnt.UserError, match="takes 10 episodes"):
+        Logs(store, None)
+
+
+def test_the_interval_holds_a_task_that_is_like_its_members():
+    rng = np.random.default_rng(0)
+    draws = rng.normal(size=(2000, 5, 1)) + 3 * rng.normal(size=(2000, 5, 20))
+    held = [low < rng.normal() < high for _, low, high in map(interval, draws)]
+    assert 0.88 < np.mean(held) < 0.98
+
+
+def test_what_cannot_be_estimated_is_refused(refused, trained):
+    assert "images" in refused("estimate", trained)
+    write_walks(episodes=20)
+    assert "estimates" not in dt_cnt.train_gym(SHORT | {"data": "x.h5", "out": "few"})
+    assert "have 200 steps, and it takes 1,000" in refused("estimate", "few")
+    shutil.copy("few/model.safetensors", "alone.safetensors")
+    assert "Name them with --data" in refused("estimate", "alone.safetensors")
+
+
+def test_the_page_goes_from_a_csv_to_a_policy_that_beats_the_logs(cli):
+    page = (ROOT / "docs/logs.md").read_text().replace("\\\n", "")
+    block = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1]
+    scores, printed = {}, {}
+    for program, command, *rest in (shlex.split(x, comments=True) for x in block.splitlines()):
+        if program == "dt-cnt":
+            shorter = ["--steps=250"] if command == "train-gym" else []
+            code, printed[command], _ = cli(command, *rest, *shorter)
+            assert code == 0
+        elif rest[0] == "log":
+            greenhouse.log(rest[1], days=300)
+        else:
+            scores[rest[1]] = greenhouse.score(rest[1], days=20)
+    [(chosen, score)], lines = scores.items(), printed["estimate"].splitlines()
+    logged = float(re.search(r"earn (\S+)", printed["estimate"])[1])
+    assert Path(chosen, "model.onnx").exists()
+    assert score > 0.6 * logged
+    assert lines[-1].endswith("runs/copy")
