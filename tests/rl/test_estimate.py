@@ -120,6 +120,16 @@ def test_ends_and_categories_are_drawn_at_their_rates():
     assert found["estimate"] == pytest.approx(1 / (1 - 0.9 * 0.8), rel=0.2)
 
 
+@pytest.mark.parametrize(("shortest", "longest"), [(20, 20), (10, 30)])
+def test_episodes_that_end_because_they_have_lasted(shortest, longest):
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(shortest, longest + 1, 150)
+    episodes = [(np.zeros(n + 1), rng.uniform(-3, 3, n), np.ones(n), True) for n in lengths]
+    dt_cnt.write_store("x.h5", episodes)
+    [found] = linear("run")["estimates"]
+    assert found["estimate"] == pytest.approx(lengths.mean(), rel=0.08)  # a steady rate gives 15
+
+
 def test_rows_and_back():
     parts = {"b": Space(kind="discrete", n=3, start=5), "a": Space(kind="vector", shape=(2, 1))}
     space, steps = Space(kind="dict", parts=parts), {"a": np.array([[[1.5], [2.5]]]), "b": [6]}

@@ -40,9 +40,12 @@ def _store(files: list[Path], data: list[Path], columns: Sequence[str]) -> Store
     """Other logs are read as the first run's were, if they are files of the same kind."""
     saved = [Run.read(run.config) for file in files if (run := run_of(file))]
     if data:
-        own = saved[0]["settings"]["data"] if saved else {}
-        same = Path(own.get("path") or "").suffix == data[0].suffix
-        asked = datasets.Asked(columns=columns or (own.get("columns", ()) if same else ()))
+        asked = datasets.Asked(columns=columns)
+        if saved and Path((own := saved[0]["settings"])["data"]["path"]).suffix == data[0].suffix:
+            env = None if ":" in (own["env"] or "") else own["env"]  # a file never causes an import
+            asked = datasets.Asked(
+                env, own.get("env_args", {}), columns or own["data"].get("columns", ())
+            )
         stores = [datasets.prepare(str(path), asked, None, 0) for path in data]
         return joined(stores) if data[1:] else stores[0]
     if columns:

@@ -70,7 +70,8 @@ class Estimator:
                 )
                 visited.append(np.hstack([states, actions]))
                 chance = torch.randn(count, states.shape[1] + 2, generator=stream)[live]
-                outcome = self.simulator.step(states, actions, members[live], chance)
+                times = np.full(len(live), games.steps - 1)
+                outcome = self.simulator.step(states, actions, times, members[live], chance)
                 earned[live] += outcome.mean_rewards
                 going = ~outcome.ended & (games.steps < logs.lengths[starts[live]])
                 live, states, rewards = live[going], outcome.states[going], outcome.rewards[going]

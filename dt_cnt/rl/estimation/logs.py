@@ -1,6 +1,7 @@
 """Logs as a simulator reads them: rows of numbers, in episodes of which some are held out."""
 
 import hashlib
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ MIN_STEPS, MIN_EPISODES = 1000, 10
 MAX_EPISODE_STEPS, STRETCH_STEPS = 10_000, 1000
 MAX_WIDTH = 1024  # values of a state and an action, with one for each choice of a category
 MAX_VALUES = 20_000_000  # of larger logs, evenly spaced episodes are read
+TIMED_SHARE = 0.1
+PERIODS = 16  # into which an episode's time is divided
 HELD_OUT = 10  # one episode in so many
 
 
@@ -105,6 +108,11 @@ class Logs:
         longest = int(store.lengths.max())
         cut = len(store) < MIN_EPISODES or longest > MAX_EPISODE_STEPS
         self.steps = steps or (STRETCH_STEPS if cut else longest)
+        # Where many episodes end at the longest length, that is a time limit by another name.
+        if not cut and (store.terminated & (store.lengths == longest)).mean() >= TIMED_SHARE:
+            rows.ended[rows.times + 1 == longest] = False
+            self.steps = min(self.steps, longest)
+        self._span = math.inf if cut else longest
         firsts = (rows.times % self.steps if cut else rows.times) == 0
         self.episodes, starts = firsts.cumsum() - 1, firsts.nonzero()[0]
         lengths = np.diff(starts, append=len(firsts))
@@ -144,9 +152,14 @@ class Logs:
     def training(self) -> Steps:
         return Steps(*(column[~self.held] for column in self.all))
 
+    def period(self, times: np.ndarray) -> np.ndarray:
+        return np.asarray((times * PERIODS / self._span).clip(max=PERIODS - 1), np.int64)
+
     def digest(self) -> str:
         """Return a hash of all that a simulator learns from."""
-        return hashlib.sha256(b"".join(x.tobytes() for x in self.training[:-1])).hexdigest()
+        rows = self.training
+        learned = rows._replace(times=self.period(rows.times))
+        return hashlib.sha256(b"".join(x.tobytes() for x in learned)).hexdigest()
 
     def possible(self, states: np.ndarray) -> np.ndarray:
         """Return the nearest rows that are states of this task."""

@@ -22,7 +22,7 @@ from dt_cnt.engine.loop import Loop, Task
 from dt_cnt.engine.seeds import seeded
 from dt_cnt.files import CACHE
 from dt_cnt.progress import say
-from dt_cnt.rl.estimation.logs import Logs
+from dt_cnt.rl.estimation.logs import PERIODS, Logs
 from dt_cnt.rl.muon import Muon
 from dt_cnt.runs import Run
 
@@ -32,6 +32,7 @@ FEWEST_UPDATES, MOST_UPDATES, STEPS_PER_UPDATE = 500, 5000, 5
 NOISE_FROM = 0.6  # share of the updates after which what the members miss has settled
 RECIPE = Recipe(method="cnt", coding="binary", scale=0.2, width=16, features=8, level_power=1.5)
 SAMPLE_STEPS = 8
+CLOCK_PRIOR = 12.5  # that is a normal one, with a spread of 2 in the logit
 LARGE_MISS, AGREEMENT = 0.1, 25  # share of an outcome's variance; a ratio of variances
 
 
@@ -67,10 +68,13 @@ class Members(nn.Module):
         for sizes in pairwise([inputs, *[WIDTH] * LAYERS]):
             self.hidden.extend([Linears(MEMBERS, *sizes), nn.SiLU()])
         self.head = Linears(MEMBERS, WIDTH + inputs, outcomes + 1)
+        # What a period adds to those logits: an episode may also end because it has lasted.
+        self.clock = nn.Parameter(torch.zeros(MEMBERS, PERIODS))
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, periods: Tensor) -> tuple[Tensor, Tensor]:
         outputs = self.head(torch.cat([self.hidden(x), x], -1))
-        return outputs[..., :-1], 10 * outputs[..., -1] - 5  # ends are rare, and sudden
+        logits = outputs[..., -1] + self.clock.gather(1, periods.expand(MEMBERS, -1))
+        return outputs[..., :-1], 10 * logits - 5  # ends are rare, and sudden
 
 
 class Noise(nn.Module):
@@ -104,6 +108,7 @@ class Simulator(Task):
         self.inputs = self.input_units.encode(inputs)
         self.outcomes = self.outcome_units.encode(outcomes)
         self.ended, count = torch.from_numpy(rows.ended).float(), len(inputs)
+        self.periods = torch.from_numpy(logs.period(rows.times))
         self.can_end = bool(rows.ended.any())
         sizes = inputs.shape[1], outcomes.shape[1]
         with seeded(self.device, "simulator"):
@@ -135,8 +140,10 @@ class Simulator(Task):
         rows = torch.randint(len(self.inputs), (BATCH,))
         if phase == "members":
             rows = self.resamples[:, rows]
-            means, logits = self.members(self.inputs[rows])
+            means, logits = self.members(self.inputs[rows], self.periods[rows])
             ends = F.binary_cross_entropy_with_logits(logits, self.ended[rows])
+            # A prior, since a period in which no episode happened to end does not rule ends out.
+            ends += CLOCK_PRIOR * self.members.clock.square().sum(1).mean() / len(self.inputs)
             yield {"mean": (means - self.outcomes[rows]).nan_to_num().square().mean(), "end": ends}
             return
         with torch.no_grad():
@@ -156,7 +163,7 @@ class Simulator(Task):
 
     def _missed(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Return what the members' mean misses (N, O), and their variance about that mean."""
-        means, _ = self.members(self.inputs[rows].expand(MEMBERS, -1, -1))
+        means, _ = self.members(self.inputs[rows].expand(MEMBERS, -1, -1), self.periods[rows])
         return self.outcomes[rows] - means.mean(0), means.var(0)
 
     def after_update(self, update: int) -> None:
@@ -176,16 +183,22 @@ class Simulator(Task):
 
     @torch.inference_mode()
     def step(
-        self, states: np.ndarray, actions: np.ndarray, members: np.ndarray, chance: Tensor
+        self,
+        states: np.ndarray,
+        actions: np.ndarray,
+        times: np.ndarray,
+        members: np.ndarray,
+        chance: Tensor,
     ) -> Outcome:
         """Each row goes by one of the `members`, of which number MEMBERS is the mean of all.
 
         `chance` (N, D + 2) is standard normal noise.
         """
         x = self.input_units.encode(np.hstack([states, actions]))
+        periods = torch.from_numpy(self.logs.period(times))
         means, logits = (
             torch.cat([each, each.mean(0, True)])[members, torch.arange(len(x))]
-            for each in self.members(x.expand(MEMBERS, -1, -1))
+            for each in self.members(x.expand(MEMBERS, -1, -1), periods)
         )
         spread = self.noise.spread
         noise = spread * self.noise.draw(x, chance[:, 1:]) if spread.any() else 0

@@ -43,9 +43,10 @@ def errors(simulator: Simulator) -> dict[str, float]:
     by_all = np.full(len(copies), MEMBERS)
     for step in copies + np.arange(span)[:, None]:
         chance = torch.randn(len(step), states.shape[1] + 2, generator=stream)
-        states = simulator.step(states, rows.actions[step], by_all, chance).states
+        given = rows.actions[step], rows.times[step], by_all, chance
+        states = simulator.step(states, *given).states
         # At the logged states: those actions answered the real noise, and would earn less here.
-        earned += simulator.step(rows.states[step], rows.actions[step], by_all, chance).rewards
+        earned += simulator.step(rows.states[step], *given).rewards
     last = firsts + span - 1
     sums = np.convolve(rows.rewards[:, 0], np.ones(span), "valid")[:, None]
     return {
