@@ -33,7 +33,7 @@ LARGEST_VALUE = 10  # rewards are scaled so that this is what the largest would 
 CLONING = 0.05  # for each of an action's values
 # Drawing plans frees a policy that has come to rest beside its goal. Draws of shorter chunks only
 # bring the data's noise back.
-SAMPLE_STEPS, SHORTEST_SAMPLED = 3, 4
+SAMPLE_STEPS = 3
 STRAY_SHARE, STRAY_SPREADS = 0.25, 2.0  # of a batch; how far from the data
 CHECK_EVERY = 500  # updates
 
@@ -75,7 +75,9 @@ class Improving(Planning):
         chunk_change: float = Field(default=0.5, gt=0)
         shortest_chunk: int = Field(default=4, ge=1)  # a shorter one becomes single actions
         pessimism: float = Field(default=0.005, ge=0)  # the weight of states that the data lacks
-        caution: float = Field(default=0.0, ge=0, le=1)  # targets: 0 the critics' mean, 1 the least
+        # Targets take the critics' mean at 0, and their least at 1. Unset: 0 with long chunks, else
+        # 1, since errors then add up over many more targets.
+        caution: float | None = Field(default=None, ge=0, le=1)
         critics: int = Field(default=2, ge=1, le=100)
         layers: int = Field(default=2, ge=1, le=96)  # of each critic
         target_rate: float = Field(default=0.08, gt=0, le=1)
@@ -116,7 +118,8 @@ class Improving(Planning):
             "chunk": chunk or 1,
             "discount": float(1 - 1 / (settings.reach * length)),
             "cloning": CLONING * (1 if store.spaces.action.n else store.spaces.action.size),
-            "sample_steps": SAMPLE_STEPS if chunk >= SHORTEST_SAMPLED else 1,
+            "caution": 0.0 if chunk >= pace.LONG_CHUNK else 1.0,
+            "sample_steps": SAMPLE_STEPS if chunk >= pace.LONG_CHUNK else 1,
         }
 
     def __init__(self, spec: Spec, loss: Any = None) -> None:

@@ -11,7 +11,7 @@ from dt_cnt.data.spaces import MASK, Nest, Spaces, leaves
 from dt_cnt.data.store import Store
 from dt_cnt.nn.encoders import VectorEncoder
 
-MAX_CHUNK, MAX_SHORTENING = 16, 4
+LONG_CHUNK, MAX_CHUNK, MAX_SHORTENING = 4, 16, 4
 EPISODES = 200  # that are looked at
 
 
@@ -40,9 +40,10 @@ def fit_waves(model: nn.Module, spec: Spec, pairs: Sequence[tuple[Nest, Nest]]) 
     """Give values that move slowly shorter waves, by states (B, ...) before and after a chunk.
 
     Otherwise a critic cannot tell apart two places that are near in spreads and far in time, as on
-    the two sides of a wall.
+    the two sides of a wall. Where the state moves fast, all waves are long instead: there a policy
+    has to act beyond the data, and short waves say nothing of that.
     """
-    moves = {}
+    moves, long = {}, spec.model.chunk >= LONG_CHUNK
     for path in vector_paths(spec.spaces):
         steps = torch.cat([dict(leaves(b))[path] - dict(leaves(a))[path] for a, b in pairs])
         spread = spec.moments[path][1].to(steps.device)
@@ -52,4 +53,5 @@ def fit_waves(model: nn.Module, spec: Spec, pairs: Sequence[tuple[Nest, Nest]]) 
     usual = every[every > 0].square().mean().sqrt()
     for part in model.modules():
         if isinstance(part, VectorEncoder) and part.frequencies is not None and part.path in moves:
-            part.frequencies *= (usual / moves[part.path]).clamp(max=MAX_SHORTENING)[:, None]
+            shorter = (usual / moves[part.path]).clamp(max=MAX_SHORTENING)[:, None]
+            part.frequencies *= shorter if long else 1 / MAX_SHORTENING
