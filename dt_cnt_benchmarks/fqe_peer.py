@@ -10,7 +10,7 @@ from d3rlpy import models, ope
 from d3rlpy.torch_utility import TorchMiniBatch
 
 # Its defaults move the target too seldom for a short run: these make 100 backups.
-UPDATES, TARGET_INTERVAL, BATCH, RATE, DISCOUNT, LAYERS = 4000, 40, 256, 1e-3, 0.99, [64, 64]
+UPDATES, TARGET_INTERVAL, BATCH, RATE, DISCOUNT, LAYERS = 3000, 30, 256, 1e-3, 0.99, [64, 64]
 
 
 def value(case: dict[str, Any], policy: dict[str, torch.Tensor]) -> float:
@@ -31,18 +31,9 @@ def value(case: dict[str, Any], policy: dict[str, torch.Tensor]) -> float:
         states, actions, rewards, later, ended = (
             case[name][rows] for name in ("states", "actions", "rewards", "later", "ended")
         )
-        fields: Any = (
-            states,
-            actions,
-            rewards,
-            later,
-            actions,
-            rewards,
-            ended,
-            torch.ones(BATCH, 1),
-            [],
-        )
-        fqe.impl.update(TorchMiniBatch(*fields, device="cpu"), update)
+        ones = torch.ones_like(rewards)
+        batch = TorchMiniBatch(states, actions, rewards, later, actions, ones, ended, ones, "cpu:0")
+        fqe.impl.update(batch, update)
     return float(fqe.impl.predict_value(case["starts"], policy["first"]).mean())
 
 

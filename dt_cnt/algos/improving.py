@@ -30,7 +30,9 @@ from dt_cnt.data.store import Store
 from dt_cnt.errors import DivergedError, UserError
 
 LARGEST_VALUE = 10  # rewards are scaled so that this is what the largest would earn for ever
-CLONING = 0.05  # for each of an action's values
+# The weight of copying a choice, and a single value. With n values it is n squared times as much,
+# since the data then tries ever less of what could be done.
+CLONING = 0.05, 0.025
 # Drawing plans frees a policy that has come to rest beside its goal. Draws of shorter chunks only
 # bring the data's noise back.
 SAMPLE_STEPS = 3
@@ -67,7 +69,7 @@ class Networks(nn.Module):
 
 class Improving(Planning):
     class Settings(Section):
-        # The weight of copying, beside Q over its mean size. Unset: 0.05 for each action value.
+        # The weight of copying, beside Q over its mean size. What is unset suits the data.
         cloning: float | None = Field(default=None, ge=0)
         discount: float | None = Field(default=None, ge=0, lt=1)
         reach: float = Field(default=0.25, ge=0.1)  # of an unset discount, in episodes
@@ -110,14 +112,15 @@ class Improving(Planning):
 
     @classmethod
     def suited(cls, settings: Any, store: Store, steps: int | None, chunk: int) -> dict[str, Any]:
-        if not chunk and not store.spaces.action.n:
+        action = store.spaces.action
+        if not chunk and not action.n:
             chunk = pace.steps_to_move(store, settings.chunk_change)
             chunk = chunk if chunk >= settings.shortest_chunk else 1
         length = np.clip(steps or store.lengths.max(), 20, 1000)
         return {
             "chunk": chunk or 1,
             "discount": float(1 - 1 / (settings.reach * length)),
-            "cloning": CLONING * (1 if store.spaces.action.n else store.spaces.action.size),
+            "cloning": CLONING[0] if action.n else CLONING[1] * action.size**2,
             "caution": 0.0 if chunk >= pace.LONG_CHUNK else 1.0,
             "sample_steps": SAMPLE_STEPS if chunk >= pace.LONG_CHUNK else 1,
         }
