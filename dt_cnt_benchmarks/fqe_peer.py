@@ -34,7 +34,7 @@ def value(case: dict[str, Any], policy: dict[str, torch.Tensor]) -> float:
         ones = torch.ones_like(rewards)
         batch = TorchMiniBatch(states, actions, rewards, later, actions, ones, ended, ones, "cpu:0")
         fqe.impl.update(batch, update)
-    return float(fqe.impl.predict_value(case["starts"], policy["first"]).mean())
+    return float(fqe.impl.predict_value(case["starts"], policy["first"]).detach().mean())
 
 
 if __name__ == "__main__":

@@ -198,3 +198,19 @@ def test_stores_with_finals_wrappers_and_no_rewards_and_a_study(more, cli):
     assert [record.score for record in read_runs([Path("results.jsonl")]).records] == [
         more["score"]
     ]
+
+
+V7 = pytest.mark.parametrize("expected", ["v7"], indirect=True)
+
+
+@V7
+def test_a_critic_with_pessimism_acts_and_ends_as_it_did(more):
+    assert actions_of_v6("critic") == pytest.approx(more["actions"], abs=1e-4)
+    assert dt_cnt.train_gym({"out": "critic"})["loss"] == pytest.approx(more["last loss"], rel=1e-3)
+
+
+@V7
+@pytest.mark.parametrize("place", ["estimated", "results.jsonl"])
+def test_an_estimate(place, more):
+    [record] = read_runs([Path(place)]).records
+    assert (record.subject, record.score) == ("walks.h5 (estimated)", more["estimate"])
