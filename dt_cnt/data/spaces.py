@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, Literal, Self
+from unicodedata import normalize
 
 import numpy as np
 from pydantic import Field, ValidationError, model_validator
@@ -84,9 +85,10 @@ class Space(Section):
         return f"Discrete({self.n}{start})" if self.n else f"{self.kind} {self.shape}"
 
     def _numbered(self, words: np.ndarray, what: str) -> np.ndarray:
-        places = {name: place for place, name in enumerate(self.names)}
+        places = {normalize("NFC", name): place for place, name in enumerate(self.names)}
         try:
-            return np.array([places[str(word).strip()] for word in words.flat]).reshape(words.shape)
+            found = [places[normalize("NFC", str(word).strip())] for word in words.flat]
+            return np.array(found).reshape(words.shape)
         except KeyError as error:
             known = ", ".join(self.names[:20])
             raise UserError(

@@ -84,6 +84,12 @@ def test_the_order_of_the_rows_changes_nothing(tmp_path_factory, rows):
     assert_equal(sorted(contents(imported(path)), key=lambda e: len(e[1])), EXPECTED)
 
 
+def test_an_accent_may_be_a_code_of_its_own():
+    store = imported(saved(LOG.replace("eco", "e\u0301co", 1).replace("eco", "\u00e9co")))
+    assert_equal(contents(store), EXPECTED)
+    assert store.spaces.observation.parts["state_mode"].checked(["e\u0301co"], "It") == [1]
+
+
 def test_a_table_in_memory_with_names_of_its_own():
     own = table().rename_columns(["run", "when", "state_temp", "state_mode", "u", "gain", "done"])
     roles = {"episode": "run", "time": "when", "action": "u", "reward": ["gain"]}

@@ -118,7 +118,10 @@ class Log:
 
         if (values := self.values(name)).dtype != object:
             return values, None
-        words = sorted(set(values))
+        composed = {word: normalize("NFC", word) for word in set(values)}  # é has two codes
+        if any(word != same for word, same in composed.items()):
+            values = np.array([composed[word] for word in values], object)
+        words = sorted(set(composed.values()))
         if looks_numeric(np.array(words, object)).mean() >= 0.5:  # numbers, with a slip among them
             self.numbers(name, "a plain number")
         spelt: dict[str, str] = {}
