@@ -120,7 +120,7 @@ def format_estimates(policies: list[dict[str, Any]]) -> str:
     lines = [
         "Estimates, from simulators that were learned from the logs. They are not scores.",
         f"The logs themselves earn {first['data_return']:.4g} in up to {first['steps']:,} steps.",
-        f"{'estimate':>9} {'95% interval':>22} {'target':>9}  policy",
+        f"{'estimate':>9} {'interval':>22} {'target':>9}  policy",
     ]
     for one in sorted(policies, key=lambda one: one.get("rank") or math.inf):
         target = "-" if one["target_return"] is None else f"{one['target_return']:.4g}"
