@@ -119,7 +119,7 @@ def test_the_chunk_lasts_until_the_state_has_moved_by_half_a_spread(pace, chunk,
 
 def test_a_value_that_moves_slowly_gets_shorter_waves():
     drift(0.02, 0.06)
-    chosen = {"steps": 1, "chunk": 1, "model.fourier": 4000, "eval_episodes": 0}
+    chosen = {"steps": 1, "chunk": 4, "model.fourier": 4000, "eval_episodes": 0}
     weights, _ = read_model(dt_cnt.train_gym(SMALL | chosen)["run"])
     slow, fast = weights["critics.encoders.0.frequencies"].std(1)
     assert slow / fast == pytest.approx(3, rel=0.1)
