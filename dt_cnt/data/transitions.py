@@ -38,12 +38,13 @@ def looking_ahead(
 ) -> tuple[Tensor, Tensor]:
     """Return each step's discounted sum over the horizon, and the weight of the state after that.
 
-    `left` counts its episode's steps from it on. `rewards` end with a zero, and so do these.
+    `left` counts its episode's steps from it on. A row of zeros follows both.
     """
-    steps = torch.arange(len(left))
-    ahead = (rewards[(steps + i).where(i < left, -1)] * discount**i for i in range(horizon))
+    sums, count = torch.zeros(len(left)), len(left)
+    for i in range(min(horizon, count)):
+        sums[: count - i] += rewards[i:count].where(i < left[: count - i], 0).mul_(discount**i)
     weights = (discount ** left.clamp(max=horizon)).where(~(terminated & (left <= horizon)), 0)
-    return padded(sum(ahead, torch.zeros(len(left)))), padded(weights)
+    return padded(sums), padded(weights)
 
 
 def final_observations(windows: Windows, store: Store, chosen: np.ndarray, ends: Tensor) -> Nest:

@@ -34,6 +34,12 @@ def padded(column: Tensor) -> Tensor:
     return torch.cat([column, torch.zeros_like(column[:1])])
 
 
+def _returns_to_go(rewards: np.ndarray, starts: np.ndarray) -> Tensor:
+    earned = np.append(0, np.nan_to_num(rewards).cumsum(dtype=np.float64))
+    ends = np.append(starts[1:], len(rewards))
+    return torch.from_numpy(np.repeat(earned[ends], ends - starts) - earned[:-1]).float()
+
+
 class Windows:
     """One window for each step of a store, or of the chosen `episodes` of it.
 
@@ -69,11 +75,8 @@ class Windows:
         self.actions = padded(units.as_tensor(action, actions))
         rewards = store.rewards[rows] if store.has_rewards else np.full(len(rows), np.nan)
         self.rewards = padded(torch.from_numpy(rewards).float())
-        earned = np.append(0, np.nan_to_num(rewards).cumsum(dtype=np.float64))
-        to_go = (
-            np.repeat(earned[self._ends.numpy()], np.diff(starts, append=len(rows))) - earned[:-1]
-        )
-        self.returns = padded(torch.from_numpy(to_go).float())
+        self.returns = padded(_returns_to_go(rewards, starts))
+        del times, actions, rewards  # before the observations take their room
         self.observations = Observations(store, self.spaces, rows, on_disk)
         if self.spaces.has_mask:
             allowed = self.observations.columns[MASK].gather(1, self.actions[:, None])[:-1, 0]
