@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,14 +25,14 @@ from dt_cnt.rl.estimation.logs import PERIODS, Logs
 from dt_cnt.rl.muon import Muon
 from dt_cnt.runs import Run
 
-VERSION = 1  # of all in this file: a cached simulator of another is not used
-MEMBERS, WIDTH, LAYERS, BATCH, RATE = 5, 96, 3, 256, 5e-3
-FEWEST_UPDATES, MOST_UPDATES, STEPS_PER_UPDATE = 500, 5000, 5
+VERSION = 2  # of all in this file: a cached simulator of another is not used
+MEMBERS, WIDTH, LAYERS, BATCH, RATE, DECAY = 5, 80, 5, 448, 8e-3, 0.05
+FEWEST_UPDATES, MOST_UPDATES, STEPS_PER_UPDATE = 500, 4000, 5
 NOISE_FROM = 0.6  # share of the updates after which what the members miss has settled
 RECIPE = Recipe(method="cnt", coding="binary", scale=0.2, width=16, features=8, level_power=1.5)
 SAMPLE_STEPS = 8
 CLOCK_PRIOR = 12.5  # that is a normal one, with a spread of 2 in the logit
-LARGE_MISS, AGREEMENT = 0.1, 25  # share of an outcome's variance; a ratio of variances
+LEAST_SPREAD = 0.03  # of a prediction, in its outcome's: finer errors all weigh alike
 
 
 class Outcome(NamedTuple):
@@ -59,28 +58,41 @@ class Units:
         return np.asarray(self.mean + self.spread * values.numpy())
 
 
+class Prediction(NamedTuple):
+    means: Tensor  # (MEMBERS, N, O)
+    spreads: Tensor  # of what those miss: large at a contact, and in a noisy task
+    end_logits: Tensor  # (MEMBERS, N)
+
+
 class Members(nn.Module):
-    """From inputs (MEMBERS, N, I) to mean outcomes (MEMBERS, N, O), and logits of an end."""
+    """Residual MLPs, side by side, of inputs (MEMBERS, N, I)."""
 
     def __init__(self, inputs: int, outcomes: int) -> None:
         super().__init__()
-        self.hidden = nn.Sequential()
-        for sizes in pairwise([inputs, *[WIDTH] * LAYERS]):
-            self.hidden.extend([Linears(MEMBERS, *sizes), nn.SiLU()])
-        self.head = Linears(MEMBERS, WIDTH + inputs, outcomes + 1)
-        # What a period adds to those logits: an episode may also end because it has lasted.
+        self.first = Linears(MEMBERS, inputs, WIDTH)
+        self.hidden = nn.ModuleList(Linears(MEMBERS, WIDTH, WIDTH) for _ in range(LAYERS - 1))
+        self.head = Linears(MEMBERS, WIDTH + inputs, 2 * outcomes + 1)
+        # What a period adds to an end's logit: an episode may also end because it has lasted.
         self.clock = nn.Parameter(torch.zeros(MEMBERS, PERIODS))
 
-    def forward(self, x: Tensor, periods: Tensor) -> tuple[Tensor, Tensor]:
-        outputs = self.head(torch.cat([self.hidden(x), x], -1))
+    def forward(self, inputs: Tensor, periods: Tensor) -> Prediction:
+        x = F.silu(self.first(inputs))
+        for layer in self.hidden:
+            x = x + F.silu(layer(x))
+        outputs = self.head(torch.cat([x, inputs], -1))
+        means, logs = outputs[..., :-1].chunk(2, -1)
+        spreads = ((2 * logs.clamp(max=5) - 4).exp() + LEAST_SPREAD**2).sqrt()
         logits = outputs[..., -1] + self.clock.gather(1, periods.expand(MEMBERS, -1))
-        return outputs[..., :-1], 10 * logits - 5  # ends are rare, and sudden
+        return Prediction(means, spreads, 10 * logits - 5)  # ends are rare, and sudden
 
 
 class Noise(nn.Module):
-    """A CNT denoiser of what the members miss, in units of `spread`."""
+    """A CNT denoiser of what the members miss, in units of their spreads times `size`.
 
-    spread: Tensor
+    That is the task's noise, and their own error: a policy that it topples may fall in earnest.
+    """
+
+    size: Tensor
 
     def __init__(self, inputs: int, outcomes: int, width: int = 64) -> None:
         super().__init__()
@@ -88,7 +100,7 @@ class Noise(nn.Module):
         self.first, self.second = nn.Linear(inputs + outcomes, width), nn.Linear(width, width)
         self.norm = ConditionalLayerNorm(width, self.embedding.size)
         self.head = nn.Linear(2 * width, outcomes)
-        self.register_buffer("spread", torch.zeros(outcomes))
+        self.register_buffer("size", torch.zeros(outcomes))
 
     def forward(self, x: Tensor, hint: Hint) -> Tensor:
         x = self.norm(self.first(torch.cat([x, hint.y], -1))[:, None], self.embedding(*hint))[:, 0]
@@ -117,14 +129,14 @@ class Simulator(Task):
             self.resamples = torch.randint(count, (MEMBERS, count))
         self.model = nn.ModuleDict({"members": self.members, "noise": self.noise})
         # Muon leaves under half of the error that AdamW does in the same time.
-        square = [x for x in self.members.parameters() if x.shape[1:] == (WIDTH, WIDTH)]
-        others = [x for x in self.members.parameters() if x.shape[1:] != (WIDTH, WIDTH)]
+        square = [layer.weight for layer in self.members.hidden]
+        others = [x for x in self.members.parameters() if all(x is not y for y in square)]
         groups: list[dict[str, Any]] = [
             {"params": others},
             {"params": square, "muon": True, "lr_factor": 2},
         ]
         self.optimisers = {
-            "members": Muon(groups, RATE, (0.95, 0.99), fused=True),
+            "members": Muon(groups, RATE, (0.95, 0.99), weight_decay=DECAY, fused=True),
             "noise": torch.optim.AdamW(self.noise.parameters(), RATE, (0.9, 0.99), fused=True),
         }
         self.updates = min(max(count // STEPS_PER_UPDATE, FEWEST_UPDATES), MOST_UPDATES)
@@ -137,23 +149,25 @@ class Simulator(Task):
         return RATE * math.cos(math.pi / 2 * (update / self.updates - start) / (1 - start)) ** 2
 
     def losses(self, update: int, phase: str) -> Iterator[dict[str, Tensor]]:
-        rows = torch.randint(len(self.inputs), (BATCH,))
-        if phase == "members":
-            rows = self.resamples[:, rows]
-            means, logits = self.members(self.inputs[rows], self.periods[rows])
-            ends = F.binary_cross_entropy_with_logits(logits, self.ended[rows])
-            # A prior, since a period in which no episode happened to end does not rule ends out.
-            ends += CLOCK_PRIOR * self.members.clock.square().sum(1).mean() / len(self.inputs)
-            yield {"mean": (means - self.outcomes[rows]).nan_to_num().square().mean(), "end": ends}
+        if phase == "noise":
+            inputs, missed = self._missed(BATCH // MEMBERS)
+            variance, size = missed.square().nanmean(0).nan_to_num(), self.noise.size
+            size.copy_(size.square().lerp(variance, 0.01 if size.any() else 1).sqrt())
+            missed = missed / size.clamp(min=1e-6)
+            guess = self.noise(inputs, training_hint(missed.nan_to_num(), RECIPE))
+            yield {"noise": (guess - missed).nan_to_num().square().mean()}
             return
-        with torch.no_grad():
-            x, spread = self.inputs[rows], self.noise.spread
-            missed, _ = self._missed(rows)
-            variance = missed.square().nanmean(0).nan_to_num()
-            spread.copy_(spread.square().lerp(variance, 0.01 if spread.any() else 1).sqrt())
-            missed = missed / spread.clamp(min=1e-6)
-        guess = self.noise(x, training_hint(missed.nan_to_num(), RECIPE))
-        yield {"noise": (guess - missed).nan_to_num().square().mean()}
+        rows = self.resamples[:, torch.randint(len(self.inputs), (BATCH,))]
+        means, spreads, logits = self.members(self.inputs[rows], self.periods[rows])
+        outcomes = self.outcomes[rows]
+        # A Gaussian's surprise, weighted by its spread, so that hard steps are not given up
+        # (Seitzer et al. 2022).
+        surprise = ((means - outcomes.nan_to_num()) / spreads).square() / 2 + spreads.log()
+        fit = (surprise * spreads.detach() * ~outcomes.isnan()).mean()
+        ends = F.binary_cross_entropy_with_logits(logits, self.ended[rows])
+        # A prior, since a period in which no episode happened to end does not rule ends out.
+        ends += CLOCK_PRIOR * self.members.clock.square().sum(1).mean() / len(self.inputs)
+        yield {"outcome": fit, "end": ends}
 
     def validate(self) -> dict[str, float]:
         return {}
@@ -161,25 +175,21 @@ class Simulator(Task):
     def card(self, update: int) -> dict[str, Any]:
         return {"task": "simulator", "update": update}
 
-    def _missed(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Return what the members' mean misses (N, O), and their variance about that mean."""
-        means, _ = self.members(self.inputs[rows].expand(MEMBERS, -1, -1), self.periods[rows])
-        return self.outcomes[rows] - means.mean(0), means.var(0)
+    @torch.no_grad()
+    def _missed(self, count: int) -> tuple[Tensor, Tensor]:
+        """Return that many inputs for each member, and what it misses there, over its spreads."""
+        rows = torch.randint(len(self.inputs), (MEMBERS, count))
+        means, spreads, _ = self.members(self.inputs[rows], self.periods[rows])
+        missed = (self.outcomes[rows] - means) / spreads
+        return self.inputs[rows].flatten(0, 1), missed.flatten(0, 1)
 
     def after_update(self, update: int) -> None:
-        """At the end, settle how much noise each outcome gets.
-
-        What the members miss is the task's noise if it is large, or if they agree far better than
-        that. Otherwise it is their own error, and drawing it would only double it.
-        """
+        """Draws in few steps fall short of the noise's size. At the end, make that up."""
         if update + 1 == self.updates:
-            rows = torch.randint(len(self.inputs), (20_000,))
-            missed, doubt = self._missed(rows)
+            inputs, missed = self._missed(4000)
+            drawn = self.noise.draw(inputs, torch.randn(missed.shape)).square().mean(0)
             variance = missed.square().nanmean(0).nan_to_num()
-            noisy = (variance > LARGE_MISS) | (variance > AGREEMENT * doubt.mean(0))
-            # Draws in few steps fall short of the spread, and this makes that up.
-            drawn = self.noise.draw(self.inputs[rows], torch.randn(missed.shape)).square().mean(0)
-            self.noise.spread = noisy * (variance / drawn.clamp(min=0.25)).sqrt()
+            self.noise.size = (variance / drawn.clamp(min=0.25)).sqrt()
 
     @torch.inference_mode()
     def step(
@@ -196,12 +206,11 @@ class Simulator(Task):
         """
         x = self.input_units.encode(np.hstack([states, actions]))
         periods = torch.from_numpy(self.logs.period(times))
-        means, logits = (
+        means, spreads, logits = (
             torch.cat([each, each.mean(0, True)])[members, torch.arange(len(x))]
             for each in self.members(x.expand(MEMBERS, -1, -1), periods)
         )
-        spread = self.noise.spread
-        noise = spread * self.noise.draw(x, chance[:, 1:]) if spread.any() else 0
+        noise = spreads * self.noise.size * self.noise.draw(x, chance[:, 1:])
         drawn = self.outcome_units.decode(means + noise)
         return Outcome(
             self.logs.possible(states + drawn[:, :-1]),
