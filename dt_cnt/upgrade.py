@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from dt_cnt.errors import UserError
 
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 Content = dict[str, Any]
 Kind = Literal["config", "card", "checkpoint", "store"]
 RL = "atari", "gym"
@@ -104,14 +104,26 @@ def _to_6(kind: Kind, content: Content) -> None:
         content["env"].setdefault("wrappers", named)
 
 
-def _to_7(kind: Kind, content: Content) -> None:
-    """The critics' pessimism, caution, depth and reach. A result may be an estimate."""
+def _add_to_critic(kind: Kind, content: Content, **added: Any) -> None:
     if kind in ("config", "card"):
         sections = content["settings"] if kind == "config" else content
-        if (model := sections.get("model", {})).get("policy") == "critic":
-            old = {"pessimism": 0.0, "caution": 1.0, "layers": model["layers"]}
-            old |= {"reach": 0.5, "chunk_change": 0.4, "shortest_chunk": 1}
-            sections["critic" if kind == "config" else "algorithm"] |= old
+        if sections.get("model", {}).get("policy") == "critic":
+            own = sections["critic" if kind == "config" else "algorithm"]
+            own |= {"layers": sections["model"]["layers"]} | added | own
+
+
+def _to_7(kind: Kind, content: Content) -> None:
+    """The critics' pessimism, caution, depth and reach. A result may be an estimate."""
+    derived = {"reach": 0.5, "chunk_change": 0.4, "shortest_chunk": 1}
+    _add_to_critic(kind, content, pessimism=0.0, caution=1.0, **derived)
+
+
+def _to_8(kind: Kind, content: Content) -> None:
+    """The critic's discount and weight of copying, where they are taken from the data.
+
+    An estimate names its simulator's version, and play may be sharpened.
+    """
+    _add_to_critic(kind, content, most_targets=10**9, short_power=2.0)
 
 
 STEPS: dict[int, Callable[[Kind, Content], None]] = {
@@ -121,6 +133,7 @@ STEPS: dict[int, Callable[[Kind, Content], None]] = {
     5: _to_5,
     6: _to_6,
     7: _to_7,
+    8: _to_8,
 }
 
 

@@ -20,6 +20,7 @@ BOTH = {"steps": 5, "batch_size": 4, "cnt.width": 4, "train.log_every": 1, "trai
 ATARI = BOTH | {"data": RELEASED / "v1/store.h5", "eval_episodes": 0, "model.context": 5}
 ATARI |= {"model.width": 16, "model.channels": [4, 4, 4], "optim.warmup_targets": 0}
 QUICK = {"model.frames": "standardised", "optim.lr": 1.5e-3, "optim.weight_decay": 0.1}
+QUICK |= {"eval.sharpen": 1, "eval.epsilon": 0}
 ATARI["eval.temperature"] = 0.03  # so that actions follow the logits more than the draws
 VISION = BOTH | {"channels": 2, "data.train_images": 20, "data.test_images": 8, "optim.lr": 0.003}
 VIT = {"model": "vit", "model.width": 8, "model.hidden": 8, "model.dropout": 0.1}

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import dt_cnt
+from dt_cnt.studies.report.pooling import pool
 from dt_cnt.studies.report.records import read_runs
 from dt_cnt.upgrade import FORMAT_VERSION
 from examples.play_onnx import TYPES
@@ -201,16 +202,26 @@ def test_stores_with_finals_wrappers_and_no_rewards_and_a_study(more, cli):
 
 
 V7 = pytest.mark.parametrize("expected", ["v7"], indirect=True)
+V7_AND_8 = pytest.mark.parametrize("expected", ["v7", "v8"], indirect=True)
 
 
-@V7
+@V7_AND_8
 def test_a_critic_with_pessimism_acts_and_ends_as_it_did(more):
     assert actions_of_v6("critic") == pytest.approx(more["actions"], abs=1e-4)
     assert dt_cnt.train_gym({"out": "critic"})["loss"] == pytest.approx(more["last loss"], rel=1e-3)
 
 
-@V7
+@V7_AND_8
 @pytest.mark.parametrize("place", ["estimated", "results.jsonl"])
 def test_an_estimate(place, more):
     [record] = read_runs([Path(place)]).records
     assert (record.subject, record.score) == ("walks.h5 (estimated)", more["estimate"])
+
+
+@V7
+def test_estimates_of_different_simulators_are_not_compared():
+    [old] = Path("estimated/evals").glob("estimate-*.json")
+    newer = json.loads(old.read_text()) | {"simulator": 2, "estimate": 1.5}
+    old.with_name("estimate-newer.json").write_text(json.dumps(newer))
+    again, first = (read_runs([Path(p)]).records[0] for p in ("estimated", "results.jsonl"))
+    assert (again.score, len(pool([again, first]))) == (1.5, 2)

@@ -24,6 +24,8 @@ class PlayOptions:
     clip_rewards: bool = False  # the target falls by clipped rewards
     lowest_target: float | None = None
     folded: bool = False  # the hint's noise is fixed at its mean, zero
+    sharpen: float = 1.0  # the logits' factor at the second of these targets; it is 1 at the first
+    target_span: tuple[float, float] | None = None  # None: at any target
 
 
 class History:
@@ -92,6 +94,9 @@ class Actor(nn.Module):
         remaining = state["remaining"] - (reward.clamp(-1, 1) if options.clip_rewards else reward)
         if options.lowest_target is not None:
             remaining = remaining.clamp(min=options.lowest_target)
+        if options.sharpen != 1:
+            first = state["steps"] == 0
+            state["target"] = remaining.where(first, state.get("target", remaining))
         if "actions" in state:  # in place of the last step's placeholder
             last = self.coder.encode(last) if self.spec.continuous else last
             state["actions"] = state["actions"].index_copy(
@@ -106,9 +111,16 @@ class Actor(nn.Module):
         if self.spec.continuous:
             return self.coder.decode(outputs), state
         mask = observation[MASK] != 0 if self.spec.spaces.has_mask else mask
-        return self._chances(
-            outputs, torch.ones_like(outputs).bool() if mask is None else mask
-        ), state
+        allowed = torch.ones_like(outputs).bool() if mask is None else mask
+        return self._chances(self._sharpened(outputs, state), allowed), state
+
+    def _sharpened(self, logits: Tensor, state: State) -> Tensor:
+        """A policy meets a low target by the data's stray actions, so only a high one sharpens."""
+        if (factor := self.options.sharpen) == 1 or self.options.target_span is None:
+            return logits * factor
+        low, high = self.options.target_span
+        share = ((state["target"].float() - low) / (high - low)).clamp(0, 1)
+        return logits * (1 + (factor - 1) * share.unsqueeze(-1))
 
     def _chances(self, logits: Tensor, allowed: Tensor) -> Tensor:
         options, logits = self.options, logits.masked_fill(~allowed, -torch.inf)

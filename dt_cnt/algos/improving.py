@@ -31,7 +31,7 @@ from dt_cnt.errors import DivergedError, UserError
 
 LARGEST_VALUE = 10  # rewards are scaled so that this is what the largest would earn for ever
 # The weight of copying a choice, and a single value. With n values it is n squared times as much,
-# since the data then tries ever less of what could be done.
+# or more in short chunks, since the data then tries ever less of what could be done.
 CLONING = 0.05, 0.025
 # Drawing plans frees a policy that has come to rest beside its goal. Draws of shorter chunks only
 # bring the data's noise back.
@@ -73,6 +73,8 @@ class Improving(Planning):
         cloning: float | None = Field(default=None, ge=0)
         discount: float | None = Field(default=None, ge=0, lt=1)
         reach: float = Field(default=0.25, ge=0.1)  # of an unset discount, in episodes
+        most_targets: int = Field(default=100, ge=2)  # within that reach, since their errors add up
+        short_power: float = Field(default=2.5, ge=0, le=4)  # of n in CLONING, for short chunks
         # An unset chunk lasts until the state has moved by that many spreads.
         chunk_change: float = Field(default=0.5, gt=0)
         shortest_chunk: int = Field(default=4, ge=1)  # a shorter one becomes single actions
@@ -116,13 +118,15 @@ class Improving(Planning):
         if not chunk and not action.n:
             chunk = pace.steps_to_move(store, settings.chunk_change)
             chunk = chunk if chunk >= settings.shortest_chunk else 1
-        length = np.clip(steps or store.lengths.max(), 20, 1000)
+        chunk, length = chunk or 1, np.clip(steps or store.lengths.max(), 20, 1000)
+        long = chunk >= pace.LONG_CHUNK
+        power = 2 if long else settings.short_power
         return {
-            "chunk": chunk or 1,
-            "discount": float(1 - 1 / (settings.reach * length)),
-            "cloning": CLONING[0] if action.n else CLONING[1] * action.size**2,
-            "caution": 0.0 if chunk >= pace.LONG_CHUNK else 1.0,
-            "sample_steps": SAMPLE_STEPS if chunk >= pace.LONG_CHUNK else 1,
+            "chunk": chunk,
+            "discount": float(1 - 1 / min(settings.reach * length, settings.most_targets * chunk)),
+            "cloning": CLONING[0] if action.n else CLONING[1] * action.size**power,
+            "caution": 0.0 if long else 1.0,
+            "sample_steps": SAMPLE_STEPS if long else 1,
         }
 
     def __init__(self, spec: Spec, loss: Any = None) -> None:

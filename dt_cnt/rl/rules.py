@@ -52,7 +52,10 @@ def rules_for(card: Card, asked: Changes, folded: bool = False, **chosen: Any) -
     s = settled(s, card.model, card.cnt, card.spaces.action.kind == "vector")
     lowest = card.lowest_target if s.clamp_target else None
     counts = s.sample_steps or 1, s.execute or 1
-    options = PlayOptions(s.temperature, s.epsilon, *counts, clip, lowest, folded)
+    span = None
+    if card.model.policy != "bc" and target is not None and target > card.lowest_target:
+        span = card.lowest_target, target
+    options = PlayOptions(s.temperature, s.epsilon, *counts, clip, lowest, folded, s.sharpen, span)
     return Rules(played, asked, target, options, s.score)
 
 

@@ -57,6 +57,8 @@ class EvalSettings(Section):
     target_quantile: float = Field(default=1.0, ge=0, le=1)  # of the data's returns: the default
     clamp_target: bool = False  # keep the remaining target at or above the lowest in the data
     temperature: float = Field(default=1.0, ge=0)  # 0 is greedy
+    # Divides the temperature of a choice at the default target, and less at lower ones.
+    sharpen: float = Field(default=1.0, ge=1, le=1000)
     epsilon: float = Field(default=0.0, ge=0, le=1)  # chance of a random discrete action
     # Of denoising an action. Unset: 1 for a model that cannot, else 10 or the algorithm's choice.
     sample_steps: int | None = Field(default=1, ge=1, le=MAX_SAMPLE_STEPS)
@@ -99,8 +101,8 @@ def settled(
     reason = "its head is Gaussian" if model.gaussian else cnt.cannot_sample()
     steps = play.sample_steps or ((usual or SAMPLE_STEPS) if continuous and not reason else 1)
     execute = play.execute or -(-model.chunk // 2)
-    if continuous and play.epsilon:
-        raise UserError("eval.epsilon needs discrete actions.")
+    if continuous and (play.epsilon or play.sharpen != 1):
+        raise UserError("eval.epsilon and eval.sharpen need discrete actions.")
     if not continuous and (model.gaussian or steps > 1):
         raise UserError("--sample-steps and model.gaussian need continuous actions.")
     if steps > 1 and reason:

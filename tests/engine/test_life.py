@@ -129,14 +129,30 @@ def test_evaluate_gives_what_the_command_does(trained, cli):
     assert len(table("atari")) == 2  # another temperature is another arm
 
 
+def test_the_higher_the_target_the_sharper_the_choice(store_path):
+    frame = dt_cnt.open_store(store_path)[0].frames[0]
+    chosen = TINY | {"data": store_path, "eval.epsilon": 0}
+    runs = (dt_cnt.train_atari(chosen | {"eval.sharpen": x})["run"] for x in (1, 3))
+    plain, sharp = map(dt_cnt.load_policy, runs)
+    low, best = sharp._agent.card.lowest_target, sharp.default_target
+    for target, power in (low - 5, 1), ((low + best) / 2, 2), (best, 3), (best + 5, 3):
+        for policy in (plain, sharp):
+            policy.reset(target, seed=0)
+            policy.act(frame)
+            policy.act(frame, reward=1, executed=0)  # what remains of the target does not count
+        raised = plain.probabilities**power
+        assert sharp.probabilities == pytest.approx(raised / raised.sum(), rel=1e-4)
+
+
 def test_probabilities_follow_the_temperature(trained, store_path):
+    """Beside that, Breakout's agent takes a random action once in a hundred."""
     frame, found = dt_cnt.open_store(store_path)[0].frames[0], {}
     for temperature in (1, 0.25, 0):
         policy = dt_cnt.load_policy(trained, temperature=temperature)
         with pytest.raises(dt_cnt.UserError, match="after act"):
             _ = policy.probabilities
         policy.reset(seed=0)
-        action, found[temperature] = policy.act(frame), policy.probabilities
+        action, found[temperature] = policy.act(frame), (policy.probabilities - 0.0025) / 0.99
     assert found[0.25] == pytest.approx(found[1] ** 4 / (found[1] ** 4).sum(), rel=1e-4)
-    assert found[0].tolist() == torch.eye(4)[found[1].argmax()].tolist()
+    assert found[0] == pytest.approx(torch.eye(4)[found[1].argmax()].numpy(), abs=1e-6)
     assert action == found[1].argmax()

@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import dt_cnt
+from dt_cnt.algos.improving import Improving
 from dt_cnt.data.chunk_transitions import ChunkTransitions
 from dt_cnt.rl.agent import read_model
+from dt_cnt.upgrade import FORMAT_VERSION, upgraded
 from tests.gym import SHORT
 
 SMALL = {"data": "x.h5", "critic": True, "model.width": 32, "batch_size": 64, "optim.lr": 5e-3}
@@ -134,3 +136,16 @@ def test_states_far_from_the_data_are_worth_less():
         values[weight] = critics(torch.tensor([[3.9], [7.0]]), torch.ones(2, 1)).mean(0).detach()
     assert values[0.1][0] > 0.7 * values[0.0][0]
     assert values[0.1][1] < 0.3 * values[0.0][1]
+
+
+@pytest.mark.parametrize(
+    ("chunk", "old", "discount", "cloning"),
+    [(1, False, 0.99, 0.025 * 4**2.5), (4, False, 0.996, 0.4), (1, True, 0.996, 0.4)],
+)
+def test_single_actions_look_less_far_and_copy_more(chunk, old, discount, cloning):
+    actions = np.random.default_rng(0).uniform(-1, 1, (1000, 4))
+    store = dt_cnt.write_store("x.h5", [(actions, actions, np.ones(1000), False)])
+    saved = {"settings": {"model": {"policy": "critic", "layers": 1}, "critic": {}}}
+    own = upgraded("config", saved, 7 if old else FORMAT_VERSION, "")["settings"]["critic"]
+    found = Improving.suited(Improving.Settings(**own), store, None, chunk)
+    assert (found["discount"], found["cloning"]) == pytest.approx((discount, cloning))

@@ -36,7 +36,7 @@ class Linear(dt_cnt.Algorithm):
         return torch.nn.Linear(1, 1)
 
     def losses(self, phase, model, batch, hint):
-        return {"loss": 0 * model(batch.states[..., :1])[..., 0]}
+        return {"loss": 0 * model(batch.rewards[..., None])[..., 0]}
 
     def act(self, model, states):
         return (self.settings.push - self.settings.gain * states[..., :1]) / 3
@@ -46,6 +46,8 @@ class Linear(dt_cnt.Algorithm):
 def _short(monkeypatch):
     monkeypatch.setattr(simulator, "MOST_UPDATES", 600)
     monkeypatch.setattr(simulator, "WIDTH", 32)
+    monkeypatch.setattr(simulator, "LAYERS", 3)
+    monkeypatch.setattr(simulator, "BATCH", 256)
 
 
 def write_walks(bonus=0.0, episodes=400):
@@ -118,6 +120,30 @@ def test_ends_and_categories_are_drawn_at_their_rates():
     Path("log.csv").write_text("\n".join(rows))
     [found] = dt_cnt.train_gym(SHORT | {"data": "log.csv", "policy": "bc"})["estimates"]
     assert found["estimate"] == pytest.approx(1 / (1 - 0.9 * 0.8), rel=0.2)
+
+
+class Eager(Linear):
+    def act(self, model, states):
+        return torch.tensor([0.0, 1.0]).expand_as(states["action_mask"])
+
+
+def write_offers(path, rate):
+    """At that rate a step allows action 1, which pays 1."""
+    rng, rows = np.random.default_rng(0), ["episode,dial,mask_0,mask_1,action,reward"]
+    for step, offered in enumerate(rng.random(2000) < rate):
+        taken = int(offered and rng.random() < 0.5)
+        rows.append(f"{step // STEPS},0.5,1,{int(offered)},{taken},{taken}")
+    Path(path).write_text("\n".join(rows))
+
+
+def test_on_other_logs_it_keeps_to_their_masks():
+    write_offers("old.csv", 0.9)
+    write_offers("new.csv", 0.3)
+    chosen = {"data": "old.csv", "columns": {"observation": "dial"}, "steps": 1, "out": "run"}
+    dt_cnt.train_gym(chosen | {"policy": f"{__name__}:Eager", "eval_episodes": 0})
+    report = dt_cnt.estimate("run", data="new.csv", policy=Eager)
+    assert report["data_return"] == pytest.approx(0.15 * STEPS, rel=0.15)
+    assert report["policies"][0]["estimate"] == pytest.approx(0.3 * STEPS, rel=0.15)
 
 
 @pytest.mark.parametrize(("shortest", "longest"), [(20, 20), (10, 30)])

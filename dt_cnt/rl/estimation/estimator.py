@@ -14,7 +14,7 @@ from dt_cnt.progress import Progress
 from dt_cnt.rl.agent import Agent
 from dt_cnt.rl.estimation import trust
 from dt_cnt.rl.estimation.logs import Logs, flat, nested
-from dt_cnt.rl.estimation.simulator import MEMBERS, learned
+from dt_cnt.rl.estimation.simulator import MEMBERS, VERSION, learned
 from dt_cnt.rl.policy import Histories, play_generator
 from dt_cnt.rl.rules import Rules
 
@@ -111,6 +111,7 @@ class Estimator:
             "data_return": self.logs.mean_return,
             "steps": self.logs.steps,
             "logs": self.logs.store.fingerprint,
+            "simulator": VERSION,
             "temperature": options.temperature,
             "sample_steps": options.sample_steps,
             "execute": options.execute,

@@ -25,7 +25,7 @@ from dt_cnt.rl.estimation.logs import PERIODS, Logs
 from dt_cnt.rl.muon import Muon
 from dt_cnt.runs import Run
 
-VERSION = 2  # of all in this file: a cached simulator of another is not used
+VERSION = 2  # of all in this file: another's cache is not used, nor its estimates pooled
 MEMBERS, WIDTH, LAYERS, BATCH, RATE, DECAY = 5, 80, 5, 448, 8e-3, 0.05
 FEWEST_UPDATES, MOST_UPDATES, STEPS_PER_UPDATE = 500, 4000, 5
 NOISE_FROM = 0.6  # share of the updates after which what the members miss has settled

@@ -63,6 +63,7 @@ class _Estimate(_Checked):
     declined: str | None
     steps: int
     logs: str
+    simulator: int = 1  # its version
 
 
 class _Result(_Checked):
@@ -229,12 +230,13 @@ def _scored(record: Record, entry: Entry) -> list[Record]:
 
 
 def _estimated(record: Record, entry: Entry) -> Record:
-    """Score a run that was never played by its first estimate. Its task's name says so."""
+    """Score a run that was never played by the newest simulator's first estimate."""
     result, settings = entry["result"], entry["config"]["settings"]
     reports = [*result.get("estimates", ()), *(x for x in entry["evals"] if "estimate" in x)]
     found = [x for x in map(_Estimate.model_validate, reports) if x.update == result["update"]]
     if not found:
         raise UserError("its final model has not been played; `dt-cnt eval-rollout` does that")
+    found = [x for x in found if x.simulator == max(other.simulator for other in found)]
     if (first := found[0]).estimate is None:
         raise UserError(f"it has no estimate. {first.declined}")
     scores: dict[Any, float] = {}
@@ -243,7 +245,7 @@ def _estimated(record: Record, entry: Entry) -> Record:
             scores.setdefault(one.target_return, one.estimate)
     name = record.task["env"] or Path(settings["data"]["path"]).name
     how: Overlay = {"env": f"{name}{ESTIMATED}", "logs": first.logs[:8], "max_steps": first.steps}
-    how["target"] = first.target_return
+    how |= {"target": first.target_return, "simulator": first.simulator}
     return replace(record, task=record.task | how, score=first.estimate, by_target=scores)
 
 
