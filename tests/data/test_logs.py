@@ -245,3 +245,45 @@ def test_real_files_of_other_projects(name, episodes, mean, real_sample, cli):
         episodes,
         pytest.approx(mean, abs=0.05),
     )
+
+
+def numbered(ids, flags, flag="terminated"):
+    rows = (f"{id},{i},0.5,{i},{over}" for i, (id, over) in enumerate(zip(ids, flags, strict=True)))
+    return saved("\n".join([f"episode,obs,action,reward,{flag}", *rows]))
+
+
+@pytest.mark.parametrize("flag", ["terminated", "done", "truncated"])
+def test_two_logs_in_one_file_may_use_the_same_numbers(flag):
+    store = imported(numbered("0011100011", "0100100101", flag))
+    found = sorted(episode.rewards.tolist() for episode in store)
+    assert found == [[0, 1], [2, 3, 4], [5, 6, 7], [8, 9]]
+    assert store.terminated.all() == (flag != "truncated")
+
+
+def test_a_flag_that_stays_true_at_a_goal_ends_no_numbered_episode():
+    assert imported(numbered("0000011111", "0110000111")).lengths.tolist() == [5, 5]
+
+
+@pytest.mark.parametrize(
+    ("ids", "flags", "cause"),
+    [
+        ("000111", "010010", "row 2 of terminated ends an episode that has one more row"),
+        ([10**20, 10**20, 10**20 + 1], "000", "row 1 of episode is too long a number"),
+    ],
+)
+def test_episodes_that_cannot_be_told_apart(ids, flags, cause):
+    with pytest.raises(dt_cnt.UserError, match=cause):
+        imported(numbered(ids, flags))
+
+
+def test_a_time_of_day_cannot_order_a_night_shift():
+    day = "episode,time,obs,action,reward\na,21:00,0,0.5,1\nb,09:00,0,0.5,2\na,22:00,0,0.5,3\n"
+    assert [episode.rewards.tolist() for episode in imported(saved(day))] == [[1, 3], [2]]
+    with pytest.raises(dt_cnt.UserError, match="row 4 of time is earlier in the day"):
+        imported(saved(day + "a,00:30,0,0.5,4\n"))
+
+
+@pytest.mark.parametrize("action", ["1", "0.5"])
+def test_a_mask_that_only_says_that_the_episode_goes_on(action):
+    with pytest.raises(dt_cnt.UserError, match="mask is no mask"):
+        imported(saved(f"obs,action,reward,mask\n0.1,0,1,1\n0.2,{action},1,0\n"))

@@ -122,6 +122,23 @@ def test_ends_and_categories_are_drawn_at_their_rates():
     assert found["estimate"] == pytest.approx(1 / (1 - 0.9 * 0.8), rel=0.2)
 
 
+def test_a_reward_that_comes_only_when_the_time_is_up():
+    """Episodes start at 3, and pay for where they end. No state shows the time."""
+    rng, episodes = np.random.default_rng(0), []
+    for drift in rng.choice([0.0, 0.1], 400, p=[0.5, 0.5]):
+        seen, actions = [3.0], []
+        for _ in range(STEPS):
+            actions.append(np.clip(-drift * seen[-1] + 0.2 * rng.normal(), -3, 3))
+            seen.append(seen[-1] + actions[-1])
+        rewards = np.append(np.zeros(STEPS - 1), -seen[-1])
+        episodes.append((np.array(seen), np.array(actions), rewards))
+    dt_cnt.write_store("x.h5", episodes)
+    [found] = linear("run")["estimates"]
+    policy = dt_cnt.load_policy("run", policy=Linear)
+    [push] = policy.reset() or policy.act([3.0])  # the same at every step
+    assert found["estimate"] == pytest.approx(-3 - STEPS * push, abs=0.2)
+
+
 class Eager(Linear):
     def act(self, model, states):
         return torch.tensor([0.0, 1.0]).expand_as(states["action_mask"])

@@ -38,6 +38,7 @@ class Log:
         rows: np.ndarray,
         request: Request,
         where: object,
+        clocks: Sequence[str] = (),  # columns that hold a time of day, with no date
     ) -> None:
         self.names, self.rows, self.request, self.where = names, rows, request, where
         self.roles, self._column = roles_of(names, request.columns, where), cache(column)
@@ -46,7 +47,10 @@ class Log:
         self.order = np.arange(len(rows))
         episode = np.zeros(len(rows), np.int64)
         for name in self.roles["episode"]:
-            ids = self.values(name)
+            if (ids := self.values(name)).dtype.kind == "f":
+                self._refuse(
+                    name, abs(ids) >= 2**53, "is too long a number. Put a letter before it"
+                )
             _, first, episode = np.unique(ids, return_index=True, return_inverse=True)
             episode = first[episode] if ids.dtype == object else episode
         # A row that holds only an episode's final observation may have no time either.
@@ -54,6 +58,11 @@ class Log:
         times = [self._times(name) for name in self.roles["time"]]
         if times and not self.roles["episode"] and self._restarts(times[0]):
             episode = np.append(0, (times[0][1:] == times[0][0]).cumsum())
+        for name in set(self.roles["time"]) & set(clocks):  # sorting would break at midnight
+            self.order = np.argsort(episode, kind="stable")
+            falls = (np.diff(times[0][self.order]) < 0) & (np.diff(episode[self.order]) == 0)
+            how = "is earlier in the day than its episode's row before. Add the dates"
+            self._refuse(name, np.append(False, falls), how)
         self.order = np.lexsort([*times, episode])
         self.last = np.append(np.diff(episode[self.order]) != 0, True)
         for time in times:
@@ -176,6 +185,11 @@ class Log:
         places, last = (~only_final).nonzero()[0], self.last | np.roll(only_final, -1)
         self.order, last = self.order[places], last[places]
         actions, action_space = self.actions()
+        if self.roles["mask"] and ((actions % 1).any() or seen[MASK][0].size < 2):
+            raise UserError(
+                f"In {self.where}, {self.roles['mask'][0]} is no mask, which has a 0 or 1 for each "
+                "of several choices. Rename it."
+            )
         rewards = self._vector(self.roles["reward"]) if self.roles["reward"] else None
         spaces = self.request.spaces or self._spaces(seen, actions, categories, action_space)
         following, jump = None, None
@@ -221,6 +235,17 @@ class Log:
             update={"observation": observation, "action": action or found.action}
         )
 
+    def _with_flagged(self, last: np.ndarray, flags: Sequence[np.ndarray | None]) -> np.ndarray:
+        """Rows of one name may be several episodes, as when two logs were put into one file."""
+        for role, flagged in zip(("terminated", "done", "truncated"), flags, strict=True):
+            if flagged is None or (flagged & ~last & np.roll(flagged, -1)).any():
+                continue  # one that stays true marks a goal
+            if np.roll(last, -1)[flagged & ~last].all():
+                how = "ends an episode that has one more row. If that is no step, empty its action"
+                self._refuse(self.roles[role][0], flagged & ~last, how)
+            last = last | flagged
+        return last
+
     def _ends(self, last: np.ndarray, jump: np.ndarray | None) -> Ends:
         flags = self.flags("terminated"), self.flags("done"), self.flags("truncated")
         env, stops = self.request.env, last.nonzero()[0] + 1
@@ -231,7 +256,8 @@ class Log:
             last_only = Marks(done=last & (len(stops) > 1), last=last, jump=jump)
             ends = find_ends(last_only, len(last), env, self.where)
         else:
-            ends = find_ends(Marks(*flags, last, jump), len(last), env, self.where)
+            marks = Marks(*flags, self._with_flagged(last, flags), jump)
+            ends = find_ends(marks, len(last), env, self.where)
         if flags[0] is None and flags[2] is None:  # an end may then also mean that time ran out
             ends.terminated[ran_out(np.diff(ends.stops, prepend=0), env)] = False
         return ends
@@ -246,7 +272,10 @@ def of_table(table: Any, request: Request, where: object) -> Listed:
     def column(name: str) -> np.ndarray:
         return as_array(table[name], name, rows, where)
 
-    return Log(table.column_names, column, rows, request, where).listed()
+    clocks = [
+        field.name for field in table.schema if str(field.type).startswith(("time32", "time64"))
+    ]
+    return Log(table.column_names, column, rows, request, where, clocks).listed()
 
 
 def read(found: Found, request: Request) -> Source:

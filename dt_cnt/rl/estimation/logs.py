@@ -17,6 +17,7 @@ MAX_EPISODE_STEPS, STRETCH_STEPS = 10_000, 1000
 MAX_WIDTH = 1024  # values of a state and an action, with one for each choice of a category
 MAX_VALUES = 20_000_000  # of larger logs, evenly spaced episodes are read
 TIMED_SHARE = 0.1
+PAYOUT = 2  # a last reward that jumps by so many times the usual is one
 PERIODS = 16  # into which an episode's time is divided
 HELD_OUT = 10  # one episode in so many
 
@@ -113,6 +114,11 @@ class Logs:
             rows.ended[rows.times + 1 == longest] = False
             self.steps = min(self.steps, longest)
         self._span = math.inf if cut else longest
+        jumps = np.abs(np.diff(rows.rewards[:, 0], prepend=0))
+        due = rows.times + 1 == self._span
+        self._pays_at_end = MIN_EPISODES <= due.sum() < len(due) and (
+            jumps[due].mean() > PAYOUT * jumps[~due].mean()
+        )
         firsts = (rows.times % self.steps if cut else rows.times) == 0
         self.episodes, starts = firsts.cumsum() - 1, firsts.nonzero()[0]
         lengths = np.diff(starts, append=len(firsts))
@@ -151,6 +157,11 @@ class Logs:
     @property
     def training(self) -> Steps:
         return Steps(*(column[~self.held] for column in self.all))
+
+    def inputs(self, states: np.ndarray, actions: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """Where a reward comes when the time is up, a simulator is told that it is."""
+        due = [(times + 1 == self._span)[:, None]] if self._pays_at_end else []
+        return np.hstack([states, actions, *due])
 
     def period(self, times: np.ndarray) -> np.ndarray:
         return np.asarray((times * PERIODS / self._span).clip(max=PERIODS - 1), np.int64)

@@ -115,7 +115,8 @@ class Simulator(Task):
 
     def __init__(self, logs: Logs) -> None:
         self.logs, self.device, rows = logs, torch.device("cpu"), logs.training
-        inputs, outcomes = np.hstack(rows[:2]), np.hstack([rows.changes, rows.rewards])
+        inputs = logs.inputs(rows.states, rows.actions, rows.times)
+        outcomes = np.hstack([rows.changes, rows.rewards])
         self.input_units, self.outcome_units = Units(inputs), Units(outcomes)
         self.inputs = self.input_units.encode(inputs)
         self.outcomes = self.outcome_units.encode(outcomes)
@@ -204,7 +205,7 @@ class Simulator(Task):
 
         `chance` (N, D + 2) is standard normal noise.
         """
-        x = self.input_units.encode(np.hstack([states, actions]))
+        x = self.input_units.encode(self.logs.inputs(states, actions, times))
         periods = torch.from_numpy(self.logs.period(times))
         means, spreads, logits = (
             torch.cat([each, each.mean(0, True)])[members, torch.arange(len(x))]
