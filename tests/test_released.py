@@ -219,9 +219,10 @@ def test_an_estimate(place, more):
 
 
 @V7
-def test_estimates_of_different_simulators_are_not_compared():
+def test_estimates_of_different_simulators_are_not_compared(cli):
     [old] = Path("estimated/evals").glob("estimate-*.json")
     newer = json.loads(old.read_text()) | {"simulator": 2, "estimate": 1.5}
     old.with_name("estimate-newer.json").write_text(json.dumps(newer))
     again, first = (read_runs([Path(p)]).records[0] for p in ("estimated", "results.jsonl"))
     assert (again.score, len(pool([again, first]))) == (1.5, 2)
+    assert "1.5, estimated" in cli("runs", "estimated")[1]

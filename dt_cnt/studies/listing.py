@@ -17,7 +17,8 @@ def _row(run: Run) -> dict[str, Any]:
     lines, model = run.read_metrics(), settings.get("model", {})
     update = (result or (lines[-1] if lines else {})).get("update", 0)
     later = [Run.read(path) for path in sorted(run.evals.glob("[!.]*.json"))]
-    estimates = (e for e in [*(result or {}).get("estimates", ()), *later] if "estimate" in e)
+    estimates = [e for e in [*(result or {}).get("estimates", ()), *later] if "estimate" in e]
+    estimates.sort(key=lambda e: -e.get("simulator", 1))
     played = next(
         (e for e in [result or {}, *later] if "targets" in e and e["update"] == update), {}
     )

@@ -44,10 +44,10 @@ class Linear(dt_cnt.Algorithm):
 
 @pytest.fixture(autouse=True)
 def _short(monkeypatch):
-    monkeypatch.setattr(simulator, "MOST_UPDATES", 600)
+    monkeypatch.setattr(simulator, "MOST_UPDATES", 500)
     monkeypatch.setattr(simulator, "WIDTH", 32)
     monkeypatch.setattr(simulator, "LAYERS", 3)
-    monkeypatch.setattr(simulator, "BATCH", 256)
+    monkeypatch.setattr(simulator, "BATCH", 192)
 
 
 def write_walks(bonus=0.0, episodes=400):
@@ -75,7 +75,8 @@ def exact(gain):
     return -sum(variances)
 
 
-def test_noisy_walks_from_training_to_the_report(cli):
+def test_noisy_walks_from_training_to_the_report(cli, monkeypatch):
+    monkeypatch.setattr(simulator, "MOST_UPDATES", 1500)  # the noise is learned last
     store = write_walks()
     [first] = linear("good", 0.9, name="good")["estimates"]
     linear("slack", 0.3, eval_episodes=0, name="slack")
@@ -87,16 +88,15 @@ def test_noisy_walks_from_training_to_the_report(cli):
     assert report["data_return"] == pytest.approx(store.returns.mean())
     assert (slack["rank"], runaway["rank"], good["rank"]) == (2, None, 1)
     for found, gain in ((good, 0.9), (slack, 0.3)):  # without the noise: -1.0 and -2.0
-        assert found["estimate"] == pytest.approx(exact(gain), rel=0.2)
+        assert found["estimate"] == pytest.approx(exact(gain), rel=0.15)
         assert found["low"] < found["estimate"] < found["high"]
     assert (runaway["estimate"], runaway["low"], runaway["high"]) == (None, None, None)
     assert "leaves what the logs cover" in runaway["declined"]
 
     assert f"{good['estimate']:.1f}, estimated" in cli("runs", ".")[1]
-    assert (
-        "runaway: it has no estimate. The policy leaves"
-        in cli("report", "good", "slack", "runaway")[1]
-    )
+    told = cli("report", "good", "slack", "runaway")[1]
+    assert "runaway: it has no estimate. The policy leaves" in told
+    assert "declined count in no mean, which flatters their arms: 1 of" in told
     page = Path("runs/report/report.md").read_text()
     assert re.search(rf"x\.h5 \(estimated\).*{good['estimate']:.2f}", page)
 

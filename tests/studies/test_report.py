@@ -210,3 +210,12 @@ def test_real_runs_of_both_tasks_and_of_the_first_release(trained, report, cli):
 def test_a_folder_without_runs_is_refused(refused):
     assert "no run folder" in refused("report", ".")
     assert "not a folder" in refused("report", "missing")
+
+
+def test_a_run_that_takes_no_target_is_compared_with_one_that_does(report):
+    arm("baseline", [10, 11, 12])
+    for seed in range(3):
+        run = fake(f"critic-{seed}", None, seed, policy="critic")
+        run.write(run.result, evaluation({None: 50 + seed}))
+    report("study", "--control=baseline")
+    assert [row["verdict"] for row in table("comparisons")] == ["critic is better than baseline"]

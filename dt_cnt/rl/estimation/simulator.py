@@ -27,7 +27,7 @@ from dt_cnt.runs import Run
 
 VERSION = 2  # of all in this file: another's cache is not used, nor its estimates pooled
 MEMBERS, WIDTH, LAYERS, BATCH, RATE, DECAY = 5, 80, 5, 448, 8e-3, 0.05
-FEWEST_UPDATES, MOST_UPDATES, STEPS_PER_UPDATE = 500, 4000, 5
+FEWEST_UPDATES, MOST_UPDATES, STEPS_PER_UPDATE = 1500, 4000, 5
 NOISE_FROM = 0.6  # share of the updates after which what the members miss has settled
 RECIPE = Recipe(method="cnt", coding="binary", scale=0.2, width=16, features=8, level_power=1.5)
 SAMPLE_STEPS = 8

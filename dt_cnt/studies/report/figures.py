@@ -148,13 +148,18 @@ def _has_line(group: Group, of: Callable[[Arm], list[Curve]]) -> bool:
     return any(len(curve) > 1 for arm in group.arms for curve in of(arm))
 
 
+def _scores(arm: Arm) -> list[Curve]:
+    return _curves(arm, score_name(next(iter(arm.records[0].by_target), None)))
+
+
 def _learning(groups: Iterable[Group]) -> Iterator[Panel]:
     for group in groups:
+        measures: dict[str, Callable[[Arm], list[Curve]]]
         measures = {"accuracy, %": partial(_curves, key="sample_accuracy", factor=100)}
         if group.game:
             measures = {
                 "held-out loss": partial(_curves, key="heldout_loss"),
-                "score in training": partial(_curves, key=score_name(group.conditions["target"])),
+                "score in training": _scores,
             }
         for label, of in measures.items():
             if _has_line(group, of):
@@ -163,7 +168,7 @@ def _learning(groups: Iterable[Group]) -> Iterator[Panel]:
 
 def _targets(groups: Iterable[Group]) -> Iterator[Panel]:
     def of(arm: Arm) -> list[Curve]:
-        return [record.by_target for record in arm.records]
+        return [record.by_target for record in arm.records if None not in record.by_target]
 
     def draw(group: Group, axes: Axes) -> None:
         unit = group.conditions["target unit"]

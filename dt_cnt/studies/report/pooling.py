@@ -6,7 +6,7 @@ is a row of the tables. A group has one task: the same data, scored in the same 
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from dt_cnt.algos.registry import TRANSFORMERS, title_of
@@ -222,6 +222,19 @@ def _name_arms(group: Group, first: Sequence[str]) -> None:
         for arm in bare:
             arm.name += f" ({', '.join(_assignment(k, arm.settings.get(k)) for k in keys)})"
     arms.sort(key=lambda arm: arm.rank)
+
+
+def beside_targets(records: Sequence[Record]) -> list[Record]:
+    """Let a run that takes no target return stand with those that were asked for the most."""
+    found = []
+    for alike in split(records, lambda r: _key(r.task, ["target"])):
+        targets = [r.task["target"] for r in alike if r.task.get("target") is not None]
+        for record in alike:
+            joins = targets and record.task["target"] is None
+            found.append(
+                replace(record, task=record.task | {"target": max(targets)}) if joins else record
+            )
+    return found
 
 
 def pool(

@@ -29,6 +29,10 @@ INCIDENTAL = {
 }
 
 
+class _DeclinedError(UserError):
+    pass
+
+
 class _Checked(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -103,6 +107,7 @@ class Found:
     records: list[Record] = field(default_factory=list)
     unfinished: list[Record] = field(default_factory=list)  # they have curves, and no score
     diverged: list[Record] = field(default_factory=list)  # some of those
+    declined: list[Record] = field(default_factory=list)  # finished, and their estimate is none
     left_out: list[tuple[str, str]] = field(default_factory=list)  # each with the reason
 
 
@@ -238,7 +243,7 @@ def _estimated(record: Record, entry: Entry) -> Record:
         raise UserError("its final model has not been played; `dt-cnt eval-rollout` does that")
     found = [x for x in found if x.simulator == max(other.simulator for other in found)]
     if (first := found[0]).estimate is None:
-        raise UserError(f"it has no estimate. {first.declined}")
+        raise _DeclinedError(f"it has no estimate. {first.declined}")
     scores: dict[Any, float] = {}
     for one in found:
         if one.estimate is not None and (one.logs, one.steps) == (first.logs, first.steps):
@@ -289,6 +294,7 @@ def read_runs(tops: Iterable[Path]) -> Found:
                     raise UserError(f"unfinished, at update {done:,} of {total:,}")
                 found.records += _scored(record, entry)
             except UserError as error:
+                found.declined += [record] if isinstance(error, _DeclinedError) else []
                 found.left_out.append((label, str(error).replace(f"{place}{os.sep}", "")))
             except (KeyError, TypeError, ValueError, AttributeError, ValidationError):
                 found.left_out.append((label, "its JSON is damaged"))

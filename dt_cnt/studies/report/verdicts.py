@@ -96,8 +96,8 @@ def in_words(groups: Sequence[Group], tests: Sequence[Test], control: str | None
     return " ".join(said)
 
 
-def divergences(records: Sequence[Record]) -> str:
-    """Warn of runs that diverged: the seeds that are left are no fair sample of their arm."""
+def unscored(what: str, records: Sequence[Record]) -> str:
+    """Warn of runs without a score: the seeds that are left are no fair sample of their arm."""
     arms = Counter(", ".join(dict.fromkeys([r.subject, *r.names, Arm([r]).kind])) for r in records)
     listed = "; ".join(f"{count:,} of {arm}" for arm, count in sorted(arms.items()))
-    return f" Diverged runs count in no mean, which flatters their arms: {listed}." if arms else ""
+    return f" {what} count in no mean, which flatters their arms: {listed}." if arms else ""

@@ -10,7 +10,7 @@ import jinja2
 from dt_cnt.errors import UserError
 from dt_cnt.files import atomic
 from dt_cnt.studies.report import figures, findings, trends, verdicts
-from dt_cnt.studies.report.pooling import check_control, pool, without_repeats
+from dt_cnt.studies.report.pooling import beside_targets, check_control, pool, without_repeats
 from dt_cnt.studies.report.records import read_runs
 from dt_cnt.studies.report.tables import Table, is_best, markdown_text, shown
 
@@ -26,13 +26,16 @@ def write_report(
     found = read_runs(folders)
     if not found.records and not found.left_out:
         raise UserError(f"There is no run folder in {', '.join(map(str, folders))}.")
-    records, repeats = without_repeats(found.records)
+    records, repeats = without_repeats(beside_targets(found.records))
     keys = [trends.setting(key, records) for key in by]
     groups = pool(records, control, keys)
     check_control(groups, control)
     lines = [trend for key in dict.fromkeys(keys) for trend in trends.trends(key, records, control)]
     tests = verdicts.run_tests(groups, control)
-    verdict = verdicts.in_words(groups, tests, control) + verdicts.divergences(found.diverged)
+    verdict = verdicts.in_words(groups, tests, control) + verdicts.unscored(
+        "Diverged runs", found.diverged
+    )
+    verdict += verdicts.unscored("Runs whose estimate was declined", found.declined)
     left_out = Table("left-out", "Left out", "These runs count nowhere.", ["run", "reason"])
     left_out.rows += [list(row) for row in found.left_out + repeats]
     summary, runs = findings.by_arm(groups), findings.runs(groups)
