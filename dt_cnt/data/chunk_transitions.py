@@ -77,11 +77,6 @@ class ChunkTransitions(Chunks):
                 unbroken = bool((across <= 4 * inside.square().mean(0)).all())
         return same | (possible & ~known & unbroken)
 
-    def move(self, device: torch.device) -> bool:
-        if moved := super().move(device):
-            self._finals = mapped(lambda finals: finals.to(device), self._finals)
-        return moved
-
     def fields(self, indices: Tensor) -> dict[str, Nest]:
         episode = self._episodes(indices)
         last = self._ends[episode] - 1

@@ -83,11 +83,6 @@ class Transitions(Windows):
         )
         self._finals = final_observations(self, store, chosen, self._ends)
 
-    def move(self, device: torch.device) -> bool:
-        if moved := super().move(device):
-            self._finals = mapped(lambda finals: finals.to(device), self._finals)
-        return moved
-
     def _first(self, indices: Tensor, start: Tensor, end: Tensor) -> Tensor:
         return indices
 

@@ -93,8 +93,8 @@ class Windows:
         if not self.observations.move(device):
             return False
         for name, value in vars(self).items():
-            if isinstance(value, Tensor):
-                setattr(self, name, value.to(device))
+            if isinstance(value, Tensor | dict):
+                setattr(self, name, mapped(lambda column: column.to(device), value))
         self.device, self._shuffle = device, Shuffle(len(self), "windows", device)
         return True
 

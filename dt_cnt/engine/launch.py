@@ -173,5 +173,5 @@ def train(kind: Kind[S], overlays: list[Overlay], model: nn.Module | None = None
                 if together.first:
                     run.write(run.result, data.headline | figures)
             together.wait()
-    say(f"Finished. The model is {run.model}.")
+        say(f"Finished. The model is {run.model}.")
     return Run.read(run.result) | {"run": str(run.folder)}
