@@ -44,7 +44,7 @@ def draw(run: str, data: str, out: str) -> None:
         panel.plot(*env.unwrapped.goal[::-1], "*", color="#d55e00", markersize=12)
         panel.set(title=title, xticks=[], yticks=[])
     right.imshow(values, extent=extent)
-    figure.savefig(out, dpi=100)
+    figure.savefig(out, dpi=100, bbox_inches="tight")
 
 
 if __name__ == "__main__":
