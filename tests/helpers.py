@@ -22,6 +22,8 @@ TINY = {
     "model.timesteps": True,
     "optim.warmup_targets": 0,
     "cnt.width": 8,
+    "eval.sharpen": 1,  # so that play's probabilities are the model's own
+    "eval.epsilon": 0,
 }
 
 

@@ -131,7 +131,7 @@ def test_evaluate_gives_what_the_command_does(trained, cli):
 
 def test_the_higher_the_target_the_sharper_the_choice(store_path):
     frame = dt_cnt.open_store(store_path)[0].frames[0]
-    chosen = TINY | {"data": store_path, "eval.epsilon": 0}
+    chosen = TINY | {"data": store_path}
     runs = (dt_cnt.train_atari(chosen | {"eval.sharpen": x})["run"] for x in (1, 3))
     plain, sharp = map(dt_cnt.load_policy, runs)
     low, best = sharp._agent.card.lowest_target, sharp.default_target
@@ -145,14 +145,13 @@ def test_the_higher_the_target_the_sharper_the_choice(store_path):
 
 
 def test_probabilities_follow_the_temperature(trained, store_path):
-    """Beside that, Breakout's agent takes a random action once in a hundred."""
     frame, found = dt_cnt.open_store(store_path)[0].frames[0], {}
     for temperature in (1, 0.25, 0):
         policy = dt_cnt.load_policy(trained, temperature=temperature)
         with pytest.raises(dt_cnt.UserError, match="after act"):
             _ = policy.probabilities
         policy.reset(seed=0)
-        action, found[temperature] = policy.act(frame), (policy.probabilities - 0.0025) / 0.99
+        action, found[temperature] = policy.act(frame), policy.probabilities
     assert found[0.25] == pytest.approx(found[1] ** 4 / (found[1] ** 4).sum(), rel=1e-4)
-    assert found[0] == pytest.approx(torch.eye(4)[found[1].argmax()].numpy(), abs=1e-6)
+    assert found[0].tolist() == torch.eye(4)[found[1].argmax()].tolist()
     assert action == found[1].argmax()

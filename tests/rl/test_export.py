@@ -43,7 +43,13 @@ def compare(cli, *flags, **style):
     return len(found)
 
 
-@pytest.mark.parametrize("scaling", [{}, {"model.frames": "scaled", "model.returns": "thousands"}])
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"eval.sharpen": 2.5, "eval.epsilon": 0.01},
+        {"model.frames": "scaled", "model.returns": "thousands"},
+    ],
+)
 def test_a_whole_game_of_atari_with_the_hint_folded_in(scaling, store_path, cli):
     dt_cnt.train_atari(TINY | LIVELY | scaling | {"data": store_path, "model.layers": 2})
     assert compare(cli, "--temperature=0.2", temperature=0.2) > 100
