@@ -142,7 +142,12 @@ def add_agent_flags(parser: argparse.ArgumentParser) -> None:
     add("--update", type=COUNT, metavar="N", help="a model that --keep-every kept")
     add_own_parts(parser)
     add("--protocol", choices=["data", "published"], help="default: the run's own")
-    add("--temperature", type=number(0, 1e6), metavar="X", help="0 is greedy (default: the run's)")
+    add(
+        "--temperature",
+        type=number(0, 1e6),
+        metavar="X",
+        help="0 is greedy, but for eval.epsilon (default: the run's)",
+    )
     add("--sample-steps", type=SAMPLE_STEPS, metavar="N", help="denoise a continuous action")
     add("--execute", type=COUNT, metavar="N", help="actions of a chunk to carry out")
 
