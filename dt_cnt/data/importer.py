@@ -20,7 +20,7 @@ from dt_cnt.files import CACHE, DATA, stamp
 from dt_cnt.progress import say
 
 DEFAULT_TRANSITIONS = 500_000  # on Atari; of another task, all are taken
-READING = 3  # rises when a reader changes what it makes of a file, so that no cache is reused
+READING = 4  # rises when a reader changes what it makes of a file, so that no cache is reused
 
 
 @dataclass(frozen=True)

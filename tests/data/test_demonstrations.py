@@ -191,3 +191,20 @@ def test_data_without_rewards_is_kept_as_such_and_copied_by_default(cli, refused
         )
     save("y.npz", columns | {"reward": rewards})
     assert "no 'rewards'" in refused(*TRAIN, "--data=y.npz")
+
+
+@pytest.mark.parametrize("flags", [(), ("--columns", "observation=goal,*state")])
+def test_a_replay_buffer_shows_no_policy_the_future(imported, flags):
+    store, _ = imported(write_zarr(next_state=-STATE, next_goal=-GOAL, done=FRAME > 1), *flags)
+    assert set(store.spaces.observation.parts) == {"state", "goal"}
+    assert_equal(store[0].final, {"state": -STATE[2], "goal": -GOAL[2]})
+
+
+def test_demonstrations_that_all_last_as_long_ran_out_of_time(cli):
+    with h5py.File("demos.hdf5", "w") as file:
+        for n, steps in enumerate([4, 4, 4, 2]):
+            demo = file.create_group(f"data/demo_{n}")
+            demo.update({"obs/state": STATE[:steps], "actions": ACTION[:steps]})
+            demo["dones"] = np.arange(steps) == steps - 1
+    cli("prepare-data", "import", "demos.hdf5", "--out=x.h5")
+    assert dt_cnt.open_store("x.h5").terminated.tolist() == [False, False, False, True]

@@ -216,6 +216,50 @@ class Planted:
         return Path.touch, (Path("planted"),)
 
 
+@pytest.mark.parametrize("given", [(), ("observation=*obs*",)])
+@pytest.mark.parametrize(
+    "later", ["next_obs_x", "obs_next_x", "obs_x_next", "New Obs X", "obs_x_tp1"]
+)
+def test_the_next_observation_is_no_part_of_this_one(later, given):
+    [found] = imported(saved(f"obs_x,{later},action,reward\n1,2,0.5,0\n2,3,1.5,1"), *given)
+    assert_equal([found.frames, found.final], [{"obs_x": [[1], [2]]}, {"obs_x": [3]}])
+
+
+@pytest.mark.parametrize(
+    ("header", "flag"),
+    [
+        ("obs,obs2,action", "observation=obs"),
+        ("s,s2,a", "observation=s"),
+        ("obs,action_propensity,action", "action=action"),
+    ],
+)
+def test_a_column_that_only_starts_like_another_is_asked_about(header, flag, refused):
+    path = saved(f"{header},reward\n1,2,0.5,0\n2,3,1.5,1")
+    assert refused("prepare-data", "import", path).endswith(f"--columns {flag}\n")
+    store = imported(path, flag)
+    assert_equal([store.actions, *store[0].frames.values()], [[[0.5], [1.5]], [[1], [2]]])
+
+
+def pickled(*changes):
+    episode = {"observations": np.arange(3.0), "actions": np.arange(3.0) / 7}
+    Path("a.pkl").write_bytes(pickle.dumps([episode | change for change in changes]))
+    return "a.pkl"
+
+
+def test_a_pickle_says_why_each_episode_ended():
+    end, never = np.array([0, 0, 1]), np.zeros(3)
+    assert imported(pickled({"dones": end})).terminated.tolist() == [True]
+    assert imported(pickled({"dones": end, "timeouts": end})).terminated.tolist() == [False]
+    equally_long = pickled({"terminated": end, "dones": end}, {"terminated": never, "dones": end})
+    assert imported(equally_long).terminated.tolist() == [True, False]
+
+
+def test_the_rewards_of_a_pickle_are_never_passed_over(refused):
+    assert imported(pickled({"rew": np.ones(3)})).returns.tolist() == [3]
+    assert "'rewards'" in refused("prepare-data", "info", pickled({"Rewards": np.ones(3)}))
+    assert "objects" in refused("prepare-data", "info", pickled({"rewards": np.ones(3, object)}))
+
+
 def test_a_pickled_list_is_read_and_no_code_in_one_runs(refused):
     seen = np.arange(8.0).reshape(4, 2)
     episode = {"observations": seen[:-1], "next_observations": seen[1:], "actions": seen[:3, :1]}

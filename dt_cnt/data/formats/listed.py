@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dt_cnt.data.ends import ran_out
+from dt_cnt.data.ends import FLAGS, ran_out
 from dt_cnt.data.environment import Environment
 from dt_cnt.data.episode import Episode
 from dt_cnt.data.formats import pickles
@@ -25,9 +25,11 @@ SUFFIXES = ".pkl", ".pickle"
 NAMES = {
     "observations": ("observations", "observation", "obs"),
     "actions": ("actions", "action", "acts"),
-    "rewards": ("rewards", "reward", "rews"),
-    "next": ("next_observations", "next_observation", "next_obs"),
-    "done": ("terminals", "terminal", "dones", "done", "terminated", "terminations"),
+    "rewards": ("rewards", "reward", "rews", "rew", "r"),
+    "next": ("next_observations", "next_observation", "next_obs", "obs_next"),
+    "terminated": FLAGS["terminated"],
+    "done": (*FLAGS["done"], "terminal", "done"),
+    "timeout": (*FLAGS["timeout"], "timeout"),
 }
 
 
@@ -56,19 +58,29 @@ def recognises(file: Columns) -> bool:
     return "obs" in file and ("episode_starts" in file or "indices" in file)
 
 
-def _episode(given: Any, path: Path) -> Episode:
+def _by_role(given: Any, path: Path) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise UserError(f"{path} should hold a list of episodes, each a dict of arrays.")
-    found = {
-        role: next((given[n] for n in names if n in given), None) for role, names in NAMES.items()
-    }
-    if found["observations"] is None or found["actions"] is None:
-        held = ", ".join(map(str, given))
+    keys = {role: key for role, names in NAMES.items() for key in names[::-1] if key in given}
+    held = ", ".join(map(str, given))
+    if not {"observations", "actions"} <= set(keys):
         raise UserError(f"An episode of {path} needs observations and actions. It has {held}.")
+    if "rewards" not in keys and any(str(key).lower().startswith("rew") for key in given):
+        raise UserError(f"An episode of {path} has {held}. Name its rewards 'rewards'.")
+    if unread := [key for key in keys.values() if given[key] is pickles.UNREAD]:
+        raise UserError(f"In {path}, {unread[0]!r} is an array of objects. Save it as numbers.")
+    return {role: given[key] for role, key in keys.items() if given[key] is not None}
+
+
+def _episode(found: dict[str, Any], out_of_time: bool) -> Episode:
+    """Many writers mark an episode as done when its time runs out, too."""
+    ends = "terminated", "done", "timeout"
+    last = {role: bool(np.ravel(found[role])[-1]) for role in ends if role in found}
+    cut = last.get("timeout") or out_of_time
+    over = last.get("terminated", last.get("done", True) and not cut)
     seen, actions = (mapped(np.asarray, found[role]) for role in ("observations", "actions"))
-    final = None if found["next"] is None else mapped(itemgetter(-1), found["next"])
-    over = found["done"] is None or bool(np.ravel(found["done"])[-1])
-    return Episode(seen, actions, found["rewards"], over, final=final)
+    final = mapped(itemgetter(-1), found["next"]) if "next" in found else None
+    return Episode(seen, actions, found.get("rewards"), over, final=final)
 
 
 def _of_arrays(file: Columns, path: Path) -> list[dict[str, Any]]:
@@ -96,17 +108,14 @@ def read(found: Found, request: Request) -> Source:
             raise UserError(f"{path} is over the limit of a quarter of this machine's memory.")
         else:
             given = pickles.load(path.read_bytes(), path, list)
-        episodes = [_episode(one, path) for one in given]
+        given = [_by_role(one, path) for one in given]
+        cut = ran_out(np.array([len(one["actions"]) for one in given]), request.env)
+        episodes = list(map(_episode, given, cut))
         seen = mapped(telling, *(episode.frames for episode in episodes))
         actions = telling(*(episode.actions for episode in episodes))
     except (LookupError, TypeError):
         raise UserError(f"{path} does not hold episodes of one kind, each with steps.") from None
-    # These writers mark an episode as done when its time runs out, too.
-    cut = ran_out(np.array(list(map(len, episodes))), request.env)
-    makers = [
-        (len(episode), partial(replace, episode, terminated=episode.terminated and not out))
-        for episode, out in zip(episodes, cut, strict=True)
-    ]
+    makers = [(len(episode), partial(replace, episode)) for episode in episodes]
     spaces = request.spaces or Spaces.of_arrays(seen, actions, path)
     return source_of(
         "episodes", path, Listed(makers, spaces, episodes[0].rewards is not None), request

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from dt_cnt.data.ends import ran_out
 from dt_cnt.data.episode import Episode, check_length
 from dt_cnt.data.provenance import GymProvenance
 from dt_cnt.data.source import Entries, Entry, Request, Shard, Source
@@ -46,7 +47,8 @@ class Recording:
         """Return the columns that --columns gives for a role."""
         keys, found = {column: key for key, column in self.observations.items()}, []
         for pattern in request.columns.get(role, ()):
-            spellings = ((name, (name, keys.get(name, name))) for name in self.shapes)
+            present = (x for x in self.shapes if x == pattern or x not in self.following.values())
+            spellings = ((name, (name, keys.get(name, name))) for name in present)
             fitting = [
                 name for name, both in spellings if any(fnmatchcase(x, pattern) for x in both)
             ]
@@ -112,11 +114,13 @@ def source_of(found: Recording, request: Request) -> Source:
     if found.unread:
         notices.append(f"Cameras and encoded columns are not read: {', '.join(found.unread)}.")
 
+    cut = ran_out(np.array(found.lengths), request.env)  # writers mark those as done too
+
     def load(get: Get, index: int) -> list[Episode]:
         read, final = partial(_joined, get, index), None
         if all(name in found.following for name in used):
             final = mapped(lambda names: read(tuple(map(found.following.get, names)))[-1], seen)  # type: ignore[arg-type]
-        over = bool(found.done and get(index, found.done)[-1])
+        over = bool(found.done and get(index, found.done)[-1] and not cut[index])
         rewards = read(reward) if reward else None
         return [Episode(mapped(read, seen), read(action), rewards, over, final=final)]
 

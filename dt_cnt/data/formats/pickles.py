@@ -9,6 +9,8 @@ import numpy as np
 
 from dt_cnt.errors import UserError
 
+UNREAD = object()  # stands for an array of objects, such as infos
+
 
 class _Record:
     """Keeps what a pickle says about an object, and acts on none of it."""
@@ -72,7 +74,7 @@ def _plain(value: Any, done: dict[int, Any]) -> Any:
         return _text(value)
     _, shape, dtype, fortran, data = value.state
     if not re.fullmatch(r"[biuf]\d", kind := _text(dtype.arguments[0])):
-        return None  # as for an array of infos
+        return UNREAD
     array = np.frombuffer(data, ("<", ">")[_text(dtype.state[1]) == ">"] + kind)
     return array.reshape(shape, order="F" if fortran else "C")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dt_cnt.data.formats import columns
+from dt_cnt.data.formats import columns, roles
 from dt_cnt.data.formats.named import Get, Recording, source_of
 from dt_cnt.data.source import Found, Request, Source
 from dt_cnt.data.spaces import leaves
@@ -102,9 +102,9 @@ def read(found: Found, request: Request) -> Source:
 
     reward = next((name for name in ("reward", "rewards") if name in shapes), None)
     action = "actions" if "actions" in shapes else "action"
-    seen = {name: name for name in shapes if name not in (action, reward)}
-    lengths = np.diff(edges).tolist()
-    recording = Recording(
-        "diffusion-policy", path, lengths, shapes, opened, seen, action, reward, unread=unread
-    )
+    later, flags = roles.following(shapes), [name for name in shapes if roles.is_flag(name)]
+    others = action, reward, *later.values(), *flags  # these would tell a policy the future
+    seen = {name: name for name in shapes if name not in others}
+    about = path, np.diff(edges).tolist(), shapes, opened, seen, action, reward
+    recording = Recording("diffusion-policy", *about, following=later, unread=unread)
     return source_of(recording, request).noting(gaps)

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from dt_cnt.errors import UserError
@@ -21,6 +21,7 @@ USUAL = {
     "truncated": r"truncated|truncations?|timeouts?",
     "observation": r"[so]_?\d+|(obs|observation|state|feature)s?(_\w+|\d+)?",
 }
+LATER = re.compile(r"(?<![a-z\d])(next|new|prime|after|tp1)(?![a-z])")  # as in obs_next
 SEVERAL = "observation", "action", "mask"  # the other roles have one column
 
 
@@ -28,10 +29,31 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "_", name.lower()).strip("_")
 
 
+def following(names: Iterable[str]) -> dict[str, str]:
+    """Return the column that holds each one's value at the next step, where there is such."""
+    by_plain = {plain(name): name for name in names}
+    pairs = ((plain(LATER.sub("", short, 1)), short) for short in by_plain if LATER.search(short))
+    return {by_plain[now]: by_plain[later] for now, later in pairs if now in by_plain}
+
+
+def is_flag(name: str) -> bool:
+    ends = "terminated", "done", "truncated"
+    return any(re.fullmatch(USUAL[role], plain(name)) for role in ends)
+
+
+def _in_doubt(role: str, columns: Sequence[str], others: Sequence[str]) -> list[str]:
+    """Return `action` if such as `action_cost` would join it, and `obs` if `obs2` would."""
+    suffix = r"_?\w+" if role == "action" else r"_?\d+"
+    bare = [name for name in (*columns, *others) if plain(name).isalpha()]
+    return [x for x in bare if any(re.fullmatch(plain(x) + suffix, plain(y)) for y in columns)]
+
+
 def _named(names: Sequence[str], patterns: Sequence[str], where: object) -> tuple[str, ...]:
     found: list[str] = []
+    later = set(following(names).values())
+    present = [name for name in names if name not in later]
     for pattern in patterns:
-        fitting = [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
+        fitting = [pattern] if pattern in names else [n for n in present if fnmatchcase(n, pattern)]
         if not fitting:
             raise UserError(f"{where} has no column {pattern}. It has {', '.join(names)}.")
         found += fitting
@@ -52,10 +74,14 @@ def roles_of(names: Sequence[str], given: Mapping[str, Sequence[str]], where: ob
         if len(twice := [role for role, columns in roles.items() if name in columns]) > 1:
             raise UserError(f"--columns gives {name} two roles: {' and '.join(twice)}.")
     free = [name for name in names if not any(name in columns for columns in roles.values())]
+    later = set(following(names).values())  # a policy that read these would see the future
+    free = [name for name in free if name not in later]
     for role, pattern in USUAL.items():
         if role not in roles:
             roles[role] = tuple(name for name in free if re.fullmatch(pattern, plain(name)))
             free = [name for name in free if name not in roles[role]]
+            if bare := role in SEVERAL and _in_doubt(role, roles[role], free):
+                raise _unclear(role, bare[:1], names, where)
     free = [name for name in free if not plain(name).startswith(("next_", "unnamed"))]
     for role, columns in roles.items():
         if len(columns) > 1 and role not in SEVERAL:

@@ -11,10 +11,9 @@ import numpy as np
 
 from dt_cnt.data.ends import Ends, Marks, find_ends, ran_out
 from dt_cnt.data.episode import MAX_EPISODE_STEPS, Episode
-from dt_cnt.data.formats import columns
+from dt_cnt.data.formats import columns, roles
 from dt_cnt.data.formats.arrays import jumps
 from dt_cnt.data.formats.listed import Listed, source_of
-from dt_cnt.data.formats.roles import roles_of
 from dt_cnt.data.source import Found, Request, Source
 from dt_cnt.data.spaces import MASK, MAX_CHOICES, Nest, Space, Spaces, leaves, mapped, telling
 from dt_cnt.errors import UserError
@@ -41,7 +40,7 @@ class Log:
         clocks: Sequence[str] = (),  # columns that hold a time of day, with no date
     ) -> None:
         self.names, self.rows, self.request, self.where = names, rows, request, where
-        self.roles, self._column = roles_of(names, request.columns, where), cache(column)
+        self.roles, self._column = roles.roles_of(names, request.columns, where), cache(column)
         if not len(rows):
             raise UserError(f"{where} has no rows.")
         self.order = np.arange(len(rows))
@@ -150,22 +149,25 @@ class Log:
         parts = [self.numbers(name) for name in names]
         return parts[0] if len(parts) == 1 else np.hstack([x.reshape(len(x), -1) for x in parts])
 
-    def observations(self, prefix: str = "") -> tuple[Nest, dict[str, Space]]:
-        """Return a dict by the columns' names, or one array where the task has one."""
+    def observations(self, later: Sequence[str] = ()) -> tuple[Nest, dict[str, Space]]:
+        """Return a dict by the columns' names, or one array where the task has one.
+
+        With `later`, the values are those of these columns.
+        """
         names, wanted = self.roles["observation"], self.request.spaces
         whole = len(names) == 1 and self._column(names[0]).ndim > 1
         whole = whole and not self.roles["mask"]
         if whole if wanted is None else wanted.observation.kind != "dict":
             if self.roles["mask"]:
                 raise UserError(f"{self.where} has a mask, and the task's observations have none.")
-            return self._vector([prefix + name for name in names]), {}
+            return self._vector(later or names), {}
         found: dict[str, np.ndarray] = {}
         categories: dict[str, Space] = {}
-        for name in names:
-            key, (values, category) = name.replace("/", "."), self.measured(prefix + name)
+        for name, column in zip(names, later or names, strict=True):
+            key, (values, category) = name.replace("/", "."), self.measured(column)
             found[key] = values if category or wanted or values.ndim > 1 else values.astype(float)
             categories |= {key: category} if category else {}
-        if self.roles["mask"] and not prefix:
+        if self.roles["mask"] and not later:
             found[MASK] = self._vector(self.roles["mask"]).astype(float)
         return found, categories
 
@@ -192,11 +194,9 @@ class Log:
             )
         rewards = self._vector(self.roles["reward"]) if self.roles["reward"] else None
         spaces = self.request.spaces or self._spaces(seen, actions, categories, action_space)
-        following, jump = None, None
-        if not (categories or self.roles["mask"]) and all(
-            f"next_{x}" in self.names for x in self.roles["observation"]
-        ):
-            following = self.observations("next_")[0]
+        following, jump, later = None, None, roles.following(self.names)
+        if not (categories or self.roles["mask"]) and set(self.roles["observation"]) <= set(later):
+            following = self.observations([later[name] for name in self.roles["observation"]])[0]
             now = mapped(itemgetter(places), seen)
             jump = jumps(now, following, len(places), self.where)
 
