@@ -85,8 +85,7 @@ def _with_ends(episodes: list[Episode], about: GymProvenance) -> list[Episode]:
 def _write_table(path: Path, table: Any, env: Any, columns: Mapping[str, Any]) -> Store:
     import pyarrow
 
-    parse_columns(f"{role}=*" for role in columns)
-    roles = {k: tuple(v.split(",") if isinstance(v, str) else v) for k, v in columns.items()}
+    roles = parse_columns(columns)
     named, spaces = _task_of(env)
     if named and not spaces:
         raise UserError(

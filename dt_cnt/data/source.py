@@ -1,6 +1,6 @@
 """What a reader hands to the sampler: shards that list whole episodes lazily, in file order."""
 
-from collections.abc import Callable, Generator, Hashable, Iterable, Mapping
+from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -14,6 +14,7 @@ from dt_cnt.data.provenance import SourceName
 from dt_cnt.data.spaces import Spaces
 from dt_cnt.errors import UserError
 
+NamedColumns = Sequence[str] | Mapping[str, str | Sequence[str]]  # each text is ROLE=NAMES
 ROLES = "episode", "time", "observation", "action", "reward", "terminated", "truncated", "mask"
 
 
@@ -105,14 +106,16 @@ class Found:
         return chosen
 
 
-def parse_columns(texts: Iterable[str]) -> dict[str, tuple[str, ...]]:
-    """Read --columns."""
+def parse_columns(given: NamedColumns) -> dict[str, tuple[str, ...]]:
+    """Read --columns, or from Python a mapping from roles."""
     found: dict[str, tuple[str, ...]] = {}
-    for text in texts:
-        role, _, names = (part.strip() for part in text.partition("="))
-        patterns = tuple(filter(None, map(str.strip, names.split(","))))
+    texts = [given] if isinstance(given, str) else given
+    pairs = given.items() if isinstance(given, Mapping) else (x.partition("=")[::2] for x in texts)
+    for role, names in pairs:
+        patterns = names.split(",") if isinstance(names, str) else names
+        role, patterns = role.strip(), tuple(filter(None, map(str.strip, patterns)))
         if role not in ROLES or not patterns:
-            raise UserError(f"--columns takes ROLE=NAMES, not {text!r}. Roles: {', '.join(ROLES)}.")
+            raise UserError(f"--columns takes ROLE=NAMES, not {role!r}. Roles: {', '.join(ROLES)}.")
         found[role] = found.get(role, ()) + patterns
     return found
 

@@ -10,6 +10,7 @@ import torch
 
 from dt_cnt.algos.registry import ALGORITHMS
 from dt_cnt.data.joining import joined
+from dt_cnt.data.source import NamedColumns
 from dt_cnt.data.store import Store, open_store
 from dt_cnt.errors import UserError
 from dt_cnt.progress import say
@@ -36,7 +37,7 @@ def _reports(estimator: Estimator, agent: Agent, targets: Sequence[float]) -> li
     return [estimator.of(agent, rules, target) for target in asked]
 
 
-def _store(files: list[Path], data: list[Path], columns: Sequence[str]) -> Store:
+def _store(files: list[Path], data: list[Path], columns: NamedColumns) -> Store:
     """Other logs are read as the first run's were, if they are files of the same kind."""
     saved = [Run.read(run.config) for file in files if (run := run_of(file))]
     if data:
@@ -61,7 +62,7 @@ def estimate(
     runs: Paths,
     *,
     data: Paths = (),
-    columns: Sequence[str] = (),
+    columns: NamedColumns = (),
     target_return: float | Sequence[float] = (),
     max_steps: int | None = None,
     kept: bool = False,

@@ -12,7 +12,7 @@ from dt_cnt.data.formats import arrays
 from dt_cnt.data.formats.columns import opened
 from dt_cnt.data.importer import Import
 from dt_cnt.data.provenance import GymProvenance
-from dt_cnt.data.source import Found, Request, parse_columns
+from dt_cnt.data.source import Found, NamedColumns, Request, parse_columns
 from dt_cnt.data.spaces import Spaces, leaves
 from dt_cnt.data.store import Store, open_store
 from dt_cnt.errors import UserError
@@ -28,7 +28,7 @@ class Asked(NamedTuple):
 
     env: str | None = None  # their own word, so it may import a module
     arguments: Mapping[str, Any] = {}
-    columns: Sequence[str] = ()
+    columns: NamedColumns = ()
 
 
 def _request(asked: Asked) -> Request:
