@@ -74,7 +74,7 @@ def actions_in(run: str, logs: Logs, states: np.ndarray) -> np.ndarray:
 
 
 def fqe(logs: Logs, runs: list[str]) -> list[float]:
-    rows, choices = logs.all, logs.spaces.action.n
+    rows, choices = logs.logged, logs.spaces.action.n
     known = ~np.isnan(rows.changes[:, 0]) | rows.ended
     later, states = (rows.states + np.nan_to_num(rows.changes))[known], Units(rows.states)
 

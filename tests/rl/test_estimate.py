@@ -158,7 +158,7 @@ def test_on_other_logs_it_keeps_to_their_masks():
     write_offers("new.csv", 0.3)
     chosen = {"data": "old.csv", "columns": {"observation": "dial"}, "steps": 1, "out": "run"}
     dt_cnt.train_gym(chosen | {"policy": f"{__name__}:Eager", "eval_episodes": 0})
-    report = dt_cnt.estimate("run", data="new.csv", policy=Eager)
+    report = dt_cnt.estimate("run", data="new.csv", columns=chosen["columns"], policy=Eager)
     assert report["data_return"] == pytest.approx(0.15 * STEPS, rel=0.15)
     assert report["policies"][0]["estimate"] == pytest.approx(0.3 * STEPS, rel=0.15)
 
@@ -179,6 +179,37 @@ def test_rows_and_back():
     rows = flat(space, steps)
     assert rows.tolist() == [[1.5, 2.5, 0, 1, 0]]
     np.testing.assert_equal(nested(space, rows), steps)
+
+
+def spinning(wall, episodes=60):
+    """A wheel's angle and its speed, which is logged up to 1. With a wall it goes no faster."""
+    rng, found, speeds = np.random.default_rng(0), [], []
+    for _ in range(episodes):
+        pushes, seen = rng.uniform(-3, 3, 40), [(0.0, 0.0)]
+        for push in pushes:
+            angle, speed = seen[-1]
+            faster = np.clip(0.9 * speed + 0.3 * push, -wall, wall)
+            seen.append((angle + (speed + faster) / 2, faster))
+        speeds.append(np.array(seen)[:, 1])
+        logged = np.array(seen).clip([-np.inf, -1], [np.inf, 1])
+        found.append((logged, pushes, np.zeros(40), False))
+    return Logs(dt_cnt.write_store("x.h5", found), None), np.array(speeds)
+
+
+def test_what_a_sensor_cut_off_is_put_back_but_no_policy_sees_it():
+    logs, speeds = spinning(wall=np.inf)
+    assert speeds.max() > 3
+    np.testing.assert_allclose(logs.all.states[:, 1], speeds[:, :-1].ravel(), atol=1e-3)
+    changes = np.diff(speeds)
+    changes[np.abs(speeds[:, -1]) >= 1, -1] = np.nan  # no later step tells of the last speed
+    np.testing.assert_allclose(logs.all.changes[:, 1], changes.ravel(), atol=1e-3)
+    np.testing.assert_array_equal(logs.as_sensed(logs.all.states), logs.logged.states)
+
+
+def test_a_wall_of_the_task_stays_one():
+    logs, _ = spinning(wall=1)
+    np.testing.assert_equal(logs.all, logs.logged)
+    assert logs.possible(np.array([[0.0, 2.0]])).tolist() == [[0, 1]]
 
 
 def test_one_long_episode_is_cut_into_stretches():

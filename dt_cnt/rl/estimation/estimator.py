@@ -62,7 +62,7 @@ class Estimator:
         visited = []
         with Progress("Simulating", len(live), "episodes") as progress:
             while len(live):
-                shown = mapped(_in_words, seen.nest, nested(seen, states))
+                shown = mapped(_in_words, seen.nest, nested(seen, logs.as_sensed(states)))
                 shown = agent.card.spaces.observation.checked(shown, "The logs' observations")
                 chosen = np.array(games.act(shown, rewards))
                 actions = flat(

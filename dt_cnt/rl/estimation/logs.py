@@ -11,6 +11,7 @@ from dt_cnt.data.returns import returns_in_play
 from dt_cnt.data.spaces import MASK, Nest, Space, leaves, mapped
 from dt_cnt.data.store import Store
 from dt_cnt.errors import UserError
+from dt_cnt.rl.estimation.limits import Limits, uncapped
 
 MIN_STEPS, MIN_EPISODES = 1000, 10
 MAX_EPISODE_STEPS, STRETCH_STEPS = 10_000, 1000
@@ -54,20 +55,6 @@ def nested(space: Space, rows: np.ndarray) -> Nest:
     return mapped(steps, space.nest, places(space))
 
 
-class Limits:
-    """What the values of rows can be: whole numbers, or within walls that the logs run into."""
-
-    def __init__(self, rows: np.ndarray) -> None:
-        low, high, often = rows.min(0), rows.max(0), max(2, len(rows) // 1000)
-        # An end that is no wall may be passed, so that a policy that goes on is seen to leave.
-        self.low = low - (high - low) / 2 * ((rows == low).sum(0) < often)
-        self.high = high + (high - low) / 2 * ((rows == high).sum(0) < often)
-        self.whole = (rows % 1 == 0).all(0)
-
-    def __call__(self, rows: np.ndarray) -> np.ndarray:
-        return np.where(self.whole, rows.round(), rows).clip(self.low, self.high)
-
-
 class Steps(NamedTuple):
     states: np.ndarray  # (N, D)
     actions: np.ndarray  # (N, A)
@@ -105,7 +92,9 @@ class Logs:
                 "`estimate --max-steps` sets fewer."
             )
         self.store, self.spaces = store, units.fitted(store, store.spaces, None)
-        self.all = rows = self._read()
+        self.logged = rows = self._read()
+        states, changes = uncapped(rows.states, rows.actions, rows.changes, rows.times)
+        self.all = rows = rows._replace(states=states, changes=changes)
         longest = int(store.lengths.max())
         cut = len(store) < MIN_EPISODES or longest > MAX_EPISODE_STEPS
         self.steps = steps or (STRETCH_STEPS if cut else longest)
@@ -138,6 +127,7 @@ class Logs:
         order = np.random.default_rng(0).permutation(len(starts))
         self.held = np.isin(self.episodes, order[::HELD_OUT])
         self._limits, self.possible_reward = Limits(rows.states), Limits(rows.rewards)
+        self.as_sensed = Limits(self.logged.states)
 
     def _read(self) -> Steps:
         store, seen, found = self.store, self.spaces.observation, []

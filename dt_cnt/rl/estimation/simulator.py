@@ -25,9 +25,9 @@ from dt_cnt.rl.estimation.logs import PERIODS, Logs
 from dt_cnt.rl.muon import Muon
 from dt_cnt.runs import Run
 
-VERSION = 2  # of all in this file: another's cache is not used, nor its estimates pooled
+VERSION = 3  # of how they are made: another's cache is not used, nor its estimates pooled
 MEMBERS, WIDTH, LAYERS, BATCH, RATE, DECAY = 5, 80, 5, 448, 8e-3, 0.05
-FEWEST_UPDATES, MOST_UPDATES, STEPS_PER_UPDATE = 1500, 4000, 5
+FEWEST_UPDATES, MOST_UPDATES, STEPS_PER_UPDATE = 1500, 5000, 5
 NOISE_FROM = 0.6  # share of the updates after which what the members miss has settled
 RECIPE = Recipe(method="cnt", coding="binary", scale=0.2, width=16, features=8, level_power=1.5)
 SAMPLE_STEPS = 8
@@ -126,8 +126,6 @@ class Simulator(Task):
         sizes = inputs.shape[1], outcomes.shape[1]
         with seeded(self.device, "simulator"):
             self.members, self.noise = Members(*sizes), Noise(*sizes)
-            # Each member has its own resample of the logs, so they differ where those are thin.
-            self.resamples = torch.randint(count, (MEMBERS, count))
         self.model = nn.ModuleDict({"members": self.members, "noise": self.noise})
         # Muon leaves under half of the error that AdamW does in the same time.
         square = [layer.weight for layer in self.members.hidden]
@@ -158,7 +156,7 @@ class Simulator(Task):
             guess = self.noise(inputs, training_hint(missed.nan_to_num(), RECIPE))
             yield {"noise": (guess - missed).nan_to_num().square().mean()}
             return
-        rows = self.resamples[:, torch.randint(len(self.inputs), (BATCH,))]
+        rows = torch.randint(len(self.inputs), (MEMBERS, BATCH))
         means, spreads, logits = self.members(self.inputs[rows], self.periods[rows])
         outcomes = self.outcomes[rows]
         # A Gaussian's surprise, weighted by its spread, so that hard steps are not given up
