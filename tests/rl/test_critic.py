@@ -149,3 +149,4 @@ def test_single_actions_look_less_far_and_copy_more(chunk, old, discount, clonin
     own = upgraded("config", saved, 7 if old else FORMAT_VERSION, "")["settings"]["critic"]
     found = Improving.suited(Improving.Settings(**own), store, None, chunk)
     assert (found["discount"], found["cloning"]) == pytest.approx((discount, cloning))
+    assert found["target_rate"] == (0.16 if chunk == 1 else 0.08)
