@@ -84,7 +84,7 @@ class Improving(Planning):
         caution: float | None = Field(default=None, ge=0, le=1)
         critics: int = Field(default=2, ge=1, le=100)
         layers: int = Field(default=2, ge=1, le=96)  # of each critic
-        # Unset: 0.08 with long chunks, else 0.16, since a value then has more targets to pass.
+        # Unset: 0.08, or 0.16 with short continuous chunks, where a value has more targets to pass.
         target_rate: float | None = Field(default=None, gt=0, le=1)
         noise: float = Field(default=0.1, ge=0)  # on the next chunk
         ramp: int = Field(default=2400, ge=1)  # updates over which the critic's say grows
@@ -108,7 +108,6 @@ class Improving(Planning):
             "critic.clip_rewards": True,
             "critic.discount": 0.99,
             "critic.layers": 1,
-            "critic.target_rate": 0.08,
             "eval.temperature": 1.0,
         },
         "atari quick": {"model.context": 1, "train.batch_size": 48},
@@ -128,7 +127,7 @@ class Improving(Planning):
             "discount": float(1 - 1 / min(settings.reach * length, settings.most_targets * chunk)),
             "cloning": CLONING[0] if action.n else CLONING[1] * action.size**power,
             "caution": 0.0 if long else 1.0,
-            "target_rate": 0.08 if long else 0.16,
+            "target_rate": 0.08 if long or action.n else 0.16,
             "sample_steps": SAMPLE_STEPS if long else 1,
         }
 
