@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from dt_cnt.errors import UserError
 
-FORMAT_VERSION = 8
+FORMAT_VERSION = 9
 Content = dict[str, Any]
 Kind = Literal["config", "card", "checkpoint", "store"]
 RL = "atari", "gym"
@@ -126,6 +126,14 @@ def _to_8(kind: Kind, content: Content) -> None:
     _add_to_critic(kind, content, most_targets=10**9, short_power=2.0)
 
 
+def _to_9(kind: Kind, content: Content) -> None:
+    """How much of a chunk is carried out depends on the data. It was always half."""
+    if kind == "config" and content.get("task") in RL:
+        model, play = (content["settings"][name] for name in ("model", "eval"))
+        if model["chunk"] > 1 and model.get("policy") != "critic":
+            play["execute"] = play.get("execute") or -(-model["chunk"] // 2)
+
+
 STEPS: dict[int, Callable[[Kind, Content], None]] = {
     2: _to_2,
     3: _to_3,
@@ -134,6 +142,7 @@ STEPS: dict[int, Callable[[Kind, Content], None]] = {
     6: _to_6,
     7: _to_7,
     8: _to_8,
+    9: _to_9,
 }
 
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import dt_cnt
+from dt_cnt.rl.agent import read_model
 from dt_cnt.studies.report.pooling import pool
 from dt_cnt.studies.report.records import read_runs
 from dt_cnt.upgrade import FORMAT_VERSION
@@ -226,3 +227,20 @@ def test_estimates_of_different_simulators_are_not_compared(cli):
     again, first = (read_runs([Path(p)]).records[0] for p in ("estimated", "results.jsonl"))
     assert (again.score, len(pool([again, first]))) == (1.5, 2)
     assert "1.5, estimated" in cli("runs", "estimated")[1]
+
+
+@V6
+def test_a_planner_that_was_started_with_half_its_chunk_goes_on_so():
+    dt_cnt.train_gym({"out": "demos"})
+    card = read_model("demos")[1]
+    assert card.eval.execute == card.model.chunk // 2 > 1
+
+
+@pytest.mark.parametrize("expected", ["v9"], indirect=True)
+def test_a_planner_that_carries_out_less(more):
+    assert actions_of_v6("planner") == pytest.approx(more["actions"], abs=1e-4)
+    result = dt_cnt.train_gym({"out": "planner"})
+    assert (result["loss"], result["execute"]) == (pytest.approx(more["last loss"], rel=1e-3), 1)
+    assert [record.score for record in read_runs([Path("results.jsonl")]).records] == [
+        more["score"]
+    ]

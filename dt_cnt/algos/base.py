@@ -71,7 +71,7 @@ class Algorithm(ABC):
 
     @classmethod
     def suited(cls, settings: Any, store: Store, steps: int | None, chunk: int) -> dict[str, Any]:
-        """Return values by the data: for own settings and `sample_steps` if unset, a chunk of 0."""
+        """Return values by the data: for unset own settings and those of play, a chunk of 0."""
         return {}
 
     @abstractmethod

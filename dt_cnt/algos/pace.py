@@ -1,4 +1,4 @@
-"""How fast the data's states move, which sets a critic's chunk and the lengths of its waves."""
+"""How fast the data's states move, which sets how long a plan lasts, and a critic's waves."""
 
 from collections.abc import Sequence
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dt_cnt.algos import leaks
+from dt_cnt.algos import leaks, pace
 from dt_cnt.algos.actor import Actor, Filled, PlayOptions, State
 from dt_cnt.algos.base import Losses
 from dt_cnt.algos.imitation import Imitation
@@ -27,6 +27,7 @@ from dt_cnt.data.store import Store
 from dt_cnt.engine.loop import evaluating
 
 Window = tuple[Tensor, Nest, Tensor, Tensor]  # a `ChunkBatch`'s first four fields
+BLIND_SPREADS = 0.5  # how far the state may move while one plan is carried out
 
 
 def planned(model: nn.Module, spec: Spec, window: Window, hint: Hint | None) -> Tensor:
@@ -48,6 +49,15 @@ def guessed(model: nn.Module, states: Nest) -> tuple[Tensor | float, Tensor | fl
 
 
 class Planning(Imitation):
+    usual = Imitation.presets
+    # A window has one target, so with long ones a run of minutes sees too few to read a screen.
+    presets = {"atari quick": {"model.context": 2, "train.batch_size": 48}}
+
+    @classmethod
+    def suited(cls, settings: Any, store: Store, steps: int | None, chunk: int) -> dict[str, Any]:
+        """Play carries a plan out blind, so a task that moves fast needs a new one sooner."""
+        return {"execute": min(max(pace.steps_to_move(store, BLIND_SPREADS), 1), -(-chunk // 2))}
+
     def build(self) -> nn.Module:
         model = Mlp(self.spec) if self.spec.model.name == "mlp" else super().build()
         if self.spec.model.guess and self.spec.continuous:

@@ -112,7 +112,7 @@ def add_rl_flags(parser: argparse.ArgumentParser, task: str) -> None:
         "--critic", action="store_true", default=None, help="improve on the data by a learned value"
     )
     add("--chunk", type=COUNT, metavar="H", help="predict the next H actions")
-    add("--execute", type=COUNT, metavar="N", help="of those, carry out N (default: half)")
+    add("--execute", type=COUNT, metavar="N", help="of those, carry out N (default: up to half)")
     add("--score", choices=["sum", "max"], help="of an episode's rewards (default: sum)")
     add("--train-episodes", type=COUNT, metavar="N", help="that --seed draws; holds out the rest")
     add("--encoder", metavar="MODULE:FACTORY", help="your own")

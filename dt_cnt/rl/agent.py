@@ -11,8 +11,6 @@ from pydantic import Field, ValidationError
 from torch import Tensor, nn
 
 from dt_cnt.algos.base import Algorithm, Loss
-from dt_cnt.algos.imitation import Imitation
-from dt_cnt.algos.planning import Planning
 from dt_cnt.algos.settings import ModelSettings
 from dt_cnt.algos.spec import Spec
 from dt_cnt.cnt.recipe import Recipe
@@ -67,8 +65,8 @@ class Card(Section):
     ) -> Algorithm:
         """An own `policy` must be given: a file never causes an import."""
         assert policy or ":" not in self.model.policy
-        kind, args = recipes.algorithm_class(policy or self.model.policy), self.model.encoder_args
-        kind = Planning if self.model.plans and kind is Imitation else kind
+        kind = recipes.algorithm_class(policy or self.model.policy, self.model.plans)
+        args = self.model.encoder_args
         spec = Spec(
             self.spaces,
             self.model,

@@ -111,7 +111,7 @@ def prepare(
         ([0], [1]) if stretch else split_episodes(store, returns, s, settings.train.seed)
     )
     continuous = not environment.spaces.action.n
-    kind = algorithm_class(policy := settings.model.policy)
+    kind = algorithm_class(policy := settings.model.policy, settings.model.plans)
     asked = own_settings(kind, policy, settings.of_algorithm)
     suited = kind.suited(asked, store, steps, settings.model.chunk)
     model = settings.model.model_copy(update={"chunk": settings.model.chunk or suited["chunk"]})
@@ -120,9 +120,7 @@ def prepare(
         {
             "model": model,
             "cnt": settings.cnt,
-            "eval": settled(
-                settings.eval, model, settings.cnt, continuous, suited.get("sample_steps")
-            ),
+            "eval": settled(settings.eval, model, settings.cnt, continuous, suited),
             "task": environment.task,
             "environment": environment,
             "algorithm": own,

@@ -9,22 +9,26 @@ from pydantic import TypeAdapter
 from dt_cnt import config
 from dt_cnt.algos import registry
 from dt_cnt.algos.base import Algorithm
+from dt_cnt.algos.imitation import Imitation
+from dt_cnt.algos.planning import Planning
 from dt_cnt.config import Overlay
 from dt_cnt.engine import parts
 from dt_cnt.errors import UserError
 from dt_cnt.rl.settings import ALIASES, RlSettings
 
 S = TypeVar("S", bound=RlSettings)
+# These choose the algorithm, and so the presets.
+FIRST = "model.policy", "model.name", "model.chunk", "model.guess", "model.input_noise"
 
 
-def algorithm_class(policy: Any) -> type[Algorithm]:
-    """Take a stock name, `package.module:Class`, or that class."""
+def algorithm_class(policy: Any, plans: bool = False) -> type[Algorithm]:
+    """Take a stock name, `package.module:Class`, or that class. `plans` is `ModelSettings`'."""
     found = policy
     if isinstance(policy, str):
         found = registry.load(policy) if policy in registry.ALGORITHMS else parts.find(policy)
     if not (isinstance(found, type) and issubclass(found, Algorithm)):
         raise UserError(f"--policy {policy} is no subclass of dt_cnt.Algorithm.")
-    return found
+    return Planning if plans and found is Imitation else found
 
 
 def own_settings(kind: type[Algorithm], policy: str, values: dict[str, Any]) -> Any:
@@ -40,15 +44,15 @@ def resolve(
     schema: type[S], task: str, preset: str, tuned: Iterable[Overlay], chosen: Overlay
 ) -> S:
     """Apply the algorithm's preset, what is `tuned` for the task, the method, and the `chosen`."""
-    named = {key: chosen[key] for key in ["model.policy"] if key in chosen}
-    kind = algorithm_class(policy := config.build(schema, named, ALIASES).model.policy)
+    first = config.build(schema, {key: chosen[key] for key in FIRST if key in chosen}, ALIASES)
+    kind = algorithm_class(policy := first.model.policy, first.model.plans)
     groups = "all", preset, task, f"{task} {preset}"
     recipe = [
         config.normalise(schema, presets.get(group, {}), ALIASES, f" in the presets of {policy}")
         for presets in (kind.usual, kind.presets)
         for group in groups
     ]
-    if preset == "demos" and not any("demos" in group for group in kind.presets):
+    if preset == "demos" and not any("demos" in group for group in kind.usual | kind.presets):
         raise UserError(f"--policy {policy} has no demos preset. It is for bc and dt.")
     if "model.name" in chosen and chosen["model.name"] not in ("mlp", "transformer"):
         recipe.append({"model.guess": False})  # which only a stock model has

@@ -1,5 +1,6 @@
 """The settings of offline RL. The defaults are Atari's `paper` preset."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, field_validator
@@ -62,7 +63,7 @@ class EvalSettings(Section):
     epsilon: float = Field(default=0.0, ge=0, le=1)  # chance of a random discrete action
     # Of denoising an action. Unset: 1 for a model that cannot, else 10 or the algorithm's choice.
     sample_steps: int | None = Field(default=1, ge=1, le=MAX_SAMPLE_STEPS)
-    execute: int | None = Field(default=None, ge=1)  # actions of a chunk; unset, half
+    execute: int | None = Field(default=None, ge=1)  # of a chunk; unset, half, or fewer by the data
     score: Literal["sum", "max"] = "sum"  # of an episode's rewards
     device: str | None = None  # to play on; unset, that of training
 
@@ -92,15 +93,16 @@ def settled(
     model: ModelSettings,
     cnt: Recipe,
     continuous: bool,
-    usual: int | None = None,
+    suited: Mapping[str, Any] = {},
 ) -> EvalSettings:
     """Fill in what was left to suit the model, and refuse settings that do not.
 
-    `usual` is the algorithm's number of sampling steps.
+    `suited` is what the algorithm has taken from the data.
     """
     reason = "its head is Gaussian" if model.gaussian else cnt.cannot_sample()
-    steps = play.sample_steps or ((usual or SAMPLE_STEPS) if continuous and not reason else 1)
-    execute = play.execute or -(-model.chunk // 2)
+    usual = suited.get("sample_steps", SAMPLE_STEPS)
+    steps = play.sample_steps or (usual if continuous and not reason else 1)
+    execute = play.execute or suited.get("execute", -(-model.chunk // 2))
     if continuous and (play.epsilon or play.sharpen != 1):
         raise UserError("eval.epsilon and eval.sharpen need discrete actions.")
     if not continuous and (model.gaussian or steps > 1):

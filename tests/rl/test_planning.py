@@ -17,6 +17,7 @@ from dt_cnt.algos.planning import planned
 from dt_cnt.cnt.noise import hint_at, retargeted
 from dt_cnt.cnt.recipe import Recipe
 from dt_cnt.data.chunks import Chunks
+from dt_cnt.rl.agent import read_model
 from tests.data.writers import stacks
 from tests.gym import SHORT
 from tests.helpers import TINY, make_episodes
@@ -131,7 +132,16 @@ def test_chunks_of_discrete_actions_are_learned_and_played_in_order(capsys):
 def test_atari_in_chunks(model, store_path):
     chosen = {"data": store_path, "chunk": 3, "cnt": True, "model": model}
     result = dt_cnt.train_atari(SHORT | chosen)
-    assert (result["execute"], result["targets"][0]["steps"]) == (2, [7])
+    assert (result["execute"], result["targets"][0]["steps"]) == (1, [7])
+
+
+@pytest.mark.parametrize(("turn", "carried_out"), [(0.02, 8), (0.15, 3), (0.4, 1), (2.0, 1)])
+def test_a_plan_lasts_until_the_state_has_moved_by_half_its_spread(turn, carried_out):
+    """A point on a circle moves by 2 sin(turn * steps / 2) spreads."""
+    angles = np.linspace(0, 2 * np.pi, 8, endpoint=False)[:, None] + turn * np.arange(40)
+    walks = np.stack([np.sin(angles), np.cos(angles)], -1)
+    dt_cnt.write_store("x.h5", [(walk, walk[:, :1]) for walk in walks])
+    assert read_model(dt_cnt.train_gym(SMALL | {"steps": 1})["run"])[1].eval.execute == carried_out
 
 
 def test_the_seed_draws_the_episodes():
