@@ -105,12 +105,28 @@ class Improving(Planning):
             "train.validate_every": 2000,
         },
         "atari": {
+            "model.name": "transformer",  # it reads its last action, which the screen shows late
+            "model.context": 2,
+            "model.layers": 2,
+            "model.heads": 4,
+            "model.timesteps": False,
+            "critic.cloning": 0.5,  # values that are learned from pixels are rough
             "critic.clip_rewards": True,
             "critic.discount": 0.99,
             "critic.layers": 1,
-            "eval.temperature": 1.0,
         },
-        "atari quick": {"model.context": 1, "train.batch_size": 48},
+        "atari quick": {
+            "model.width": 64,
+            "model.frames": "by-pixel",
+            "optim.lr": 2e-3,
+            "optim.betas": (0.9, 0.95),
+            "optim.weight_decay": 0.5,
+            "optim.grad_clip": 1.0,
+            "optim.warmup_targets": 38_400,
+            "train.batch_size": 48,
+            "train.validate_every": 2000,
+            "critic.critics": 1,
+        },
     }
 
     @classmethod

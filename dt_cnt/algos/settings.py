@@ -59,13 +59,14 @@ class ModelSettings(Section):
 
     @model_validator(mode="after")
     def _buildable(self) -> Self:
-        if self.plans and self.policy not in (*TRANSFORMERS, "critic"):
+        imitates = self.policy in (*TRANSFORMERS, "critic")
+        if self.plans and not imitates:
             raise ValueError("chunks, the MLP, its guess and its noise are for --policy dt and bc")
         if not self.chunk and self.policy != "critic":
             raise ValueError("model.chunk must be at least 1, except with --critic")
         if self.guess and self.squash:
             raise ValueError("model.squash cannot be combined with model.guess")
-        if self.width % self.heads and self.policy in TRANSFORMERS and self.name != "mlp":
+        if self.width % self.heads and imitates and self.name != "mlp":
             raise ValueError(f"model.heads ({self.heads}) must divide model.width ({self.width})")
         if 12 * self.layers * self.width**2 > MAX_PARAMETERS:
             raise ValueError(f"its width and layers make over {MAX_PARAMETERS:,} parameters")

@@ -97,6 +97,11 @@ def test_on_atari(model, store_path):
     assert (row["target_return"], row["steps"], "critic_loss" in result) == (None, [7], True)
 
 
+def test_heads_that_do_not_divide_its_transformer_are_refused(store_path):
+    with pytest.raises(dt_cnt.UserError, match="must divide"):
+        dt_cnt.train_atari({"data": store_path, "critic": True, "model.width": 30})
+
+
 def test_it_is_for_dt_and_bc():
     with pytest.raises(dt_cnt.UserError, match="not iql"):
         dt_cnt.train_gym({"env": "Pendulum-v1", "critic": True, "policy": "iql"})
