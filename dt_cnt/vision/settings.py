@@ -22,7 +22,6 @@ TaskName = Literal[
 ]
 SHAPES = ("shapes", "hard-shapes")
 GENERATED = (*SHAPES, "sort-of-clevr")
-STREAMED = ("imagenet", "folder")
 MAX_GENERATED = 1_000_000
 MAX_PARAMETERS = 1_000_000_000
 Share = Annotated[float, Field(ge=0, le=1)]
