@@ -18,7 +18,8 @@ from dt_cnt.data.windows import Windows
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # outputs (N, A) and targets (N, ...) to losses (N,)
 Losses = dict[str, Tensor]  # by name, each (B, K)
-# Settings for "all" runs, a preset, "atari" or "gym", or a pair such as "gym quick".
+# Settings for "all" runs, a preset, "atari" or "gym", a pair such as "gym quick", or such a pair
+# and the --model that is asked for.
 Presets = dict[str, Overlay]
 
 

@@ -51,7 +51,14 @@ def guessed(model: nn.Module, states: Nest) -> tuple[Tensor | float, Tensor | fl
 class Planning(Imitation):
     usual = Imitation.presets
     # A window has one target, so with long ones a run of minutes sees too few to read a screen.
-    presets = {"atari quick": {"model.context": 2, "train.batch_size": 48}}
+    presets = {
+        "atari quick": {"model.context": 2, "train.batch_size": 48},
+        "atari quick mlp": {
+            "model.context": 1,  # it reads no past action
+            "train.batch_size": 96,
+            "optim.warmup_targets": 150_000,  # or most of its features die at the start
+        },
+    }
 
     @classmethod
     def suited(cls, settings: Any, store: Store, steps: int | None, chunk: int) -> dict[str, Any]:

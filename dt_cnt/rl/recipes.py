@@ -46,7 +46,7 @@ def resolve(
     """Apply the algorithm's preset, what is `tuned` for the task, the method, and the `chosen`."""
     first = config.build(schema, {key: chosen[key] for key in FIRST if key in chosen}, ALIASES)
     kind = algorithm_class(policy := first.model.policy, first.model.plans)
-    groups = "all", preset, task, f"{task} {preset}"
+    groups = "all", preset, task, f"{task} {preset}", f"{task} {preset} {first.model.name}"
     recipe = [
         config.normalise(schema, presets.get(group, {}), ALIASES, f" in the presets of {policy}")
         for presets in (kind.usual, kind.presets)

@@ -3,14 +3,11 @@
 After retuning a preset, remove its runs from the results file, and run its study again.
 """
 
-from statistics import fmean
-
 import pytest
 
 from dt_cnt import config
 from dt_cnt.algos import registry
 from dt_cnt.rl.atari import settings as atari
-from dt_cnt.studies.report.pooling import split
 from dt_cnt.studies.results import read_results
 from tests.helpers import ROOT
 
@@ -33,12 +30,7 @@ def test_the_presets_are_those_that_were_measured(runs):
 
 
 def test_every_algorithm_with_discrete_actions_is_far_above_chance_in_breakout(runs):
-    def kind(run):
-        model = run["config"]["settings"]["model"]
-        return model["policy"], model["name"], model["chunk"]
-
-    arms = split((run for run in runs if run["result"]["game"] == "Breakout"), kind)
-    means = {kind(arm[0]): fmean(x["result"]["targets"][0]["mean"] for x in arm) for arm in arms}
-    assert min(means.values()) > 5 * RANDOM_BREAKOUT, means
+    results = [run["result"] for run in runs if run["result"]["game"] == "Breakout"]
+    assert min(result["targets"][0]["mean"] for result in results) > 5 * RANDOM_BREAKOUT
     stock = {name for name in registry.ALGORITHMS if "discrete" in registry.load(name).actions}
-    assert {policy for policy, *_ in means} == stock - {"bc"}  # which has the preset of dt
+    assert {result["policy"] for result in results} == stock - {"bc"}  # which has dt's preset
