@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from dt_cnt.engine import parts
-from dt_cnt.rl.muon import Muon
+from dt_cnt.nn.muon import Muon
 from dt_cnt.rl.settings import OptimSettings
 
 MIN_MUON_SIDE = 16  # thinner matrices, such as a head, do better with AdamW

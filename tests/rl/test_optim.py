@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import dt_cnt
-from dt_cnt.rl.muon import orthogonalised
+from dt_cnt.nn.muon import orthogonalised
 from dt_cnt.rl.optim import cosine_rate, stock_optimiser
 from dt_cnt.rl.settings import OptimSettings
 from tests.tasks import atari_task

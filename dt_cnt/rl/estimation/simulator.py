@@ -20,9 +20,9 @@ from dt_cnt.config import TrainSettings
 from dt_cnt.engine.loop import Loop, Task
 from dt_cnt.engine.seeds import seeded
 from dt_cnt.files import CACHE
+from dt_cnt.nn.muon import Muon
 from dt_cnt.progress import say
 from dt_cnt.rl.estimation.logs import PERIODS, Logs
-from dt_cnt.rl.muon import Muon
 from dt_cnt.runs import Run
 
 VERSION = 3  # of how they are made: another's cache is not used, nor its estimates pooled
