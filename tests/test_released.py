@@ -244,3 +244,52 @@ def test_a_planner_that_carries_out_less(more):
     assert [record.score for record in read_runs([Path("results.jsonl")]).records] == [
         more["score"]
     ]
+
+
+V9 = pytest.mark.parametrize("expected", ["v9"], indirect=True)
+
+
+@pytest.fixture
+def later():
+    """What the files gave that the last release of version 9 wrote."""
+    return json.loads(Path("later.json").read_text())
+
+
+@V9
+def test_a_policy_whose_choices_fill_the_gaps_between_logged_prices(later):
+    policy = dt_cnt.load_policy("prices", folded=True)
+    policy.reset(5, seed=0)
+    policy.act({"obs m.s": 0.5, "obs_mode": "eco"})
+    assert policy.probabilities == pytest.approx(later["outputs"]["prices"], abs=1e-5)
+    session = onnxruntime.InferenceSession("prices.onnx")
+    given = {i.name: np.zeros(i.shape, TYPES[i.type[7:-1]]) for i in session.get_inputs()}
+    given["target"][...], given["observation/obs m.s"][...] = 5, 0.5
+    given["observation/obs_mode"][...] = 1
+    assert session.run(None, given)[0] == pytest.approx(later["outputs"]["prices"], abs=1e-4)
+
+
+@V9
+def test_the_last_atari_presets_and_the_first_paper_network_give_the_same_outputs(later):
+    frame = dt_cnt.open_store("store.h5")[0].frames[0]
+    for run in "atari-critic", "atari-mlp":
+        policy = dt_cnt.load_policy(run, temperature=1.0)
+        policy.reset(seed=0)
+        policy.act(frame)
+        assert policy.probabilities == pytest.approx(later["outputs"][run], abs=1e-4)
+    found = dt_cnt.load_classifier("vision-paper").classify(frame).probabilities
+    assert found == pytest.approx(later["outputs"]["vision-paper"], abs=1e-4)
+
+
+@V9
+@pytest.mark.parametrize("run", ["prices", "atari-critic", "atari-mlp", "vision-paper"])
+def test_a_run_of_version_9_ends_as_that_release_ended_it(run, later):
+    trainers = {"prices": dt_cnt.train_gym, "vision-paper": dt_cnt.train_vision}
+    loss = trainers.get(run, dt_cnt.train_atari)({"out": run})["loss"]
+    assert loss == pytest.approx(later["last losses"][run], rel=1e-3)
+
+
+@V9
+def test_an_estimate_of_the_third_simulator(later):
+    assert [record.score for record in read_runs([Path("estimated")]).records] == [
+        later["estimate"]
+    ]
