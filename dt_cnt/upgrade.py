@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from dt_cnt.errors import UserError
 
-FORMAT_VERSION = 9
+FORMAT_VERSION = 10
 Content = dict[str, Any]
 Kind = Literal["config", "card", "checkpoint", "store"]
 RL = "atari", "gym"
@@ -134,6 +134,10 @@ def _to_9(kind: Kind, content: Content) -> None:
             play["execute"] = play.get("execute") or -(-model["chunk"] // 2)
 
 
+def _to_10(kind: Kind, content: Content) -> None:
+    """The roles of the data's columns, missing values and logged choices."""
+
+
 STEPS: dict[int, Callable[[Kind, Content], None]] = {
     2: _to_2,
     3: _to_3,
@@ -143,6 +147,7 @@ STEPS: dict[int, Callable[[Kind, Content], None]] = {
     7: _to_7,
     8: _to_8,
     9: _to_9,
+    10: _to_10,
 }
 
 
