@@ -16,11 +16,12 @@ from dt_cnt import config, tasks
 from dt_cnt.engine import experiment as experiments
 from dt_cnt.engine import launch, limits
 from dt_cnt.engine.devices import choose_device
-from dt_cnt.errors import UserError
+from dt_cnt.errors import MissingDataError, UserError
 from dt_cnt.progress import Progress, say
 from dt_cnt.runs import Run
 from dt_cnt.studies import results
 from dt_cnt.studies.study import Point, Study
+from dt_cnt.vision import datasets
 
 POLL_SECONDS = 0.1
 Process = subprocess.Popen[bytes]
@@ -41,6 +42,22 @@ def _experiment(point: Point) -> Experiment:
     return experiments.find(kind, [*point.overlays, {"out": str(point.run.folder)}], whole=True)
 
 
+def _require_images(checked: list[Experiment]) -> None:
+    """Name every missing image set of the unfinished runs at once, without reading any.
+
+    The other tasks look for their data when their settings are resolved.
+    """
+    waiting = (one.settings for one in checked if one.kind.name == "vision" and not one.finished)
+    missing = []
+    for settings in {(s.task, s.data.path): s for s in waiting}.values():
+        try:
+            datasets.require_files(settings)
+        except MissingDataError as error:
+            missing.append(str(error))
+    if missing:
+        raise MissingDataError("\n".join(["The study needs data that is missing:", *missing]))
+
+
 def check(study: Study, here: bool) -> list[Experiment]:
     """Check every point's settings, against those that it was started with too."""
     found = []
@@ -53,6 +70,7 @@ def check(study: Study, here: bool) -> list[Experiment]:
             found.append(experiment)
         except UserError as error:
             raise UserError(f"In the run {point.name}: {error}") from None
+    _require_images(found)
     return found
 
 

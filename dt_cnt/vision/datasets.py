@@ -38,6 +38,16 @@ def check_settings(settings: VisionSettings) -> None:
         raise UserError("--data is empty. Give a path.")
 
 
+def require_files(settings: VisionSettings) -> None:
+    """Raise MissingDataError, which says how to get them, if the task's files are not there."""
+    task, path = settings.task, settings.data.path
+    given = None if path is None else Path(path)
+    if task == "fashion-mnist":
+        fashion.find(given)
+    elif task not in GENERATED:
+        (cifar if task in cifar.VARIANTS else folders).find(task, given)
+
+
 def _read(task: str, data: DataSettings) -> Dataset:
     if task in GENERATED:
         counts = data.train_images or SIZES[task][0], data.test_images or SIZES[task][1]
@@ -50,7 +60,7 @@ def _read(task: str, data: DataSettings) -> Dataset:
     if task == "fashion-mnist":
         return fashion.read(given)
     if task in cifar.VARIANTS:
-        return cifar.read(task, given)
+        return cifar.read(task, given, data.workers)
     return folders.read(task, given, data.size, data.workers)
 
 

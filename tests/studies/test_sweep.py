@@ -16,6 +16,7 @@ from dt_cnt.studies import slurm, sweep
 from dt_cnt.studies.study import STUDIES, SlurmSettings, read_study
 from dt_cnt.vision import presets
 from tests.helpers import ROOT, TINY, assert_same_run, lines, make_episodes, wait_until
+from tests.vision import writers
 
 LONG = {"steps": 70, "train.log_every": 5, "checkpoint_every": 20}
 
@@ -122,6 +123,17 @@ def test_a_dry_run_lists_and_writes_nothing(cli):
     ]
     assert out.splitlines()[-1] == "8 runs, 8 of them to do."
     assert not list(Path().iterdir())
+
+
+def test_a_dry_run_names_every_missing_image_set_and_where_to_get_it(cli):
+    writers.cifar_binary(Path("data"), 10)
+    command = "sweep", "paper-classification.toml", "--dry-run", "--set", "seed=0"
+    code, _, message = cli(*command)
+    assert code == 2
+    assert "CIFAR-10 was" not in message
+    for source in "cifar-100-python.tar.gz", "tiny-imagenet-200.zip", "image-net.org":
+        assert message.count(source) == 1
+    assert cli(*command, "task=cifar10")[1].endswith("4 runs, 4 of them to do.\n")
 
 
 @pytest.mark.parametrize(

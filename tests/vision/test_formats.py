@@ -49,6 +49,20 @@ def test_cifar(form, classes, cli):
     assert cli(*TRAIN, f"--task=cifar{classes}")[0] == 0
 
 
+def test_cifar_as_folders_of_images_keeps_its_size_and_is_told_by_its_classes(refused):
+    paths = {classes: writers.cifar_images(DATA, classes) for classes in (10, 100)}
+    for classes, given in (10, None), (100, None), (10, paths[10]):
+        images, labels, names = read(f"cifar{classes}", given)
+        np.testing.assert_array_equal(images[:classes], PHOTOS[np.arange(classes) % 10])
+        np.testing.assert_array_equal(images[classes:], PHOTOS[10 + np.arange(classes) % 2])
+        assert (labels, names[3]) == (2 * list(range(classes)), "class 03")
+    assert "with 100 classes" in refused(*TRAIN, "--task=cifar100", "--data", paths[10])
+    put(paths[10] / "train/class 00/0.png", writers.encoded(writers.flat(9)))
+    assert "32x32" in refused(*TRAIN, "--task=cifar10")
+    writers.cifar_binary(DATA, 100)
+    assert read("cifar100")[1] == LABELS  # the records win
+
+
 def test_cifar_as_torchvision_leaves_it_and_the_other_cifar(refused):
     writers.cifar_archive(DATA, 10)
     writers.cifar_pickles(DATA, 10)

@@ -117,6 +117,15 @@ def cifar_parquet(root, classes):
     return folder
 
 
+def cifar_images(root, classes):
+    """Class k has photograph k % 10 to train on, and 10 + k % 2 to test on."""
+    folder = root / f"pictures-{classes}"
+    for k in range(classes):
+        for split, photo in ("train", PHOTOS[k % 10]), ("test", PHOTOS[10 + k % 2]):
+            put(folder / split / f"class {k:02}" / "0.png", encoded(Image.fromarray(photo)))
+    return folder
+
+
 CIFAR_FORMS = {
     "python 2 pickles": cifar_pickles,
     "pickled again": lambda *given: cifar_pickles(*given, lambda x: pickle.dumps(x, 2)),

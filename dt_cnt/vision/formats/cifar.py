@@ -1,17 +1,18 @@
-"""CIFAR-10 and CIFAR-100: pickles or binary records, unpacked or in their archive, and parquet."""
+"""CIFAR-10 and CIFAR-100: pickles or binary records, unpacked or archived; parquet; images."""
 
 import gzip
 import tarfile
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dt_cnt.data.formats import pickles
-from dt_cnt.errors import UserError
-from dt_cnt.vision.formats import parquet
+from dt_cnt.errors import MissingDataError, UserError
+from dt_cnt.vision.formats import folders, parquet
 from dt_cnt.vision.formats.search import locate
 from dt_cnt.vision.splits import Dataset, Resident, class_names
 
@@ -125,29 +126,45 @@ def _from_parquet(folder: Path, v: Variant) -> Dataset:
     return Dataset(train, test, class_names(names, v.classes))
 
 
-def read(task: str, given: Path | None) -> Dataset:
+def _unpacked(folder: Path, v: Variant) -> bool:
+    names = (name + suffix for name in (v.train[0], v.test) for suffix in ("", ".bin"))
+    return any((folder / name).is_file() for name in names)
+
+
+def _archives(folder: Path, v: Variant) -> list[Path]:
+    return sorted(folder.glob(f"{v.name.lower()}-*.tar.gz"), reverse=True)
+
+
+def find(task: str, given: Path | None) -> Path:
+    """Return the archive that was given, or the folder that holds the data in any form."""
     v = VARIANTS[task]
-    stem = v.name.lower()
     if given and given.is_file() and given.name.lower().endswith((".gz", ".tgz")):
-        return _from_archive(given, v)
+        return given
 
-    def unpacked(folder: Path) -> bool:
-        names = (name + suffix for name in (v.train[0], v.test) for suffix in ("", ".bin"))
-        return any((folder / name).is_file() for name in names)
+    def has_records(folder: Path) -> bool:
+        return _unpacked(folder, v) or bool(_archives(folder, v) or _parquet_files(folder, v))
 
-    def archives(folder: Path) -> list[Path]:
-        return sorted(folder.glob(f"{stem}-*.tar.gz"), reverse=True)
-
-    def holds(folder: Path) -> bool:
-        return unpacked(folder) or bool(archives(folder) or _parquet_files(folder, v))
+    def has_images(folder: Path) -> bool:
+        return folders.has_splits(folder, v.classes, SHAPE[1])
 
     advice = (
-        f"Put {stem}-python.tar.gz (MD5 {v.md5}) from https://www.cs.toronto.edu/~kriz/cifar.html "
-        "in ./data, or pass --data."
+        f"Put {v.name.lower()}-python.tar.gz (MD5 {v.md5}) from "
+        "https://www.cs.toronto.edu/~kriz/cifar.html in ./data, or pass --data. Images of 32x32 "
+        f"pixels in train/CLASS/* and test/CLASS/*, with {v.classes} classes, are read too."
     )
-    folder = locate(given, [Path("data")], holds, v.name, advice)
-    if unpacked(folder):
-        return _from_files(lambda name: _read_file(folder / name), folder, v)
-    if _parquet_files(folder, v):
-        return _from_parquet(folder, v)
-    return _from_archive(archives(folder)[0], v)
+    with suppress(MissingDataError):  # records come first, since they are read much faster
+        return locate(given, [Path("data")], has_records, v.name, advice)
+    return locate(given, [Path("data")], has_images, v.name, advice)
+
+
+def read(task: str, given: Path | None, workers: int | None) -> Dataset:
+    v, found = VARIANTS[task], find(task, given)
+    if found.is_file():
+        return _from_archive(found, v)
+    if _unpacked(found, v):
+        return _from_files(lambda name: _read_file(found / name), found, v)
+    if _parquet_files(found, v):
+        return _from_parquet(found, v)
+    if archives := _archives(found, v):
+        return _from_archive(archives[0], v)
+    return folders.read_at(found, task, SHAPE[1], workers)

@@ -60,9 +60,13 @@ def _split(folder: Path, prefix: str) -> Resident:
     return Resident.of(images[:, None], labels)
 
 
-def read(given: Path | None) -> Dataset:
+def find(given: Path | None) -> Path:
     def holds(folder: Path) -> bool:
         return any(folder.glob("train-*idx?-ubyte*")) and "MNIST" not in folder.parts[-2:]
 
-    folder = locate(given, list(map(Path, USUAL)), holds, "Fashion-MNIST", ADVICE)
+    return locate(given, list(map(Path, USUAL)), holds, "Fashion-MNIST", ADVICE)
+
+
+def read(given: Path | None) -> Dataset:
+    folder = find(given)
     return Dataset(_split(folder, "train"), _split(folder, "t10k"), CLASSES)

@@ -1,4 +1,4 @@
-"""Images in a folder for each class: ImageNet, TinyImageNet, and a user's own."""
+"""Images in a folder for each class: ImageNet, TinyImageNet, CIFAR, and a user's own."""
 
 import re
 import unicodedata
@@ -11,13 +11,20 @@ from dt_cnt.files import read_text
 from dt_cnt.progress import say
 from dt_cnt.vision.formats import parquet
 from dt_cnt.vision.formats.search import locate, visible
-from dt_cnt.vision.images import SUFFIXES
+from dt_cnt.vision.images import SUFFIXES, open_image
 from dt_cnt.vision.splits import Dataset, Streamed, class_names
 
 TINY_SIZE, TINY_CLASSES, TINY_COLUMNS = 64, 200, ("image", "label")
+# The sets that are held in memory, with the side of their images.
+OWN_SIZES = {"cifar10": 32, "cifar100": 32, "tiny-imagenet": TINY_SIZE}
 MAX_NESTING = 8  # of folders inside a class's own
 VALIDATION = ("val", "valid", "validation")
 SPLITS = ("train", "test", *VALIDATION)
+TESTED_ON = {
+    "folder": (*VALIDATION, "test"),
+    **dict.fromkeys(("imagenet", "tiny-imagenet"), VALIDATION),  # their test/ has no labels
+    **dict.fromkeys(("cifar10", "cifar100"), ("test",)),
+}
 KAGGLE_LABELS = "LOC_val_solution.csv"
 ARCHIVES = (".tar", ".tar.gz", ".tgz", ".zip")
 NOT_IMAGES = (".txt", ".xml", ".json", ".csv", ".db", ".ini")  # skipped without a notice
@@ -113,8 +120,7 @@ def _pictured(folder: Path) -> bool:
 
 
 def _validation(root: Path, task: str) -> tuple[Path | None, ByClass]:
-    # In the two ImageNets, test/ has no labels.
-    folder = _subfolder(root, *VALIDATION, *(["test"] if task == "folder" else []))
+    folder = _subfolder(root, *TESTED_ON[task])
     if folder is None:
         if task != "folder":
             raise UserError(f"{root} has no val folder beside train.")
@@ -148,7 +154,7 @@ def _training_folder(folder: Path) -> Path | None:
     return None if others and _pictured(train) and not sorted_inside else train
 
 
-def _find(task: str, given: Path | None) -> Path:
+def find(task: str, given: Path | None) -> Path:
     """Return the folder that holds the splits, or the classes, or TinyImageNet's parquet."""
     name, usual, advice = SOURCES[task]
     if given and given.is_file() and given.suffix != ".parquet":
@@ -179,6 +185,19 @@ def _find(task: str, given: Path | None) -> Path:
         raise MissingDataError(f"{' and '.join(packed[:3])}: still packed. {how}") from None
 
 
+def has_splits(folder: Path, classes: int, side: int) -> bool:
+    """Say whether it has train/CLASS/* beside test/, with so many classes and square images.
+
+    Only the first image is opened.
+    """
+    train = _subfolder(folder, "train")
+    if train is None or _subfolder(folder, "test") is None:
+        return False
+    class_folders = [Path(entry) for entry in visible(train) if entry.is_dir()]
+    first = images_under(class_folders[0], [])[:1] if len(class_folders) == classes else []
+    return any(open_image(Path(path), 3).size == (side, side) for path in first)
+
+
 def _tiny_parquet(task: str, folder: Path) -> list[Path]:
     return (
         parquet.training_files(folder, TINY_COLUMNS, TINY_SIZE) if task == "tiny-imagenet" else []
@@ -197,14 +216,18 @@ def _from_parquet(folder: Path, training: list[Path]) -> Dataset:
 
 
 def read(task: str, given: Path | None, size: int, workers: int | None) -> Dataset:
-    found = _find(task, given)
+    return read_at(find(task, given), task, size, workers)
+
+
+def read_at(found: Path, task: str, size: int, workers: int | None) -> Dataset:
+    """Read the folder that `find` returned."""
     train_folder = _training_folder(found) or found
     root = None if train_folder == found else found
     if root is None and (files := _tiny_parquet(task, found)):
         return _from_parquet(found, files)
     train = _by_class(train_folder)
     where, test = _validation(root, task) if root else (None, {})
-    classes, tiny = tuple(sorted(train)), task == "tiny-imagenet"
+    classes, side = tuple(sorted(train)), OWN_SIZES.get(task, size)
     if len(classes) < 2:
         raise UserError(f"{train_folder} has one class folder. Classifying takes at least two.")
     if where and set(test) != set(train):
@@ -218,10 +241,8 @@ def read(task: str, given: Path | None, size: int, workers: int | None) -> Datas
     def split(files: ByClass) -> Streamed:
         paths = [path for name in classes for path in sorted(files[name])]
         counts = torch.tensor([len(files[name]) for name in classes])
-        return Streamed(
-            paths, torch.repeat_interleave(counts), TINY_SIZE if tiny else size, workers
-        )
+        return Streamed(paths, torch.repeat_interleave(counts), side, workers)
 
-    if tiny:
+    if task in OWN_SIZES:
         return Dataset(split(train).loaded(), split(test).loaded(), classes)
     return Dataset(split(train), split(test) if where else None, classes)
