@@ -27,9 +27,6 @@ from dt_cnt.rl.rollout import ROUND_STEPS
 from dt_cnt.rl.rules import rules_for
 from dt_cnt.rl.task import RlTask
 from dt_cnt.runs import Run
-from dt_cnt.vision import presets
-from dt_cnt.vision.splits import Resident
-from dt_cnt.vision.task import VisionTask
 from dt_cnt_benchmarks.oracle import oracle_logits
 
 Work = Callable[[], object]
@@ -65,16 +62,6 @@ def oracle_update(task: RlTask) -> Work:
         task.optimisers["model"].zero_grad()
 
     return work
-
-
-def resnet18_update(method: str, train: TrainSettings, device: torch.device) -> Work:
-    """The paper's CIFAR-10 update, on random pixels."""
-    chosen = {f"train.{key}": getattr(train, key) for key in ("bf16", "compile", "cuda_graphs")}
-    chosen |= {"task": "cifar10", "preset": "paper", "cnt.method": method}
-    settings, rng = presets.resolve([chosen]), np.random.default_rng(0)
-    images = rng.integers(256, size=(1000, 3, 32, 32), dtype=np.uint8)
-    split = Resident.of(images, rng.integers(10, size=len(images)))
-    return update(VisionTask(settings, split, split, tuple("0123456789"), device), settings.train)
 
 
 def matrix_product(device: torch.device) -> Work:

@@ -29,7 +29,7 @@ from dt_cnt.rl.atari.datasets import plan_data
 from dt_cnt.rl.environments import Game
 from dt_cnt.rl.task import RlTask
 from dt_cnt.runs import Run
-from dt_cnt_benchmarks import contenders, others
+from dt_cnt_benchmarks import contenders, images, others
 from dt_cnt_benchmarks.contenders import Work
 
 IMPORT_STEPS = 20_000
@@ -40,6 +40,8 @@ RATIOS = {
     "play, times as fast as d3rlpy": ("d3rlpy play", "play"),
     "CNT's update over the baseline's": ("CNT update", "baseline update"),
     "the same for ResNet18": ("ResNet18 CNT update", "ResNet18 baseline update"),
+    "ResNet9, times as fast as plain torch": ("plain ResNet9 update", "ResNet9 update"),
+    "the same with CNT": ("plain ResNet9 CNT update", "ResNet9 CNT update"),
     "gathering over the update": ("gathering", "CNT update"),
     "on vectors, times as fast as d3rlpy": ("d3rlpy vector update", "vector update"),
     "CQL, times as fast as d3rlpy": ("d3rlpy CQL update", "CQL update"),
@@ -139,14 +141,14 @@ class Bench:
 
 def _atari(bench: Bench) -> dict[str, Work]:
     ours, plain, device = bench.task(method="cnt"), bench.task(method="baseline"), bench.device
-    train = ours.settings.train
+    train, resnet18 = ours.settings.train, partial(images.paper_task, images.RESNET18)
     works: dict[str, Work] = {
         "CNT update": contenders.update(ours, train),
         "baseline update": contenders.update(plain, train),
         "gathering": contenders.gather(ours),
         "play": bench.stack.enter_context(contenders.our_play(ours, bench.store)),
-        "ResNet18 CNT update": contenders.resnet18_update("cnt", train, device),
-        "ResNet18 baseline update": contenders.resnet18_update("baseline", train, device),
+        "ResNet18 CNT update": images.our_update(resnet18("cnt", train, device)),
+        "ResNet18 baseline update": images.our_update(resnet18("baseline", train, device)),
         "matrix product": contenders.matrix_product(device),
         "--help": partial(_command, "train-atari", "--help"),
     }
@@ -189,6 +191,20 @@ def _others(bench: Bench) -> dict[str, Work]:
     return works | others.planning(bench.scratch, bench.chosen, onnx)
 
 
+def _vision(train: config.TrainSettings, device: torch.device) -> dict[str, Work]:
+    """Each of these is done `others.REPEATS` times."""
+    works = {}
+    for method, name in ("baseline", "ResNet9 update"), ("cnt", "ResNet9 CNT update"):
+        task = images.paper_task(images.NARROW_RESNET9, method, train, device)
+        works[name] = others.repeated(images.our_update(task))
+        works[f"plain {name}"] = others.repeated(images.plain_update(task))
+    return works
+
+
+def _per_repeat(seconds: dict[str, list[float]]) -> dict[str, list[float]]:
+    return {name: [s / others.REPEATS for s in each] for name, each in seconds.items()}
+
+
 def benchmark(
     game: str | None,
     data: str,
@@ -215,13 +231,14 @@ def benchmark(
         notes = ["d3rlpy was not timed: `make benchmark` installs it, or pass --d3rlpy."]
         chosen.pop("game", None)
         bench = Bench(store, chosen, python, device, scratch, stack, about["versions"], [])
-        if only != "others":
+        if only in (None, "atari"):
             with progress.silenced():
                 importing, imported = _importing(store, scratch)
             seconds |= _in_turns(_atari(bench) | {"import": importing}, rounds, device)
-        if only != "atari":
-            timed = _in_turns(_others(bench), 3 * rounds, device)
-            seconds |= {name: [s / others.REPEATS for s in each] for name, each in timed.items()}
+        if only in (None, "others"):
+            seconds |= _per_repeat(_in_turns(_others(bench), 3 * rounds, device))
+        if only in (None, "vision"):
+            seconds |= _per_repeat(_in_turns(_vision(settings.train, device), rounds, device))
     about |= {"data": repr(store), "rounds": rounds, "peak_gb": peak}
     return about | {"notes": bench.notes + ([] if python else notes)} | summarise(seconds, imported)
 

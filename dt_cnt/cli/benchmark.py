@@ -16,7 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--data", default="builtin", metavar="PATH|builtin", help="default: builtin")
     add("--transitions", type=flags.TRANSITIONS, default=100_000, metavar="N")
     add("--rounds", type=flags.whole(1, 1000), default=5, metavar="N", help="default: 5")
-    add("--only", choices=("atari", "others"), help="others: vectors, critics, sampling, ONNX")
+    parts = "vision: the narrow ResNet9; others: vectors, critics, sampling, ONNX"
+    add("--only", choices=("atari", "vision", "others"), help=parts)
     add("--d3rlpy", type=flags.path, metavar="PYTHON", help=f"one that has it (default: {PEER})")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     flags.add_set_flag(parser, "section.key=value")

@@ -6,6 +6,8 @@ from torch.nn import functional as F
 
 from dt_cnt.cnt.recipe import Recipe
 
+BATCH_NORM_MOMENTUM, BATCH_NORM_EPS = 0.1, 1e-5  # torch's defaults
+
 
 class Modulation(nn.Module):
     """W_s and W_b: the one mechanism behind every conditional layer.
@@ -15,6 +17,7 @@ class Modulation(nn.Module):
     """
 
     unread = 0  # how many of the embedding's first values it passes over
+    zero_centred = False  # whether the gamma that it is given is an offset from 1
 
     def __init__(self, embedding_size: int, channels: int, shift: bool = True) -> None:
         super().__init__()
@@ -29,6 +32,8 @@ class Modulation(nn.Module):
         scale, shift = change.chunk(2, dim=-1) if self.shift else (change, None)
         if shift is not None and beta is not None:
             shift = shift + beta
+        if gamma is not None and self.zero_centred:
+            gamma = gamma + 1
         return scale + (1 if gamma is None else gamma), shift
 
 
@@ -69,12 +74,18 @@ class ConditionalScaleShift(nn.Module):
     def _modulate(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
         return modulate(x, scale, shift, 1)
 
-    def forward(self, x: Tensor, e: Tensor | None = None) -> Tensor:
+    def scale_and_shift(self, e: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return both as (..., C) for embeddings (..., E), or as (C,) if the layer reads none."""
         if self.modulation is None:
-            return self._normalise(x, self.weight, self.bias)
+            return self.weight, self.bias
         if e is None:
             raise ValueError("a conditional layer needs an embedding")
-        scale, shift = self.modulation(e, self.weight, self.bias)
+        return self.modulation(e, self.weight, self.bias)
+
+    def forward(self, x: Tensor, e: Tensor | None = None) -> Tensor:
+        scale, shift = self.scale_and_shift(e)
+        if self.modulation is None:
+            return self._normalise(x, scale, shift)
         return self._modulate(self._normalise(x, None, None), scale, shift)
 
 
@@ -106,7 +117,10 @@ class ConditionalBatchNorm(ConditionalScaleShift):
         self.register_buffer("running_var", torch.ones(channels))
 
     def _normalise(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        return F.batch_norm(x, self.running_mean, self.running_var, weight, bias, self.training)
+        running = self.running_mean, self.running_var
+        return F.batch_norm(
+            x, *running, weight, bias, self.training, BATCH_NORM_MOMENTUM, BATCH_NORM_EPS
+        )
 
 
 class ConditionalGroupNorm(ConditionalScaleShift):
@@ -139,6 +153,18 @@ def apply_recipe(model: nn.Module, recipe: Recipe) -> None:
         xavier_init(model)
 
 
+@torch.no_grad()
+def zero_centre_gammas(model: nn.Module) -> None:
+    """Store each conditional layer's gamma as its offset from 1, so that it decays towards 1.
+
+    gamma and beta are then the bias of one linear layer, in norm(x) (1 + scale) + shift.
+    """
+    for layer in model.modules():
+        if isinstance(layer, ConditionalScaleShift) and layer.modulation:
+            layer.weight -= 1
+            layer.modulation.zero_centred = True
+
+
 def mixes_examples(model: nn.Module) -> bool:
     """Say whether the model has BatchNorm, so that splitting a batch would change its update."""
     kinds = nn.modules.batchnorm._BatchNorm, ConditionalBatchNorm
@@ -150,7 +176,7 @@ def fold_norms(model: nn.Module, e: Tensor) -> None:
     """Make the conditional layers ordinary ones, which do what they did for one embedding (E,)."""
     for layer in model.modules():
         if isinstance(layer, ConditionalScaleShift) and layer.modulation:
-            scale, shift = layer.modulation(e, layer.weight, layer.bias)
+            scale, shift = layer.scale_and_shift(e)
             layer.weight.copy_(scale)
             layer.bias.copy_(shift)
             layer.modulation = None

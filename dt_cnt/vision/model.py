@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from dt_cnt.cnt.embedding import embedding_for
 from dt_cnt.cnt.noise import Hint, pure_noise
-from dt_cnt.cnt.norms import apply_recipe
+from dt_cnt.cnt.norms import apply_recipe, zero_centre_gammas
 from dt_cnt.cnt.recipe import Recipe
 from dt_cnt.config import Compute, Section
 from dt_cnt.engine import parts
 from dt_cnt.errors import UserError
 from dt_cnt.vision import clevr, shapes
-from dt_cnt.vision.networks import CaffeNet, ResNet, VisionTransformer, question_layer
+from dt_cnt.vision.networks import CaffeNet, Layers, ResNet, VisionTransformer, question_layer
 from dt_cnt.vision.settings import SHAPES, ModelSettings, TaskName
 
 QUESTION_WIDTH = 64
@@ -88,15 +88,18 @@ class VisionModel(nn.Module):
         embedding_size = (2 * cnt.width if cnt.conditional else 0) + (
             QUESTION_WIDTH if asked else 0
         )
-        sizes = card.channels, card.size, card.outputs, embedding_size
+        sizes, fast = (card.channels, card.size, card.outputs), card.compute.fast
         if s.name == "vit":
-            self.net = VisionTransformer(s, *sizes, card.question_size, card.compute.fast)
+            self.net = VisionTransformer(s, *sizes, embedding_size, card.question_size, fast)
         else:
-            self.net = (CaffeNet if s.name == "caffenet" else ResNet)(s, *sizes)
+            network = CaffeNet if s.name == "caffenet" else ResNet
+            self.net = network(Layers(s, embedding_size, fast), *sizes)
         self.question_embedding = _question_embedding(card.question_size) if asked else None
         # Drawn last, so that one seed starts all methods from the same shared weights.
         self.hint_embedding = embedding_for(cnt, card.outputs) if cnt.conditional else None
         apply_recipe(self, cnt)
+        if s.zero_centred_gamma:
+            zero_centre_gammas(self)
         # The weights decide the layout: that of an image with one channel is ambiguous.
         self.net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 

@@ -1,6 +1,7 @@
 """The networks. Each takes images, an embedding for its norm layers, and a question."""
 
 import math
+from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
@@ -8,18 +9,41 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dt_cnt.cnt.norms import ConditionalBatchNorm, ConditionalGroupNorm, ConditionalScaleShift
+from dt_cnt.nn.fast import batch_norm, dropout, mish
 from dt_cnt.nn.transformer import ACTIVATIONS, Layout, Transformer, gpt_linear
 from dt_cnt.vision.settings import ModelSettings
 
 STEMS = {"plain": (3, 1), "stride2": (5, 2), "stride3": (5, 3), "imagenet": (7, 2)}  # size, stride
 GROUPS = 8  # of GroupNorm, or the most that divide the channels
+HEAD_WIDTH = 1024  # of the MLP head's two hidden layers
 
 
-def _norm(s: ModelSettings, channels: int, embedding_size: int) -> ConditionalScaleShift:
-    if s.norm == "group":
-        return ConditionalGroupNorm(math.gcd(GROUPS, channels), channels, embedding_size)
-    kind = ConditionalBatchNorm if s.norm == "batch" else ConditionalScaleShift
-    return kind(channels, embedding_size)
+@dataclass(frozen=True)
+class Layers:
+    """The norm, activation and dropout that the settings choose for a convolutional network."""
+
+    settings: ModelSettings
+    embedding_size: int  # of what the norms read; 0 makes them ordinary ones
+    fast: bool  # use the accelerators
+
+    def norm(self, channels: int) -> ConditionalScaleShift:
+        if self.settings.norm == "group":
+            return ConditionalGroupNorm(math.gcd(GROUPS, channels), channels, self.embedding_size)
+        if self.settings.norm == "none":
+            return ConditionalScaleShift(channels, self.embedding_size)
+        kind = batch_norm.BatchNorm if self.fast else ConditionalBatchNorm
+        return kind(channels, self.embedding_size)
+
+    def activate(self, x: Tensor) -> Tensor:
+        name = self.settings.activation
+        return mish.mish(x) if self.fast and name == "mish" else ACTIVATIONS[name](x)
+
+    def drop(self, x: Tensor, training: bool) -> Tensor:
+        """Apply dropout to channels-last maps (B, C, H, W)."""
+        if not self.fast:
+            return F.dropout(x, self.settings.dropout, training)
+        in_memory_order = x.permute(0, 2, 3, 1)
+        return dropout.dropout(in_memory_order, self.settings.dropout, training).permute(0, 3, 1, 2)
 
 
 def _conv(inputs: int, outputs: int, size: int, stride: int = 1, bias: bool = False) -> nn.Conv2d:
@@ -48,72 +72,77 @@ class Shortcut(nn.Conv2d):
 
 
 class PreActivationBlock(nn.Module):
-    def __init__(
-        self, s: ModelSettings, inputs: int, outputs: int, stride: int, embedding_size: int
-    ) -> None:
+    def __init__(self, layers: Layers, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
-        self.activation, self.dropout = ACTIVATIONS[s.activation], s.dropout
-        self.norm1, self.conv1 = _norm(s, inputs, embedding_size), _conv(inputs, outputs, 3, stride)
-        self.norm2, self.conv2 = _norm(s, outputs, embedding_size), _conv(outputs, outputs, 3)
+        self.layers = layers
+        self.norm1, self.conv1 = layers.norm(inputs), _conv(inputs, outputs, 3, stride)
+        self.norm2, self.conv2 = layers.norm(outputs), _conv(outputs, outputs, 3)
         self.shortcut = Shortcut(inputs, outputs, 1, stride, bias=False) if stride > 1 else None
 
     def forward(self, x: Tensor, e: Tensor | None) -> Tensor:
-        active = self.activation(self.norm1(x, e))
-        inner = self.activation(self.norm2(self.conv1(active), e))
-        inner = self.conv2(F.dropout(inner, self.dropout, self.training))
+        active = self.layers.activate(self.norm1(x, e))
+        inner = self.layers.activate(self.norm2(self.conv1(active), e))
+        inner = self.conv2(self.layers.drop(inner, self.training))
         return inner + (x if self.shortcut is None else self.shortcut(active))
 
 
 class ResNet(nn.Module):
-    def __init__(
-        self, s: ModelSettings, channels: int, size: int, outputs: int, embedding_size: int
-    ) -> None:
+    def __init__(self, layers: Layers, channels: int, size: int, outputs: int) -> None:
         super().__init__()
-        self.settings, width = s, s.channels
+        s = layers.settings
+        self.layers, width = layers, s.channels
         self.stem = _conv(channels, width, *STEMS[s.stem])
         self.blocks = nn.ModuleList()
         for stride in (1, 2, 2, 2):
-            self.blocks.append(PreActivationBlock(s, width, stride * width, stride, embedding_size))
+            self.blocks.append(PreActivationBlock(layers, width, stride * width, stride))
             width *= stride
             if s.name == "resnet18":
-                self.blocks.append(PreActivationBlock(s, width, width, 1, embedding_size))
-        self.norm = _norm(s, width, embedding_size)
+                self.blocks.append(PreActivationBlock(layers, width, width, 1))
+        self.norm = layers.norm(width) if s.head == "linear" else None
         side = math.ceil(size / (8 * STEMS[s.stem][1] * (2 if s.stem == "imagenet" else 1)))
-        self.head = nn.Linear(width * (side**2 if s.pool == "flatten" else 1), outputs)
+        features = width * (side**2 if s.pool == "flatten" else 1)
+        features += layers.embedding_size if s.hint_at_head else 0
+        widths = [features, HEAD_WIDTH, HEAD_WIDTH] if s.head == "mlp" else [features]
+        self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
+        self.head = nn.Linear(widths[-1], outputs)
 
     def forward(self, x: Tensor, e: Tensor | None, question: Tensor | None) -> Tensor:
-        s, x = self.settings, self.stem(x)
+        s, x = self.layers.settings, self.stem(x)
         if s.stem == "imagenet":
             x = F.max_pool2d(x, 3, 2, 1)
         for block in self.blocks:
             x = block(x, e)
-        x = ACTIVATIONS[s.activation](self.norm(x, e))
-        return self.head(x.flatten(1) if s.pool == "flatten" else x.mean((2, 3)))
+        if self.norm is not None:
+            x = self.layers.activate(self.norm(x, e))
+        x = x.flatten(1) if s.pool == "flatten" else x.mean((2, 3))
+        if s.hint_at_head and e is not None:
+            x = torch.cat([x, e], dim=1)
+        for layer in self.hidden:
+            x = self.layers.activate(layer(x))
+        return self.head(x)
 
 
 class CaffeNet(nn.Module):
     """Three stages of c; c, 2c; and 2c, 4c channels, then one linear layer."""
 
-    def __init__(
-        self, s: ModelSettings, channels: int, size: int, outputs: int, embedding_size: int
-    ) -> None:
+    def __init__(self, layers: Layers, channels: int, size: int, outputs: int) -> None:
         super().__init__()
-        self.activation, self.dropout, c = ACTIVATIONS[s.activation], s.dropout, s.channels
+        self.layers, c = layers, layers.settings.channels
         stages = [(channels, c), (c, c, 2 * c), (2 * c, 2 * c, 4 * c)]
         self.stages = [len(widths) - 1 for widths in stages]
         self.convs = nn.ModuleList(
             _conv(*pair, 3, bias=True) for widths in stages for pair in pairwise(widths)
         )
-        self.norms = nn.ModuleList(_norm(s, widths[-1], embedding_size) for widths in stages)
+        self.norms = nn.ModuleList(layers.norm(widths[-1]) for widths in stages)
         self.head = nn.Linear(4 * c * math.ceil(size / 8) ** 2, outputs)
 
     def forward(self, x: Tensor, e: Tensor | None, question: Tensor | None) -> Tensor:
         convs = iter(self.convs)
         for depth, norm in zip(self.stages, self.norms, strict=True):
             for _ in range(depth):
-                x = self.activation(next(convs)(x))
+                x = self.layers.activate(next(convs)(x))
             x = norm(F.max_pool2d(x, 3, 2, 1), e)
-        return self.head(F.dropout(x.flatten(1), self.dropout, self.training))
+        return self.head(F.dropout(x.flatten(1), self.layers.settings.dropout, self.training))
 
 
 class VisionTransformer(nn.Module):

@@ -14,12 +14,15 @@ def optimiser(model: nn.Module, s: OptimSettings) -> torch.optim.Optimizer:
     weights, decay = model.parameters(), s.weight_decay
     if s.name == "adam":
         return torch.optim.AdamW(weights, s.lr, (s.momentum, 0.999), weight_decay=decay, fused=True)
-    return torch.optim.SGD(weights, s.lr, s.momentum, weight_decay=decay, foreach=True)
+    nesterov = s.nesterov and s.momentum > 0  # torch refuses it without momentum
+    return torch.optim.SGD(
+        weights, s.lr, s.momentum, weight_decay=decay, nesterov=nesterov, foreach=True
+    )
 
 
-def rate(update: int, updates: int, s: OptimSettings) -> float:
+def rate(update: int, updates: int, updates_per_epoch: float, s: OptimSettings) -> float:
     """Return the rate for an update, counted from 0."""
-    warmup = s.warmup * updates
+    warmup = min(s.warmup * updates, (s.max_warmup_epochs or math.inf) * updates_per_epoch)
     if update + 1 < warmup:
         return s.lr * (update + 1) / warmup
     if s.schedule == "cosine":

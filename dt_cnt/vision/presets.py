@@ -1,7 +1,7 @@
 """The recipes: `paper` for each experiment, and `quick` for minutes on two cores."""
 
 from dt_cnt.config import Overlay, merged, method_overlay
-from dt_cnt.vision.settings import VisionSettings, build
+from dt_cnt.vision.settings import RESNETS, VisionSettings, build
 
 _UNAUGMENTED = {"data.flip": False, "data.pad": 0}  # a flip would change Sort-of-CLEVR's answers
 _SHAPES = {
@@ -25,6 +25,11 @@ COMMON: Overlay = {
     "model.patch": 4,
     "paper.train.batch_size": 100,
     "paper.cnt.width": 512,
+    "paper.cnt.init": "xavier",
+    "paper.model.zero_centred_gamma": True,
+    "paper.optim.nesterov": True,
+    "paper.optim.warmup": 0.1,  # so only a run of under 100 epochs warms up for under 10
+    "paper.optim.max_warmup_epochs": 10,
     "quick.model.name": "resnet9",
     "quick.model.channels": 16,
     "quick.model.activation": "relu",  # torch's Mish would take a quarter of a CPU's update
@@ -72,12 +77,14 @@ TASKS: dict[str, Overlay] = {
     "imagenet": _PHOTOGRAPHS | _LARGE,
     "folder": _PHOTOGRAPHS | _LARGE | {"paper.train.epochs": 200},
 }
+RESNET: Overlay = {"paper.model.head": "mlp"}
 CAFFENET: Overlay = {"model.activation": "relu", "paper.model.channels": 32}
 TRANSFORMER: Overlay = {
     "optim.name": "adam",
     "optim.weight_decay": 0.0,
     "paper.optim.lr": 1e-4,
     "paper.optim.schedule": "constant",
+    "paper.optim.warmup": 0.0,
     "paper.train.batch_size": 64,
     "paper.cnt.width": 64,
     "quick.optim.lr": 1e-3,
@@ -100,6 +107,8 @@ def resolve(overlays: list[Overlay]) -> VisionSettings:
         recipe.append(CAFFENET)
     elif task == "sort-of-clevr":
         recipe.append({"model.activation": "relu"})
+    if first.model.name in RESNETS:
+        recipe.append(RESNET)
     low_capacity = first.model.name == "resnet9" or first.model.channels <= 8
     if preset == "paper" and low_capacity and merged(recipe, preset).get("data.mixup"):
         recipe.append({"data.mixup": 0.5})

@@ -22,6 +22,7 @@ TaskName = Literal[
 ]
 SHAPES = ("shapes", "hard-shapes")
 GENERATED = (*SHAPES, "sort-of-clevr")
+RESNETS = ("resnet18", "resnet9")
 MAX_GENERATED = 1_000_000
 MAX_PARAMETERS = 1_000_000_000
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -43,15 +44,19 @@ class DataSettings(Section):
 
 
 class ModelSettings(Section):
-    name: Annotated[str, stock_or_own("resnet18", "resnet9", "caffenet", "vit")] = "resnet18"
+    name: Annotated[str, stock_or_own(*RESNETS, "caffenet", "vit")] = "resnet18"
     args: Args = {}
     activation: Literal["mish", "relu"] = "mish"
     dropout: Fraction = 0.1
+    zero_centred_gamma: bool = False  # a conditional norm's scale decays towards 1, and not 0
     # The convolutional networks.
     channels: int = Field(default=64, ge=1, le=512)  # of the first stage
     norm: Literal["batch", "group", "none"] = "batch"
     stem: Literal["plain", "stride2", "stride3", "imagenet"] = "plain"
     pool: Literal["average", "flatten"] = "average"
+    # A ResNet ends in a norm and one linear layer, or in an MLP with no norm before it.
+    head: Literal["linear", "mlp"] = "linear"
+    hint_at_head: bool = False  # a ResNet's head also reads the hint's embedding
     # The transformer.
     patch: int = Field(default=15, ge=1, le=1024)
     width: int = Field(default=256, ge=1, le=4096)
@@ -65,6 +70,8 @@ class ModelSettings(Section):
             raise ValueError(f"model.heads ({self.heads}) must divide model.width ({self.width})")
         if self.layers * self.width * (4 * self.width + 2 * self.hidden) > MAX_PARAMETERS:
             raise ValueError(f"its width and layers make over {MAX_PARAMETERS:,} parameters")
+        if self.hint_at_head and self.name not in RESNETS:
+            raise ValueError(f"model.hint_at_head is for the ResNets, not for {self.name}")
         return self
 
 
@@ -73,10 +80,12 @@ class OptimSettings(Section):
     args: Args = {}
     lr: float = Field(default=0.1, gt=0)
     momentum: Fraction = 0.9  # Adam's first beta
+    nesterov: bool = False  # for SGD
     weight_decay: float = Field(default=1e-4, ge=0)
     grad_clip: float | None = Field(default=None, gt=0)
     schedule: Literal["steps", "cosine", "constant"] = "steps"  # steps: / 10 at 50% and at 80%
     warmup: Fraction = 0.0  # share of the run
+    max_warmup_epochs: float | None = Field(default=None, gt=0)
 
 
 class EvalSettings(Section):

@@ -19,6 +19,7 @@ from dt_cnt.engine.runner import Runner, micro_batches
 from dt_cnt.engine.seeds import Shuffle, derive, generator, seeded
 from dt_cnt.engine.tracking import tracker
 from dt_cnt.errors import UserError
+from dt_cnt.nn.fast.heap import keep_freed_memory
 from dt_cnt.progress import Progress, say
 from dt_cnt.vision import augment, clevr, optim
 from dt_cnt.vision.model import Card, VisionModel
@@ -80,10 +81,13 @@ class VisionTask(Task):
         self.grad_clip = settings.optim.grad_clip
         self.guesses = self._question_only(train, test)
         self.train, self.test = train.to(device), test.to(device)
+        if settings.train.fast and device.type == "cpu":
+            keep_freed_memory()
         self._stream: tuple[int, Batches] | None = None  # and the update that it gives next
 
     def rate(self, update: int, phase: str) -> float:
-        return optim.rate(update, self.updates, self.settings.optim)
+        per_epoch = len(self.train) / self.settings.train.batch_size
+        return optim.rate(update, self.updates, per_epoch, self.settings.optim)
 
     def _key(self, name: str, update: int) -> tuple[int | str, ...]:
         return self.settings.train.seed, name, update

@@ -14,6 +14,7 @@ from tests.helpers import TINY, as_flags
 @pytest.fixture
 def small(monkeypatch, store_path):
     monkeypatch.setitem(presets.COMMON, "paper.model.channels", 2)
+    monkeypatch.setitem(presets.COMMON, "paper.train.batch_size", 4)
     monkeypatch.setattr(contenders, "PLAY_STEPS", 2)
     monkeypatch.setattr(contenders, "GAMES", 2)
     monkeypatch.setattr(contenders, "MATRIX_SIDE", 16)

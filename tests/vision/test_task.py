@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from dt_cnt.cnt.noise import Hint
 from dt_cnt.engine.loop import evaluating
-from dt_cnt.vision import augment, optim
+from dt_cnt.vision import augment
 from dt_cnt.vision.model import Card, VisionModel
 from dt_cnt.vision.splits import Resident
 from dt_cnt.vision.task import VisionTask
@@ -40,8 +40,8 @@ def test_cnt_starts_as_the_baseline_and_every_parameter_learns(task, changes):
     assert [name for name, p in cnt.model.named_parameters() if not p.grad.any()] == []
 
 
-def test_the_papers_resnet18_has_the_known_number_of_parameters():
-    s = vision_settings(task="cifar10", preset="paper")
+def test_a_resnet18_with_a_linear_head_has_the_known_number_of_parameters():
+    s = vision_settings(task="cifar10", preset="paper", **{"model.head": "linear"})
     sizes = {"channels": 3, "size": 32, "crop": 1, "classes": tuple("0123456789")}
     model = VisionModel(Card(dataset=s.task, model=s.model, cnt=s.cnt, **sizes))
     assert sum(p.numel() for p in model.parameters()) == 11_172_170
@@ -58,12 +58,16 @@ def test_the_papers_recipes():
     assert recipe(task="shapes", model="resnet9") == (200, 100, 0, 0.1, "mish")
     assert recipe(task="sort-of-clevr")[2:] == (0, 0.1, "relu")
     assert recipe(task="sort-of-clevr", model="vit") == (100, 64, 0, 1e-4, "mish")
-    rates = [
-        optim.rate(update, 100, vision_settings(preset="paper").optim)
-        for update in (49, 50, 79, 80)
-    ]
-    assert rates == pytest.approx([0.1, 0.01, 0.01, 0.001])
     assert vision_task(steps=None, epochs=2).updates == 10
+
+
+@pytest.mark.parametrize(("epochs", "warmup_epochs"), [(2000, 10), (100, 10), (30, 3)])
+def test_the_papers_schedule_warms_up_for_ten_epochs_or_a_tenth_of_the_run(epochs, warmup_epochs):
+    task = vision_task(preset="paper", steps=None, epochs=epochs, batch_size=2)  # 10 an epoch
+    warm, half, late = 10 * warmup_epochs, 5 * epochs, 8 * epochs
+    updates = warm // 2 - 1, warm - 1, half - 1, half, late - 1, late
+    rates = [task.rate(update, "model") for update in updates]
+    assert rates == pytest.approx([0.05, 0.1, 0.1, 0.01, 0.01, 0.001])
 
 
 def test_evaluation_reads_no_label():
