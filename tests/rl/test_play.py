@@ -161,7 +161,7 @@ def test_the_report_of_the_latest_run_is_printed_and_kept(trained, cli):
     assert [row["target_return"] for row in report["targets"]] == [36, -2]
     assert "human %" in cli("eval-rollout", *options)[1]
     kept = [json.loads(path.read_text()) for path in dt_cnt.runs.Run(run).evals.iterdir()]
-    assert kept == [{"format_version": 9, **report}] * 2
+    assert kept == [{"format_version": 10, **report}] * 2
 
 
 def test_the_model_file_alone_is_enough_and_damage_is_named(trained, cli, refused, tmp_path):

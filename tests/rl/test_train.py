@@ -42,7 +42,7 @@ def test_built_in_data_is_recorded_once_and_the_result_plays(cli):
     [run] = Path("runs").iterdir()
     result = json.loads((run / "result.json").read_text())
     assert (result["update"], result["seeds"], result["protocol"]) == (2, [0, 1], "data")
-    assert torch.load(run / "checkpoint.pt", weights_only=True)["format_version"] == 9
+    assert torch.load(run / "checkpoint.pt", weights_only=True)["format_version"] == 10
     assert "finished already" in cli(*TRAIN, *options)[1]
     assert "Recording" not in cli(*TRAIN, *options, "--seed=1")[1]
     assert len({saved(folder)["data"]["fingerprint"] for folder in Path("runs").iterdir()}) == 1
