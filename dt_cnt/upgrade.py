@@ -135,7 +135,12 @@ def _to_9(kind: Kind, content: Content) -> None:
 
 
 def _to_10(kind: Kind, content: Content) -> None:
-    """The roles of the data's columns, missing values and logged choices."""
+    """The roles of the data's columns, missing values and logged choices.
+
+    Rewards may be normalised, and a critic's chunk is no longer than the data takes to react.
+    """
+    _add_settings(kind, content, RL, data={"normalise_rewards": False})
+    _add_to_critic(kind, content, reacts=False)
 
 
 STEPS: dict[int, Callable[[Kind, Content], None]] = {

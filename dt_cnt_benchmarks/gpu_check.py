@@ -1,10 +1,15 @@
-"""Trying and timing every CUDA setting. The frames are made up, which changes no time on a GPU."""
+"""Trying and timing every CUDA setting and every algorithm.
+
+The data is made up, which changes no time on a GPU.
+"""
 
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -13,12 +18,13 @@ from dt_cnt import progress
 from dt_cnt.config import Overlay
 from dt_cnt.data.episode import Episode
 from dt_cnt.data.recordings import write_store
-from dt_cnt.data.store import Store
+from dt_cnt.data.store import Store, open_store
 from dt_cnt.engine.devices import computing, describe_machine
 from dt_cnt.engine.loop import Loop
 from dt_cnt.progress import Progress
 from dt_cnt.rl.atari import settings as atari
-from dt_cnt.rl.environments import Game
+from dt_cnt.rl.environments import Game, GymTask
+from dt_cnt.rl.gym import settings as gym
 from dt_cnt.rl.task import RlTask
 from dt_cnt.runs import Run
 
@@ -38,8 +44,34 @@ ROWS: list[Overlay] = [
 COMPARED_UPDATES, ROUNDS, ROUND_UPDATES = 5, 5, 20
 
 
+class Case(NamedTuple):
+    data: Literal["frames", "choices", "vectors"]  # Atari, or vectors with either kind of action
+    chosen: Overlay
+    graphs: bool = True  # which need an algorithm with one optimiser
+
+
+ALGORITHMS = {
+    "dt": Case("frames", {"cnt": True}),
+    "dt, continuous": Case("vectors", {"policy": "dt", "cnt": True}),
+    "bc": Case("choices", {"policy": "bc"}),
+    "chunks": Case("frames", {"chunk": 4, "cnt": True}),
+    "demos": Case("vectors", {"preset": "demos"}),
+    "cql": Case("frames", {"policy": "cql"}),
+    "iql": Case("choices", {"policy": "iql"}, graphs=False),
+    "td3bc": Case("vectors", {"policy": "td3bc"}, graphs=False),
+    "critic": Case("vectors", {"policy": "critic", "cnt": True}, graphs=False),
+}
+
+
 def _store(path: Path) -> Store:
-    rng, steps = np.random.default_rng(0), 500
+    """Return the data that the file's stem names."""
+    if path.exists():
+        return open_store(path)
+    rng, steps = np.random.default_rng(0), 100
+    if path.stem != "frames":
+        states = rng.normal(size=(4, steps, 3)).cumsum(1)
+        actions = np.tanh(states[..., :2]) if path.stem == "vectors" else 1 * (states[..., 0] > 0)
+        return write_store(path, list(zip(states, actions, states[..., 2], strict=True)))
     episodes = (
         Episode(
             rng.integers(256, size=(steps, 84, 84), dtype=np.uint8),
@@ -51,12 +83,23 @@ def _store(path: Path) -> Store:
     return write_store(path, episodes, game="Breakout")
 
 
-def _measure(store: Store, preset: str, row: Overlay, device: torch.device) -> dict[str, Any]:
-    settings = atari.resolve("Breakout", preset, row | {"cnt.method": "cnt", "train.steps": 1000})
-    with computing(settings.train, device), progress.silenced():
+def made_up_task(folder: Path, algorithm: str, changes: Overlay, device: torch.device) -> RlTask:
+    """Return one of `ALGORITHMS`, with its data in that folder."""
+    case = ALGORITHMS[algorithm]
+    store, chosen = _store(folder / f"{case.data}.h5"), {"steps": 1000} | case.chosen | changes
+    preset = str(chosen.pop("preset", "quick"))
+    if case.data == "frames":
+        on_atari = atari.resolve("Breakout", preset, atari.normalise(chosen))
+        return RlTask(on_atari, store, Game.of(store), Run("unused"), device)
+    settings = gym.resolve(None, preset, gym.normalise(chosen | {"eval_episodes": 0}))
+    return RlTask(settings, store, GymTask(spaces=store.spaces), Run("unused"), device)
+
+
+def _measure(make: Callable[[], RlTask], device: torch.device) -> dict[str, Any]:
+    with progress.silenced(), computing((settings := make().settings).train, device):
         weights = []
         for _ in range(2):
-            task = RlTask(settings, store, Game.of(store), Run("unused"), device)
+            task = make()
             loop = Loop(task, Run("unused"), settings.train)
             for _ in range(COMPARED_UPDATES):
                 loop.update()
@@ -69,7 +112,6 @@ def _measure(store: Store, preset: str, row: Overlay, device: torch.device) -> d
             torch.cuda.synchronize(device)
             milliseconds.append(1000 * (time.perf_counter() - start) / ROUND_UPDATES)
     return {
-        "settings": " ".join(f"{key}={str(value).lower()}" for key, value in row.items()),
         "loss": loss,
         "repeats_exactly": torch.equal(*weights),
         "milliseconds": statistics.median(milliseconds),
@@ -78,26 +120,34 @@ def _measure(store: Store, preset: str, row: Overlay, device: torch.device) -> d
 
 
 def gpu_check(device: torch.device, preset: str) -> dict[str, Any]:
-    rows = []
-    with tempfile.TemporaryDirectory() as folder, Progress("Checking", len(ROWS), "rows") as bar:
-        store = _store(Path(folder) / "noise.h5")
-        for row in ROWS:
-            rows.append(_measure(store, preset, row, device))
+    """The transformer tries each setting under that preset. The others have their quick ones."""
+    rows, cases = [], [("dt", row) for row in ROWS]
+    for name, case in ALGORITHMS.items():
+        if name != "dt":
+            cases += [(name, {}), (name, {"train.cuda_graphs": True})][: 1 + case.graphs]
+    with tempfile.TemporaryDirectory() as folder, Progress("Checking", len(cases), "rows") as bar:
+        for name, row in cases:
+            changes = row | ({"preset": preset} if name == "dt" else {})
+            found = _measure(partial(made_up_task, Path(folder), name, changes, device), device)
+            said = " ".join(f"{key}={str(value).lower()}" for key, value in row.items())
+            rows.append({"algorithm": name, "settings": said} | found)
             bar.advance()
     return describe_machine(device) | {"preset": preset, "rows": rows}
 
 
 def format_check(figures: dict[str, Any]) -> str:
     lines = [
-        f"{figures['hardware']['device']}, torch {figures['versions']['torch']}: CNT with the "
+        f"{figures['hardware']['device']}, torch {figures['versions']['torch']}: dt has the "
         f"{figures['preset']} preset",
         "",
-        f"| settings | ms an update | range | loss over {COMPARED_UPDATES} | repeats exactly |",
-        "|---|---|---|---|---|",
+        f"| algorithm | settings | ms an update | range | loss over {COMPARED_UPDATES} | "
+        "repeats exactly |",
+        "|---|---|---|---|---|---|",
     ]
     for row in figures["rows"]:
         lines.append(
-            f"| {row['settings'] or 'the defaults'} | {row['milliseconds']:.1f} | "
+            f"| {row['algorithm']} | {row['settings'] or 'the defaults'} | "
+            f"{row['milliseconds']:.1f} | "
             f"{row['range'][0]:.1f} to {row['range'][1]:.1f} | {row['loss']:.4f} | "
             f"{'yes' if row['repeats_exactly'] else 'no'} |"
         )

@@ -15,6 +15,7 @@ from dt_cnt.engine.loop import Loop
 from dt_cnt.errors import DivergedError, UserError
 from dt_cnt.runs import Run
 from dt_cnt.vision import shapes
+from dt_cnt_benchmarks.gpu_check import ALGORITHMS, made_up_task
 from tests.helpers import TINY, as_flags
 from tests.tasks import atari_task, loss_of, vision_task
 from tests.vision import writers
@@ -50,6 +51,19 @@ def losses(task, updates=4):
 
 def test_a_gpu_trains_as_the_cpu_does(make):
     assert losses(make(**EXACT)) == pytest.approx(losses(make("cpu")), rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_every_algorithm_trains_as_on_the_cpu_and_as_a_graph(name, tmp_path):
+    def task(device, **changes):
+        return made_up_task(tmp_path, name, EXACT | changes, torch.device(device))
+
+    plain = losses(task("cuda"))
+    assert plain == pytest.approx(losses(task("cpu")), rel=0.2)  # each draws noise in its own way
+    if ALGORITHMS[name].graphs:
+        graphed = task("cuda", **{"train.cuda_graphs": True})
+        assert losses(graphed) == pytest.approx(plain, rel=1e-4)
+        assert graphed.runner._graphs is not None
 
 
 @pytest.mark.parametrize("frames", ["scaled", "standardised", "by-pixel"])

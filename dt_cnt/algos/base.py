@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from dt_cnt.algos import contract
 from dt_cnt.algos.actor import Actor, PlayOptions, StateActor
 from dt_cnt.algos.spec import Spec
 from dt_cnt.cnt.noise import Hint
@@ -15,6 +16,7 @@ from dt_cnt.data.spaces import Nest
 from dt_cnt.data.store import Store
 from dt_cnt.data.transitions import Transitions
 from dt_cnt.data.windows import Windows
+from dt_cnt.engine.loop import evaluating
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # outputs (N, A) and targets (N, ...) to losses (N,)
 Losses = dict[str, Tensor]  # by name, each (B, K)
@@ -113,8 +115,13 @@ class Algorithm(ABC):
     def fit(self, model: nn.Module, batches: Iterable[Any]) -> None:  # noqa: B027
         """Set what a new model takes from the data, given a sample of it."""
 
-    def check(self, model: nn.Module, batch: Any) -> None:  # noqa: B027
+    def check(self, model: nn.Module, batch: Any) -> None:
         """Refuse a model that holds the user's own parts, if it cannot be right."""
+        if type(self).actor is Algorithm.actor:
+            with evaluating(model, batch.mask.device):
+                outputs = self.act(model, batch.states)
+            shape = (*batch.mask.shape, self.spec.num_actions)
+            contract.check_outputs(outputs, shape, self.spec.continuous)
 
     def held_out(self, model: nn.Module, batch: Any, hint: Hint | None) -> tuple[Tensor, Tensor]:
         """Return the likeliest actions, and the sum (B, K) of all losses."""

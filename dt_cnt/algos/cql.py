@@ -58,7 +58,7 @@ class Cql(Algorithm):
             "cql.clip_rewards": False,
         },
         "gym paper": {"train.steps": 100_000},
-        "gym quick": {"train.steps": 3000, "model.width": 256},
+        "gym quick": {"train.steps": 3000, "model.width": 256, "data.normalise_rewards": True},
     }
 
     def build(self) -> nn.Module:

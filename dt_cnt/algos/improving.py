@@ -78,6 +78,7 @@ class Improving(Planning):
         # An unset chunk lasts until the state has moved by that many spreads.
         chunk_change: float = Field(default=0.5, gt=0)
         shortest_chunk: int = Field(default=4, ge=1)  # a shorter one becomes single actions
+        reacts: bool = True  # an unset chunk is no longer than the data takes to answer a switch
         pessimism: float = Field(default=0.005, ge=0)  # the weight of states that the data lacks
         # Targets take the critics' mean at 0, and their least at 1. Unset: 0 with long chunks, else
         # 1, since errors then add up over many more targets.
@@ -97,6 +98,7 @@ class Improving(Planning):
         "all": {"model.name": "mlp", "model.chunk": 0, "cnt.scale": 0.2, "cnt.width": 16},
         "gym": {"model.fourier": 32, "cnt.gate": True, "eval.sample_steps": None},
         "gym quick": {
+            "data.normalise_rewards": True,
             "model.width": 64,
             "model.layers": 1,
             "model.activation": "relu",
@@ -114,6 +116,7 @@ class Improving(Planning):
             "critic.clip_rewards": True,
             "critic.discount": 0.99,
             "critic.layers": 1,
+            "critic.reacts": False,  # its chunk is always 1
         },
         "atari quick": {
             "model.width": 64,
@@ -134,6 +137,7 @@ class Improving(Planning):
         action = store.spaces.action
         if not chunk and not action.n:
             chunk = pace.steps_to_move(store, settings.chunk_change)
+            chunk = pace.steps_to_react(store, chunk) if settings.reacts else chunk
             chunk = chunk if chunk >= settings.shortest_chunk else 1
         chunk, length = chunk or 1, np.clip(steps or store.lengths.max(), 20, 1000)
         long = chunk >= pace.LONG_CHUNK

@@ -60,7 +60,7 @@ class Iql(Algorithm):
 
     # A short run's values are rough, so the actor trusts them less.
     presets = {
-        "gym quick": {"iql.temperature": 1.0},
+        "gym quick": {"iql.temperature": 1.0, "data.normalise_rewards": True},
         "atari quick": {
             "iql.temperature": 0.1,
             "iql.max_weight": 10.0,

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from dt_cnt.algos import linear_prior
 from dt_cnt.algos.spec import Spec
 from dt_cnt.cnt.embedding import embedding_for
 from dt_cnt.cnt.noise import Hint, pure_noise
@@ -15,8 +16,6 @@ from dt_cnt.data.spaces import Nest, leaves
 from dt_cnt.nn.encoders import Standardise
 from dt_cnt.nn.transformer import ACTIVATIONS
 
-RIDGE = 4e-3  # of the least squares, whose inputs have a variance of 1
-
 
 class Motion(nn.Module):
     """The newest step's vectors, and their changes from step to step, standardised: (B, size)."""
@@ -25,7 +24,9 @@ class Motion(nn.Module):
         super().__init__()
         spaces = dict(leaves(spec.spaces.observation.nest))
         self.paths = [path for path, space in spaces.items() if space.kind == "vector"]
-        self.size = spec.model.context * sum(spaces[path].size for path in self.paths)
+        sizes = [spaces[path].size for path in self.paths]
+        self.part_sizes = [size for size in sizes for _ in range(size)] * spec.model.context
+        self.size = len(self.part_sizes)
         self.standardise = Standardise((self.size,), None)
 
     def raw(self, states: Nest) -> Tensor:
@@ -63,9 +64,8 @@ class Guess(nn.Module):
     def fit(self, raw: Tensor, chunks: Tensor) -> None:
         x, self.bias = self.motion.standardise(raw).double(), chunks.mean(0)
         y = (chunks - self.bias).flatten(1).double()
-        gram = x.T @ x + RIDGE * len(x) * torch.eye(x.shape[1], device=x.device)
-        self.weight = torch.linalg.solve(gram, x.T @ y).float().contiguous()
-        left = (y - x @ self.weight.double()).square().mean(0).sqrt()
+        weight, left = linear_prior.fit(x, y, x.new_tensor(self.motion.part_sizes))
+        self.weight = weight.float().contiguous()
         self.spread = left.float().clamp(min=1e-3).view_as(self.bias)
 
     def forward(self, states: Nest) -> Tensor:

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from dt_cnt.algos import leaks, pace
 from dt_cnt.algos.actor import Actor, Filled, PlayOptions, State
-from dt_cnt.algos.base import Losses
+from dt_cnt.algos.base import Loss, Losses
 from dt_cnt.algos.imitation import Imitation
 from dt_cnt.algos.mlp import Guess, Mlp, fit_to_data
 from dt_cnt.algos.spec import Spec
@@ -63,7 +63,18 @@ class Planning(Imitation):
     @classmethod
     def suited(cls, settings: Any, store: Store, steps: int | None, chunk: int) -> dict[str, Any]:
         """Play carries a plan out blind, so a task that moves fast needs a new one sooner."""
-        return {"execute": min(max(pace.steps_to_move(store, BLIND_SPREADS), 1), -(-chunk // 2))}
+        blind = min(max(pace.steps_to_move(store, BLIND_SPREADS), 1), -(-chunk // 2))
+        return {"execute": pace.steps_to_react(store, blind)}
+
+    def __init__(self, spec: Spec, loss: Loss | None = None) -> None:
+        super().__init__(spec, loss)
+        self._stds: dict[tuple[str, torch.device], Tensor] = {}
+
+    def _std(self, path: str, device: torch.device) -> Tensor:
+        """Copy it to the device once, since a CUDA graph cannot copy from the host."""
+        if (path, device) not in self._stds:
+            self._stds[path, device] = self.spec.moments[path][1].nan_to_num(posinf=0).to(device)
+        return self._stds[path, device]
 
     def build(self) -> nn.Module:
         model = Mlp(self.spec) if self.spec.model.name == "mlp" else super().build()
@@ -92,8 +103,7 @@ class Planning(Imitation):
         def moved(path: str, steps: Tensor) -> Tensor:
             if path not in spec.moments or path == f"/{MASK}":
                 return steps
-            spread = spec.moments[path][1].to(steps.device, non_blocking=True).nan_to_num(posinf=0)
-            noise = spread * torch.randn_like(steps[:, :1])
+            noise = self._std(path, steps.device) * torch.randn_like(steps[:, :1])
             return steps + size.view(-1, *[1] * (steps.ndim - 1)) * noise
 
         return mapped(moved, spec.spaces.observation.paths(), states)

@@ -280,7 +280,8 @@ class Store:
     def __repr__(self) -> str:
         scores = "no rewards"
         if self.has_rewards:
-            scores = f"mean return {self.returns.mean():,.1f}, best {self.returns.max():,g}"
+            unit = "clipped " if getattr(self.provenance, "rewards_clipped", False) else ""
+            scores = f"mean {unit}return {self.returns.mean():,.1f}, best {self.returns.max():,g}"
         size = f"{self.steps:,} steps in {len(self):,} episodes"
         return f"{self.source} {self.provenance.subject}, {size}, {scores}"
 

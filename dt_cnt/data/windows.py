@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dt_cnt.data import units
 from dt_cnt.data.observations import Observations
+from dt_cnt.data.rewards import RewardTransform
 from dt_cnt.data.spaces import MASK, Nest, Spaces, leaves, mapped
 from dt_cnt.data.store import Store
 from dt_cnt.engine.seeds import Shuffle
@@ -45,7 +46,8 @@ class Windows:
 
     A window starts at its step, or earlier where that keeps it K steps long, as in the Decision
     Transformer's own sampler. With `on_disk`, Atari's frames stay in the file. An episode of over
-    `longest` steps counts as several, so that a return-to-go spans no more than play does.
+    `longest` steps counts as several, so that a return-to-go spans no more than play does. A
+    `transform` applies to `rewards`, and not to the returns-to-go.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class Windows:
         on_disk: bool | None = None,
         spaces: Spaces | None = None,
         longest: int | None = None,
+        transform: RewardTransform | None = None,
     ) -> None:
         chosen = np.arange(len(store)) if episodes is None else np.array(episodes, np.int64)
         if context < 1 or not len(chosen):
@@ -74,7 +77,9 @@ class Windows:
         actions = actions if action.n else actions.reshape(len(actions), -1)
         self.actions = padded(units.as_tensor(action, actions))
         rewards = store.rewards[rows] if store.has_rewards else np.full(len(rows), np.nan)
-        self.rewards = padded(torch.from_numpy(rewards).float())
+        self.rewards = padded(
+            torch.from_numpy(transform(rewards) if transform else rewards).float()
+        )
         self.returns = padded(_returns_to_go(rewards, starts))
         del times, actions, rewards  # before the observations take their room
         self.observations = Observations(store, self.spaces, rows, on_disk)

@@ -47,6 +47,7 @@ class Kind(Generic[S]):
     load: Callable[["Experiment[S]"], Data]
     # The modules of an environment of the user's own, given the settings that the command names.
     task_modules: Callable[[S, Iterable[str]], list[str] | None] = lambda settings, given: []
+    method_name: Callable[[S], str] = lambda settings: f"method {settings.cnt.method}"
 
 
 @dataclass(frozen=True)
@@ -140,10 +141,15 @@ def _require_nothing_dropped(
 
 
 def _describes_an_experiment(given: Overlay, saved: dict[str, Any]) -> bool:
-    """Naming only the folder, how to compute, or where the data has moved to, describes none."""
+    """Naming only the folder, how to compute, or where the data has moved to, describes none.
+
+    Nor does naming the run's own code again, which it takes to resume at all.
+    """
+    was = config.flatten(saved["settings"])
+    own_code = {key for key in (*config.PARTS, "env") if ":" in str(was.get(key))}
     paths = given.get("data.path"), saved["settings"]["data"]["path"]
     restated = paths[0] and len({Path(str(path)).expanduser().resolve() for path in paths}) == 1
-    return bool(restated or set(given) - ADJUSTABLE)
+    return bool(restated or set(given) - ADJUSTABLE - own_code)
 
 
 def _require_same_files(experiment: Experiment[S], saved: dict[str, Any]) -> None:

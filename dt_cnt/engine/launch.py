@@ -57,7 +57,8 @@ def _announce(experiment: Experiment[S]) -> tuple[torch.device, int]:
     recorded = min(saved["hardware"]["threads"], cores()) if saved else None
     threads = int(settings.train.threads or recorded or torch.get_num_threads())
     say(f"Data: {experiment.kind.data_name(experiment)}")
-    say(f"Preset: {settings.preset}; method {settings.cnt.method}; seed {settings.train.seed}")
+    method = experiment.kind.method_name(settings)
+    say(f"Preset: {settings.preset}; {method}; seed {settings.train.seed}")
     several = f", in each of {processes} processes" if processes > 1 else ""
     say(f"Device: {device}, {threads} thread{'' if threads == 1 else 's'}{several}")
     say(f"Run folder: {experiment.run.folder}")

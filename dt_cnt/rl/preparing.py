@@ -9,12 +9,14 @@ import torch
 from dt_cnt.algos.registry import TRANSFORMERS
 from dt_cnt.data import units
 from dt_cnt.data.returns import returns_in_play
+from dt_cnt.data.rewards import RewardTransform, normalising
 from dt_cnt.data.spaces import Spaces
 from dt_cnt.data.store import Store
 from dt_cnt.data.windows import Windows
 from dt_cnt.engine import parts
 from dt_cnt.engine.seeds import generator
 from dt_cnt.errors import UserError
+from dt_cnt.progress import say
 from dt_cnt.rl.agent import Card
 from dt_cnt.rl.environments import GymTask, Playground
 from dt_cnt.rl.recipes import algorithm_class, own_settings
@@ -63,8 +65,34 @@ def _of_returns(store: Store, returns: Any, quantile: float, steps: int | None) 
     return {
         "default_target": target,
         "target_steps": steps if timed else None,
-        "reward_range": (store.rewards.min(), store.rewards.max()),
-        "return_range": np.ptp(store.returns) or np.abs(store.returns).max() or 1,
+    }
+
+
+def _reward_transform(store: Store, settings: RlSettings) -> RewardTransform | None:
+    """An algorithm's own `clip_rewards` or `reward_scale` refers to the rewards as they are."""
+    raw = any(map(settings.of_algorithm.get, ("clip_rewards", "reward_scale", "reward_shift")))
+    if raw or not (settings.data.normalise_rewards and store.has_rewards):
+        return None
+    found = normalising(store)
+    if outliers := int(((store.rewards < found.low) | (store.rewards > found.high)).sum()):
+        say(
+            f"Rewards far from all others: {outliers}. Training clips them to {found.low:.4g} and "
+            f"{found.high:.4g}. If they are real, set data.normalise_rewards=false."
+        )
+    return None if found == RewardTransform() else found
+
+
+def _of_rewards(store: Store, transform: RewardTransform | None) -> dict[str, Any]:
+    """Return what the card says of the rewards that the algorithm will see."""
+    if not store.has_rewards:
+        return {}
+    rewards, returns = store.rewards, store.returns
+    if transform:
+        rewards = transform(rewards)
+        returns = np.add.reduceat(rewards, store.episode_starts[: len(store)], dtype=np.float64)
+    return {
+        "reward_range": (rewards.min(), rewards.max()),
+        "return_range": np.ptp(returns) or np.abs(returns).max() or 1,
     }
 
 
@@ -116,6 +144,7 @@ def prepare(
     suited = kind.suited(asked, store, steps, settings.model.chunk)
     model = settings.model.model_copy(update={"chunk": settings.model.chunk or suited["chunk"]})
     own = {name: suited.get(name) if x is None else x for name, x in settings.of_algorithm.items()}
+    transform = _reward_transform(store, settings)
     card = Card.model_validate(
         {
             "model": model,
@@ -131,10 +160,12 @@ def prepare(
             "max_timestep": int(store.lengths[trained].max()) - 1,
         }
         | _of_returns(store, returns, settings.eval.target_quantile, steps)
+        | _of_rewards(store, transform)
         | ({"default_target": None} if model.policy == "critic" else {})
     )
     algorithm = card.make_algorithm(named.get("model.policy"))
-    options = {"spaces": card.spaces, "longest": steps}
+    options: dict[str, Any] = {"spaces": card.spaces, "longest": steps}
+    options |= {"transform": transform} if transform else {}
     on_disk = {"memory": False, "disk": True}.get(settings.data.kept_in)
     training = algorithm.batches(store, trained, on_disk=on_disk, **options)
     held_out = algorithm.batches(store, held, on_disk=True, **options) if held else None

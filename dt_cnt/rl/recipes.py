@@ -28,6 +28,8 @@ def algorithm_class(policy: Any, plans: bool = False) -> type[Algorithm]:
         found = registry.load(policy) if policy in registry.ALGORITHMS else parts.find(policy)
     if not (isinstance(found, type) and issubclass(found, Algorithm)):
         raise UserError(f"--policy {policy} is no subclass of dt_cnt.Algorithm.")
+    if missing := sorted(found.__abstractmethods__):
+        raise UserError(f"--policy {policy} must define {'() and '.join(missing)}().")
     return Planning if plans and found is Imitation else found
 
 
@@ -81,6 +83,14 @@ def title(subject: str, settings: RlSettings) -> str:
     return (
         f"{subject}-{policy.rpartition(':')[2]}{f'-{method}' if settings.cnt.conditional else ''}"
     )
+
+
+def method_name(settings: RlSettings) -> str:
+    """Say what is trained. Only the transformer without CNT is called the baseline."""
+    policy, method = settings.model.policy, f"method {settings.cnt.method}"
+    if policy in registry.TRANSFORMERS:
+        return method
+    return f"policy {policy}; {method}" if settings.cnt.conditional else f"policy {policy}"
 
 
 def check(settings: RlSettings, own_model: bool, continuous: bool | None = None) -> None:

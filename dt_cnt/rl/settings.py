@@ -30,6 +30,7 @@ class DataSettings(Section):
     columns: tuple[str, ...] = ()  # ROLE=NAMES
     holdout: float = Field(default=0.02, ge=0, le=0.5)  # of the episodes
     stretch: bool = True  # of a single episode, hold out that share of its last steps
+    normalise_rewards: bool = False  # for a critic: see data/rewards.py
     # The observations. auto: on the GPU, or else in memory, if they take under half.
     kept_in: Literal["auto", "memory", "disk", "device"] = "auto"
     prefetch: bool = False  # gather the next batch in a thread, as a GPU always does

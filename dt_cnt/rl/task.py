@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dt_cnt.algos import leaks
+from dt_cnt.algos import contract, leaks
 from dt_cnt.cnt.noise import Hint
 from dt_cnt.cnt.norms import mixes_examples
 from dt_cnt.data.store import Store
 from dt_cnt.engine import parts
 from dt_cnt.engine.devices import choose_device
-from dt_cnt.engine.loop import Task
+from dt_cnt.engine.loop import Task, evaluating
 from dt_cnt.engine.ranks import world
 from dt_cnt.engine.runner import Runner, micro_batches
 from dt_cnt.engine.seeds import seeded
@@ -80,11 +80,25 @@ class RlTask(Task):
             batch = self.feed.batch(self.windows, self.windows.fields(middle))
             self.algorithm.check(self.model, batch)  # which gives lazy layers their shapes
         trained = self.algorithm.optimisers(self.model)
+        contract.check_optimisers(trained)
         self.optimisers = {
             phase: optimiser_for(trained[phase], settings.optim) for phase in trained
         }
         if train.cuda_graphs and len(trained) > 1:
             raise UserError("train.cuda_graphs needs an algorithm with one optimiser.")
+        if ":" in settings.model.policy:
+            self._check_gradients()
+
+    def _check_gradients(self) -> None:
+        batch, hint, _ = next(self.feed.parts(0, self._parts))
+        with evaluating(self.model, self.device), torch.enable_grad():
+            for phase in self.phases(0):
+                groups = (
+                    g for name in phase.split("+") for g in self.optimisers[name].param_groups
+                )
+                weights = [w for group in groups for w in group["params"] if w.requires_grad]
+                total = self._summed_losses(phase, batch, hint).sum()
+                contract.check_gradients(phase, total, weights)
 
     def _micro_batch(self) -> int:
         train, large = self.settings.train, self.spec.spaces.stack > 1
@@ -95,7 +109,9 @@ class RlTask(Task):
         return train.micro_batch or usual
 
     def phases(self, update: int) -> Iterable[str]:
-        return self.algorithm.phases(update) or self.optimisers
+        phases = self.algorithm.phases(update) or self.optimisers
+        contract.check_phases(phases, self.optimisers)
+        return phases
 
     def rate(self, update: int, phase: str) -> float:
         targets = self.settings.train.batch_size * self.settings.model.context
@@ -104,12 +120,7 @@ class RlTask(Task):
 
     def _summed_losses(self, phase: str, batch: Any, hint: Hint | None) -> Tensor:
         losses = self.algorithm.losses(phase, self.model, batch, hint)
-        for name, loss in losses.items():
-            if loss.shape != batch.mask.shape:
-                raise UserError(
-                    f"The loss {name!r} needs a value for each step, {tuple(batch.mask.shape)}, "
-                    f"not the shape {tuple(loss.shape)}."
-                )
+        contract.check_losses(losses, batch.mask.shape)
         self._names = list(losses)
         return torch.stack(list(losses.values())).where(batch.mask, 0).sum((1, 2))
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from dt_cnt.algos.registry import TRANSFORMERS
 from dt_cnt.errors import UserError
 from dt_cnt.runs import Run
 from dt_cnt.studies.report.records import places
@@ -22,14 +23,16 @@ def _row(run: Run) -> dict[str, Any]:
     played = next(
         (e for e in [result or {}, *later] if "targets" in e and e["update"] == update), {}
     )
-    stock = model.get("name", "transformer") == "transformer"
+    imitates = model.get("policy", "dt") in TRANSFORMERS
+    stock = model.get("name", "transformer") == "transformer" or not imitates
+    method, path = settings.get("cnt", {}).get("method"), settings.get("data", {}).get("path")
     return {
         "name": settings.get("name"),
         "task": saved["task"],
         "on": saved.get("game")
-        or next(filter(None, map(settings.get, ("game", "env", "task"))), ""),
+        or next(filter(None, map(settings.get, ("game", "env", "task"))), Path(path or "").name),
         "model": saved.get("model") or model.get("policy" if stock else "name", "dqn"),
-        "method": settings.get("cnt", {}).get("method"),
+        "method": method if imitates or method != "baseline" else None,
         "seed": settings.get("train", settings)["seed"],
         "update": update,
         "updates": saved.get("updates", update),

@@ -80,6 +80,8 @@ def test_a_killed_collector_resumes_and_its_store_verifies(cli, refused):
     code, out, _ = cli("prepare-data", *COMMAND, "--steps", 5000, "--transitions", 3000)
     assert code == 0
     assert "Resuming" in out
+    assert "in raw score" in out
+    assert "mean clipped return" in out
     assert open_store("x-replay/log/00000.h5").fingerprint == first_block
     store = open_store("x.h5")
     assert (store.source, store.rewards_clipped) == ("collected", True)

@@ -61,6 +61,15 @@ def test_scores_verdicts_and_aggregates(report):
     assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 3
 
 
+def test_an_interval_that_excludes_zero_without_a_finding_names_the_correction(report):
+    for game, ours in (("Breakout", 12.5), ("Qbert", 10), ("Pong", 10)):
+        arm("baseline", [10, 11, 12], game)
+        arm("cnt", [ours, ours + 1, ours + 2], game)
+    # With 4 degrees of freedom, t = 2.5 / (2 / 3) ** 0.5 = 3.06 has p = 0.038, and there are three.
+    assert "(95% interval +0.2 to +4.8); no detectable difference after Holm's" in (out := report())
+    assert out.count("Holm") == 1
+
+
 def test_one_sentence_names_every_control_that_a_claim_holds_against(report):
     for game, ours in (("Breakout", 100), ("Qbert", 10)):
         arm("baseline", [10, 11, 12], game)

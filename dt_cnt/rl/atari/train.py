@@ -98,6 +98,7 @@ KIND = experiments.Kind(
     lambda s: (s.game, s.data.path, s.data.transitions, s.data.seed, s.data.recording),
     _data_name,
     _load,
+    method_name=recipes.method_name,
 )
 
 

@@ -127,6 +127,7 @@ KIND = experiments.Kind(
     lambda one: f"{one.settings.env or 'an unnamed task'} ({one.settings.data.path})",
     _load,
     _own_modules,
+    recipes.method_name,
 )
 
 

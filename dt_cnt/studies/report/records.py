@@ -96,10 +96,12 @@ class Record:
     normalised: dict[Any, float] = field(default_factory=dict)  # by target, where there is a scale
     # Vision: further accuracies, each with its guess.
     parts: dict[str, tuple[float, float | None]] = field(default_factory=dict)
+    data_name: str = ""  # of its file
 
     @property
     def subject(self) -> str:
-        return str(self.task.get("game") or self.task.get("env") or self.task.get("task"))
+        named = self.task.get("game") or self.task.get("env") or self.task.get("task")
+        return str(named or self.data_name)
 
 
 @dataclass
@@ -207,6 +209,7 @@ def _unscored(entry: Entry, label: str) -> Record:
         # Format 1 does not say. A game's file set only the length then.
         chosen=frozenset(saved.get("chosen", set(identity.settings) - {"train.steps"})),
         sizes=sizes | {"data.train_images": data.get("train")},
+        data_name=Path(saved["settings"]["data"].get("path") or "").name,
     )
 
 
@@ -236,7 +239,7 @@ def _scored(record: Record, entry: Entry) -> list[Record]:
 
 def _estimated(record: Record, entry: Entry) -> Record:
     """Score a run that was never played by the newest simulator's first estimate."""
-    result, settings = entry["result"], entry["config"]["settings"]
+    result = entry["result"]
     reports = [*result.get("estimates", ()), *(x for x in entry["evals"] if "estimate" in x)]
     found = [x for x in map(_Estimate.model_validate, reports) if x.update == result["update"]]
     if not found:
@@ -248,7 +251,7 @@ def _estimated(record: Record, entry: Entry) -> Record:
     for one in found:
         if one.estimate is not None and (one.logs, one.steps) == (first.logs, first.steps):
             scores.setdefault(one.target_return, one.estimate)
-    name = record.task["env"] or Path(settings["data"]["path"]).name
+    name = record.subject
     how: Overlay = {"env": f"{name}{ESTIMATED}", "logs": first.logs[:8], "max_steps": first.steps}
     how |= {"target": first.target_return, "simulator": first.simulator}
     return replace(record, task=record.task | how, score=first.estimate, by_target=scores)

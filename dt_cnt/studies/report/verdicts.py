@@ -33,7 +33,9 @@ def _verdict(test: Test) -> str:
         return f"{test.claim} than {test.control.name}"
     if test.found.p is not None:
         hopeless = f", nor with {stats.MAX_SEEDS:,} seeds at this size"
-        return "no detectable difference" + ("" if test.found.seeds_needed else hopeless)
+        _, low, high = test.found.difference
+        corrected = " after Holm's correction" if low and high and low * high > 0 else ""
+        return f"no detectable difference{corrected}{'' if test.found.seeds_needed else hopeless}"
     few = min(len(test.arm.records), len(test.control.records)) < 2
     return "too few seeds to test" if few else "no spread between seeds to test against"
 

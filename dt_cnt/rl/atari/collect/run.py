@@ -87,7 +87,8 @@ def collect(
             raise UserError(f"No game ended within {steps:,} steps. Raise --steps.")
         say(
             f"After {task.steps:,} steps and {duration(result['training_seconds'])}, the last "
-            f"{len(task.scores)} games average {task.validate()['score_of_last_100']:.1f}."
+            f"{len(task.scores)} games average {task.validate()['score_of_last_100']:.1f} in raw "
+            "score. The store keeps rewards clipped to -1 and 1, as DQN replay does."
         )
         origin = provenance.origin | {"steps": task.steps, "transitions": transitions}
         replay = Shard(run.folder, partial(_entries, task.block_paths()), random_access=True)
