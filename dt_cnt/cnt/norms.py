@@ -17,7 +17,6 @@ class Modulation(nn.Module):
     """
 
     unread = 0  # how many of the embedding's first values it passes over
-    zero_centred = False  # whether the gamma that it is given is an offset from 1
 
     def __init__(self, embedding_size: int, channels: int, shift: bool = True) -> None:
         super().__init__()
@@ -32,8 +31,6 @@ class Modulation(nn.Module):
         scale, shift = change.chunk(2, dim=-1) if self.shift else (change, None)
         if shift is not None and beta is not None:
             shift = shift + beta
-        if gamma is not None and self.zero_centred:
-            gamma = gamma + 1
         return scale + (1 if gamma is None else gamma), shift
 
 
@@ -151,18 +148,6 @@ def apply_recipe(model: nn.Module, recipe: Recipe) -> None:
                 layer.modulation = None
     if recipe.init == "xavier":
         xavier_init(model)
-
-
-@torch.no_grad()
-def zero_centre_gammas(model: nn.Module) -> None:
-    """Store each conditional layer's gamma as its offset from 1, so that it decays towards 1.
-
-    gamma and beta are then the bias of one linear layer, in norm(x) (1 + scale) + shift.
-    """
-    for layer in model.modules():
-        if isinstance(layer, ConditionalScaleShift) and layer.modulation:
-            layer.weight -= 1
-            layer.modulation.zero_centred = True
 
 
 def mixes_examples(model: nn.Module) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dt_cnt.cnt.embedding import embedding_for
 from dt_cnt.cnt.noise import Hint, pure_noise
-from dt_cnt.cnt.norms import apply_recipe, zero_centre_gammas
+from dt_cnt.cnt.norms import apply_recipe
 from dt_cnt.cnt.recipe import Recipe
 from dt_cnt.config import Compute, Section
 from dt_cnt.engine import parts
@@ -98,8 +98,6 @@ class VisionModel(nn.Module):
         # Drawn last, so that one seed starts all methods from the same shared weights.
         self.hint_embedding = embedding_for(cnt, card.outputs) if cnt.conditional else None
         apply_recipe(self, cnt)
-        if s.zero_centred_gamma:
-            zero_centre_gammas(self)
         # The weights decide the layout: that of an image with one channel is ambiguous.
         self.net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 

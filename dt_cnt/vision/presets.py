@@ -26,7 +26,7 @@ COMMON: Overlay = {
     "paper.train.batch_size": 100,
     "paper.cnt.width": 512,
     "paper.cnt.init": "xavier",
-    "paper.model.zero_centred_gamma": True,
+    "paper.optim.conditional_gamma_to_one": True,
     "paper.optim.nesterov": True,
     "paper.optim.warmup": 0.1,  # so only a run of under 100 epochs warms up for under 10
     "paper.optim.max_warmup_epochs": 10,

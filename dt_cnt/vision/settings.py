@@ -48,7 +48,6 @@ class ModelSettings(Section):
     args: Args = {}
     activation: Literal["mish", "relu"] = "mish"
     dropout: Fraction = 0.1
-    zero_centred_gamma: bool = False  # a conditional norm's scale decays towards 1, and not 0
     # The convolutional networks.
     channels: int = Field(default=64, ge=1, le=512)  # of the first stage
     norm: Literal["batch", "group", "none"] = "batch"
@@ -82,6 +81,7 @@ class OptimSettings(Section):
     momentum: Fraction = 0.9  # Adam's first beta
     nesterov: bool = False  # for SGD
     weight_decay: float = Field(default=1e-4, ge=0)
+    conditional_gamma_to_one: bool = False  # SGD decays a conditional norm's gamma to 1, not 0
     grad_clip: float | None = Field(default=None, gt=0)
     schedule: Literal["steps", "cosine", "constant"] = "steps"  # steps: / 10 at 50% and at 80%
     warmup: Fraction = 0.0  # share of the run

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import dt_cnt
 from dt_cnt.cnt.noise import Hint
 from dt_cnt.cnt.norms import fold_norms
 from dt_cnt.vision import optim
@@ -78,6 +79,20 @@ def test_with_folded_norms_the_hint_matters_only_if_the_head_reads_it(at_head):
     fold_norms(model, model.hint_embedding(*hint)[0])
     assert_close(model(x, None, hint)[0], before[0])
     assert torch.equal(model(x, None, hint), model(x, None, other)) != at_head
+
+
+def test_cnt_that_starts_from_a_baseline_has_its_outputs():
+    chosen = TINY | {"preset": "paper", "data.train_images": 8, "data.test_images": 4}
+    start = dt_cnt.train_vision(chosen | {"model": "resnet9"})["run"]
+    still = {"cnt": True, "init_from": start, "optim.lr": 1e-12}
+    runs = start, dt_cnt.train_vision(chosen | still)["run"]
+    x = 255 * torch.rand(4, 1, 64, 64)
+    logits = []
+    for run in runs:
+        torch.manual_seed(0)
+        model = dt_cnt.load_classifier(run).model.train()  # the running statistics have moved
+        logits.append(model(x, None, Hint(torch.ones(4), torch.ones(4, 2))))
+    assert_close(*logits)
 
 
 def test_only_a_resnets_head_takes_the_hint(refused):
