@@ -1,4 +1,4 @@
-"""Flips, shifts and mixup of whole batches, on the batch's device."""
+"""Shifts, flips, label smoothing and mixup of whole batches, on the batch's device."""
 
 import numpy as np
 import torch
@@ -8,10 +8,10 @@ from torch.nn import functional as F
 from dt_cnt.cnt.noise import send
 
 
-def shift_and_flip(
-    images: Tensor, pad: int, flip: bool, generator: torch.Generator, places: Tensor, total: int
+def shift(
+    images: Tensor, pad: int, generator: torch.Generator, places: Tensor, total: int
 ) -> Tensor:
-    """Move each image (B, C, H, W) by up to `pad` pixels over black, and mirror half of them.
+    """Move each image (B, C, H, W) by up to `pad` pixels over black.
 
     The images stand at `places` in a batch of `total`, and the draws are made for all of that.
     """
@@ -21,10 +21,17 @@ def shift_and_flip(
         top, left = send(corners[:, places], device)
         crops = F.pad(images, (pad,) * 4).unfold(2, height, 1).unfold(3, width, 1)
         images = crops[torch.arange(count, device=device), :, top, left]
-    if flip:
-        mirrored = torch.rand(total, 1, 1, 1, generator=generator)[places] < 0.5
-        images = torch.where(send(mirrored, device), images.flip(-1), images)
     return images
+
+
+def flip(images: Tensor, chosen: Tensor) -> Tensor:
+    """Mirror the images (B, C, H, W) for which `chosen` (B,) is true."""
+    return torch.where(send(chosen, images.device).view(-1, 1, 1, 1), images.flip(-1), images)
+
+
+def smooth(targets: Tensor, amount: float, choices: int) -> Tensor:
+    """Blend dense targets with the uniform distribution over so many choices."""
+    return targets * (1 - amount) + amount / choices if amount else targets
 
 
 def mixup(

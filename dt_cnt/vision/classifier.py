@@ -68,7 +68,7 @@ class Classifier:
         pixels = torch.tensor(self._pixels(image), device=device)[None]
         hint = pure_noise((1, card.outputs), card.cnt.noise, generator(seed, "classify"))
         with computing(card.compute, device):
-            [logits] = self.model(pixels, None if asked is None else asked.to(device), hint)
+            [logits] = self.model.predict(pixels, None if asked is None else asked.to(device), hint)
         if card.dataset in SHAPES:  # the two heads' four combinations
             four_sides, equal = torch.stack([-logits, logits], dim=1).sigmoid()
             chances = four_sides.outer(equal).flatten().tolist()

@@ -34,6 +34,8 @@ def check_settings(settings: VisionSettings) -> None:
         raise UserError(f"data.test_images does not apply to --task {task}.")
     if task == "sort-of-clevr" and (data.flip or data.pad or data.mixup):
         raise UserError("data.flip, data.pad and data.mixup would falsify Sort-of-CLEVR's answers.")
+    if task == "sort-of-clevr" and settings.eval.mirror:
+        raise UserError("eval.mirror would falsify Sort-of-CLEVR's answers.")
     if data.path is not None and not data.path.strip():
         raise UserError("--data is empty. Give a path.")
 

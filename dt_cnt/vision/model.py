@@ -15,10 +15,12 @@ from dt_cnt.config import Compute, Section
 from dt_cnt.engine import parts
 from dt_cnt.errors import UserError
 from dt_cnt.vision import clevr, shapes
+from dt_cnt.vision.fastnet import FastNet
 from dt_cnt.vision.networks import CaffeNet, Layers, ResNet, VisionTransformer, question_layer
 from dt_cnt.vision.settings import SHAPES, ModelSettings, TaskName
 
 QUESTION_WIDTH = 64
+CONVOLUTIONAL = {"resnet18": ResNet, "resnet9": ResNet, "fastnet": FastNet, "caffenet": CaffeNet}
 
 
 def _question_embedding(inputs: int) -> nn.Module:
@@ -44,6 +46,7 @@ class Card(Section):
     channels: Literal[1, 3]
     size: int = Field(ge=1, le=1024)
     crop: float = Field(gt=0, le=1)  # share of an image's shorter side that the network sees
+    mirror: bool = False  # predictions also read each image's mirror image
 
     @property
     def outputs(self) -> int:
@@ -79,6 +82,7 @@ class VisionModel(nn.Module):
         self.outputs, self.noise = card.outputs, cnt.noise
         self.register_buffer("mean", torch.zeros(card.channels, 1, 1))
         self.register_buffer("std", torch.ones(card.channels, 1, 1))
+        self.mirror = card.mirror
         self.own, self.conditional = own is not None, cnt.conditional
         if own is not None:
             self.net = parts.build_model(own, card.spec, s.args, card.outputs, cnt)
@@ -92,14 +96,25 @@ class VisionModel(nn.Module):
         if s.name == "vit":
             self.net = VisionTransformer(s, *sizes, embedding_size, card.question_size, fast)
         else:
-            network = CaffeNet if s.name == "caffenet" else ResNet
-            self.net = network(Layers(s, embedding_size, fast), *sizes)
+            self.net = CONVOLUTIONAL[s.name](Layers(s, embedding_size, fast), *sizes)
         self.question_embedding = _question_embedding(card.question_size) if asked else None
         # Drawn last, so that one seed starts all methods from the same shared weights.
         self.hint_embedding = embedding_for(cnt, card.outputs) if cnt.conditional else None
         apply_recipe(self, cnt)
         # The weights decide the layout: that of an image with one channel is ambiguous.
         self.net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def fit_inputs(self, images: Tensor) -> None:
+        """Take the inputs' statistics from a sample of training images (B, C, H, W)."""
+        std, mean = torch.std_mean(images.float(), (0, 2, 3), correction=0, keepdim=True)
+        self.mean, self.std = mean[0], std[0].clamp(min=1)
+        if isinstance(self.net, FastNet):
+            self.net.whitening.fit((images - self.mean) / self.std)
+
+    def predict(self, images: Tensor, question: Tensor | None, hint: Hint) -> Tensor:
+        """Return the logits that a prediction goes by."""
+        logits = self(images, question, hint)
+        return (logits + self(images.flip(-1), question, hint)) / 2 if self.mirror else logits
 
     def forward(
         self, images: Tensor, question: Tensor | None = None, hint: Hint | None = None

@@ -40,7 +40,7 @@ class Layers:
 
     def drop(self, x: Tensor, training: bool) -> Tensor:
         """Apply dropout to channels-last maps (B, C, H, W)."""
-        if not self.fast:
+        if not (self.fast and self.settings.fast_dropout):
             return F.dropout(x, self.settings.dropout, training)
         in_memory_order = x.permute(0, 2, 3, 1)
         return dropout.dropout(in_memory_order, self.settings.dropout, training).permute(0, 3, 1, 2)

@@ -11,7 +11,7 @@ _SHAPES = {
     "quick.model.channels": 8,
     "quick.model.stem": "stride3",
 }
-_PHOTOGRAPHS = {"paper.data.mixup": 1.0, "paper.train.epochs": 2000}
+_PHOTOGRAPHS = {"paper.data.mixup": 1.0, "paper.train.epochs": 2000, "quick.model.name": "fastnet"}
 _LARGE = {
     "paper.model.stem": "imagenet",
     "paper.model.patch": 16,
@@ -77,7 +77,24 @@ TASKS: dict[str, Overlay] = {
     "imagenet": _PHOTOGRAPHS | _LARGE,
     "folder": _PHOTOGRAPHS | _LARGE | {"paper.train.epochs": 200},
 }
-RESNET: Overlay = {"paper.model.head": "mlp"}
+RESNET: Overlay = {"model.fast_dropout": True, "paper.model.head": "mlp"}
+FASTNET: Overlay = {
+    "model.activation": "gelu",
+    "quick.model.channels": 32,
+    "quick.data.alternate_flips": True,
+    "quick.data.pad_min_epochs": 10,  # shifts slow learning, and a few epochs hardly overfit
+    "quick.data.label_smoothing": 0.2,
+    "quick.optim.name": "muon",
+    "quick.optim.schedule": "linear",
+    "quick.optim.warmup": 0.03,
+    "quick.train.batch_size": 128,
+    "quick.train.steps": 1400,
+    "quick.train.validate_every": 200,
+    "quick.eval.examples": 500,
+}
+# TinyImageNet has twice CIFAR's images, so as many epochs take twice the updates.
+FASTNET_ON_TINY_IMAGENET: Overlay = {"quick.train.steps": 2800, "quick.train.validate_every": 400}
+MUON: Overlay = {"optim.lr": 0.025, "optim.momentum": 0.7, "optim.weight_decay": 0.2}
 CAFFENET: Overlay = {"model.activation": "relu", "paper.model.channels": 32}
 TRANSFORMER: Overlay = {
     "optim.name": "adam",
@@ -105,10 +122,15 @@ def resolve(overlays: list[Overlay]) -> VisionSettings:
         recipe += [TRANSFORMER, {"quick.train.steps": 28_000} if task == "sort-of-clevr" else {}]
     elif first.model.name == "caffenet":
         recipe.append(CAFFENET)
+    elif first.model.name == "fastnet":
+        mirror = {"quick.eval.mirror": first.data.flip}
+        recipe += [FASTNET, mirror, FASTNET_ON_TINY_IMAGENET if task == "tiny-imagenet" else {}]
     elif task == "sort-of-clevr":
         recipe.append({"model.activation": "relu"})
     if first.model.name in RESNETS:
         recipe.append(RESNET)
+    if merged([*recipe, *overlays], preset).get("optim.name") == "muon":
+        recipe.append(MUON)
     low_capacity = first.model.name == "resnet9" or first.model.channels <= 8
     if preset == "paper" and low_capacity and merged(recipe, preset).get("data.mixup"):
         recipe.append({"data.mixup": 0.5})

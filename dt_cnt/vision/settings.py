@@ -39,15 +39,19 @@ class DataSettings(Section):
     size: int = Field(default=224, ge=16, le=1024)  # ImageNet and folders are cropped to this
     workers: int | None = Field(default=None, ge=1, le=256)  # that read them; unset, one a core
     flip: bool = True
+    alternate_flips: bool = False  # an image is mirrored in every other epoch, and not by chance
     pad: int = Field(default=4, ge=0, le=64)  # pixels by which a small image may be shifted
+    pad_min_epochs: float = Field(default=0.0, ge=0)  # a shorter run shifts no image
     mixup: float = Field(default=0.0, ge=0, le=100)  # alpha; 0 turns it off
+    label_smoothing: Fraction = 0.0  # in the loss; a hint is made from the label as it was
 
 
 class ModelSettings(Section):
-    name: Annotated[str, stock_or_own(*RESNETS, "caffenet", "vit")] = "resnet18"
+    name: Annotated[str, stock_or_own(*RESNETS, "fastnet", "caffenet", "vit")] = "resnet18"
     args: Args = {}
-    activation: Literal["mish", "relu"] = "mish"
+    activation: Literal["mish", "relu", "gelu"] = "mish"
     dropout: Fraction = 0.1
+    fast_dropout: bool = False  # a ResNet's masks come from nn/fast: the same rate, other draws
     # The convolutional networks.
     channels: int = Field(default=64, ge=1, le=512)  # of the first stage
     norm: Literal["batch", "group", "none"] = "batch"
@@ -75,7 +79,7 @@ class ModelSettings(Section):
 
 
 class OptimSettings(Section):
-    name: Annotated[str, stock_or_own("sgd", "adam")] = "sgd"
+    name: Annotated[str, stock_or_own("sgd", "adam", "muon")] = "sgd"
     args: Args = {}
     lr: float = Field(default=0.1, gt=0)
     momentum: Fraction = 0.9  # Adam's first beta
@@ -83,7 +87,8 @@ class OptimSettings(Section):
     weight_decay: float = Field(default=1e-4, ge=0)
     conditional_gamma_to_one: bool = False  # SGD decays a conditional norm's gamma to 1, not 0
     grad_clip: float | None = Field(default=None, gt=0)
-    schedule: Literal["steps", "cosine", "constant"] = "steps"  # steps: / 10 at 50% and at 80%
+    # `steps` divides the rate by 10 at 50% and at 80% of the run.
+    schedule: Literal["steps", "cosine", "linear", "constant"] = "steps"
     warmup: Fraction = 0.0  # share of the run
     max_warmup_epochs: float | None = Field(default=None, gt=0)
 
@@ -91,6 +96,7 @@ class OptimSettings(Section):
 class EvalSettings(Section):
     levels: tuple[Share, ...] = (0.1, 0.25, 0.5, 0.75)  # of the hinted accuracies
     examples: int = Field(default=1000, ge=1)  # measured during training; all are at the end
+    mirror: bool = False  # a prediction averages the logits of an image and of its mirror image
 
 
 class VisionSettings(RunSettings):

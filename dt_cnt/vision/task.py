@@ -62,13 +62,13 @@ class VisionTask(Task):
                 "channels": sample.images.shape[1],
                 "size": sample.images.shape[2],
                 "crop": TEST_CROP if isinstance(train, Streamed) else 1.0,
+                "mirror": settings.eval.mirror,
             }
         )
         with seeded(torch.device("cpu"), settings.train.seed, "init"):
             model = VisionModel(self.about, settings.parts().get("model.name"))
-        std, mean = torch.std_mean(sample.images.float(), (0, 2, 3), correction=0, keepdim=True)
-        model.mean, model.std = mean[0], std[0].clamp(min=1)
-        self.model: torch.nn.Module = model.to(device)
+        model.fit_inputs(sample.images)
+        self.model: VisionModel = model.to(device)
         self.target = (Labels if train.labels.ndim == 2 else Classes)(self.about.outputs)
         self.loss = parts.build_loss(settings.loss, self.about.spec) or self.target.loss
         own = parts.build_optimiser(settings.optim, model)
@@ -83,6 +83,10 @@ class VisionTask(Task):
         self.train, self.test = train.to(device), test.to(device)
         if settings.train.fast and device.type == "cpu":
             keep_freed_memory()
+        self._order = Shuffle(len(train), "examples")
+        self._first_flips = (
+            torch.rand(len(train), generator=generator(*self._key("flips", 0))) < 0.5
+        )
         self._stream: tuple[int, Batches] | None = None  # and the update that it gives next
 
     def rate(self, update: int, phase: str) -> float:
@@ -101,12 +105,27 @@ class VisionTask(Task):
         neighbour = self.settings.data.mixup and share.stop - share.start < size
         return torch.arange(share.start - 1 if neighbour else share.start, share.stop) % size
 
+    def _examples(self, update: int) -> Tensor:
+        """Return the indices of the global batch."""
+        return self._order.batch(update, self.settings.train.batch_size, self.settings.train.seed)
+
+    def _flipped(self, update: int, draws: torch.Generator) -> Tensor:
+        """Say which images of the global batch are mirrored.
+
+        Alternating flips (Jordan 2024) show both views of every image in any two epochs in a row.
+        """
+        size = self.settings.train.batch_size
+        if not self.settings.data.alternate_flips:
+            return torch.rand(size, generator=draws) < 0.5
+        epochs = (update * size + torch.arange(size)) // len(self.train)
+        return self._first_flips[self._examples(update)] ^ (epochs % 2 == 1)
+
     def _batches(self, first: int) -> Batches:
-        s, order, places = self.settings.train, Shuffle(len(self.train), "examples"), self._places()
+        places = self._places()
 
         def ordered(update: int) -> Order:
             seed = derive(*self._key("crops", update))
-            return order.batch(update, s.batch_size, s.seed)[places], [(seed, p) for p in listed]
+            return self._examples(update)[places], [(seed, p) for p in listed]
 
         listed = places.tolist()
         return self.train.batches(map(ordered, range(first, self.updates)))
@@ -118,9 +137,12 @@ class VisionTask(Task):
         self._stream = update + 1, stream or self._batches(update)
         images, labels, questions = next(self._stream[1])
         targets = self.target.dense(labels)
-        shifts, hints = (generator(*self._key(name, update)) for name in ("augment", "hint"))
-        pad = data.pad if isinstance(self.train, Resident) else 0  # the others come cropped
-        images = augment.shift_and_flip(images, pad, data.flip, shifts, self._places(), size)
+        draws, hints = (generator(*self._key(name, update)) for name in ("augment", "hint"))
+        long_enough = self.updates * size >= data.pad_min_epochs * len(self.train)
+        if long_enough and isinstance(self.train, Resident):  # streamed images come cropped
+            images = augment.shift(images, data.pad, draws, self._places(), size)
+        if data.flip:
+            images = augment.flip(images, self._flipped(update, draws)[self._places()])
         if data.mixup:
             rng = np.random.default_rng(derive(*self._key("mixup", update)))
             mixed = augment.mixup(images, targets, data.mixup, rng)
@@ -128,6 +150,8 @@ class VisionTask(Task):
         everyones = F.pad(targets, (0, 0, share.start, size - share.stop))
         hint = training_hint(everyones, self.settings.cnt, update / self.updates, hints)
         hint = hint and Hint(hint.t[share], hint.y[share])
+        choices = 2 if isinstance(self.target, Labels) else self.target.size
+        targets = augment.smooth(targets, data.label_smoothing, choices)
         for part in micro_batches(share, self.micro_batch):
             logits = self.runner(
                 images[part],
@@ -149,7 +173,7 @@ class VisionTask(Task):
                     hint = pure_noise((len(images), self.about.outputs), cnt.noise, stream)
                     if level is not None:
                         hint = hint_at(self.target.dense(labels).cpu(), hint.t * level, cnt, stream)
-                    logits = self.model(images, questions, hint)
+                    logits = self.model.predict(images, questions, hint)
                     found.append(self.target.choose(logits))
                 truth.append(labels)
                 progress.advance(len(images))

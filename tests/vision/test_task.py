@@ -26,6 +26,7 @@ CPU = torch.device("cpu")
     [
         {"model": "resnet18", "model.stem": "imagenet", "model.pool": "flatten"},
         {"model": "resnet9", "model.norm": "group"},
+        {"model": "fastnet", "model.stem": "imagenet", "optimiser": "sgd"},
         {"model": "caffenet", "model.norm": "none"},
         {"model": "vit", "model.patch": 16},
     ],
@@ -113,6 +114,7 @@ def test_with_mixup_the_mixed_label_is_both_noised_and_scored(monkeypatch):
     labels = np.arange(8) % 2
     split = Resident.of(np.repeat(200 * labels, 64).reshape(8, 1, 8, 8).astype(np.uint8), labels)
     chosen = {"task": "cifar10", "cnt": True, "data.mixup": 5, "data.pad": 0, "batch_size": 8}
+    chosen |= {"data.label_smoothing": 0.3}  # which must reach the loss, and not the hint
     task, seen = VisionTask(vision_settings(**TINY | chosen), split, split, ("a", "b"), CPU), []
     task.model.register_forward_hook(lambda model, inputs, logits: seen.extend([*inputs, logits]))
     loss = loss_of(task, 0)
@@ -121,7 +123,7 @@ def test_with_mixup_the_mixed_label_is_both_noised_and_scored(monkeypatch):
     assert ((share > 0.05) & (share < 0.95)).any()
     soft = torch.stack([1 - share, share], dim=1)
     assert_close(hint.y, 2 * soft - 1)
-    assert_close(loss, F.cross_entropy(logits, soft))
+    assert_close(loss, F.cross_entropy(logits, soft, label_smoothing=0.3))
 
 
 def test_micro_batches_give_the_same_loss():
@@ -133,9 +135,9 @@ def test_shifts_and_flips_are_each_images_own():
     image = torch.arange(1, 49, dtype=torch.uint8).reshape(3, 4, 4)
     padded = F.pad(image, (1, 1, 1, 1))
     crops = [padded[:, top : top + 4, left : left + 4] for top in range(3) for left in range(3)]
-    found = augment.shift_and_flip(
-        image.expand(300, -1, -1, -1), 1, True, torch.manual_seed(0), torch.arange(300), 300
-    )
+    images = image.expand(300, -1, -1, -1)
+    shifted = augment.shift(images, 1, torch.manual_seed(0), torch.arange(300), 300)
+    found = augment.flip(shifted, torch.arange(300) % 2 == 0)
     expected = crops + [crop.flip(-1) for crop in crops]
     assert {x.numpy().tobytes() for x in found} == {x.numpy().tobytes() for x in expected}
 
