@@ -24,7 +24,7 @@ class Motion(nn.Module):
         super().__init__()
         spaces = dict(leaves(spec.spaces.observation.nest))
         self.paths = [path for path, space in spaces.items() if space.kind == "vector"]
-        sizes = [spaces[path].size for path in self.paths]
+        sizes = [math.prod(spaces[path].model_shape) for path in self.paths]
         self.part_sizes = [size for size in sizes for _ in range(size)] * spec.model.context
         self.size = len(self.part_sizes)
         self.standardise = Standardise((self.size,), None)

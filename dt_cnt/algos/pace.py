@@ -75,11 +75,11 @@ def steps_to_move(store: Store, spreads: float) -> int:
         return 0
     parts = (dict(leaves(episode.frames)) for episode in _sample(store))
     rows = [np.hstack([x[p].reshape(len(x[p]), -1) for p in paths]).astype(float) for x in parts]
-    spread = np.concatenate(rows).std(0)
+    spread = np.nanstd(np.concatenate(rows), 0)
     longest = min(MAX_CHUNK, max(map(len, rows)) - 1) if spread.any() else 0
     for lag in range(1, longest + 1):
         moves = np.concatenate([x[lag:] - x[:-lag] for x in rows])[:, spread > 0]
-        if np.sqrt(np.mean((moves / spread[spread > 0]) ** 2)) > spreads:
+        if np.sqrt(np.nanmean((moves / spread[spread > 0]) ** 2)) > spreads:
             return lag - 1
     return longest
 

@@ -54,7 +54,7 @@ class Spec:
     def observation_shape(self) -> Any:
         """The shape of one step of `states`, or a dict of such shapes."""
         stack = () if self.spaces.stack == 1 else (self.spaces.stack,)
-        return mapped(lambda space: (*stack, *space.shape), self.spaces.observation.nest)
+        return mapped(lambda space: (*stack, *space.model_shape), self.spaces.observation.nest)
 
     @property
     def target(self) -> Target:
@@ -95,7 +95,7 @@ class Spec:
         if space.kind == "image":
             return encoders.ImageEncoder(space.shape, self.model.channels, width)
         return encoders.VectorEncoder(
-            space.shape, width, self.moments.get(path), self.model.fourier, path
+            space.model_shape, width, self.moments.get(path), self.model.fourier, path
         )
 
     def standardiser(self, name: str) -> nn.Module:

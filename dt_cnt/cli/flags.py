@@ -125,7 +125,11 @@ def add_rl_flags(parser: argparse.ArgumentParser, task: str) -> None:
 
 def add_columns(parser: argparse.ArgumentParser) -> None:
     options: dict[str, Any] = {"action": "extend", "nargs": "+", "metavar": "ROLE=NAMES"}
-    parser.add_argument("--columns", **options, help="such as observation=state,goal*")
+    parser.add_argument(
+        "--columns",
+        **options,
+        help="say what the data's columns hold, as in observation=state,goal* action=price",
+    )
 
 
 def add_own_parts(parser: argparse.ArgumentParser) -> None:

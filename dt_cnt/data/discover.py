@@ -10,14 +10,12 @@ from dt_cnt.data.atari.games import canonical_game, recognise_game
 from dt_cnt.data.formats import (
     arrays,
     dopamine,
-    lerobot,
     listed,
     minari,
     replay_buffer,
     rlu,
     robomimic,
     stores,
-    tables,
 )
 from dt_cnt.data.formats.columns import opened
 from dt_cnt.data.formats.minari_files import MAIN_FILE, METADATA
@@ -25,6 +23,7 @@ from dt_cnt.data.provenance import Provenance
 from dt_cnt.data.source import Found, Request, Source, game_in_path
 from dt_cnt.data.store import Store, open_hdf5
 from dt_cnt.errors import MissingDataError, UserError
+from dt_cnt.files import read_json
 
 MAX_DEPTH = 6
 MAX_FOLDERS = 30_000  # all of d4rl-atari has about 15,000
@@ -33,7 +32,19 @@ FORMATS = (
     "Dopamine, d4rl-atari, RL Unplugged, TFDS, Minari, D4RL, d3rlpy, Diffusion Policy, LeRobot, "
     "robomimic, .npz or pickled data, a table, or a dt-cnt store"
 )
+TABLES = ".csv", ".tsv", ".parquet", ".jsonl", ".ndjson"
+# How Spark, Dask, Arrow, Polars, DuckDB and Hugging Face name the parts of one table.
+_TABLE_PART = re.compile(r"(part.*|.*-of-\d+.*|[0-9a-f]{8,}(-\d+)?|(data_)?\d+)\.parquet")
 _PART = re.compile(r"-of-\d+|(observation|action|reward|terminal)_ckpt")
+
+
+def _with_arrow(found: Found, request: Request) -> Source:
+    """Arrow takes a while to import, and only these formats need it."""
+    from dt_cnt.data.formats import lerobot, tables
+
+    return (lerobot if found.format == "lerobot" else tables).read(found, request)
+
+
 READERS = {
     "dopamine": dopamine.read,
     "d4rl-atari": dopamine.read,
@@ -42,42 +53,32 @@ READERS = {
     "minari": minari.read,
     "arrays": arrays.read,
     "diffusion-policy": replay_buffer.read,
-    "lerobot": lerobot.read,
+    "lerobot": _with_arrow,
     "robomimic": robomimic.read,
-    "table": tables.read,
+    "table": _with_arrow,
     "episodes": listed.read,
     "store": stores.read,
 }
-NAMED = "diffusion-policy", "lerobot", "robomimic", "table"  # --columns picks from these
-WITHOUT_TASK = (
-    "arrays",
-    "episodes",
-    *NAMED,
-)  # they name no environment, so --env's spaces describe them
-
-
-def is_store(path: Path) -> bool:
-    if path.suffix.lower() == ".npz":
-        return False
-    with open_hdf5(path) as file:
-        return "format_version" in file.attrs
+# These have columns for --columns to pick. They name no environment, so --env describes them.
+WITHOUT_TASK = "arrays", "episodes", "diffusion-policy", "lerobot", "robomimic", "table"
 
 
 def _in_arrays(path: Path, named: bool = False) -> Iterator[Found]:
     """A file that the user `named` goes to the reader in any case, which says what it lacks."""
-    if is_store(path):
+    if path.suffix.lower() == ".npz":
+        with opened(path) as arrays:
+            names, ours, demos = {name.partition("/")[0] for name in arrays}, False, False
+    else:
+        with open_hdf5(path) as file:
+            names, ours = set(file), "format_version" in file.attrs
+            demos = bool(robomimic.demonstrations(file))
+    if ours:
         yield Found("store", path, Store(path).game or None)
-        return
-    with opened(path) as file:
-        buffer, theirs = replay_buffer.ENDS in file, named or arrays.recognises(file)
-        rollouts = listed.recognises(file)
-    if rollouts:
+    elif "obs" in names and names & {"episode_starts", "indices"}:
         yield Found("episodes", path, None)
-    elif buffer:
-        yield Found("diffusion-policy", path, None)
-    elif path.suffix.lower() != ".npz" and robomimic.is_robomimic(path):
-        yield Found("robomimic", path, None)
-    elif theirs:
+    elif replay_buffer.ENDS in names or demos:
+        yield Found("robomimic" if demos else "diffusion-policy", path, None)
+    elif named or names & {"num_episodes", "observations"}:
         games = filter(None, map(recognise_game, [path.stem, *re.split(r"[-_. ]", path.stem)]))
         yield Found("arrays", path, next(games, game_in_path(path.parent, 1)))
 
@@ -91,7 +92,16 @@ def _as_a_whole(path: Path) -> list[Found]:
     """Return the data set that a folder or an archive is, whose insides need no search."""
     if replay_buffer.is_zarr(path):
         return [Found("diffusion-policy", path, None)]
-    return [Found("lerobot", path, None)] if path.is_dir() and lerobot.is_lerobot(path) else []
+    if not path.is_dir():
+        return []
+    if (info := path / "meta/info.json").is_file() and "codebase_version" in read_json(info):
+        return [Found("lerobot", path, None)]
+    if files := sorted(path.glob("data-*-of-*.arrow")):  # as imitation saves, through `datasets`
+        return [Found("episodes", path, None, files=dict(enumerate(files)))]
+    files = [*path.glob("[!._]*.parquet"), *path.glob("*=*/**/[!._]*.parquet")]
+    if files and all(file.is_file() and _TABLE_PART.fullmatch(file.name) for file in files):
+        return [Found("table", path, None, files=dict(enumerate(files)))]
+    return []
 
 
 def _below(top: Path, damaged: list[str]) -> Iterator[Found]:
@@ -107,7 +117,9 @@ def _below(top: Path, damaged: list[str]) -> Iterator[Found]:
             raise UserError(f"{top} has over {MAX_FOLDERS:,} folders. Name the data's own folder.")
         names = [] if again else sorted(name for name in names if not name.startswith("."))
         found = list(_in_folder(here, names))
-        if not again and (whole := _as_a_whole(here)):
+        if any(one.format == "minari" for one in found):
+            folders[:] = []  # its episodes' folders may hold Parquet files
+        elif not again and (whole := _as_a_whole(here)):
             folders[:], found = [], found + whole
         for name in names:
             found += _as_a_whole(here / name)
@@ -131,8 +143,8 @@ def _at_file(path: Path) -> list[Found]:
         return found
     if checkpoint := re.search(r"_ckpt\.\d+\.gz$", path.name):
         return list(_in_folder(path.parent, [n for n in siblings if n.endswith(checkpoint[0])]))
-    if (suffix := path.suffix.lower()) in (*tables.SUFFIXES, *listed.SUFFIXES):
-        return [Found("table" if suffix in tables.SUFFIXES else "episodes", path, None)]
+    if (suffix := path.suffix.lower()) in (*TABLES, *listed.SUFFIXES):
+        return [Found("table" if suffix in TABLES else "episodes", path, None)]
     with path.open("rb") as file:
         start = file.read(4)
     if start == b"\x89HDF" or path.suffix.lower() in SUFFIXES:
@@ -229,11 +241,9 @@ def locate(given: str | Path, request: Request) -> Found:
 def open_source(found: Found, request: Request) -> Source:
     if request.checkpoints and found.format in ("minari", *WITHOUT_TASK):
         raise UserError(f"{found.path} names no checkpoints, so --checkpoints cannot apply.")
-    if request.columns and found.format == "arrays":
-        found = replace(found, format="table")
-    if request.columns and found.format not in NAMED:
+    if request.columns and found.format not in WITHOUT_TASK:
         raise UserError(f"{found.path} is {found.format} data, to which --columns does not apply.")
-    if found.format in (*NAMED, "episodes") and request.is_atari(False):
+    if found.format in WITHOUT_TASK and found.format != "arrays" and request.is_atari(False):
         raise UserError(f"{found.path} holds no Atari data. train-gym takes it.")
     source = READERS[found.format](found, request)
     if isinstance(source.provenance, Provenance):

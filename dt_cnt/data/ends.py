@@ -9,13 +9,6 @@ import numpy as np
 from dt_cnt.data.environment import Environment
 from dt_cnt.errors import UserError
 
-# The names that files have for each kind of flag.
-FLAGS = {
-    "terminated": ("terminated", "terminations"),
-    "done": ("terminals", "dones"),
-    "timeout": ("timeouts", "truncated", "truncations"),
-    "last": ("episode_terminals",),
-}
 LONG = 5  # steps: episodes of one step among mostly longer ones than this are no episodes
 
 
@@ -37,17 +30,19 @@ class Ends(NamedTuple):
     shuffled: bool = False
 
 
-def ran_out(lengths: np.ndarray, env: Environment | None) -> np.ndarray:
+def ran_out(lengths: np.ndarray, env: Environment | None, done: bool = False) -> np.ndarray:
     """Of episodes that ended for a reason not given, say which were cut by time.
 
-    Beside the environment's limit, a greatest length that is also the commonest shows a limit.
+    Beside the environment's limit, a greatest length that is also the commonest shows a limit. But
+    if a `done` flag ends them all at one length, that is the task's own length.
     """
     if env and env.endless:
         return np.ones(len(lengths), bool)
     at_limit = lengths == ((env and env.episode_steps) or 0)
     values, counts = np.unique(lengths, return_counts=True)
     shared = counts[-1] > max(counts[:-1].max(initial=0), 1 if len(counts) == 1 else 2)
-    return at_limit | (lengths == values[-1]) if shared and values[-1] > 1 else at_limit
+    shared = shared and values[-1] > 1 and not (done and len(values) == 1)
+    return at_limit | (lengths == values[-1]) if shared else at_limit
 
 
 def _lengths(flags: np.ndarray) -> np.ndarray:
@@ -98,7 +93,7 @@ def find_ends(marks: Marks, steps: int, env: Environment | None, where: object) 
         return Ends(np.arange(1, steps + 1), sure | (done & ~timeout), shuffled=True)
     if marks.last is None and _goes_on(over, timeout, marks.jump, where):
         flagged, sure, done = timeout, np.zeros(steps, bool), np.zeros(steps, bool)
-        notices.append(f"In {where}, episodes go on past their terminal flags, which end none.")
+        notices.append("Episodes go on past their terminal flags, which end none.")
 
     ends, limit = flagged | jump, env and env.episode_steps
     if (jump & ~flagged).any() and not timeout.any():
@@ -107,15 +102,18 @@ def find_ends(marks: Marks, steps: int, env: Environment | None, where: object) 
     if not (timeout[:-1].any() or jump.any() or marks.last is not None):
         if limit and len(cuts := _at_limit(stops, steps, limit)):
             stops = np.union1d(stops, cuts)
-            notices.append(f"{where} marks no timeouts, so episodes are cut at {limit:,} steps.")
+            notices.append(f"No timeout is marked, so episodes are cut at {limit:,} steps.")
         elif not limit and marks.timeout is None:
-            notices.append(f"{where} has no 'timeouts'. With --env, its step limit cuts episodes.")
+            notices.append("No timeout is marked. With --env, its step limit cuts episodes.")
     if not len(stops):
         raise UserError(" ".join([f"{where} holds no whole episode.", *notices]))
     if left := steps - stops[-1]:
-        notices.append(f"The last {left:,} steps of {where} end no episode, and are left out.")
+        notices.append(f"The last {left:,} steps end no episode, and are left out.")
 
-    terminated = (done & ~timeout)[stops - 1]
-    if not (timeout[:-1].any() or marks.last is not None):
-        terminated &= ~ran_out(np.diff(stops, prepend=0), env)
+    if marks.terminated is None and marks.done is None and last.sum() > 1:
+        done = last  # the file tells its episodes apart, so they ended unless time cut them
+    terminated, lengths = (done & ~timeout)[stops - 1], np.diff(stops, prepend=0)
+    if not timeout[:-1].any() and (marks.timeout is None or marks.last is None):
+        whole = terminated | (lengths == lengths.max())
+        terminated[whole] &= ~ran_out(lengths[whole], env, marks.done is not None)
     return Ends(stops, terminated | sure[stops - 1], tuple(notices))

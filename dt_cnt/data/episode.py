@@ -36,6 +36,7 @@ class Episode:
     terminated: bool = UNSAID  # False if the game was cut at a step limit
     origin: float = math.nan  # the checkpoint or epsilon that it came from
     final: Nest = None  # the observation after the last action, if it is known
+    propensities: Any = None  # (T,) how likely the logged policy was to take each action, if known
 
     @property
     def observations(self) -> Nest:
@@ -88,11 +89,13 @@ def _checked_in(episode: Episode, spaces: Spaces, where: object) -> Episode:
     actions = spaces.action.checked(episode.actions, f"The actions of {where}")
     if (rewards := episode.rewards) is not None:
         rewards = REWARD.checked(rewards, f"The rewards of {where}").astype("<f8")
-    episode = _final_apart(
-        Episode(seen, actions, rewards, bool(episode.terminated), episode.origin)
-    )
+    if (chances := episode.propensities) is not None:
+        chances = REWARD.checked(chances, f"The propensities of {where}").astype("<f4")
+    typed = Episode(seen, actions, rewards, bool(episode.terminated), episode.origin, None, chances)
+    episode = _final_apart(typed)
     lengths = {f"observations{path}": len(steps) for path, steps in leaves(episode.frames)}
-    lengths |= {"actions": len(actions)} | ({} if rewards is None else {"rewards": len(rewards)})
+    others = {"actions": actions, "rewards": rewards, "propensities": chances}
+    lengths |= {name: len(steps) for name, steps in others.items() if steps is not None}
     if set(lengths.values()) != {len(actions)} or not len(actions):
         raise UserError(
             f"{where} needs one of each a step, and a step at least, but has {lengths}."

@@ -20,7 +20,7 @@ from dt_cnt.files import CACHE, DATA, stamp
 from dt_cnt.progress import say
 
 DEFAULT_TRANSITIONS = 500_000  # on Atari; of another task, all are taken
-READING = 4  # rises when a reader changes what it makes of a file, so that no cache is reused
+READING = 5  # rises when a reader changes what it makes of a file, so that no cache is reused
 
 
 @dataclass(frozen=True)
@@ -93,8 +93,6 @@ class Import:
             raise UserError(f"{self.where} holds no whole episode{within}.")
 
     def write(self, path: Path) -> Store:
-        for notice in self.source.notices:
-            say(notice)
         wanted = None if self.transitions == MAX_STEPS else self.transitions  # that asks for all
         store = save_episodes(path, self._episodes(), self.provenance, "Importing", wanted)
         if wanted and (steps := store.episode_ends[-1]) < wanted:
@@ -106,6 +104,8 @@ class Import:
 
     def cached(self) -> Store:
         """Return the store under data/cache, and import it first if it is not there."""
+        for notice in self.source.notices:
+            say(notice)
         if (path := self.cache_path()).exists():
             return open_store(path)
         say(f"Importing {self.source.format} data, once, to {path}.")
@@ -117,7 +117,10 @@ class Import:
             raise UserError(f"{out} is the data being imported. Choose another --out.")
         if not overwrite:
             check_free(out, self.provenance)
-        say(f"Reading {source.format} data of {source.provenance.subject} from {self.where}.")
+        say(f"Reading {source.format} data from {self.where}.")
+        reading = () if isinstance(source.provenance, Provenance) else source.provenance.reading()
+        for notice in (*source.notices, *reading):
+            say(notice)
         return self.write(out)
 
 

@@ -69,7 +69,7 @@ class Observations:
 
     def _column(self, path: str, space: Space, progress: Progress) -> Tensor:
         column = as_tensor(space, np.zeros((0, *space.shape)))
-        column, done = column.new_zeros(len(self._rows) + 1, *space.shape), 0
+        column, done = column.new_zeros(len(self._rows) + 1, *column.shape[1:]), 0
         for steps in self._blocks(path, progress):
             checked = space.checked(steps, f"The observations{path} of {self._store.path}")
             column[done : done + len(steps)] = as_tensor(space, checked)

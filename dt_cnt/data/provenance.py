@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, field_validator
 from dt_cnt.config import Section
 from dt_cnt.data.atari.emulation import Emulation
 from dt_cnt.data.atari.games import canonical_game
+from dt_cnt.data.column_use import ColumnUse
 from dt_cnt.data.environment import Environment
 from dt_cnt.data.spaces import Spaces
 
@@ -29,10 +30,20 @@ class GymProvenance(Section):
     notes: tuple[str, ...] = ()
     has_rewards: bool = True
     shuffled: bool = False  # its rows were in no order, so each is an episode of its own
+    columns: ColumnUse | None = None  # of data that has columns with names
 
     @property
     def subject(self) -> str:
-        return self.env.id if self.env else "an unnamed task"
+        return self.env.id if self.env else "logs"
+
+    @property
+    def title(self) -> str:
+        data = "data" if self.source == "other" else f"{self.source} data"
+        return f"{data} of {self.env.id}" if self.env else f"{data} that names no environment"
+
+    def reading(self) -> list[str]:
+        """Return what whoever trains on it should know of how it was read."""
+        return [*(self.columns.lines() if self.columns else ()), *self.notes]
 
     def differences(self) -> list[str]:
         wrappers = [f"recorded through {w.name}" for w in (self.env.wrappers if self.env else ())]
@@ -68,6 +79,10 @@ class Provenance(BaseModel):
     @property
     def subject(self) -> str:
         return self.game
+
+    @property
+    def title(self) -> str:
+        return f"{self.source} {self.game}"
 
     def differences(self) -> list[str]:
         """Return each way in which the data differs from DQN replay."""

@@ -14,10 +14,10 @@ from dt_cnt.data.atari.games import canonical_game
 from dt_cnt.data.ends import ran_out
 from dt_cnt.data.environment import Environment, bare
 from dt_cnt.data.episode import UNSAID, Episode
-from dt_cnt.data.formats.tables import of_table
+from dt_cnt.data.formats.steps import source_of
 from dt_cnt.data.provenance import GymProvenance, Provenance
 from dt_cnt.data.source import Request, parse_columns
-from dt_cnt.data.spaces import Spaces, mapped, telling
+from dt_cnt.data.spaces import Nest, Space, Spaces, mapped, telling
 from dt_cnt.data.store import Store
 from dt_cnt.data.writer import save_episodes
 from dt_cnt.errors import UserError
@@ -52,12 +52,23 @@ def _task_of(env: Any) -> tuple[Environment | None, Spaces | None]:
     return None if env is None else build(Environment, {"id": env}), None
 
 
+def _with_gaps(space: Space, episodes: list[Nest]) -> Space:
+    """Mark the parts of the observation in which some value is missing."""
+    if space.kind == "dict":
+        parts = {k: _with_gaps(part, [e[k] for e in episodes]) for k, part in space.parts.items()}
+        return space.model_copy(update={"parts": parts})
+    return space.model_copy(update={"gaps": any(np.isnan(steps).any() for steps in episodes)})
+
+
 def _of_own_task(env: Any, episodes: list[Episode]) -> GymProvenance:
     named, spaces = _task_of(env)
     if spaces is None:
         try:
             seen = mapped(telling, *(episode.frames for episode in episodes))
             spaces = Spaces.of_arrays(seen, telling(*(e.actions for e in episodes)), "the episodes")
+            if env is None:
+                observation = _with_gaps(spaces.observation, [e.frames for e in episodes])
+                spaces = spaces.model_copy(update={"observation": observation})
         except (KeyError, IndexError, TypeError):
             raise UserError("The episodes do not all have the same kind of observation.") from None
         if spaces.observation.shape == FRAME_SHAPE and env is None:
@@ -85,19 +96,20 @@ def _with_ends(episodes: list[Episode], about: GymProvenance) -> list[Episode]:
 def _write_table(path: Path, table: Any, env: Any, columns: Mapping[str, Any]) -> Store:
     import pyarrow
 
+    from dt_cnt.data.formats.tables import recording_of
+
     roles = parse_columns(columns)
     named, spaces = _task_of(env)
     if named and not spaces:
         raise UserError(
             "With a table, env= is the environment itself, whose spaces shape the steps."
         )
-    listed = of_table(
-        pyarrow.table(table), Request(env=named, spaces=spaces, columns=roles), "the table"
-    )
-    for notice in listed.notices:
+    found = recording_of(pyarrow.table(table), "the table")
+    source = source_of("table", path, found, Request(env=named, spaces=spaces, columns=roles))
+    for notice in source.provenance.reading():
         say(notice)
-    about = listed.provenance(named).model_copy(update={"origin": OWN})
-    return save_episodes(path, (make() for _, make in listed.episodes), about)
+    episodes = (episode for entry in source.shards[0].entries() for episode in entry.load())
+    return save_episodes(path, episodes, source.provenance.model_copy(update={"origin": OWN}))
 
 
 def write_store(

@@ -1,7 +1,7 @@
 """What a reader hands to the sampler: shards that list whole episodes lazily, in file order."""
 
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -15,7 +15,10 @@ from dt_cnt.data.spaces import Spaces
 from dt_cnt.errors import UserError
 
 NamedColumns = Sequence[str] | Mapping[str, str | Sequence[str]]  # each text is ROLE=NAMES
-ROLES = "episode", "time", "observation", "action", "reward", "terminated", "truncated", "mask"
+ROLES = (
+    *("episode", "time", "observation", "next_observation", "action", "reward"),
+    *("terminated", "truncated", "done", "mask", "propensity", "choices", "ignore"),
+)
 
 
 class Entry(NamedTuple):
@@ -46,9 +49,6 @@ class Source:
     provenance: Any  # a Provenance or a GymProvenance
     shards: list[Shard]
     notices: tuple[str, ...] = ()  # for whoever imports it
-
-    def noting(self, notices: Iterable[str]) -> "Source":
-        return replace(self, notices=(*self.notices, *notices))
 
 
 @dataclass(frozen=True)

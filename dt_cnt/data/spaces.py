@@ -1,7 +1,9 @@
 """What a step looks like: its observation and its action. Gymnasium is not imported."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 from unicodedata import normalize
 
@@ -17,6 +19,7 @@ MAX_VALUES = 1 << 22  # in one observation: a 1080p picture has about half as ma
 MAX_CHOICES = 100_000
 MAX_BOUNDED = 4096  # values of an observation whose bounds are kept
 MASK = "action_mask"  # the part of an observation that is 0 for each action that is forbidden
+NO_VALUE = "None", "nan", "<NA>"  # how Python, NumPy and pandas print a missing value
 Nest = Any  # an array or a tensor, or a dict of nests
 
 
@@ -47,6 +50,15 @@ class Space(Section):
     # Of a MultiDiscrete or MultiBinary action: each value's least, and its number of choices.
     # A choice is then one of their combinations, counted with the last value changing fastest.
     factors: tuple[tuple[int, int], ...] = ()
+    # Of choices that are numbers with gaps, such as prices: those numbers, in rising order. A store
+    # holds them as they are. None stands for a missing value.
+    values: tuple[int | float | None, ...] = ()
+    # Of choices that are several numbers: each one's numbers. A store holds their places here.
+    combinations: tuple[tuple[int | float, ...], ...] = ()
+    gaps: bool = False  # a value may be missing: NaN among numbers, and "" among names
+    # Of a vector with gaps, flat: what a model reads in place of a missing value. Along the last
+    # axis it then also reads a 1 for each value that is missing, and a 0 for each other.
+    fill: tuple[float, ...] = ()
     low: tuple[float | None, ...] = ()  # of a vector, flat; None is unbounded
     high: tuple[float | None, ...] = ()
     # What a model's values count from, flat, where float32 would round their changes away.
@@ -60,6 +72,62 @@ class Space(Section):
         if any("/" in key or key in ("", ".") for key in self.parts):
             raise ValueError("a key of a Dict is empty, or has a slash")
         return self
+
+    @classmethod
+    def of_steps(cls, nest: Nest, what: str, action: bool) -> "Space":
+        """Read a space off steps (T, ...), where no environment declares it."""
+        if isinstance(nest, Mapping) and nest and not action:
+            parts = {key: cls.of_steps(nest[key], what, False) for key in sorted(nest)}
+            return _space(what, kind="dict", parts=parts)
+        steps = np.asarray(nest)
+        if steps.dtype.kind not in "biuf" or not steps.size or not steps.ndim:
+            raise UserError(f"{what} should be an array of numbers, with a row for each step.")
+        whole, shape = steps.dtype.kind != "f", steps.shape[1:]
+        if whole and action and shape in ((), (1,)):
+            return cls.of_choices(steps, what)
+        if whole and not shape:
+            start = int(steps.min())
+            return _space(what, kind="discrete", n=int(steps.max()) + 1 - start, start=start)
+        if not action:
+            return _box(shape or (1,), steps.dtype, what)
+        if whole:
+            raise UserError(
+                f"{what} are several whole numbers a step. Save them as floats, or say that they "
+                "are choices, with --columns choices=NAME."
+            )
+        unbounded = (None,) * math.prod(shape)
+        return _space(what, kind="vector", shape=shape or (1,), low=unbounded, high=unbounded)
+
+    @classmethod
+    def of_choices(cls, steps: np.ndarray, what: str) -> "Space":
+        """Return the space of just those numbers, or rows of numbers, that occur in the steps."""
+        several = steps.size > len(steps)
+        found = np.unique(steps.reshape(len(steps), -1), axis=0) if several else np.unique(steps)
+        if len(found) > MAX_CHOICES:
+            raise UserError(f"{what} has {len(found):,} choices, and the limit is {MAX_CHOICES:,}.")
+        whole = not (found % 1).any()
+        listed = (found.astype(np.int64) if whole else _as_written(found)).tolist()
+        if several:
+            return cls(kind="discrete", n=len(listed), combinations=tuple(map(tuple, listed)))
+        if whole and listed[-1] - listed[0] + 1 == len(listed):
+            return cls(kind="discrete", n=len(listed), start=listed[0])
+        values = tuple(None if math.isnan(value) else value for value in listed)
+        return cls(kind="discrete", n=len(values), values=values)
+
+    @staticmethod
+    def spelt_alike(names: Iterable[str]) -> tuple[str, str] | None:
+        """Return two names that probably mean one thing, such as `Day` and `day`."""
+        first: dict[str, str] = {}
+        for name in names:
+            other = first.setdefault(normalize("NFKC", name).casefold().rstrip(".\0"), name)
+            if other != name:
+                return other, name
+        return None
+
+    @property
+    def model_shape(self) -> tuple[int, ...]:
+        """The shape of one step as a model reads it."""
+        return (*self.shape[:-1], 2 * math.prod(self.shape[-1:])) if self.fill else self.shape
 
     @property
     def size(self) -> int:
@@ -81,21 +149,31 @@ class Space(Section):
             return f"Dict({', '.join(f'{key}: {part}' for key, part in self.parts.items())})"
         if self.factors:
             return f"MultiDiscrete({[size for _, size in self.factors]})"
+        if listed := self.values or self.combinations:
+            return f"Choices({', '.join(map(str, listed[:10]))}{', ...' * (self.n > 10)})"
         start = f", start={self.start}" if self.start else ""
         return f"Discrete({self.n}{start})" if self.n else f"{self.kind} {self.shape}"
 
     def _numbered(self, words: np.ndarray, what: str) -> np.ndarray:
         places = {normalize("NFC", name): place for place, name in enumerate(self.names)}
         try:
-            found = [places[normalize("NFC", str(word).strip())] for word in words.flat]
+            texts = (x if isinstance(x, str) or str(x) not in NO_VALUE else "" for x in words.flat)
+            found = [places[normalize("NFC", str(text).strip())] for text in texts]
             return np.array(found).reshape(words.shape)
         except KeyError as error:
             known = ", ".join(self.names[:20])
+            word = error if error.args[0] else "a missing value"
             raise UserError(
-                f"{what} include {error}, which the data lacks. It has {known}."
+                f"{what} include {word}, which the data lacks. It has {known}."
             ) from None
 
     def _combined(self, steps: np.ndarray, what: str) -> np.ndarray:
+        if self.combinations:
+            places = {numbers: place for place, numbers in enumerate(self.combinations)}
+            found = np.array([places.get(tuple(x), -1) for x in _as_written(steps).tolist()])
+            if (found < 0).any():
+                raise UserError(f"{what} include {steps[found < 0][0]}, which is not in {self}.")
+            return found
         least, sizes = np.transpose(self.factors)
         if (wrong := ((steps < least) | (steps >= least + sizes) | (steps % 1 != 0)).any(1)).any():
             raise UserError(f"{what} include {steps[wrong][0]}, which is not in {self}.")
@@ -106,7 +184,23 @@ class Space(Section):
         if self.factors:
             least, sizes = np.transpose(self.factors)
             return least + np.unravel_index(index, sizes)
-        return self.names[index] if self.names else self.start + index
+        if self.combinations:
+            return np.array(self.combinations[index])
+        listed = self.names or self.values
+        return listed[index] if listed else self.start + index
+
+    def choices(self) -> np.ndarray:
+        """Return every choice, in order, as the data gives it."""
+        listed = self.names or self.values or self.combinations
+        return _as_array(listed) if listed else self.start + np.arange(self.n)
+
+    def indices(self, steps: np.ndarray) -> np.ndarray:
+        """Return the places of checked steps among the choices, counted from 0."""
+        return np.searchsorted(self.choices(), steps) if self.values else steps - self.start
+
+    def stored(self, indices: np.ndarray) -> np.ndarray:
+        """Undo `indices`."""
+        return self.choices()[indices] if self.values else indices + self.start
 
     def checked(self, nest: Nest, what: str) -> Nest:
         """Return steps (T, ...) of this space with their values unchanged, or refuse them."""
@@ -116,9 +210,13 @@ class Space(Section):
                 raise UserError(f"{what} have {found}, but should be {self}.")
             return {k: part.checked(nest[k], f"{what} {k!r}") for k, part in self.parts.items()}
         steps = _array(nest, what)
-        if self.names and steps.dtype.kind in "UO":
+        if self.names and (steps.dtype.kind in "UO" or (steps != steps).any()):
             steps = self._numbered(steps, what)
-        if self.factors and steps.shape[1:] == (len(self.factors),) and steps.dtype.kind in "biuf":
+        elif steps.dtype == object:
+            with suppress(TypeError, ValueError):
+                steps = steps.astype(float)  # which makes NaN of None
+        width = len(self.combinations[0] if self.combinations else self.factors)
+        if width and steps.shape[1:] == (width,) and steps.dtype.kind in "biuf":
             steps = self._combined(steps, what)
         # An axis of one may be there or not: for a single value, or a single environment.
         if steps.ndim and _bare(steps.shape[1:]) == _bare(self.shape):
@@ -128,14 +226,30 @@ class Space(Section):
         if self.kind == "image" and steps.dtype != np.uint8:
             raise UserError(f"{what} are {steps.dtype}, but an image should be uint8.")
         if steps.dtype.kind == "f" and not (sound := np.abs(steps) < np.float32(1e30)).all():
-            step = np.argwhere(~sound)[0, 0]
-            raise UserError(f"{what} are NaN or infinite at step {step:,}.")
+            for step, *_ in np.argwhere(~sound & ~(np.isnan(steps) & self.gaps))[:1]:
+                raise UserError(f"{what} are missing, NaN or infinite at step {step:,}.")
+        if self.values:
+            steps, choices = _as_written(steps), self.choices()
+            nearest = choices[self.indices(steps).clip(max=self.n - 1)]
+            if (wrong := steps[(nearest != steps) & ~np.isnan(steps)]).size:
+                raise UserError(f"{what} include {wrong[0]}, which is not in {self}.")
+            return np.asarray(nearest)
         if self.n:
             outside = (steps != steps.astype(np.int64)) | (steps < self.start)
             if (wrong := steps[outside | (steps >= self.start + self.n)]).size:
                 raise UserError(f"{what} include {wrong[0]}, which is not in {self}.")
             return steps.astype(np.int64)
         return np.ascontiguousarray(steps, steps.dtype.newbyteorder("="))
+
+
+@lru_cache(maxsize=64)
+def _as_array(choices: tuple[Any, ...]) -> np.ndarray:
+    return np.array([math.nan if choice is None else choice for choice in choices])
+
+
+def _as_written(numbers: np.ndarray) -> np.ndarray:
+    """The float32 that is nearest to 9.99 stands for 9.99."""
+    return numbers.astype(str).astype(float) if numbers.dtype == np.float32 else numbers
 
 
 def _bare(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -199,25 +313,6 @@ def telling(*arrays: Any) -> np.ndarray:
     return first
 
 
-def _from_arrays(nest: Nest, what: str, action: bool) -> Space:
-    if isinstance(nest, Mapping) and nest and not action:
-        parts = {key: _from_arrays(nest[key], what, False) for key in sorted(nest)}
-        return _space(what, kind="dict", parts=parts)
-    steps = np.asarray(nest)
-    if steps.dtype.kind not in "biuf" or not steps.size or not steps.ndim:
-        raise UserError(f"{what} should be an array of numbers, with a row for each step.")
-    whole, shape = steps.dtype.kind != "f", steps.shape[1:]
-    if whole and shape in (((), (1,)) if action else ((),)):
-        start = int(steps.min())
-        return _space(what, kind="discrete", n=int(steps.max()) + 1 - start, start=start)
-    if not action:
-        return _box(shape or (1,), steps.dtype, what)
-    if whole:
-        raise UserError(f"{what} are several whole numbers a step, and must be one, or floats.")
-    unbounded = (None,) * math.prod(shape)
-    return _space(what, kind="vector", shape=shape or (1,), low=unbounded, high=unbounded)
-
-
 class Spaces(Section):
     observation: Space
     action: Space
@@ -244,7 +339,7 @@ class Spaces(Section):
     @classmethod
     def of_arrays(cls, observations: Nest, actions: Nest, where: object) -> "Spaces":
         return cls(
-            observation=_from_arrays(observations, f"The observations of {where}", False),
-            action=_from_arrays(actions, f"The actions of {where}", True),
+            observation=Space.of_steps(observations, f"The observations of {where}", False),
+            action=Space.of_steps(actions, f"The actions of {where}", True),
             declared=False,
         )

@@ -29,7 +29,7 @@ ATARI_VERSION = 1  # that of an Atari store, which no later version has changed
 MAX_STEPS = 100_000_000  # twice a whole run of DQN replay
 BLOCK_BYTES = 8 << 20
 MAX_NESTING = 8  # of Dict observations
-JSON_ATTRIBUTES = ("protocol", "origin", "notes", "spaces", "env", "references")
+JSON_ATTRIBUTES = ("protocol", "origin", "notes", "spaces", "env", "references", "columns")
 
 
 class Fingerprint:
@@ -38,14 +38,21 @@ class Fingerprint:
     def __init__(self) -> None:
         self._hash = hashlib.sha256()
 
+    @classmethod
+    def of(cls, episode: Episode) -> str:
+        fingerprint = cls()
+        fingerprint.add(episode)
+        return str(fingerprint)
+
     def add(self, episode: Episode) -> None:
         self._hash.update(np.array([len(episode), episode.terminated], "<i8").data)
         for _, steps in leaves(episode.frames):
             self._hash.update(np.ascontiguousarray(steps).data)
         real = episode.actions.dtype.kind == "f"
         self._hash.update(episode.actions.astype("<f8" if real else "<i4").data)
-        if episode.rewards is not None:
-            self._hash.update(episode.rewards.astype("<f4").data)
+        for steps in episode.rewards, episode.propensities:
+            if steps is not None:
+                self._hash.update(steps.astype("<f4").data)
 
     def __str__(self) -> str:
         return self._hash.hexdigest()
@@ -132,7 +139,8 @@ class Store:
                 wide = space.kind == "image" and found.dtype != np.uint8
                 if wide or found.shape != (steps, *space.shape):
                     raise self._damaged(f"its {path} are {found.dtype} {found.shape}")
-            actions = dataset(file, "actions", "iu" if self.spaces.action.n else "biuf")
+            whole = self.spaces.action.n and not self.spaces.action.values
+            actions = dataset(file, "actions", "iu" if whole else "biuf")
             if actions.shape != (steps, *self.spaces.action.shape):
                 raise self._damaged(f"'actions' has shape {actions.shape}, for {steps:,} rewards")
             self.terminated = self._column(file, "terminated", "biu", len(self))[:].astype(bool)
@@ -147,6 +155,9 @@ class Store:
             spans = zip(self.episode_starts, self.episode_ends, strict=True)
             sums = (self.rewards[a:b].sum(dtype=np.float64) for a, b in spans)
             self.returns: Any = np.fromiter(sums, float) if self.has_rewards else None
+            self.propensities: np.ndarray | None = None
+            if "propensities" in file:
+                self.propensities = self._column(file, "propensities", "f", steps)[:]
             self.has_final = np.zeros(len(self), bool)
             if "has_final" in file:
                 self.has_final = self._column(file, "has_final", "b", len(self))[:]
@@ -246,6 +257,7 @@ class Store:
                     bool(self.terminated[i]),
                     float(self.origins[i]),
                     final,
+                    None if self.propensities is None else self.propensities[rows].copy(),
                 )
 
     def split(self, at: int) -> "Store":
@@ -283,7 +295,7 @@ class Store:
             unit = "clipped " if getattr(self.provenance, "rewards_clipped", False) else ""
             scores = f"mean {unit}return {self.returns.mean():,.1f}, best {self.returns.max():,g}"
         size = f"{self.steps:,} steps in {len(self):,} episodes"
-        return f"{self.source} {self.provenance.subject}, {size}, {scores}"
+        return f"{self.provenance.title}, {size}, {scores}"
 
 
 def open_store(path: str | Path) -> Store:

@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from dt_cnt.data.column_use import ColumnUse
 from dt_cnt.data.returns import returns_in_play
 from dt_cnt.data.store import Store
 
+SHOWN_ACTIONS = 18  # as many as an Atari game can have
 QUANTILES = {"min": 0.0, "p10": 0.1, "median": 0.5, "p90": 0.9, "max": 1.0}
 
 
@@ -37,13 +39,12 @@ def _of_returns(store: Store) -> dict[str, Any]:
 def summarise(store: Store) -> dict[str, Any]:
     action = store.spaces.action
     counts = (
-        np.bincount(store.actions.astype(np.int64) - action.start, minlength=action.n)
-        if action.n
-        else np.zeros(0)
+        np.bincount(action.indices(store.actions), minlength=action.n) if action.n else np.zeros(0)
     )
     return {
         "file": str(store.path),
         **store.provenance.model_dump(mode="json", exclude={"notes"}),
+        "title": store.provenance.title,
         "subject": store.provenance.subject,
         "observation": str(store.spaces.observation),
         "action": str(action),
@@ -55,17 +56,29 @@ def summarise(store: Store) -> dict[str, Any]:
         "cut_episodes": int((~store.terminated).sum()),
         "lengths": _spread(store.lengths),
         "action_frequencies": (counts / counts.sum()).tolist(),
+        "action_names": [str(action.choice(index)) for index in range(action.n)],
         **_of_returns(store),
     }
 
 
+def _shares(names: list[str], shares: list[float]) -> str:
+    """List the choices that the data takes. Of many, list the commonest."""
+    taken = np.flatnonzero(shares)
+    shown = np.sort(taken[np.argsort(-np.array(shares)[taken], kind="stable")[:SHOWN_ACTIONS]])
+    more = f", and {len(taken) - len(shown):,} rarer ones" if len(taken) > len(shown) else ""
+    never = f"; {len(names) - len(taken):,} more are never taken" if len(taken) < len(names) else ""
+    return ", ".join(f"{names[i]}: {shares[i]:.1%}" for i in shown) + more + never
+
+
 def format_summary(s: dict[str, Any]) -> str:
     unit = "clipped" if s.get("rewards_clipped") else "raw"
-    shares = ", ".join(f"{a}: {f:.1%}" for a, f in enumerate(s["action_frequencies"]))
+    shares = _shares(s["action_names"], s["action_frequencies"])
+    cut = "cut at a step limit" if "game" in s else "without a termination"
+    title = f"{s['source']} data of {s['game']}" if "game" in s else s["title"]
     lines = [
-        f"{s['file']}: {s['source']} data of {s['subject']}",
-        f"{s['transitions']:,} transitions in {s['episodes']:,} episodes, "
-        f"{s['cut_episodes']:,} of them cut at a step limit",
+        f"{s['file']}: {title}",
+        f"{s['transitions']:,} transitions in {s['episodes']:,} episodes"
+        + (f", {s['cut_episodes']:,} of them {cut}" if s["cut_episodes"] else ""),
         "",
         " " * 16 + "".join(f"{name:>10}" for name in s["lengths"]),
         *(
@@ -77,6 +90,8 @@ def format_summary(s: dict[str, Any]) -> str:
         f"Observations: {s['observation']}",
         f"Actions: {shares or s['action']}",
     ]
+    if s.get("columns"):
+        lines += ColumnUse(**s["columns"]).lines()
     if targets := ", ".join(f"{v:g} ({k})" for k, v in s["target_returns"].items()):
         lines.append(f"Target returns to try: {targets}")
     if s["by_origin"]:
@@ -86,6 +101,6 @@ def format_summary(s: dict[str, Any]) -> str:
         lines.append(f"Mean return by {s['episode_origin'] or 'origin'}: {means}")
     lines.append("Origin: " + ", ".join(f"{key} {value}" for key, value in s["origin"].items()))
     label = "Differences from DQN replay" if "game" in s else "Notes"
-    lines.append(f"{label}: {'; '.join(s['differences']) or 'none'}")
+    lines.append(f"{label}: {'; '.join(x.rstrip('.') for x in s['differences']) or 'none'}")
     lines.append(f"Fingerprint: {s['fingerprint']}")
     return "\n".join(lines)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dt_cnt.data.spaces import MASK, Space, Spaces
+from dt_cnt.data.spaces import MASK, Space, Spaces, leaves
 from dt_cnt.data.store import Store
 from dt_cnt.errors import UserError
 
@@ -16,10 +16,24 @@ Range = tuple[tuple[float, ...], tuple[float, ...]]  # each action's centre and 
 def as_tensor(space: Space, steps: np.ndarray) -> Tensor:
     """Return steps as a model gets them: uint8 images, float32 vectors, choices counted from 0."""
     if space.kind == "discrete":
-        return torch.tensor(steps, dtype=torch.int64) - space.start
+        return torch.tensor(space.indices(np.asarray(steps)), dtype=torch.int64)
+    if space.kind == "image":
+        return torch.tensor(steps, dtype=torch.uint8)
+    kind = torch.float64 if space.origin else torch.float32
+    return in_model_form(space, torch.tensor(steps, dtype=kind))
+
+
+def in_model_form(space: Space, steps: Tensor) -> Tensor:
+    """Fill the gaps of vectors (N, ...), mark them, and count the values from their origin."""
+    if space.fill:
+        missing = steps.isnan()
+        steps = torch.where(missing, steps.new_tensor(space.fill).view(steps.shape[1:]), steps)
     if space.origin:
-        steps = steps - np.reshape(space.origin, steps.shape[1:])
-    return torch.tensor(steps, dtype=torch.uint8 if space.kind == "image" else torch.float32)
+        steps = (steps - steps.new_tensor(space.origin).view(steps.shape[1:])).float()
+    if space.fill:
+        shape = len(steps), *(space.shape or (1,))
+        return torch.cat([steps.view(shape), missing.view(shape).float()], -1)
+    return steps
 
 
 def _with_origin(space: Space, blocks: list[np.ndarray], before: Space | None) -> Space:
@@ -40,29 +54,47 @@ def _observation(store: Store, space: Space, before: Space | None, path: str = "
         return space.model_copy(update={"parts": parts})
     if space.kind != "vector":
         return space
-    blocks = store.observations(path, np.arange(store.steps))
-    return _with_origin(space, [np.stack([b.min(0), b.max(0)]) for b in blocks], before)
+    ranges, sums, counts = [], np.zeros(space.shape), np.zeros(space.shape)
+    gaps = dict(leaves(store.spaces.observation.nest))[path].gaps
+    for block in store.observations(path, np.arange(store.steps)):
+        ranges.append(np.stack([np.fmin.reduce(block), np.fmax.reduce(block)]))
+        if gaps:
+            sums, counts = sums + np.nansum(block, 0, float), counts + (~np.isnan(block)).sum(0)
+    if gaps:  # a missing value reads as the mean of the others
+        means = sums / np.maximum(counts, 1)
+        ranges = [np.where(np.isnan(ends), means, ends) for ends in ranges]
+        space = space.model_copy(update={"gaps": True, "fill": tuple(np.ravel(means).tolist())})
+    elif before and len(before.fill) == space.size:  # its weights expect the marks of gaps
+        space = space.model_copy(update={"gaps": True, "fill": before.fill})
+    return _with_origin(space, ranges, before)
 
 
-def _within_the_data(actions: np.ndarray, space: Space) -> Space:
-    """With no environment to say more, a policy acts only within the range that the data did.
+def _within_the_data(actions: np.ndarray, space: Space, unlogged: bool) -> Space:
+    """With no environment to say more, a policy takes only the data's choices, or stays within
+    its range. With `unlogged`, the whole numbers between its choices are choices too.
 
     Floats are choices if they are just the indices 0, 1, 2 and so on.
     """
-    if space.names:
+    if space.names or space.combinations:
         return space
     values = np.unique(actions) if space.n or space.size == 1 else np.zeros(0)
     if space.n or (len(values) > 1 and np.array_equal(values, np.arange(len(values)))):
-        return Space(kind="discrete", n=int(np.ptp(values)) + 1, start=int(values[0]))
+        between = unlogged and not (values % 1).any()
+        return Space.of_choices(
+            np.arange(values[0], values[-1] + 1) if between else values, "action"
+        )
     low, high = (tuple(end(0).ravel().astype(float).tolist()) for end in (actions.min, actions.max))
     return space.model_copy(update={"low": low, "high": high})
 
 
-def fitted(store: Store, spaces: Spaces, before: Spaces | None) -> Spaces:
+def fitted(store: Store, spaces: Spaces, before: Spaces | None, unlogged: bool = False) -> Spaces:
     """Return the spaces as a model of this data has them. It may start from a model of `before`."""
-    action = spaces.action if spaces.declared else _within_the_data(store.actions, spaces.action)
+    action = spaces.action
+    if not spaces.declared:
+        action = _within_the_data(store.actions, action, unlogged)
     if action.n and (mask := spaces.observation.parts.get(MASK)):
-        if not (spaces.declared or action.names):  # the data may never take some of them
+        numbers = not (spaces.declared or action.names or action.combinations)
+        if numbers and np.isin(action.choices(), range(mask.size)).all():  # some may be untaken
             action = Space(kind="discrete", n=mask.size)
         if mask.shape != (action.n,):
             raise UserError(f"The {MASK} of {store.path} is {mask}, but its actions are {action}.")

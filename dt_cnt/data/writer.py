@@ -148,6 +148,12 @@ def save_episodes(
             arrays["actions"] = episode.actions
             if episode.rewards is not None:
                 arrays["rewards"] = episode.rewards
+            if episode.propensities is not None:
+                arrays["propensities"] = episode.propensities
+            if number and ("propensities" in arrays) != ("propensities" in columns.types):
+                raise UserError(
+                    f"Every episode has propensities, or none. Episode {number} differs."
+                )
             if episode.final is not None:
                 arrays |= {name: last[None] for name, last in leaves(episode.final, "finals")}
             columns.add(arrays, f"Episode {number}")

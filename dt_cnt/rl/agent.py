@@ -15,6 +15,7 @@ from dt_cnt.algos.settings import ModelSettings
 from dt_cnt.algos.spec import Spec
 from dt_cnt.cnt.recipe import Recipe
 from dt_cnt.config import Args, Compute, Section
+from dt_cnt.data.column_use import ColumnUse
 from dt_cnt.data.episode import MAX_EPISODE_STEPS
 from dt_cnt.data.provenance import SourceName
 from dt_cnt.data.spaces import Spaces
@@ -44,6 +45,7 @@ class Card(Section):
     compute: Compute = Compute()
     # Facts about the training data.
     source: SourceName
+    columns: ColumnUse | None = None
     max_timestep: int = Field(ge=0, le=MAX_EPISODE_STEPS)
     default_target: float | None  # None: the data had no rewards
     target_steps: int | None = None  # that it is for, if a longer episode would earn more of it

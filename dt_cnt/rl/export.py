@@ -16,6 +16,7 @@ from dt_cnt.algos.dt import DecisionTransformer
 from dt_cnt.cnt.norms import fold_norms
 from dt_cnt.cnt.recipe import Recipe
 from dt_cnt.data.spaces import Nest, Space, leaves, mapped
+from dt_cnt.data.units import in_model_form
 from dt_cnt.errors import UserError
 from dt_cnt.files import atomic
 from dt_cnt.rl.agent import Agent
@@ -64,7 +65,7 @@ class Step(nn.Module):
 
         def counted_from_zero(name: str, space: Space) -> Tensor:
             x = given[name] - space.start if space.start else given[name]
-            return ((x - _origin(space)).float() if space.origin else x).unsqueeze(0)
+            return in_model_form(space, x.unsqueeze(0))
 
         names = self.observation.paths("observation")
         seen = mapped(counted_from_zero, names, self.observation.nest)
@@ -144,7 +145,14 @@ def export_policy(agent: Agent, rules: Rules, out: Path) -> None:
     spaces = agent.card.spaces
     named = [*leaves(spaces.observation.nest, "observation"), ("action", spaces.action)]
     about["factors"] = spaces.action.factors
-    about["categories"] = {name: space.names for name, space in named if space.names}
+    listed = {name: space.names or space.values or space.combinations for name, space in named}
+    about["categories"] = {name: choices for name, choices in listed.items() if choices}
+    about["may_be_missing"] = [name for name, space in named if space.gaps]
+    about["columns"] = (
+        {f"observation{k}": x for k, x in agent.card.columns.parts.items()}
+        if agent.card.columns
+        else {}
+    )
     program.model.metadata_props["dt_cnt"] = json.dumps(about)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths

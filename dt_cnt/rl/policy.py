@@ -146,6 +146,8 @@ class Policy:
         """Return an action for an observation, given the raw reward of the last action.
 
         On Atari the observation is one 84x84 uint8 frame. A continuous action is a NumPy array.
+        A policy of logs takes a dict with their columns' names, and None or NaN where a value is
+        missing, if the logs lacked that value at times.
         `executed` is what was really done at the step before, if not what this returned.
         `mask` has a 1 for each discrete action that is allowed now.
         """
@@ -160,6 +162,8 @@ class Policy:
             self._histories.mask = torch.tensor(np.array([mask]) != 0, device=self._agent.device)
             if spaces.has_mask and isinstance(frame, Mapping):
                 frame = {**frame, MASK: mask}
+        if columns := self._agent.card.columns:
+            frame = columns.observation(frame, spaces.observation)
         space, batch = spaces.observation, mapped(lambda x: np.array([x]), frame)
         if self.game and (np.shape(frame) != space.shape or batch.dtype != np.uint8):
             raise UserError(

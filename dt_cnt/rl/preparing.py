@@ -102,7 +102,8 @@ def in_model_units(
     if s.model.units == "bounds":
         return task
     before = Spaces(**inherited["environment"]["spaces"]) if inherited else None
-    return task.model_copy(update={"spaces": units.fitted(store, task.spaces, before)})
+    spaces = units.fitted(store, task.spaces, before, s.data.unlogged_actions)
+    return task.model_copy(update={"spaces": spaces})
 
 
 def _action_range(card: Card, windows: Windows, inherited: dict[str, Any]) -> units.Range:
@@ -157,6 +158,7 @@ def prepare(
             "custom_model": custom_model,
             "parts": {key: parts.fingerprint(name) for key, name in named.items()},
             "source": store.source,
+            "columns": getattr(store.provenance, "columns", None),
             "max_timestep": int(store.lengths[trained].max()) - 1,
         }
         | _of_returns(store, returns, settings.eval.target_quantile, steps)

@@ -28,6 +28,8 @@ class DataSettings(Section):
     # Episodes to train on, which the training seed draws. All others are held out.
     episodes: int | None = Field(default=None, ge=1)
     columns: tuple[str, ...] = ()  # ROLE=NAMES
+    # With no environment, the whole numbers between the logged actions are choices too.
+    unlogged_actions: bool = False
     holdout: float = Field(default=0.02, ge=0, le=0.5)  # of the episodes
     stretch: bool = True  # of a single episode, hold out that share of its last steps
     normalise_rewards: bool = False  # for a critic: see data/rewards.py

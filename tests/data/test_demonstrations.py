@@ -45,7 +45,7 @@ def write_zarr(path="demos.zarr", version=2, **more):
     root = zarr.open_group(path, mode="w", zarr_format=version)
     root.create_group("meta").create_array("episode_ends", data=ENDS)
     data = root.create_group("data")
-    for name, column in ({"state": STATE, "goal": GOAL, "action": ACTION} | more).items():
+    for name, column in ({"state": STATE, "keypoint": GOAL, "action": ACTION} | more).items():
         data.create_array(name, data=column, chunks=(7, *column.shape[1:]))
     return path
 
@@ -113,7 +113,8 @@ def imported(cli):
 @pytest.mark.parametrize("form", WRITERS)
 def test_each_form_comes_back_value_for_value(form, imported):
     store, out = imported(WRITERS[form]())
-    assert_equal(store[1].observations, {"goal": GOAL[3:8], "state": STATE[3:8]})
+    other = "goal" if form.startswith(("le", "ro")) else "keypoint"
+    assert_equal(store[1].observations, {other: GOAL[3:8], "state": STATE[3:8]})
     assert_equal(store.rewards, ACTION[:, 0] if form.startswith(("le", "ro")) else None)
     assert ("observation.images.top" in out) == form.startswith("lerobot")
     if form == "robomimic":
@@ -137,18 +138,18 @@ def test_the_environment_or_the_user_picks_the_columns(imported):
 
 
 def test_two_columns_that_fit_are_not_guessed_between(refused):
-    message = refused("prepare-data", "import", write_zarr(other=-GOAL), "--env=Arm-v0")
-    assert "other (3,)" in message
+    message = refused("prepare-data", "import", write_zarr(agent_pos=-GOAL), "--env=Arm-v0")
+    assert "agent_pos (3 numbers)" in message
     assert "--columns observation=" in message
 
 
 @pytest.mark.parametrize("place", ["compressor", "filters"])
 def test_a_pickled_column_is_not_loaded(place, cli):
-    about = json.loads((file := Path(write_zarr(), "data/goal/.zarray")).read_text())
+    about = json.loads((file := Path(write_zarr(), "data/keypoint/.zarray")).read_text())
     codecs = {"compressor": {"id": "pickle"}, "filters": [{"id": "pickle"}]}
     file.write_text(json.dumps(about | {"compressor": None, place: codecs[place]}))
     file.with_name("0.0").write_bytes(b"cos\nmkdir\n(S'planted'\ntR.")
-    assert "goal" in "".join(cli("prepare-data", "import", "demos.zarr")[1:])
+    assert "keypoint" in "".join(cli("prepare-data", "import", "demos.zarr")[1:])
     assert not Path("planted").exists()
 
 
@@ -190,14 +191,15 @@ def test_data_without_rewards_is_kept_as_such_and_copied_by_default(cli, refused
             *TRAIN, "--data=x.npz", "--policy", policy
         )
     save("y.npz", columns | {"reward": rewards})
-    assert "no 'rewards'" in refused(*TRAIN, "--data=y.npz")
+    assert cli(*TRAIN, "--data=y.npz", "--out=rewarded")[0] == 0
+    assert_equal(trained_on("rewarded").rewards, rewards)
 
 
-@pytest.mark.parametrize("flags", [(), ("--columns", "observation=goal,*state")])
+@pytest.mark.parametrize("flags", [(), ("--columns", "observation=keypoint,*state")])
 def test_a_replay_buffer_shows_no_policy_the_future(imported, flags):
-    store, _ = imported(write_zarr(next_state=-STATE, next_goal=-GOAL, done=FRAME > 1), *flags)
-    assert set(store.spaces.observation.parts) == {"state", "goal"}
-    assert_equal(store[0].final, {"state": -STATE[2], "goal": -GOAL[2]})
+    store, _ = imported(write_zarr(next_state=-STATE, next_keypoint=-GOAL, done=FRAME > 1), *flags)
+    assert set(store.spaces.observation.parts) == {"state", "keypoint"}
+    assert_equal(store[0].final, {"state": -STATE[2], "keypoint": -GOAL[2]})
 
 
 def test_demonstrations_that_all_last_as_long_ran_out_of_time(cli):

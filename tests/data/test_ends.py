@@ -150,7 +150,7 @@ def test_other_byte_orders_and_choices_stored_as_floats_are_read(cli):
 
 def test_a_refusal_says_what_the_file_holds(refused):
     np.savez("x.npz", pictures=np.zeros(3), words=np.zeros(3))
-    assert "pictures, words" in refused(*TRAIN, "--data=x.npz")
+    assert "pictures (numbers), words (numbers)" in refused(*TRAIN, "--data=x.npz")
 
 
 def test_a_store_that_is_open_elsewhere_is_read():

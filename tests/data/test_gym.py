@@ -164,12 +164,12 @@ def with_nan(steps):
     ("name", "change", "cause"),
     [
         ("observations", with_nan, "observations of the episode from step 200 of"),
-        ("actions", with_nan, "NaN or infinite at step 3"),
+        ("actions", with_nan, "row 204 of actions is missing"),
         ("observations", lambda x: x[:, :2], "float32 (2,), but should be vector (3,)"),
         ("actions", lambda x: x[1:], "equally long"),
-        ("terminals", lambda x: x + 2, "'terminals' should be 0 or 1"),
+        ("terminals", lambda x: x + 2, "terminals is neither true nor false"),
         ("rewards", lambda x: x.astype(object), "pickled"),
-        ("actions", None, "no 'actions'"),
+        ("actions", None, "which columns hold the action"),
     ],
 )
 def test_bad_data_gets_one_message(name, change, cause, swings, refused):

@@ -16,8 +16,7 @@ from numpy.testing import assert_equal
 from pyarrow import csv, parquet
 
 import dt_cnt
-from dt_cnt.data.importer import import_path
-from dt_cnt.data.source import Request, parse_columns
+from tests.data.logs import imported, saved
 from tests.gym import SHORT, TRAIN, contents, trained_on
 
 LOG = """\
@@ -38,16 +37,6 @@ EXPECTED = [
         False,
     ),
 ]
-
-
-def imported(path, *columns):
-    request = Request(columns=parse_columns(columns))
-    return import_path(Path(path), request, out=Path(path).with_name("x.h5"), overwrite=True)
-
-
-def saved(text, name="log.csv"):
-    Path(name).write_text(text, encoding="utf-8")
-    return name
 
 
 def table():
@@ -125,19 +114,19 @@ def test_with_an_environment_the_columns_are_joined_in_order():
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("19.0", "", "row 5 of state_temp is missing"),
-        ("19.0", "n/a", "row 5 of state_temp 'n/a' is not a plain number"),
+        ("19.0", "inf", "row 5 of state_temp is infinite"),
+        ("19.0", "19 C", "row 5 of state_temp '19 C' is not a plain number"),
         ("19.0", '"1,900"', "row 5 of state_temp '1,900'"),
         ("0.25,4", ",4", "row 5 of action is missing"),
         ("0.25,4", "0.25,nan", "row 5 of reward is missing"),
-        ("b,2024-01-01 10:00", "b,2024-01-01 09:00", "rows 4 and 5 have the same time"),
+        ("b,2024-01-01 10:00", "b,2024-01-01 09:00", "row 5 of time repeats within an episode"),
         ("2024-01-01", "01/02/2024", "a date such as"),
         ("19.0,eco", "19.0,Eco", "looks like 'Eco'"),
         ("episode,time", "Our plant\nepisode,time", "first line"),
         ("true", "maybe", "row 2 of done 'maybe' is neither"),
-        ("state_", "", "--columns observation=temp,mode"),
+        ("state_", "", "--columns observation=NAME"),
         ("action", "valve", "--columns action=valve"),
-        ("reward", "total_reward", "--columns reward=total_reward"),
+        ("reward", "total_reward", "total_reward may hold the reward"),
         ("state_mode", "state_temp", "two columns named state_temp"),
     ],
 )
@@ -217,27 +206,10 @@ class Planted:
 
 
 @pytest.mark.parametrize("given", [(), ("observation=*obs*",)])
-@pytest.mark.parametrize(
-    "later", ["next_obs_x", "obs_next_x", "obs_x_next", "New Obs X", "obs_x_tp1"]
-)
+@pytest.mark.parametrize("later", ["next_obs_x", "obs_x_next", "Next Obs X"])
 def test_the_next_observation_is_no_part_of_this_one(later, given):
     [found] = imported(saved(f"obs_x,{later},action,reward\n1,2,0.5,0\n2,3,1.5,1"), *given)
     assert_equal([found.frames, found.final], [{"obs_x": [[1], [2]]}, {"obs_x": [3]}])
-
-
-@pytest.mark.parametrize(
-    ("header", "flag"),
-    [
-        ("obs,obs2,action", "observation=obs"),
-        ("s,s2,a", "observation=s"),
-        ("obs,action_propensity,action", "action=action"),
-    ],
-)
-def test_a_column_that_only_starts_like_another_is_asked_about(header, flag, refused):
-    path = saved(f"{header},reward\n1,2,0.5,0\n2,3,1.5,1")
-    assert refused("prepare-data", "import", path).endswith(f"--columns {flag}\n")
-    store = imported(path, flag)
-    assert_equal([store.actions, *store[0].frames.values()], [[[0.5], [1.5]], [[1], [2]]])
 
 
 def pickled(*changes):
@@ -256,7 +228,8 @@ def test_a_pickle_says_why_each_episode_ended():
 
 def test_the_rewards_of_a_pickle_are_never_passed_over(refused):
     assert imported(pickled({"rew": np.ones(3)})).returns.tolist() == [3]
-    assert "'rewards'" in refused("prepare-data", "info", pickled({"Rewards": np.ones(3)}))
+    assert imported(pickled({"Rewards": np.ones(3)})).returns.tolist() == [3]
+    assert "the reward" in refused("prepare-data", "info", pickled({"reward_sum": np.ones(3)}))
     assert "objects" in refused("prepare-data", "info", pickled({"rewards": np.ones(3, object)}))
 
 
@@ -270,25 +243,6 @@ def test_a_pickled_list_is_read_and_no_code_in_one_runs(refused):
     Path("a.pkl").write_bytes(pickle.dumps([episode | {"infos": Planted()}]))
     assert "more than plain data" in refused("prepare-data", "import", "a.pkl")
     assert not Path("planted").exists()
-
-
-@pytest.mark.parametrize(
-    ("name", "episodes", "mean"),
-    [
-        ("stable-baselines/expert_pendulum.npz", 100, -149.87),
-        ("imitation/pendulum_final.npz", 56, -189.40),
-        ("berkeley/expert_data_HalfCheetah-v4.pkl", 2, 4034.8),
-        ("coach/acrobot_dataset.csv", 30, -326.2),
-    ],
-)
-def test_real_files_of_other_projects(name, episodes, mean, real_sample, cli):
-    found = json.loads(
-        cli("prepare-data", "info", real_sample.parent / "others" / name, "--json")[1]
-    )
-    assert (found["episodes"], found["returns"]["mean"]) == (
-        episodes,
-        pytest.approx(mean, abs=0.05),
-    )
 
 
 def numbered(ids, flags, flag="terminated"):
@@ -308,16 +262,9 @@ def test_a_flag_that_stays_true_at_a_goal_ends_no_numbered_episode():
     assert imported(numbered("0000011111", "0110000111")).lengths.tolist() == [5, 5]
 
 
-@pytest.mark.parametrize(
-    ("ids", "flags", "cause"),
-    [
-        ("000111", "010010", "row 2 of terminated ends an episode that has one more row"),
-        ([10**20, 10**20, 10**20 + 1], "000", "row 1 of episode is too long a number"),
-    ],
-)
-def test_episodes_that_cannot_be_told_apart(ids, flags, cause):
-    with pytest.raises(dt_cnt.UserError, match=cause):
-        imported(numbered(ids, flags))
+def test_a_flag_on_the_row_before_each_last_is_refused():
+    with pytest.raises(dt_cnt.UserError, match="row 2 of terminated ends an episode that has one"):
+        imported(numbered("000111", "010010"))
 
 
 def test_a_time_of_day_cannot_order_a_night_shift():

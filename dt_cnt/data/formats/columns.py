@@ -1,78 +1,123 @@
-"""The named arrays of an HDF5 or .npz file. Each is read only when it is asked for."""
+"""Named columns with a row for each step. Each is read only when it is asked for."""
 
+import math
 import zipfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
 from dt_cnt.data.formats.npy import GZIP_ERRORS
-from dt_cnt.data.spaces import Nest
-from dt_cnt.data.store import nested, open_hdf5
+from dt_cnt.data.store import dataset, open_hdf5
 from dt_cnt.engine import limits
 from dt_cnt.errors import UserError
 
-Columns = Mapping[str, Nest]
+BLOCK_VALUES = 1 << 22  # read at a time
+KINDS = {"O": "text", "M": "dates", "m": "times", "b": "true or false", "f": "numbers"}
 
 
-class _Lazy(Mapping[str, Nest]):
-    def __init__(self, names: list[str]) -> None:
-        self.names = dict.fromkeys(names)
+class Columns:
+    """Each column has a shape and a dtype, and a slice of it is an array."""
 
-    def __contains__(self, name: object) -> bool:
-        return name in self.names
+    def __init__(self, names: Iterable[str], read: Callable[[str], Any]) -> None:
+        self.names, self.read = list(dict.fromkeys(names)), cache(read)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.read(name)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.names)
 
-    def __len__(self) -> int:
-        return len(self.names)
+
+class Concatenated:
+    """One column from an array for each episode, in the widest of their types."""
+
+    def __init__(self, parts: Sequence[Any], what: str, lengths: Sequence[int]) -> None:
+        if not parts or [x.shape for x in parts] != [(n, *parts[0].shape[1:]) for n in lengths]:
+            raise UserError(f"{what} should have a row for each step, of one shape throughout.")
+        self.parts, self.starts = parts, np.cumsum([0, *lengths])
+        self.shape = int(self.starts[-1]), *parts[0].shape[1:]
+        self.dtype = np.result_type(*{part.dtype for part in parts})
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(self.shape[0])
+        first, last = np.searchsorted(self.starts[1:-1], [start, stop - 1], "right")
+        spans = zip(self.parts[first : last + 1], self.starts[first:], strict=False)
+        pieces = [part[max(start - offset, 0) : stop - offset] for part, offset in spans]
+        return np.concatenate(pieces, dtype=self.dtype)
 
 
-class _Hdf5(_Lazy):
-    def __init__(self, file: h5py.File) -> None:
-        super().__init__(list(file))
-        self.file = file
+class Layout(NamedTuple):
+    """What a format's makers say about its columns."""
 
-    def __getitem__(self, name: str) -> Nest:
-        return nested(self.file, name)
+    declared: Mapping[str, str] = {}  # for a role, a pattern of exact names in place of plain ones
+    unknown: str = ""  # a pattern of the other columns that may be observations too
+    prefix: str = ""  # of the observations' names, which their keys in a Dict leave out
+    nested: bool = False  # a slash in a name makes a Dict, as it was in the file
+    synonyms: Mapping[Any, str] = {}  # the data's key for each key of an environment's Dict
 
 
-class _Npz(_Lazy):
-    """A Dict's parts are named as in `observations/goal`."""
+class Recording(NamedTuple):
+    """What a reader has found in a file."""
 
-    def __init__(self, arrays: Any, path: Path) -> None:
-        super().__init__([name.partition("/")[0] for name in arrays])
-        self.arrays, self.path = arrays, path
-        self.read: dict[str, Nest] = {}
+    where: object
+    columns: Columns
+    layout: Layout
+    tabular: bool = False  # as in a spreadsheet, where a whole number is a measurement too
+    lengths: Any = None  # of the episodes, if the format keeps them apart
+    unfinished: bool = False  # rows may follow the last of those
+    flags_cut: bool = False  # an end flag within one of those starts another episode
+    row_numbers: np.ndarray | None = None  # as the user sees them, if empty rows were skipped
+    spelling: Callable[[str], np.ndarray] | None = None  # numbers the distinct texts of a column
+    notices: Sequence[str] = ()
 
-    def _nest(self, name: str) -> Nest:
-        if name not in self.arrays:
-            inner = (key[len(name) + 1 :] for key in self.arrays if key.startswith(f"{name}/"))
-            keys = {key.partition("/")[0] for key in inner}
-            if not keys:
-                raise UserError(f"{self.path} has no {name!r}.")
-            return {key: self._nest(f"{name}/{key}") for key in keys}
-        try:
-            return np.asarray(self.arrays[name])
-        except (zipfile.BadZipFile, ValueError, NotImplementedError, *GZIP_ERRORS) as error:
-            how = "is pickled, and is not loaded" if "pickle" in str(error) else "is damaged"
-            raise UserError(f"In {self.path}, {name!r} {how}: {error}.") from None
+    def error(self, text: str, end: str = ".") -> UserError:
+        return UserError(f"In {self.where}, {text}{end}")
 
-    def __getitem__(self, name: str) -> Nest:
-        if name not in self.read:
-            self.read[name] = self._nest(name)
-        return self.read[name]
+    def listing(self) -> str:
+        """Return the columns' names with their types, for a message."""
+        kinds = dict.fromkeys(self.columns, "unreadable")
+        for name in kinds:
+            with suppress(UserError):
+                shape, kind = self.columns[name].shape[1:], self.columns[name].dtype.kind
+                kinds[name] = f"{'x'.join(map(str, shape))} {KINDS.get(kind, 'integers')}".strip()
+        return ", ".join(f"{name} ({kind})" for name, kind in kinds.items()) or "no column"
+
+
+def joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+    return parts[0] if len(parts) == 1 else np.hstack([x.reshape(len(x), -1) for x in parts])
+
+
+def blocks(column: Any, stop: int) -> Iterator[slice]:
+    size = BLOCK_VALUES // max(math.prod(column.shape[1:]), 1) + 1
+    return (slice(start, min(start + size, stop)) for start in range(0, stop, size))
+
+
+def datasets_in(group: h5py.Group) -> list[str]:
+    names: list[str] = []
+    group.visititems(lambda name, x: names.append(name) if isinstance(x, h5py.Dataset) else None)
+    return names
+
+
+def _from_npz(arrays: Any, path: Path, name: str) -> np.ndarray:
+    try:
+        array = np.asarray(arrays[name])
+    except (zipfile.BadZipFile, KeyError, ValueError, NotImplementedError, *GZIP_ERRORS) as error:
+        how = "is pickled, and is not loaded" if "pickle" in str(error) else "is damaged"
+        raise UserError(f"In {path}, {name!r} {how}: {error}.") from None
+    return array.astype(object) if array.dtype.kind == "U" else array
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[Columns]:
+    """Yield the arrays of an HDF5 or .npz file, named by their paths, as in `observations/goal`."""
     if path.suffix.lower() != ".npz":
         with open_hdf5(path) as file:
-            yield _Hdf5(file)
+            yield Columns(datasets_in(file), partial(dataset, file, kinds="biuf"))
         return
     try:
         with zipfile.ZipFile(path) as archive:
@@ -82,4 +127,4 @@ def opened(path: Path) -> Iterator[Columns]:
     if size > limits.memory() / 2:
         raise UserError(f"{path} unpacks to {size / 1e9:.0f} GB. Save it as HDF5.")
     with np.load(path, allow_pickle=False) as arrays:
-        yield _Npz(arrays, path)
+        yield Columns(arrays, partial(_from_npz, arrays, path))

@@ -27,6 +27,8 @@ def _space(space: Space, steps: Nest) -> Any:
 
     if space.kind == "dict":
         return spaces.Dict({key: _space(part, steps[key]) for key, part in space.parts.items()})
+    if space.values:  # Minari has no space of chosen numbers, so only our manifest keeps them
+        return spaces.Box(-np.inf, np.inf, (), np.float64)
     if space.kind == "discrete":
         return spaces.Discrete(space.n, start=space.start)
     if space.kind == "image":

@@ -1,54 +1,52 @@
-"""robomimic's HDF5: a group of arrays for each demonstration."""
+"""robomimic's HDF5, which Isaac Lab writes too: a group of arrays for each demonstration."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import h5py
-import numpy as np
 
-from dt_cnt.data.formats.named import Get, Recording, source_of
+from dt_cnt.data.formats.columns import Columns, Concatenated, Layout, Recording, datasets_in
+from dt_cnt.data.formats.steps import source_of
 from dt_cnt.data.source import Found, Request, Source
-from dt_cnt.data.spaces import leaves
-from dt_cnt.data.store import dataset, nested, open_hdf5
+from dt_cnt.data.store import dataset, open_hdf5
+
+DECLARED = {"observation": "obs/[^/]+", "action": "actions"}
+# Isaac Lab's obs/datagen_info is for making more data, and holds each step's own action.
+LAYOUT = Layout(DECLARED, unknown="obs/(?!datagen_info/).*", prefix="obs/")
 
 
-def _demos(file: h5py.File) -> list[str]:
+def demonstrations(file: h5py.File) -> list[str]:
     grouped = isinstance(file.get("data", getlink=True), h5py.HardLink)
     names = file["data"] if grouped and isinstance(file["data"], h5py.Group) else ()
     demos = [name for name in names if re.fullmatch(r"demo_\d+", name)]
     return [f"data/{name}" for name in sorted(demos, key=lambda name: int(name[5:]))]
 
 
-def is_robomimic(path: Path) -> bool:
+@contextmanager
+def _recording(path: Path) -> Iterator[Recording]:
     with open_hdf5(path) as file:
-        return bool(_demos(file))
+        demos, notices = demonstrations(file), []
+        lengths = [len(dataset(file, f"{demo}/actions", "biuf")) for demo in demos]
+
+        def column(name: str) -> Concatenated:
+            parts = [dataset(file, f"{demo}/{name}", "biuf") for demo in demos]
+            if name.startswith("next_obs/"):  # some writers put the first observation before these
+                parts = [
+                    x[1:] if len(x) == n + 1 else x for x, n in zip(parts, lengths, strict=True)
+                ]
+            return Concatenated(parts, f"In {path}, {name}", lengths)
+
+        if failed := sum(not file[demo].attrs.get("success", True) for demo in demos):
+            notices.append(f"{failed:,} demonstrations are marked as failed, and are read too.")
+        if isinstance(file.get("mask"), h5py.Group):
+            keys = ", ".join(f"mask/{key}" for key in file["mask"])
+            notices.append(f"Every demonstration is read. These filter keys are not used: {keys}.")
+        columns = Columns(datasets_in(file[demos[0]]), column)
+        yield Recording(path, columns, LAYOUT, lengths=lengths, notices=notices)
 
 
 def read(found: Found, request: Request) -> Source:
-    path = found.path
-    with open_hdf5(path) as file:
-        demos = _demos(file)
-        shapes = {name[1:]: array.shape[1:] for name, array in leaves(nested(file, demos[0]))}
-        lengths = [len(dataset(file, f"{demo}/actions", "biuf")) for demo in demos]
-
-    @contextmanager
-    def opened() -> Iterator[Get]:
-        with open_hdf5(path) as file:
-            yield lambda index, name: np.asarray(dataset(file, f"{demos[index]}/{name}", "biuf"))
-
-    seen = {name.removeprefix("obs/"): name for name in shapes if name.startswith("obs/")}
-    recording = Recording(
-        "robomimic",
-        path,
-        lengths,
-        {name: shape for name, shape in shapes.items() if not name.startswith("next_obs/")},
-        opened,
-        seen,
-        "actions",
-        "rewards" if "rewards" in shapes else None,
-        "dones" if "dones" in shapes else None,  # these may stay true, so only the last counts
-        {name: f"next_{name}" for name in seen.values() if f"next_{name}" in shapes},
-    )
-    return source_of(recording, request)
+    return source_of("robomimic", found.path, partial(_recording, found.path), request)

@@ -1,293 +1,206 @@
-"""Logs: a row for each step, in any order, with a column for each of its values."""
+"""Tables as columns: CSV, Parquet or JSON lines, or a table in memory."""
 
-from collections.abc import Callable, Sequence
-from functools import cache, partial
-from itertools import pairwise
-from operator import itemgetter
+import csv as plain_csv
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
-from unicodedata import normalize
 
 import numpy as np
+import pyarrow as pa
+from pyarrow import compute, csv, json, parquet
 
-from dt_cnt.data.ends import Ends, Marks, find_ends, ran_out
-from dt_cnt.data.episode import MAX_EPISODE_STEPS, Episode
-from dt_cnt.data.formats import columns, roles
-from dt_cnt.data.formats.arrays import jumps
-from dt_cnt.data.formats.listed import Listed, source_of
+from dt_cnt.data.formats.columns import Columns, Layout, Recording
+from dt_cnt.data.formats.steps import source_of
 from dt_cnt.data.source import Found, Request, Source
-from dt_cnt.data.spaces import MASK, MAX_CHOICES, Nest, Space, Spaces, leaves, mapped, telling
+from dt_cnt.data.store import MAX_STEPS
+from dt_cnt.engine import limits
 from dt_cnt.errors import UserError
 
-SUFFIXES = ".csv", ".tsv", ".parquet", ".jsonl", ".ndjson"
-WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0}  # for a flag
+GROWTH = 8  # of a file's bytes, while it is read
+MISSING = r"(?i)^(nan?|#?n/a|null|none|<na>)$"  # among numbers; among words, these are words
+GROUPED = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"  # 1.250 is one and a quarter, or over a thousand
 
 
-def _absent(values: np.ndarray) -> np.ndarray:
-    gaps = values == "" if values.dtype == object else ~np.isfinite(values)
-    return gaps.reshape(len(values), -1).any(1)
+def _matches(text: Any, pattern: str) -> Any:
+    return compute.match_substring_regex(text, pattern)
 
 
-class Log:
-    """A table's rows, put in order. `rows` numbers them as the user sees them."""
+def _csv(path: Path) -> tuple[pa.Table, str]:
+    """Return every cell as text, and the sign that is known to be the file's decimal mark."""
+    with path.open(encoding="utf-8-sig") as file:
+        header = file.readline(1 << 16)
+    delimiter = max(",;\t|", key=header.count)
+    if header.strip() and (delimiter not in header or header.startswith("sep=")):
+        raise UserError(f"The first line of {path} should name its columns: {header[:60]!r}.")
+    as_text = dict.fromkeys(next(plain_csv.reader([header], delimiter=delimiter), ()), pa.string())
+    table = csv.read_csv(
+        path,
+        parse_options=csv.ParseOptions(
+            delimiter=delimiter,
+            newlines_in_values=True,
+            invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
+        ),
+        convert_options=csv.ConvertOptions(
+            column_types=as_text, null_values=[""], strings_can_be_null=True
+        ),
+    )
 
-    def __init__(
-        self,
-        names: Sequence[str],
-        column: Callable[[str], np.ndarray],
-        rows: np.ndarray,
-        request: Request,
-        where: object,
-        clocks: Sequence[str] = (),  # columns that hold a time of day, with no date
-    ) -> None:
-        self.names, self.rows, self.request, self.where = names, rows, request, where
-        self.roles, self._column = roles.roles_of(names, request.columns, where), cache(column)
-        if not len(rows):
-            raise UserError(f"{where} has no rows.")
-        self.order = np.arange(len(rows))
-        episode = np.zeros(len(rows), np.int64)
-        for name in self.roles["episode"]:
-            if (ids := self.values(name)).dtype.kind == "f":
-                self._refuse(
-                    name, abs(ids) >= 2**53, "is too long a number. Put a letter before it"
-                )
-            _, first, episode = np.unique(ids, return_index=True, return_inverse=True)
-            episode = first[episode] if ids.dtype == object else episode
-        # A row that holds only an episode's final observation may have no time either.
-        self.actionless = np.all([_absent(self._column(x)) for x in self.roles["action"]], axis=0)
-        times = [self._times(name) for name in self.roles["time"]]
-        if times and not self.roles["episode"] and self._restarts(times[0]):
-            episode = np.append(0, (times[0][1:] == times[0][0]).cumsum())
-        for name in set(self.roles["time"]) & set(clocks):  # sorting would break at midnight
-            self.order = np.argsort(episode, kind="stable")
-            falls = (np.diff(times[0][self.order]) < 0) & (np.diff(episode[self.order]) == 0)
-            how = "is earlier in the day than its episode's row before. Add the dates"
-            self._refuse(name, np.append(False, falls), how)
-        self.order = np.lexsort([*times, episode])
-        self.last = np.append(np.diff(episode[self.order]) != 0, True)
-        for time in times:
-            if (again := ((np.diff(time[self.order]) == 0) & ~self.last[:-1]).nonzero()[0]).size:
-                first, second = self.rows[self.order[again[0] : again[0] + 2]]
-                raise UserError(
-                    f"In {where}, rows {first:,} and {second:,} have the same time in one episode. "
-                    "If they are of two, pass --columns episode=NAME."
-                )
+    def shows(mark: str) -> bool:
+        texts = (compute.utf8_trim_whitespace(x.cast(pa.string())) for x in table.columns)
+        decimal = rf"^[-+]?\d*\{mark}\d+([eE][-+]?\d+)?$"
+        found = (compute.and_not(_matches(x, decimal), _matches(x, GROUPED)) for x in texts)
+        return any(compute.any(x).as_py() for x in found)
 
-    def _times(self, name: str) -> np.ndarray:
-        values = self._column(name)
-        untimed = _absent(values) & self.actionless
-        self.order = (~untimed).nonzero()[0]
-        self.numbers(name, "a number, or a date such as 2024-01-31 09:30")
-        return np.where(untimed, np.inf, values) if untimed.any() else values
-
-    @staticmethod
-    def _restarts(time: np.ndarray) -> bool:
-        """Say whether it counts each episode's steps, in order."""
-        again = time[1:] == time[0]
-        return bool(again.any() and ((np.diff(time) > 0) | again).all())
-
-    def _refuse(self, name: str, bad: np.ndarray, how: str) -> None:
-        if bad.any():
-            row = self.order[bad].min()
-            value = self._column(name)[row]
-            shown = f" {value!r}" if isinstance(value, str) and value else ""
-            raise UserError(f"In {self.where}, row {self.rows[row]:,} of {name}{shown} {how}.")
-
-    def values(self, name: str) -> np.ndarray:
-        values = self._column(name)[self.order]
-        self._refuse(name, _absent(values), "is missing, or not finite")
-        return values
-
-    def numbers(self, name: str, what: str = "a number") -> np.ndarray:
-        if (values := self.values(name)).dtype == object:
-            self._refuse(name, self._no_number(values), f"is not {what}")
-        return values
-
-    @staticmethod
-    def _no_number(text: np.ndarray) -> np.ndarray:
-        def fails(word: str) -> bool:
-            try:
-                return not np.isfinite(float(word))
-            except ValueError:
-                return True
-
-        return np.isin(text, [word for word in set(text) if fails(word)])
-
-    def flags(self, role: str) -> np.ndarray | None:
-        for name in self.roles[role]:
-            if (values := self.values(name)).dtype == object:
-                values = np.array([WORDS.get(word.lower(), -1) for word in values])
-            self._refuse(name, ~np.isin(values, (0, 1)).ravel(), "is neither true nor false")
-            return values.ravel() != 0
-        return None
-
-    def measured(self, name: str) -> tuple[np.ndarray, Space | None]:
-        """Return numbers, or for text its places among the categories, and those."""
-        from dt_cnt.data.formats.table_files import looks_numeric
-
-        if (values := self.values(name)).dtype != object:
-            return values, None
-        composed = {word: normalize("NFC", word) for word in set(values)}  # é has two codes
-        if any(word != same for word, same in composed.items()):
-            values = np.array([composed[word] for word in values], object)
-        words = sorted(set(composed.values()))
-        if looks_numeric(np.array(words, object)).mean() >= 0.5:  # numbers, with a slip among them
-            self.numbers(name, "a plain number")
-        spelt: dict[str, str] = {}
-        for word in words:
-            first = spelt.setdefault(normalize("NFKC", word).casefold().rstrip(".\0"), word)
-            if first != word:
-                self._refuse(
-                    name, values == word, f"looks like {first!r}. Spell them alike, or apart"
-                )
-        if len(words) > min(MAX_CHOICES, max(len(values) / 2, 10)):
-            raise UserError(f"In {self.where}, {name} has too many different words for a category.")
-        places = {word: place for place, word in enumerate(words)}
-        found = np.fromiter(map(places.get, values), np.int64, len(values))
-        return found, Space(kind="discrete", n=len(words), names=tuple(words))
-
-    def _vector(self, names: Sequence[str]) -> np.ndarray:
-        parts = [self.numbers(name) for name in names]
-        return parts[0] if len(parts) == 1 else np.hstack([x.reshape(len(x), -1) for x in parts])
-
-    def observations(self, later: Sequence[str] = ()) -> tuple[Nest, dict[str, Space]]:
-        """Return a dict by the columns' names, or one array where the task has one.
-
-        With `later`, the values are those of these columns.
-        """
-        names, wanted = self.roles["observation"], self.request.spaces
-        whole = len(names) == 1 and self._column(names[0]).ndim > 1
-        whole = whole and not self.roles["mask"]
-        if whole if wanted is None else wanted.observation.kind != "dict":
-            if self.roles["mask"]:
-                raise UserError(f"{self.where} has a mask, and the task's observations have none.")
-            return self._vector(later or names), {}
-        found: dict[str, np.ndarray] = {}
-        categories: dict[str, Space] = {}
-        for name, column in zip(names, later or names, strict=True):
-            key, (values, category) = name.replace("/", "."), self.measured(column)
-            found[key] = values if category or wanted or values.ndim > 1 else values.astype(float)
-            categories |= {key: category} if category else {}
-        if self.roles["mask"] and not later:
-            found[MASK] = self._vector(self.roles["mask"]).astype(float)
-        return found, categories
-
-    def actions(self) -> tuple[np.ndarray, Space | None]:
-        if len(names := self.roles["action"]) > 1:
-            return self._vector(names).astype(float), None
-        values, category = self.measured(names[0])
-        gaps = _absent(self._column(names[0])).any()  # which have made floats of whole numbers
-        whole = values.dtype == bool or (gaps and (values == values.round()).all())
-        return values.astype(np.int64) if whole else values, category
-
-    def listed(self) -> Listed:
-        seen, categories = self.observations()
-        # An episode's last row may hold its final observation alone.
-        only_final = self.actionless[self.order] & self.last
-        only_final[1:] &= ~self.last[:-1]
-        places, last = (~only_final).nonzero()[0], self.last | np.roll(only_final, -1)
-        self.order, last = self.order[places], last[places]
-        actions, action_space = self.actions()
-        if self.roles["mask"] and ((actions % 1).any() or seen[MASK][0].size < 2):
-            raise UserError(
-                f"In {self.where}, {self.roles['mask'][0]} is no mask, which has a 0 or 1 for each "
-                "of several choices. Rename it."
-            )
-        rewards = self._vector(self.roles["reward"]) if self.roles["reward"] else None
-        spaces = self.request.spaces or self._spaces(seen, actions, categories, action_space)
-        following, jump, later = None, None, roles.following(self.names)
-        if not (categories or self.roles["mask"]) and set(self.roles["observation"]) <= set(later):
-            following = self.observations([later[name] for name in self.roles["observation"]])[0]
-            now = mapped(itemgetter(places), seen)
-            jump = jumps(now, following, len(places), self.where)
-
-        def episode(start: int, stop: int, terminated: bool) -> Episode:
-            after, final = places[stop - 1] + 1, None
-            if after < len(only_final) and (only_final[after] or not ends[stop - 1]):
-                final = mapped(itemgetter(after), seen)
-            elif following is not None:
-                final = mapped(itemgetter(stop - 1), following)
-            steps = mapped(itemgetter(slice(places[start], after)), seen), actions[start:stop]
-            earned = None if rewards is None else rewards[start:stop]
-            return Episode(*steps, earned, terminated and ends[stop - 1], final=final)
-
-        stops, terminated, notices, shuffled = self._ends(last, jump)
-        ends = np.isin(np.arange(1, len(last) + 1), stops)
-        spans = [
-            (first, min(first + MAX_EPISODE_STEPS, stop), over)
-            for (start, stop), over in zip(pairwise([0, *stops.tolist()]), terminated, strict=True)
-            for first in range(start, stop, MAX_EPISODE_STEPS)
-        ]
-        if unused := self.roles["unused"]:
-            notices += (f"These columns are left out: {', '.join(unused)}. --columns chooses.",)
-        if rewards is None:
-            notices += ("No column is named as a reward, so the data has none.",)
-        loads = [(stop - start, partial(episode, start, stop, over)) for start, stop, over in spans]
-        return Listed(loads, spaces, rewards is not None, notices, shuffled)
-
-    def _spaces(
-        self, seen: Nest, actions: np.ndarray, categories: dict[str, Space], action: Space | None
-    ) -> Spaces:
-        found = Spaces.of_arrays(mapped(telling, seen), telling(actions), self.where)
-        observation = found.observation.model_copy(
-            update={"parts": found.observation.parts | categories}
-        )
-        return found.model_copy(
-            update={"observation": observation, "action": action or found.action}
-        )
-
-    def _with_flagged(self, last: np.ndarray, flags: Sequence[np.ndarray | None]) -> np.ndarray:
-        """Rows of one name may be several episodes, as when two logs were put into one file."""
-        for role, flagged in zip(("terminated", "done", "truncated"), flags, strict=True):
-            if flagged is None or (flagged & ~last & np.roll(flagged, -1)).any():
-                continue  # one that stays true marks a goal
-            if np.roll(last, -1)[flagged & ~last].all():
-                how = "ends an episode that has one more row. If that is no step, empty its action"
-                self._refuse(self.roles[role][0], flagged & ~last, how)
-            last = last | flagged
-        return last
-
-    def _ends(self, last: np.ndarray, jump: np.ndarray | None) -> Ends:
-        flags = self.flags("terminated"), self.flags("done"), self.flags("truncated")
-        env, stops = self.request.env, last.nonzero()[0] + 1
-        evidence = (marks[:-1].any() for marks in (*flags, jump) if marks is not None)
-        if len(stops) == 1 and any(evidence):
-            return find_ends(Marks(*flags, None, jump), len(last), env, self.where)
-        if all(marks is None for marks in flags):
-            last_only = Marks(done=last & (len(stops) > 1), last=last, jump=jump)
-            ends = find_ends(last_only, len(last), env, self.where)
-        else:
-            marks = Marks(*flags, self._with_flagged(last, flags), jump)
-            ends = find_ends(marks, len(last), env, self.where)
-        if flags[0] is None and flags[2] is None:  # an end may then also mean that time ran out
-            ends.terminated[ran_out(np.diff(ends.stops, prepend=0), env)] = False
-        return ends
+    if delimiter != "," and shows(","):  # as spreadsheets save it in much of Europe
+        return table, "" if shows(".") else ","
+    return table, "." if delimiter != ";" or shows(".") else ""
 
 
-def of_table(table: Any, request: Request, where: object) -> Listed:
-    """Take an Arrow table."""
-    from dt_cnt.data.formats.table_files import as_array, tidied
+def read_parquet(files: list[Path], folder: Path, columns: list[str] | None = None) -> pa.Table:
+    """Join the files in the order of their numbers. A folder named KEY=VALUE adds a column."""
+    parts: list[pa.Table] = []
+    for path in sorted(files, key=lambda x: re.sub(r"\d+", lambda n: n[0].zfill(20), str(x))):
+        try:
+            file = parquet.ParquetFile(path)
+            if file.metadata.num_rows + sum(len(x) for x in parts) > MAX_STEPS:
+                raise UserError(f"{path} is over the limit of {MAX_STEPS:,} rows.")
+            part = file.read(columns)
+        except (pa.ArrowException, OSError) as error:
+            cause = "Is it a Git LFS pointer?" if path.stat().st_size < 200 else error
+            raise UserError(f"Cannot read {path}. {cause}") from None
+        for key, value in re.findall(r"([^/=]+)=([^/]*)/", path.relative_to(folder).as_posix()):
+            if key not in part.column_names:
+                part = part.append_column(key, pa.repeat(value, len(part)))
+        if parts and set(part.column_names) != set(parts[0].column_names):
+            raise UserError(f"{path} has other columns than the files before it.")
+        parts.append(part)
+    return pa.concat_tables(parts, promote_options="permissive")
 
-    table, rows = tidied(table, where)
 
-    def column(name: str) -> np.ndarray:
-        return as_array(table[name], name, rows, where)
+def _cast(text: Any, mark: str) -> Any:
+    """Return text as the numbers, flags, dates or lists that all of it spells, or else as it is."""
+    known, date = compute.if_else(_matches(text, MISSING), None, text), pa.timestamp("ns")
+    respelt = partial(compute.replace_substring_regex, known)
+    attempts = {  # each is tried only if the first values look like its pattern
+        r"^-?\d+$": lambda: known.cast(pa.int64()),
+        r"\d|(?i)inf": lambda: (known if mark == "." else respelt(",", ".")).cast(pa.float64()),
+        r"(?i)true|false": lambda: known.cast(pa.bool_()),
+        r"^\d{4}[-/]": lambda: respelt(r"^(\d{4})/(\d\d)/", r"\1-\2-").cast(date),
+        r"^\d{4}-": lambda: known.cast(pa.timestamp("ns", "UTC")),
+        r"^\d\d:": lambda: respelt("^", "1970-01-01 ").cast(date).view(pa.duration("ns")),
+        r"^\[.*\]$": lambda: _lists(respelt(r"^\[\s*|\s*\]$", "")),
+    }
+    for pattern, attempt in attempts.items():
+        if compute.all(_matches(known[:100], pattern), min_count=0).as_py():
+            with suppress(pa.ArrowInvalid):
+                return attempt()
+    return text
 
-    clocks = [
-        field.name for field in table.schema if str(field.type).startswith(("time32", "time64"))
-    ]
-    return Log(table.column_names, column, rows, request, where, clocks).listed()
+
+def _lists(text: Any) -> Any:
+    return compute.split_pattern_regex(text, r"[,\s]+").cast(pa.list_(pa.float64()))
+
+
+def _from_text(text: Any, mark: str, refuse: Callable[[int, str], UserError]) -> Any:
+    text = compute.utf8_trim_whitespace(text)
+    values = _cast(text := compute.if_else(compute.equal(text, ""), None, text), mark)
+    if pa.types.is_floating(values.type) and mark != ".":
+        unclear = _matches(text, GROUPED.replace(",]", "]") if mark else GROUPED)
+        if (row := compute.index(unclear, True).as_py()) >= 0:
+            advice = "Save it without those, and with commas between the columns"
+            raise refuse(row, f"is {text[row]}, which may have a thousands separator. {advice}")
+    padded = pa.types.is_integer(values.type) and compute.any(_matches(text, r"^0\d")).as_py()
+    merged = padded and len(values.unique()) < len(text.unique())  # codes such as 007 and 7
+    return text if merged else values
+
+
+def _as_array(table: pa.Table, mark: str, rows: np.ndarray, where: object, name: str) -> Any:
+    """Return numbers or times, in which a missing one is NaN, or text, in which it is ""."""
+
+    def refuse(row: int, how: str) -> UserError:
+        return UserError(f"In {where}, row {rows[row]:,} of {name} {how}.")
+
+    values = table[name].combine_chunks()
+    shape, values = getattr(values.type, "shape", None), getattr(values, "storage", values)
+    if values.type in (pa.string(), pa.large_string()):
+        values = _from_text(values.cast(pa.large_string()), mark, refuse)
+    if pa.types.is_large_string(values.type):
+        words = values.fill_null("").dictionary_encode()
+        return np.array(words.dictionary.to_pylist(), object)[words.indices.to_numpy()]
+    if pa.types.is_time(values.type):
+        values = values.cast(pa.time64("ns")).view(pa.duration("ns"))
+    if pa.types.is_temporal(values.type):
+        return values.to_numpy(zero_copy_only=False)
+    present, values, sizes = np.flatnonzero(values.is_valid()), values.drop_null(), []
+    while hasattr(values.type, "value_type"):
+        lengths = np.asarray(compute.list_value_length(values))
+        for other in np.flatnonzero(lengths != lengths[:1])[:1]:
+            raise refuse(present[other * len(present) // len(lengths)], "has another length")
+        sizes.append(int(lengths.max(initial=0)))
+        values = values.flatten()
+    if pa.types.is_decimal(values.type) or pa.types.is_null(values.type):
+        values = values.cast(pa.float64())
+    if (found := np.asarray(values)).dtype.kind not in "biuf":
+        raise refuse(present[0], f"is {table[name].type}. --columns ignore=NAME leaves it out")
+    found = found.reshape(len(present), *(shape or sizes))
+    if len(present) == len(rows):
+        return found
+    whole = np.full((len(rows), *found.shape[1:]), np.nan)
+    whole[present] = found
+    return whole
+
+
+def _plain(column: Any) -> Any:
+    """Decode categories. Polars hands text over as views, of which Arrow cannot pick rows."""
+    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+    kind = pa.large_string() if kind == pa.string_view() else kind
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(pa.dictionary(column.type.index_type, kind))
+    return column.cast(kind)
+
+
+def recording_of(table: pa.Table, where: object, mark: str = ".") -> Recording:
+    """Structs become columns. Nameless columns, a pandas index and empty rows are dropped."""
+    while any(pa.types.is_struct(kind) for kind in table.schema.types):
+        table = table.flatten()
+    names = [re.sub(r"Unnamed: \d+|__index_level_\d+__", "", x).strip() for x in table.column_names]
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise UserError(f"{where} has two columns named {twice[0]}.")
+    table = pa.table({name: _plain(table[place]) for place, name in enumerate(names) if name})
+    filled = np.zeros(len(table), bool)
+    for column in table.columns:
+        filled |= np.asarray(column.is_valid())
+    if not filled.any():
+        raise UserError(f"{where} has no rows.")
+    table, rows = table if filled.all() else table.filter(filled), filled.nonzero()[0] + 1
+
+    def spelling(name: str) -> np.ndarray:
+        ids = table[name].combine_chunks()
+        ids = ids.flatten() if pa.types.is_nested(ids.type) else ids
+        if pa.types.is_floating(ids.type) and compute.max(compute.abs(ids)).as_py() >= 2**53:
+            raise UserError(f"In {where}, the numbers in {name} are too long. Save them as text.")
+        text = compute.utf8_trim_whitespace(ids.cast(pa.large_string()))
+        return np.asarray(text.dictionary_encode().indices)
+
+    columns = Columns(table.column_names, partial(_as_array, table, mark, rows, where))
+    return Recording(where, columns, Layout(), True, None, False, True, rows, spelling)
 
 
 def read(found: Found, request: Request) -> Source:
-    """Read a table's file, or the arrays of an .npz or HDF5 file that --columns picks."""
-    path = found.path
-    if path.suffix.lower() in SUFFIXES:
-        from dt_cnt.data.formats.table_files import read_table
-
-        return source_of("table", path, of_table(read_table(path), request, path), request)
-    with columns.opened(path) as file:
-        arrays = {name[1:]: array for name, array in leaves(file) if array.shape}
-        steps = max(map(len, arrays.values()), default=0)
-        names = [name for name, array in arrays.items() if len(array) == steps]
-        log = Log(names, lambda name: arrays[name][:], np.arange(steps) + 1, request, path)
-        return source_of("table", path, log.listed(), request)
+    path, files = found.path, list(found.files.values()) or [found.path]
+    if GROWTH * sum(file.stat().st_size for file in files) > limits.memory():
+        raise UserError(f"{path} is over the limit of 1/{GROWTH} of this machine's memory.")
+    try:
+        if files[0].suffix.lower() == ".parquet":
+            table, mark = read_parquet(files, path if found.files else path.parent), "."
+        else:
+            is_csv = path.suffix.lower() in (".csv", ".tsv")
+            table, mark = _csv(path) if is_csv else (json.read_json(path), ".")
+        return source_of("table", path, recording_of(table, path, mark), request)
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except pa.ArrowException as error:
+        raise UserError(f"Cannot read {path}: {' '.join(str(error).split())[:300]}") from None

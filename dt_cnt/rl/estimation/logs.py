@@ -32,7 +32,7 @@ def flat(space: Space, steps: Nest) -> np.ndarray:
 
     def columns(part: Space, values: np.ndarray) -> np.ndarray:
         values = np.reshape(values, (len(values), -1))
-        return values == part.start + np.arange(part.n) if part.n else values
+        return values == part.stored(np.arange(part.n)) if part.n else values
 
     return np.hstack([x for _, x in leaves(mapped(columns, space.nest, steps))]).astype(float)
 
@@ -50,7 +50,7 @@ def nested(space: Space, rows: np.ndarray) -> Nest:
 
     def steps(part: Space, place: slice) -> np.ndarray:
         values = rows[:, place]
-        return part.start + values.argmax(1) if part.n else values.reshape(-1, *part.shape)
+        return part.stored(values.argmax(1)) if part.n else values.reshape(-1, *part.shape)
 
     return mapped(steps, space.nest, places(space))
 
@@ -69,6 +69,7 @@ def _require_usable(store: Store) -> None:
     width = sum(part.size for part in [*parts, store.spaces.action])
     for wrong, reason in [
         (any(part.kind == "image" for part in parts), "have images, which it cannot simulate"),
+        (any(p.gaps and not p.names for p in parts), "lack values, which it cannot simulate"),
         (not store.has_rewards, "have no rewards"),
         (store.shuffled, "are shuffled, so they do not show how episodes start"),
         (width > MAX_WIDTH, f"have {width:,} values a step, and the limit is {MAX_WIDTH:,}"),

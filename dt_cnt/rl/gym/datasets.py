@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from dt_cnt.data.discover import WITHOUT_TASK, locate, open_source
 from dt_cnt.data.environment import Environment, bare
-from dt_cnt.data.formats import arrays
 from dt_cnt.data.formats.columns import opened
 from dt_cnt.data.importer import Import
 from dt_cnt.data.provenance import GymProvenance
@@ -37,9 +36,10 @@ def _request(asked: Asked) -> Request:
 
 def preview(found: Found, columns: Sequence[str]) -> tuple[str | None, bool]:
     """Return the environment that the data names, and whether it has rewards."""
-    if found.format == "arrays" and not columns:  # whose reader would go through all of it
+    if found.format == "arrays":  # a shortcut, since its reader goes through all of it
         with opened(found.path) as file:
-            return None, arrays.has_rewards(file)
+            if "rewards" in file and not columns:
+                return None, True
     about = open_source(found, _request(Asked(columns=columns))).provenance
     return about.env.id if about.env else None, about.has_rewards
 

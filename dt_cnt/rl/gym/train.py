@@ -104,7 +104,7 @@ def _store(experiment: Experiment, asked: datasets.Asked) -> Store:
 def _load(experiment: Experiment) -> experiments.Data:
     settings, asked = experiment.settings, _asked(experiment)
     store = _store(experiment, asked)
-    say(f"{store.path}: {store!r}")
+    say("\n".join([f"{store.path}: {store!r}", *store.provenance.reading()]))
     if not store.has_rewards:
         recipes.require_rewards(settings.model.policy, store.path)
     inherited = experiment.about.get("init_from", {}).get("units", {})
@@ -114,6 +114,8 @@ def _load(experiment: Experiment) -> experiments.Data:
     settled(settings.eval, settings.model, settings.cnt, continuous)
     make = partial(task.RlTask, settings, store, played, env=asked.env, inherited=inherited)
     facts = task.facts(store) | {"recorded_as": datasets.labels(store)}
+    if columns := store.provenance.columns:
+        facts["columns"] = columns.model_dump(mode="json") | {"notes": store.provenance.notes}
     return experiments.Data(facts, {"env": settings.env}, make)
 
 
@@ -124,7 +126,7 @@ KIND = experiments.Kind(
     _resolve,
     _check,
     lambda s: repr((s.env, s.env_args, s.data, s.model, s.eval, s.cnt)),
-    lambda one: f"{one.settings.env or 'an unnamed task'} ({one.settings.data.path})",
+    lambda one: f"{one.settings.env or 'logs'} ({one.settings.data.path})",
     _load,
     _own_modules,
     recipes.method_name,

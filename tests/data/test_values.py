@@ -1,0 +1,234 @@
+"""What a file holds is neither changed nor merged, and its episodes end where it says."""
+
+import json
+import pickle
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_equal
+
+import dt_cnt
+from examples.play_onnx import TYPES
+from tests.data.logs import RNG, imported, lerobot, log, saved, trained, zarr_store
+from tests.gym import TRAIN, trained_on
+
+X = RNG.normal(size=20)
+
+
+@pytest.mark.parametrize(
+    "ids", [("1.1", "1.10"), ("007", "7"), ("1e3", "1000"), (10**20, 10**20 + 1), ("a", "A")]
+)
+def test_episodes_that_are_spelt_apart_stay_apart(ids):
+    rows = "".join(f"{ids[i % 2]},{i},0,{i % 2}\n" for i in range(6))
+    assert sorted(imported(saved("episode,obs,action,reward\n" + rows)).returns) == [0, 3]
+
+
+def test_codes_that_are_one_number_are_not_merged():
+    path = saved("obs,action,reward\n1,007,1\n2,7,1\n")
+    with pytest.raises(dt_cnt.UserError, match="choices="):
+        imported(path)
+    assert imported(path, "choices=action").spaces.action.names == ("007", "7")
+
+
+def test_columns_that_differ_in_a_slash_stay_apart():
+    policy = trained(log(**{"obs_x": None, "obs_a/b": X, "obs_a.b": -X}))
+    assert sorted(x[0, 0] for x in trained_on()[0].observations.values()) == pytest.approx(
+        sorted([X[0], -X[0]])
+    )
+    assert policy.act({"obs_a/b": 1, "obs_a.b": 2}) in (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("seen", "rewards", "right"),
+    [
+        ("0,5", "950 1.250 12.000", None),
+        ("1", "950 1.250 12.000", None),
+        ("1", "950 1,250 12,000", None),
+        ("0.5", "950 1,250 12,000", None),
+        ("0,5", "950 1,250 12,000", [950, 1.25, 12]),
+        ("0.5", "950 1.250 12.000", [950, 1.25, 12]),
+    ],
+)
+def test_a_mark_that_may_separate_thousands_is_read_only_if_the_file_settles_it(
+    seen, rewards, right
+):
+    path = saved("obs;action;reward\n" + "".join(f"{seen};0;{x}\n" for x in rewards.split()))
+    if right:
+        assert imported(path).rewards.tolist() == right
+    else:
+        with pytest.raises(dt_cnt.UserError, match="row 2 of reward"):
+            imported(path)
+
+
+def two_logs(**changes):
+    table = pd.read_csv(log("a.csv", action=None, action_gas=1 + X**2, action_steer=-1.5))
+    return table.assign(**{"obs_x": X} | changes)
+
+
+def test_sources_are_joined_by_their_columns_names():
+    two_logs()[["action_steer", "reward", "action_gas", "obs_x", "episode"]].to_csv("b.csv")
+    trained(["a.csv", "b.csv"], columns=["action=action_*"])
+    assert trained_on().actions == pytest.approx(np.array([[1 + x**2, -1.5] for x in [*X, *X]]))
+
+
+def test_a_tasks_observation_is_joined_by_name_too():
+    seen = {"obs_0": X, "obs_1": X**2, "obs_2": X**3, "obs_x": None, "action": X / 9}
+    pd.read_csv(log("a.csv", **seen)).assign(reward=2).iloc[:, ::-1].to_csv("b.csv")
+    trained(["a.csv", "b.csv"], env="Pendulum-v1")
+    store = trained_on()
+    assert store[4].observations == pytest.approx(store[0].observations)
+
+
+def test_sources_that_disagree_are_refused(cli):
+    def refusal(table):
+        table.to_csv("b.csv")
+        code, _, error = cli(*TRAIN, "--data", "a.csv", "b.csv", "--columns", "action=action_*")
+        assert code == 2
+        return error
+
+    assert "action_brake" in refusal(two_logs().rename(columns={"action_gas": "action_brake"}))
+    assert "mostly the same episodes" in refusal(pd.read_csv("a.csv")[:15])
+    second = two_logs(obs_light="Day")
+    pd.read_csv("a.csv").assign(obs_light="day").to_csv("a.csv")
+    assert "'day' looks like 'Day'" in refusal(second)
+
+
+def test_sources_may_share_episodes_that_are_common_in_each():
+    trained([log("a.csv", obs_x=1), log("b.csv", rows=30, obs_x=1)])
+    assert len(trained_on()) == 10
+
+
+@pytest.mark.parametrize("dropped", [[], ["episode"], ["episode", "step"], ["done"]])
+def test_the_outcome_in_a_last_row_without_an_action_is_kept(dropped):
+    ends = [(e, n, n, None, 100, 1) for e, n in enumerate([3, 5, 4])]
+    rows = [row for end in ends for row in [*((end[0], t, t, 1, 1, 0) for t in range(end[1])), end]]
+    names = "episode", "step", "obs_x", "action", "reward", "done"
+    pd.DataFrame(rows, columns=names).drop(columns=dropped).to_csv("log.csv")
+    store = imported("log.csv")
+    assert (store.returns.tolist(), store.terminated.tolist()) == ([103, 105, 104], [True] * 3)
+    assert [episode.final["obs_x"][0] for episode in store] == [3, 5, 4]
+
+
+@pytest.mark.parametrize("marks", ["done", "done and a reused number", "nothing"])
+@given(st.lists(st.integers(2, 6), min_size=2, max_size=6))
+def test_times_that_start_again_cut_the_rows_in_their_order(marks, tmp_path_factory, lengths):
+    steps = np.concatenate([np.arange(n) for n in lengths])
+    time = 0.1 * steps + 0.01 * np.random.default_rng(0).random(len(steps))
+    columns = {"time": time, "obs_x": steps, "episode": 0 if "number" in marks else None}
+    columns["done"] = None if marks == "nothing" else np.roll(steps == 0, -1)
+    store = imported(log(tmp_path_factory.mktemp("times") / "a.csv", len(steps), **columns))
+    assert [e.observations["obs_x"].ravel().tolist() for e in store] == [
+        [*range(n)] for n in lengths
+    ]
+
+
+def test_one_pickled_entry_may_hold_several_episodes():
+    ends = np.isin(np.arange(20), [3, 11, 19])
+    entry = {"observations": X, "actions": X, "rewards": X, "terminals": ends}
+    Path("a.pkl").write_bytes(pickle.dumps([entry]))
+    assert imported("a.pkl").lengths.tolist() == [4, 8, 8]
+
+
+@pytest.mark.parametrize(
+    ("choices", "columns"),
+    [
+        ([10, 20, 50], []),
+        ([10.0, 20.0, 50.0], []),
+        ([1001, 9000, 2_000_500], []),
+        ([4.5, 9.99, 19.99], ["choices=action"]),
+    ],
+)
+def test_a_policy_and_its_export_take_only_the_logged_choices(choices, columns, cli):
+    policy = trained(log(rows=30, action=choices * 10), columns=columns)
+    assert {policy.act({"obs_x": 1}) for _ in range(40)} == set(choices)
+    assert policy.act({"obs_x": 1}, executed=choices[1]) in choices
+    with pytest.raises(dt_cnt.UserError, match="46"):
+        policy.act({"obs_x": 1}, executed=46)
+    assert trained_on().actions.tolist() == choices * 10
+    shown = cli("prepare-data", "info", trained_on().path)[1]
+    assert f"Actions: {choices[0]:g}: 33.3%, {choices[1]:g}: 33.3%" in shown
+    assert cli("prepare-data", "export", trained_on().path, "--to=minari", "--out=a-v0")[0] == 0
+    assert imported("a-v0").actions.tolist() == choices * 10
+
+
+def test_a_critic_learns_the_best_logged_price_and_the_export_names_it(cli):
+    prices = RNG.choice([1000, 3000, 9000], 200)
+    path = log(rows=200, episode=None, action=prices, reward=-1.0 - (prices != 3000))
+    chosen = {"policy": "cql", "steps": 100, "batch_size": 32, "optim.lr": 0.01, "cql.alpha": 0}
+    assert trained(path, columns=["episode=-"], **chosen).act({"obs_x": 5}) == 3000
+    assert cli("export-policy", "run")[0] == 0
+    session = onnxruntime.InferenceSession("run/model.onnx")
+    inputs = {i.name: np.zeros(i.shape, TYPES[i.type[7:-1]]) for i in session.get_inputs()}
+    about = json.loads(session.get_modelmeta().custom_metadata_map["dt_cnt"])
+    assert about["categories"]["action"][session.run(None, inputs)[0].argmax()] == 3000
+
+
+def test_a_store_of_the_last_release_gets_only_its_logged_choices():
+    policy = trained(str(Path(__file__).parents[1] / "released/v9/prices.h5"))
+    policy.act({"obs m.s": 1, "obs_mode": "eco"})
+    assert len(policy.probabilities) == 3
+
+
+def test_several_columns_of_choices_allow_the_logged_combinations():
+    log(action=None, price=[9.99, 19.99] * 10, coupon=[0, 5] * 10, shop=[3, 70, 70, 3] * 5)
+    roles = ["action=price,coupon", "observation=shop", "choices=price,coupon,shop"]
+    policy = trained("log.csv", columns=roles)
+    assert {tuple(policy.act({"shop": 70})) for _ in range(30)} == {(9.99, 0), (19.99, 5)}
+    with pytest.raises(dt_cnt.UserError, match=r"4, which is not in Choices\(3, 70\)"):
+        policy.act({"shop": 4})
+
+
+LENGTHS = np.array([3, 9, 1, 9, 9, 5, 9])
+STEP = np.concatenate([np.arange(n) for n in LENGTHS])
+LAST = np.roll(STEP == 0, -1)
+
+
+@pytest.mark.parametrize("flag", ["done", "terminated", "truncated", None])
+@pytest.mark.parametrize("form", ["zarr", "table"])
+def test_where_every_step_costs_the_shortest_episode_sets_the_target(form, flag):
+    cut = STEP == 8
+    flags = {flag: cut if flag == "truncated" else LAST & ~cut} if flag else {}
+    steps = {"state": 1.0 * STEP, "action": 1 * LAST, "reward": -np.ones(len(STEP))} | flags
+    if form == "zarr":
+        store = imported(zarr_store(LENGTHS.cumsum(), **steps))
+    else:
+        store = imported(log(rows=len(STEP), episode=(STEP == 0).cumsum(), obs_x=None, **steps))
+    assert store.terminated.tolist() == (LENGTHS < 9).tolist()
+    assert trained("x.h5", policy="dt", **{"eval.target_quantile": 1}).default_target == -1
+
+
+@pytest.mark.parametrize("episode", [np.arange(20) // 5, None])
+def test_done_ends_episodes_that_all_have_one_length(episode, cli):
+    assert imported(log(episode=episode, done=np.arange(20) % 5 == 4)).terminated.all()
+    assert "20 transitions in 4 episodes\n" in cli("prepare-data", "info", "x.h5")[1]
+
+
+def test_done_at_the_tasks_own_time_limit_is_no_termination():
+    steps = {f"obs_{i}": np.zeros(400) for i in range(3)} | {"action": 0.5, "reward": -1}
+    table = pd.DataFrame(steps | {"done": np.arange(400) % 200 == 199})
+    assert not dt_cnt.write_store("x.h5", table, env=gymnasium.make("Pendulum-v1")).terminated.any()
+
+
+def test_act_takes_the_datas_own_names():
+    policy = trained(lerobot())
+    plain = policy.act(np.array([0.5, -0.5]))
+    policy.reset(seed=0)
+    assert_equal(policy.act({"observation.state": [0.5, -0.5]}), plain)
+    policy = trained(log(**{"obs m/s": X}), out="other")
+    assert policy.act(pd.read_csv("log.csv").to_dict("records")[0]) in (0, 1)
+    with pytest.raises(dt_cnt.UserError, match="obs km/h"):
+        policy.act({"obs_x": 0, "obs km/h": 1})
+
+
+def test_info_is_short_and_speaks_of_no_limit_or_task_that_is_not_there(cli):
+    out = cli("prepare-data", "info", log(rows=1000, action=np.arange(1000) ** 2))[1]
+    assert out.count("%") == 18
+    assert "and 982 rarer ones" in out
+    assert not any(words in out for words in ("step limit", "unnamed", "other "))
+    assert repr(imported("log.csv")).startswith("data that names no environment, 1,000 steps")
