@@ -5,7 +5,7 @@ The names in `__all__` are the public interface. Everything in the submodules is
 
 import lazy_loader
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Imported on first use: torch takes seconds to load, and a GPU node may lack the emulator.
 __getattr__, __dir__, __all__ = lazy_loader.attach(

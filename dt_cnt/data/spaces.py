@@ -73,12 +73,16 @@ class Space(Section):
             raise ValueError("a key of a Dict is empty, or has a slash")
         return self
 
+    @staticmethod
+    def of_parts(parts: dict[str, "Space"], what: str) -> "Space":
+        return _space(what, kind="dict", parts=parts)
+
     @classmethod
     def of_steps(cls, nest: Nest, what: str, action: bool) -> "Space":
         """Read a space off steps (T, ...), where no environment declares it."""
         if isinstance(nest, Mapping) and nest and not action:
             parts = {key: cls.of_steps(nest[key], what, False) for key in sorted(nest)}
-            return _space(what, kind="dict", parts=parts)
+            return cls.of_parts(parts, what)
         steps = np.asarray(nest)
         if steps.dtype.kind not in "biuf" or not steps.size or not steps.ndim:
             raise UserError(f"{what} should be an array of numbers, with a row for each step.")
@@ -105,7 +109,7 @@ class Space(Section):
         found = np.unique(steps.reshape(len(steps), -1), axis=0) if several else np.unique(steps)
         if len(found) > MAX_CHOICES:
             raise UserError(f"{what} has {len(found):,} choices, and the limit is {MAX_CHOICES:,}.")
-        whole = not (found % 1).any()
+        whole = not (found % 1).any() and np.abs(found).max() < 2.0**63
         listed = (found.astype(np.int64) if whole else _as_written(found)).tolist()
         if several:
             return cls(kind="discrete", n=len(listed), combinations=tuple(map(tuple, listed)))

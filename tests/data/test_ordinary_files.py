@@ -155,6 +155,8 @@ def test_each_row_may_be_an_episode():
         imported(path, "action=item", "reward=click")
     store = imported(path, "action=item", "reward=click", "episode=-")
     assert (store.returns.tolist(), store.terminated.all()) == ([0, 1, 0], True)
+    with pytest.raises(dt_cnt.UserError, match="row 2 of action is missing"):
+        imported(saved("obs,action,reward\n1,0,1\n2,,1\n"), "episode=-")
 
 
 def test_a_part_that_cannot_be_used_is_left_out_by_columns():
@@ -171,7 +173,7 @@ def test_a_part_that_cannot_be_used_is_left_out_by_columns():
 @pytest.mark.parametrize(
     ("name", "cells", "cause"),
     [
-        ("obs", ["[1,2]", "[1-2,3]"], "row 2 of obs"),
+        ("obs", ["[1,2]", "[1-2,3]"], "is not a plain number"),
         ("obs", [[1, 2], [3]], "row 2 of obs has another length"),
         ("obs", [None, None], "obs has no value"),
         ("t", [[0, 1], [1, 2]], "row 1 of t has several values"),
@@ -180,6 +182,7 @@ def test_a_part_that_cannot_be_used_is_left_out_by_columns():
         ("reward", [[0, 0], [1, 0]], "row 1 of reward has several values"),
         ("reward", ["2024-01-01", "2024-01-02"], "row 1 of reward"),
         ("action", [["a"], ["b"]], "row 1 of action"),
+        ("mask", ["[true, false]", "[true, true]"], "row 1 of mask"),
         ("t", [[0], [1]], None),
         ("episode", [[0], [0]], None),
     ],

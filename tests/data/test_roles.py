@@ -40,6 +40,7 @@ LAST = np.arange(20) % 5 == 4
         ({"obs_new_x": X}, "obs_new_x"),
         ({"obs_x_tp1": X}, "obs_x_tp1"),
         ({"obs_next_x": X}, "obs_next_x"),
+        ({"obs_price": X, "obs_price_next": -X}, "obs_price_next"),
         ({"obs_x": None, "obs": X, "obs2": X}, "obs2"),
         ({"reward": None, "total_reward": X}, "total_reward"),
         ({"reward": None, "profit, net": X}, "profit, net"),
@@ -61,6 +62,11 @@ def test_new_users_are_kept_only_when_they_are_named(given):
     assert "obs_new_users may hold" in question("log.csv", *given)[0]
     store = imported("log.csv", "observation=obs_users,obs_new_users")
     assert (len(store), set(store.spaces.observation.parts)) == (4, {"obs_users", "obs_new_users"})
+
+
+def test_a_forecast_does_not_turn_episodes_into_shuffled_rows():
+    assert "obs_x_next is mostly not" in question(log(obs_x_next=X))[0]
+    assert len(imported("log.csv", "observation=obs_x,obs_x_next")) == 4
 
 
 def test_an_outcome_is_never_offered_as_the_action_or_the_observation():

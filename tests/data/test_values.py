@@ -29,11 +29,14 @@ def test_episodes_that_are_spelt_apart_stay_apart(ids):
     assert sorted(imported(saved("episode,obs,action,reward\n" + rows)).returns) == [0, 3]
 
 
-def test_codes_that_are_one_number_are_not_merged():
-    path = saved("obs,action,reward\n1,007,1\n2,7,1\n")
+@pytest.mark.parametrize("codes", [("007", "7"), (str(10**22), str(10**22 + 1))])
+def test_codes_that_are_one_number_are_not_merged(codes):
+    path = saved("obs,action,reward\n1,{},1\n2,{},1\n".format(*codes))
     with pytest.raises(dt_cnt.UserError, match="choices="):
         imported(path)
-    assert imported(path, "choices=action").spaces.action.names == ("007", "7")
+    assert imported(path, "choices=action").spaces.action.names == codes
+    with pytest.raises(dt_cnt.UserError, match="two ways"):
+        imported(saved("obs,action,reward\n1,1.1,1\n2,1.10,1\n"), "choices=action")
 
 
 def test_columns_that_differ_in_a_slash_stay_apart():
@@ -119,13 +122,18 @@ def test_the_outcome_in_a_last_row_without_an_action_is_kept(dropped):
 @given(st.lists(st.integers(2, 6), min_size=2, max_size=6))
 def test_times_that_start_again_cut_the_rows_in_their_order(marks, tmp_path_factory, lengths):
     steps = np.concatenate([np.arange(n) for n in lengths])
-    time = 0.1 * steps + 0.01 * np.random.default_rng(0).random(len(steps))
+    time = 0.1 * steps + 0.01 * (marks != "nothing") * np.random.default_rng(0).random(len(steps))
     columns = {"time": time, "obs_x": steps, "episode": 0 if "number" in marks else None}
     columns["done"] = None if marks == "nothing" else np.roll(steps == 0, -1)
     store = imported(log(tmp_path_factory.mktemp("times") / "a.csv", len(steps), **columns))
     assert [e.observations["obs_x"].ravel().tolist() for e in store] == [
         [*range(n)] for n in lengths
     ]
+
+
+def test_a_time_that_falls_with_no_flag_is_not_guessed_to_be_a_new_episode():
+    with pytest.raises(dt_cnt.UserError, match="row 4 of time goes back"):
+        imported(log(rows=6, episode=None, time=[0, 2, 4, 1, 3, 5]))
 
 
 def test_one_pickled_entry_may_hold_several_episodes():

@@ -21,7 +21,7 @@ from dt_cnt.errors import UserError
 
 FLAGS = {"terminated": "terminat(ed|ions)", "done": "(terminal|done)s?"}
 FLAGS |= {"truncated": "timeouts?|truncat(ed|ions)"}
-DECLARED = FLAGS | {"observation": "(obs|observations?)(/.+)?"}
+DECLARED = FLAGS | {"observation": "(obs|observations?)(/.+)?", "action": "act(ion)?s?"}
 LAYOUT = Layout(DECLARED, nested=True)
 # d3rlpy says where episodes end by other means, so its terminals are never timeouts.
 D3RLPY = Layout(DECLARED | {"terminated": "terminals", "done": ""}, nested=True)

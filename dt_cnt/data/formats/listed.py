@@ -42,13 +42,13 @@ def _of_arrow(files: list[Path]) -> list[dict[str, Any]]:
 
     tables = (ipc.open_stream(file.read_bytes()).read_all() for file in files)
     rows = (table.slice(i, 1).to_pylist()[0] for table in tables for i in range(len(table)))
-    return [{k: None if k == "infos" else np.array(x) for k, x in row.items()} for row in rows]
+    return [{k: "" if k == "infos" else np.array(x) for k, x in row.items()} for row in rows]
 
 
 def _recording(given: list[Any], path: Path) -> Recording:
     if not given or not all(isinstance(episode, Mapping) for episode in given):
         raise UserError(f"{path} should hold a list of episodes, each a dict of arrays.")
-    episodes = [{name[1:]: x for name, x in leaves(episode)} for episode in given]
+    episodes = [{name[1:]: x for name, x in leaves(one) if x is not None} for one in given]
     names = list(dict.fromkeys(name for episode in episodes for name in episode))
     actions = next((name for name in names if plain(name).startswith("act")), names[0])
     lengths = [len(episode[actions]) for episode in episodes]

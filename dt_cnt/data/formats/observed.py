@@ -47,14 +47,15 @@ class Observed:
 
     def _prepare(self, name: str, role: str) -> None:
         rows, tabular, missing = self.rows, self.found.tabular, 0
-        if self.found.columns[name].dtype == object and not self.wanted:
+        if self.found.columns[name].dtype == object and not self.wanted and role != "mask":
             self.held[name], self.choices[name] = rows.category(name, slice(None))
             missing = np.sum(rows[name] == "")
         elif name in rows.roles["choices"] and not self.wanted:
             self.held[name] = rows.scalars(name, True)
             self.choices[name] = Space.of_choices(self.held[name], name)
         elif tabular or rows.roles["episode"] or rows.roles["time"]:
-            values = rows.numeric(name, role != "mask")
+            values = rows.numeric(name, rows.final if role == "mask" else True)
+            values = np.nan_to_num(values, nan=1) if role == "mask" else values
             self.held[name] = values.astype(float) if tabular and values.ndim == 1 else values
         column = self.column(name)
         # Arrays that a simulator wrote have no gaps, so a NaN among them is refused later.
@@ -80,7 +81,7 @@ class Observed:
             return wanted  # which refuses the first episode, and names the keys
         if isinstance(parts, dict):
             spaces = {k: self.space(parts[k], wanted and wanted.parts[k]) for k in sorted(parts)}
-            return Space(kind="dict", parts=spaces)
+            return Space.of_parts(spaces, f"The observations of {self.found.where}")
         if not (space := wanted or self.choices.get(parts[0])):
             steps = self.read(self.column, slice(0, 16), parts)
             steps = telling(self.column(parts[0])) if steps.ndim == 1 else steps

@@ -34,9 +34,7 @@ def _recording(path: Path) -> Iterator[Recording]:
         def column(name: str) -> Concatenated:
             parts = [dataset(file, f"{demo}/{name}", "biuf") for demo in demos]
             if name.startswith("next_obs/"):  # some writers put the first observation before these
-                parts = [
-                    x[1:] if len(x) == n + 1 else x for x, n in zip(parts, lengths, strict=True)
-                ]
+                parts = [x[-n:] if len(x) > n else x for x, n in zip(parts, lengths, strict=True)]
             return Concatenated(parts, f"In {path}, {name}", lengths)
 
         if failed := sum(not file[demo].attrs.get("success", True) for demo in demos):
@@ -44,7 +42,8 @@ def _recording(path: Path) -> Iterator[Recording]:
         if isinstance(file.get("mask"), h5py.Group):
             keys = ", ".join(f"mask/{key}" for key in file["mask"])
             notices.append(f"Every demonstration is read. These filter keys are not used: {keys}.")
-        columns = Columns(datasets_in(file[demos[0]]), column)
+        rewards = ["rewards"] if any("rewards" in file[demo] for demo in demos) else []
+        columns = Columns(datasets_in(file[demos[0]]) + rewards, column)
         yield Recording(path, columns, LAYOUT, lengths=lengths, notices=notices)
 
 

@@ -78,8 +78,8 @@ def assign(found: Recording, given: Roles, wanted: Space | None) -> tuple[Roles,
         return tuple(dict.fromkeys(chosen))
 
     later, roles = following(names), {"choices": picked("choices", names)}
-    taken = {*reserved, *picked("ignore", names), *later.values()}
-    free = [name for name in names if name not in taken]
+    ignored = picked("ignore", names)
+    free = [name for name in names if name not in (*reserved, *ignored, *later.values())]
     for role, pattern in PLAIN.items():
         if role in given:
             roles[role] = picked(role, free)
@@ -92,9 +92,14 @@ def assign(found: Recording, given: Roles, wanted: Space | None) -> tuple[Roles,
     if wanted and not (keys or found.tabular or "observation" in given) and seen[1:]:
         alike = [name for name in seen if found.columns[name].shape[1:] == wanted.shape]
         roles["observation"] = seen = tuple(alike) if len(alike) == 1 else ()  # the task's Box
-    _ask_if_in_doubt(found, given, roles, free, [name for name in seen if name not in reserved])
-    if "next_observation" not in given and set(seen) <= set(later):
+    unnamed = [name for name in seen if name not in reserved]
+    if set(seen) <= set(later) and "next_observation" not in given:
         roles["next_observation"] = tuple(later[name] for name in seen)
+    elif not {"observation", "next_observation"} & set(given):  # obs_price_next may be a forecast
+        unnamed += [later[x] for x in seen if x in later and later[x] not in {*reserved, *ignored}]
+    _ask_if_in_doubt(found, given, roles, free, unnamed)
+    if stray := [name for name in roles["choices"] if name not in (*seen, *roles["action"])]:
+        raise found.error(f"choices= names {stray[0]}, which is neither observed nor the action")
     if len(roles["next_observation"]) not in (0, len(seen)):
         raise found.error(f"next_observation= needs a column for each of {', '.join(seen)}")
     return roles, task_keys

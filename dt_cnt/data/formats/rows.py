@@ -25,8 +25,8 @@ class Rows:
     that are no steps: they have no action, but an episode's final observation and its outcome.
     """
 
-    def __init__(self, found: Recording, roles: Roles) -> None:
-        self.found, self.roles = found, roles
+    def __init__(self, found: Recording, roles: Roles, separate: bool) -> None:
+        self.found, self.roles, self.separate = found, roles, separate  # each row is an episode
         self.order: Any = slice(None)
         shapes = {name: found.columns[name].shape for names in roles.values() for name in names}
         if len(counts := {shape[:1] for shape in shapes.values()}) > 1 or counts <= {(), (0,)}:
@@ -42,8 +42,12 @@ class Rows:
         if roles["episode"] or roles["time"]:
             self._sort()
         ending = np.any([self.last, *(x | np.roll(x, 1) for x in self.flags.values())], 0)
-        self.final = self.actionless & ending & ~np.roll(self.last | self.actionless, 1)
+        first = np.roll(self.last | self.actionless, 1) | separate
+        self.final = self.actionless & ending & ~first
         self.steps = np.flatnonzero(~self.final)
+        for name in (x for x in roles["choices"] if self[x].ndim == 1 and self[x].dtype == float):
+            if found.spelling and len(np.unique(found.spelling(name))) > len(np.unique(self[name])):
+                raise found.error(f"{name} spells one choice in two ways, as 1.1 and 1.10 are")
 
     def __getitem__(self, name: str) -> np.ndarray:
         return np.asarray(self.found.columns[name][:][self.order])
@@ -139,9 +143,13 @@ class Rows:
         to_start = np.roll(time < later.min() if len(later) else time == time[0], -1)
         to_start &= time.dtype.kind not in "Mm"  # a date never starts again
         restarts = falls.any() and (ended | to_start)[falls].all()
+        certain = ended[falls].any() or (np.roll(time, -1) == time[0])[falls].all()
         if self.roles["episode"]:  # then two logs share their numbers, and flags end all of theirs
             episodes = np.roll(self.last, 1).cumsum()
             shared = self.last & np.isin(episodes, episodes[falls])
             restarts = restarts and to_start[falls].all() and ended[falls | shared].all()
+        elif restarts and not certain:
+            how = "goes back. If an episode starts there, add an episode column. Else sort the rows"
+            self.refuse(self.roles["time"][0], np.roll(falls, 1), how)
         self.last |= falls & restarts
         return bool(restarts)

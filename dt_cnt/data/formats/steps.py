@@ -31,7 +31,7 @@ class Steps:
         self.found, self.request, self.notices = found, request, list(found.notices)
         wanted = request.spaces.observation if request.spaces else None
         self.roles, task_keys = roles.assign(found, dict(request.columns), wanted)
-        self.rows = rows = Rows(found, self.roles)
+        self.rows = rows = Rows(found, self.roles, request.columns.get("episode") == ("-",))
         self.seen = Observed(rows, wanted, task_keys)
         pairs = zip(self.roles["observation"], self.roles["next_observation"], strict=False)
         self.later = {} if self.seen.choices or self.roles["mask"] else dict(pairs)
@@ -60,7 +60,8 @@ class Steps:
             raise self.found.error("choices= should name all of the action's columns, or none")
         whole = tabular and actions.ndim == 1 and not (actions % 1).any()
         if chosen or (whole and (rows.final.any() or len(np.unique(actions)) <= FEW)):
-            return actions.astype(np.int64) if whole else actions, Space.of_choices(actions, what)
+            space = Space.of_choices(actions, what)
+            return actions.astype(space.choices().dtype) if whole else actions, space
         actions = actions.astype(float) if tabular and actions.size > len(actions) else actions
         return actions, Space.of_steps(telling(actions), what, True)
 
@@ -68,7 +69,7 @@ class Steps:
         found, rows, count = self.found, self.rows, len(self.actions)
         last = rows.at_steps(rows.last | rows.final)
         flags = {role: rows.at_steps(marks) for role, marks in rows.flags.items()}
-        if self.request.columns.get("episode") == ("-",):
+        if rows.separate:
             return Ends(np.arange(1, count + 1), ~flags.get("truncated", np.zeros(count, bool)))
         jump = self.seen.jumps(self.later) if self.later and found.lengths is None else None
         named, flagged = last[:-1].any(), any(marks[:-1].any() for marks in flags.values())
@@ -87,6 +88,10 @@ class Steps:
                 rows.refuse(self.roles[role][0], early, how)
             last = last | marks
         ends = find_ends(Marks(*said, last, jump), count, self.request.env, found.where)
+        if ends.shuffled and self.roles["episode"]:
+            later = ", ".join(self.later.values())
+            how = "Pass --columns next_observation=-, or for shuffled rows ignore= their episode"
+            raise found.error(f"{later} is mostly not what the episode's next row observes. {how}")
         matters = bool(flags) or self.rewards is not None  # else no termination is inferred
         return ends._replace(terminated=ends.terminated & matters)
 

@@ -112,9 +112,11 @@ def _from_text(text: Any, mark: str, refuse: Callable[[int, str], UserError]) ->
         if (row := compute.index(unclear, True).as_py()) >= 0:
             advice = "Save it without those, and with commas between the columns"
             raise refuse(row, f"is {text[row]}, which may have a thousands separator. {advice}")
-    padded = pa.types.is_integer(values.type) and compute.any(_matches(text, r"^0\d")).as_py()
-    merged = padded and len(values.unique()) < len(text.unique())  # codes such as 007 and 7
-    return text if merged else values
+    if values.type not in (pa.int64(), pa.float64()):
+        return values
+    codes = _matches(text, r"^0\d+$" if values.type == pa.int64() else r"^\d{16,}$")
+    merged = compute.any(codes).as_py() and len(values.unique()) < len(text.unique())
+    return text if merged else values  # 007 and 7 stay apart, and so do numbers of 20 digits
 
 
 def _as_array(table: pa.Table, mark: str, rows: np.ndarray, where: object, name: str) -> Any:
@@ -148,6 +150,8 @@ def _as_array(table: pa.Table, mark: str, rows: np.ndarray, where: object, name:
     found = found.reshape(len(present), *(shape or sizes))
     if len(present) == len(rows):
         return found
+    if found.dtype == np.int64 and len(np.unique(found * 1.0)) < len(np.unique(found)):
+        raise refuse(present[0], "is too long a number for a column with gaps. Save it as text")
     whole = np.full((len(rows), *found.shape[1:]), np.nan)
     whole[present] = found
     return whole
