@@ -138,11 +138,21 @@ def _to_10(kind: Kind, content: Content) -> None:
     """The roles of the data's columns, missing values and logged choices.
 
     Rewards may be normalised, and a critic's chunk is no longer than the data takes to react.
+    Vision has the authors' network, and FastNet's recipe.
     """
     _add_settings(kind, content, RL, data={"normalise_rewards": False})
     _add_to_critic(kind, content, reacts=False)
     if kind == "config" and content.get("task") == "gym" and not content["settings"].get("env"):
         _add_settings(kind, content, ("gym",), data={"unlogged_actions": True})
+    _add_settings(
+        kind,
+        content,
+        ("vision",),
+        data={"alternate_flips": False, "pad_min_epochs": 0.0, "label_smoothing": 0.0},
+        model={"head": "linear", "hint_at_head": False, "fast_dropout": False},
+        optim={"nesterov": False, "conditional_gamma_to_one": False, "max_warmup_epochs": None},
+        eval={"mirror": False},
+    )
 
 
 STEPS: dict[int, Callable[[Kind, Content], None]] = {
