@@ -47,6 +47,13 @@ def test_a_missing_number_is_counted_and_stays_missing(gap):
     assert "obs_x has 1 missing values" in store.provenance.notes[0]
 
 
+def test_the_nan_that_python_writes_into_json_lines_is_a_missing_number():
+    rows = ({"obs_x": x, "obs_note": 'a " NaN', "action": 0} for x in (1.5, np.nan))
+    store = imported(saved("\n".join(map(json.dumps, rows)), "a.jsonl"))
+    assert_equal(store[0].observations["obs_x"], [[1.5], [np.nan]])
+    assert store.spaces.observation.parts["obs_note"].names == ('a " NaN',)
+
+
 @pytest.mark.parametrize("origin", [0, 1e9])
 def test_a_policy_and_its_export_tell_a_missing_value_from_the_mean(origin, cli):
     lacking = RNG.random(400) < 0.5

@@ -119,7 +119,7 @@ def _ask_if_in_doubt(
             doubtful.extend(new)
 
     unsettled = [role for role in PLAIN if role not in given and role not in layout.declared]
-    for role in (role for role in PLAIN if roles[role][1:] and role != "observation"):
+    for role in (role for role in PLAIN if roles[role][1:] and "observation" not in role):
         numbered = role in ("action", "mask") and all(plain(x)[-1].isdigit() for x in roles[role])
         if role in ("reward", "propensity") or (role in unsettled and not numbered):
             doubts.append(f"each of {', '.join(roles[role])} may hold the {role}")

@@ -54,7 +54,7 @@ class Rows:
 
     def at_steps(self, values: np.ndarray) -> np.ndarray:
         """Return those of the steps. A final row's reward or flag is added to the step before."""
-        return (values + np.roll(values * self.final, -1))[self.steps]
+        return np.where(np.roll(self.final, -1), values + np.roll(values, -1), values)[self.steps]
 
     def refuse(self, name: str, bad: np.ndarray, how: str) -> None:
         if bad.any():

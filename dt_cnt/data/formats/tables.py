@@ -59,6 +59,13 @@ def _csv(path: Path) -> tuple[pa.Table, str]:
     return table, "." if delimiter != ";" or shows(".") else ""
 
 
+def _json(path: Path) -> tuple[pa.Table, str]:
+    """Python writes a missing number as NaN, which is not JSON. The pattern steps over strings."""
+    if b"NaN" in (data := path.read_bytes()):
+        data = re.sub(rb'("(?:[^"\\]|\\.)*")|NaN', lambda match: match[1] or b"null", data)
+    return json.read_json(pa.BufferReader(data)), "."
+
+
 def read_parquet(files: list[Path], folder: Path, columns: list[str] | None = None) -> pa.Table:
     """Join the files in the order of their numbers. A folder named KEY=VALUE adds a column."""
     parts: list[pa.Table] = []
@@ -201,8 +208,7 @@ def read(found: Found, request: Request) -> Source:
         if files[0].suffix.lower() == ".parquet":
             table, mark = read_parquet(files, path if found.files else path.parent), "."
         else:
-            is_csv = path.suffix.lower() in (".csv", ".tsv")
-            table, mark = _csv(path) if is_csv else (json.read_json(path), ".")
+            table, mark = (_csv if path.suffix.lower() in (".csv", ".tsv") else _json)(path)
         return source_of("table", path, recording_of(table, path, mark), request)
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
