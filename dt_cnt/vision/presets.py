@@ -92,8 +92,8 @@ FASTNET: Overlay = {
     "quick.train.validate_every": 200,
     "quick.eval.examples": 500,
 }
-# TinyImageNet has twice CIFAR's images, so as many epochs take twice the updates.
-FASTNET_ON_TINY_IMAGENET: Overlay = {"quick.train.steps": 2800, "quick.train.validate_every": 400}
+# TinyImageNet has twice CIFAR's images, and this is three epochs of them.
+FASTNET_ON_TINY_IMAGENET: Overlay = {"quick.train.steps": 2400, "quick.train.validate_every": 400}
 MUON: Overlay = {"optim.lr": 0.025, "optim.momentum": 0.7, "optim.weight_decay": 0.2}
 CAFFENET: Overlay = {"model.activation": "relu", "paper.model.channels": 32}
 TRANSFORMER: Overlay = {
