@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from dt_cnt.data.atari.games import canonical_game, recognise_game
@@ -15,6 +16,7 @@ from dt_cnt.data.formats import (
     replay_buffer,
     rlu,
     robomimic,
+    steps,
     stores,
 )
 from dt_cnt.data.formats.columns import opened
@@ -36,15 +38,6 @@ TABLES = ".csv", ".tsv", ".parquet", ".jsonl", ".ndjson"
 # How Spark, Dask, Arrow, Polars, DuckDB and Hugging Face name the parts of one table.
 _TABLE_PART = re.compile(r"(part.*|.*-of-\d+.*|[0-9a-f]{8,}(-\d+)?|(data_)?\d+)\.parquet")
 _PART = re.compile(r"-of-\d+|(observation|action|reward|terminal)_ckpt")
-
-
-def _with_arrow(found: Found, request: Request) -> Source:
-    """Arrow takes a while to import, and only these formats need it."""
-    from dt_cnt.data.formats import lerobot, tables
-
-    return (lerobot if found.format == "lerobot" else tables).read(found, request)
-
-
 READERS = {
     "dopamine": dopamine.read,
     "d4rl-atari": dopamine.read,
@@ -52,15 +45,19 @@ READERS = {
     "tfds": rlu.read,
     "minari": minari.read,
     "arrays": arrays.read,
-    "diffusion-policy": replay_buffer.read,
-    "lerobot": _with_arrow,
-    "robomimic": robomimic.read,
-    "table": _with_arrow,
-    "episodes": listed.read,
     "store": stores.read,
 }
-# These have columns for --columns to pick. They name no environment, so --env describes them.
-WITHOUT_TASK = "arrays", "episodes", "diffusion-policy", "lerobot", "robomimic", "table"
+# These have named columns for --columns to pick. They name no environment, so --env gives one.
+WITH_COLUMNS = "arrays", "episodes", "diffusion-policy", "lerobot", "robomimic", "table"
+
+
+def opener(found: Found, request: Request) -> steps.Opener:
+    if found.format in ("table", "lerobot"):
+        from dt_cnt.data.formats import lerobot, tables  # Arrow is slow to import
+
+        return partial((tables if found.format == "table" else lerobot).recording, found, request)
+    others = {"arrays": arrays, "episodes": listed, "diffusion-policy": replay_buffer}
+    return partial(others.get(found.format, robomimic).recording, found, request)
 
 
 def _in_arrays(path: Path, named: bool = False) -> Iterator[Found]:
@@ -239,13 +236,16 @@ def locate(given: str | Path, request: Request) -> Found:
 
 
 def open_source(found: Found, request: Request) -> Source:
-    if request.checkpoints and found.format in ("minari", *WITHOUT_TASK):
+    if request.checkpoints and found.format in ("minari", *WITH_COLUMNS):
         raise UserError(f"{found.path} names no checkpoints, so --checkpoints cannot apply.")
-    if request.columns and found.format not in WITHOUT_TASK:
+    if request.columns and found.format not in WITH_COLUMNS:
         raise UserError(f"{found.path} is {found.format} data, to which --columns does not apply.")
-    if found.format in WITHOUT_TASK and found.format != "arrays" and request.is_atari(False):
+    if found.format in READERS:
+        source = READERS[found.format](found, request)
+    elif request.is_atari(False):
         raise UserError(f"{found.path} holds no Atari data. train-gym takes it.")
-    source = READERS[found.format](found, request)
+    else:
+        source = steps.source_of(found.format, found.path, opener(found, request), request)
     if isinstance(source.provenance, Provenance):
         if request.task == "gym":
             raise UserError(f"{found.path} holds {found.game} data. train-atari takes that.")

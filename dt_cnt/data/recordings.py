@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -105,7 +106,9 @@ def _write_table(path: Path, table: Any, env: Any, columns: Mapping[str, Any]) -
             "With a table, env= is the environment itself, whose spaces shape the steps."
         )
     found = recording_of(pyarrow.table(table), "the table")
-    source = source_of("table", path, found, Request(env=named, spaces=spaces, columns=roles))
+    source = source_of(
+        "table", path, lambda: nullcontext(found), Request(env=named, spaces=spaces, columns=roles)
+    )
     for notice in source.provenance.reading():
         say(notice)
     episodes = (episode for entry in source.shards[0].entries() for episode in entry.load())

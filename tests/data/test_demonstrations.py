@@ -137,6 +137,13 @@ def test_the_environment_or_the_user_picks_the_columns(imported):
     assert "left out: observation.goal" in out
 
 
+def test_the_keys_of_the_tasks_dict_need_no_question(cli):
+    path = write_zarr(agent_pos=STATE, goal=GOAL)
+    flags = "--env=Arm-v0", "--env-args", "parts=true", "--eval-episodes=0", "--out=run"
+    assert cli(*TRAIN, "--data", path, *flags)[0] == 0
+    assert_equal(trained_on()[0].observations, {"agent_pos": STATE[:3], "goal": GOAL[:3]})
+
+
 def test_two_columns_that_fit_are_not_guessed_between(refused):
     message = refused("prepare-data", "import", write_zarr(agent_pos=-GOAL), "--env=Arm-v0")
     assert "agent_pos (3 numbers)" in message

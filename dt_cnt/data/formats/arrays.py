@@ -47,7 +47,8 @@ def _of_episodes(file: Columns, path: Path) -> Recording:
 
 
 @contextmanager
-def _recording(path: Path, tabular: bool) -> Iterator[Recording]:
+def recording(found: Found, request: Request) -> Iterator[Recording]:
+    path, tabular = found.path, "observation" in request.columns
     with opened(path) as file:
         if "num_episodes" in file:
             yield _of_episodes(file, path)
@@ -98,11 +99,11 @@ def _of_game(game: str, steps: Steps, shard: Shard) -> Source:
 
 
 def read(found: Found, request: Request) -> Source:
-    path, reopen = found.path, partial(_recording, found.path, "observation" in request.columns)
-    with reopen() as recording:
-        steps = Steps(recording, request)
+    path, reopen = found.path, partial(recording, found, request)
+    with reopen() as given:
+        steps = Steps(given, request)
         shard = Shard(path, partial(steps.entries, reopen), True)
-        shape = recording.columns[steps.roles["observation"][0]].shape[1:]
+        shape = given.columns[steps.roles["observation"][0]].shape[1:]
         if request.is_atari(looks_like_frames(shape) and not isinstance(steps.seen.parts, dict)):
             return _of_game(request.settle_game(found.game, path), steps, shard)
         return Source("arrays", steps.provenance(), [shard])

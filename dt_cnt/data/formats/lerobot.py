@@ -1,18 +1,21 @@
 """LeRobot's data sets, versions 2 and 3. Their rows are in Parquet, and their cameras elsewhere."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 
 from dt_cnt.data.formats.columns import Columns, Layout, Recording
-from dt_cnt.data.formats.steps import source_of
 from dt_cnt.data.formats.tables import read_parquet, recording_of
-from dt_cnt.data.source import Found, Request, Source
+from dt_cnt.data.source import Found, Request
 from dt_cnt.errors import UserError
 from dt_cnt.files import read_json
 
 SYNONYMS = {"agent_pos": "state", "pixels": "image"}  # as LeRobot's own environments map them
 
 
-def read(found: Found, request: Request) -> Source:
+@contextmanager
+def recording(found: Found, request: Request) -> Iterator[Recording]:
     folder, info = found.path, read_json(found.path / "meta/info.json")
     if not str(version := info["codebase_version"]).startswith(("v2.", "v3.")):
         raise UserError(f"{folder} is of LeRobot {version}. Versions 2 and 3 are read.")
@@ -49,5 +52,4 @@ def read(found: Found, request: Request) -> Source:
     ended = "next.success" if "next.success" in names else "next.done"
     declared = {"observation": r"observation\..*", "action": "action", "reward": "next.reward"}
     layout = Layout(declared | {"done": ended}, prefix="observation.", synonyms=SYNONYMS)
-    recording = Recording(folder, Columns(names, column), layout, lengths=lengths, notices=notices)
-    return source_of("lerobot", folder, recording, request)
+    yield Recording(folder, Columns(names, column), layout, lengths=lengths, notices=notices)

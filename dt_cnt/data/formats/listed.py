@@ -1,6 +1,7 @@
 """Lists of episodes: pickled ones, Stable-Baselines' .npz, and imitation's .npz and Arrow files."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,7 @@ from dt_cnt.data.formats import pickles
 from dt_cnt.data.formats.arrays import LAYOUT
 from dt_cnt.data.formats.columns import Columns, Concatenated, Recording, opened
 from dt_cnt.data.formats.roles import plain
-from dt_cnt.data.formats.steps import source_of
-from dt_cnt.data.source import Found, Request, Source
+from dt_cnt.data.source import Found, Request
 from dt_cnt.data.spaces import leaves
 from dt_cnt.engine import limits
 from dt_cnt.errors import UserError
@@ -45,7 +45,7 @@ def _of_arrow(files: list[Path]) -> list[dict[str, Any]]:
     return [{k: "" if k == "infos" else np.array(x) for k, x in row.items()} for row in rows]
 
 
-def _recording(given: list[Any], path: Path) -> Recording:
+def _of_list(given: list[Any], path: Path) -> Recording:
     if not given or not all(isinstance(episode, Mapping) for episode in given):
         raise UserError(f"{path} should hold a list of episodes, each a dict of arrays.")
     episodes = [{name[1:]: x for name, x in leaves(one) if x is not None} for one in given]
@@ -57,28 +57,28 @@ def _recording(given: list[Any], path: Path) -> Recording:
         for name in (name for name in seen if len(episode[name]) == steps + 1):
             episode |= {name: episode[name][:-1], f"next_{name}": episode[name][1:]}
 
-    def column(name: str) -> Concatenated:
+    def column(name: str) -> np.ndarray:
         parts = [np.asarray(episode.get(name)) for episode in episodes]
         if any(part.dtype.kind not in "biuf" for part in parts):
             raise UserError(f"In {path}, {name!r} holds objects or text, or an episode lacks it.")
         for i in (i for i, part in enumerate(parts) if not part.ndim and "rew" not in name):
             parts[i] = parts[i] * (np.arange(lengths[i]) == lengths[i] - 1)  # the last step's flag
-        return Concatenated(parts, f"In {path}, {name}", lengths)
+        return Concatenated(parts, f"In {path}, {name}", lengths)[:]
 
     added = [f"next_{name}" for name in seen if all(f"next_{name}" in one for one in episodes)]
     return Recording(path, Columns(names + added, column), LAYOUT, lengths=lengths, flags_cut=True)
 
 
-def read(found: Found, request: Request) -> Source:
+@contextmanager
+def recording(found: Found, request: Request) -> Iterator[Recording]:
     path, files = found.path, list(found.files.values())
     if 4 * sum(file.stat().st_size for file in files or [path]) > limits.memory():
         raise UserError(f"{path} is over the limit of a quarter of this machine's memory.")
     try:
         if path.suffix.lower() in SUFFIXES and not files:
-            recording = _recording(pickles.load(path.read_bytes(), path, list), path)
+            yield _of_list(pickles.load(path.read_bytes(), path, list), path)
         else:
-            recording = _recording(_of_arrow(files) if files else _of_npz(path), path)
-        return source_of("episodes", path, recording, request)
+            yield _of_list(_of_arrow(files) if files else _of_npz(path), path)
     except UserError:
         raise
     except (LookupError, TypeError, ValueError, OSError):

@@ -57,7 +57,8 @@ class Observed:
             values = rows.numeric(name, rows.final if role == "mask" else True)
             values = np.nan_to_num(values, nan=1) if role == "mask" else values
             self.held[name] = values.astype(float) if tabular and values.ndim == 1 else values
-        column = self.column(name)
+        if isinstance(column := self.column(name), np.ndarray):
+            self.held[name] = column
         # Arrays that a simulator wrote have no gaps, so a NaN among them is refused later.
         may_lack = role == "observation" and (tabular or not self.wanted)
         if may_lack and column.dtype.kind == "f" and not _is_picture(column.shape):

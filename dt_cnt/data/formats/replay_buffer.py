@@ -3,7 +3,6 @@
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,7 @@ import numpy as np
 
 from dt_cnt.data.formats import columns
 from dt_cnt.data.formats.columns import Columns, Layout, Recording
-from dt_cnt.data.formats.steps import source_of
-from dt_cnt.data.source import Found, Request, Source
+from dt_cnt.data.source import Found, Request
 from dt_cnt.errors import UserError
 
 ENDS = "episode_ends"
@@ -65,7 +63,8 @@ def _zarr(path: Path) -> Iterator[Columns]:
 
 
 @contextmanager
-def _recording(path: Path) -> Iterator[Recording]:
+def recording(found: Found, request: Request) -> Iterator[Recording]:
+    path = found.path
     with _zarr(path) if is_zarr(path) else columns.opened(path) as arrays:
         try:
             ends = np.asarray(arrays[ENDS][:])
@@ -77,7 +76,3 @@ def _recording(path: Path) -> Iterator[Recording]:
             raise
         except (RuntimeError, ValueError, IndexError) as error:
             raise UserError(f"{path} is damaged: {error}.") from None
-
-
-def read(found: Found, request: Request) -> Source:
-    return source_of("diffusion-policy", found.path, partial(_recording, found.path), request)

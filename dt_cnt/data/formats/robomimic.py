@@ -3,14 +3,12 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from pathlib import Path
 
 import h5py
+import numpy as np
 
 from dt_cnt.data.formats.columns import Columns, Concatenated, Layout, Recording, datasets_in
-from dt_cnt.data.formats.steps import source_of
-from dt_cnt.data.source import Found, Request, Source
+from dt_cnt.data.source import Found, Request
 from dt_cnt.data.store import dataset, open_hdf5
 
 DECLARED = {"observation": "obs/[^/]+", "action": "actions"}
@@ -26,16 +24,18 @@ def demonstrations(file: h5py.File) -> list[str]:
 
 
 @contextmanager
-def _recording(path: Path) -> Iterator[Recording]:
+def recording(found: Found, request: Request) -> Iterator[Recording]:
+    path = found.path
     with open_hdf5(path) as file:
         demos, notices = demonstrations(file), []
         lengths = [len(dataset(file, f"{demo}/actions", "biuf")) for demo in demos]
 
-        def column(name: str) -> Concatenated:
+        def column(name: str) -> Concatenated | np.ndarray:
             parts = [dataset(file, f"{demo}/{name}", "biuf") for demo in demos]
             if name.startswith("next_obs/"):  # some writers put the first observation before these
                 parts = [x[-n:] if len(x) > n else x for x, n in zip(parts, lengths, strict=True)]
-            return Concatenated(parts, f"In {path}, {name}", lengths)
+            whole = Concatenated(parts, f"In {path}, {name}", lengths)
+            return whole[:] if len(whole.shape) <= 2 else whole  # pictures stay in the file
 
         if failed := sum(not file[demo].attrs.get("success", True) for demo in demos):
             notices.append(f"{failed:,} demonstrations are marked as failed, and are read too.")
@@ -45,7 +45,3 @@ def _recording(path: Path) -> Iterator[Recording]:
         rewards = ["rewards"] if any("rewards" in file[demo] for demo in demos) else []
         columns = Columns(datasets_in(file[demos[0]]) + rewards, column)
         yield Recording(path, columns, LAYOUT, lengths=lengths, notices=notices)
-
-
-def read(found: Found, request: Request) -> Source:
-    return source_of("robomimic", found.path, partial(_recording, found.path), request)

@@ -48,6 +48,14 @@ def following(names: Sequence[str]) -> dict[str, str]:
     return {name: spelt[form] for name, form in forms if form in spelt}
 
 
+def has_rewards(found: Recording, given: Roles) -> bool:
+    """Say whether `assign` will find a reward. This reads no values, and asks no question."""
+    pattern = plain(found.layout.declared.get("reward", "")) or PLAIN["reward"]
+    usual = (x for x in found.columns if not any(x in names for names in given.values()))
+    named = any(re.fullmatch(pattern, plain(name)) for name in usual)
+    return given["reward"] != ("-",) if "reward" in given else named
+
+
 def assign(found: Recording, given: Roles, wanted: Space | None) -> tuple[Roles, dict[str, str]]:
     """Return each role's columns, and the key that `wanted`, the task's space, has for a column."""
     names, layout = list(found.columns), found.layout
@@ -128,7 +136,7 @@ def _ask_if_in_doubt(
         doubts.append(f"it is not clear which columns hold the {role}")
         line[role] = (free.pop(),) if len(free) == 1 and roles["reward"] else ("NAME",)
     alike = [name for name in free if re.match("act(ion)?s?_", plain(name))]
-    if alike and "action" in unsettled and roles["action"]:
+    if alike and "action" in unsettled:
         doubt(alike, "action", "a part of the action")
         line.setdefault("action", roles["action"])
     present = set(map(plain, found.columns))

@@ -1,7 +1,7 @@
 """From named columns to episodes. Outside Atari, every format but Minari is read through this."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
@@ -161,9 +161,7 @@ class Steps:
                     yield Entry(end - first, partial(load, slice(first, end), stop, over))
 
 
-def source_of(format: str, path: Path, given: Recording | Opener, request: Request) -> Source:
-    """A recording that is not in memory is given as a function that opens it."""
-    opened = (lambda: nullcontext(given)) if isinstance(given, Recording) else given
+def source_of(format: str, path: Path, opened: Opener, request: Request) -> Source:
     with opened() as found:
         about = (steps := Steps(found, request)).provenance()
     return Source(format, about, [Shard(path, partial(steps.entries, opened), True)])

@@ -2,8 +2,8 @@
 
 import csv as plain_csv
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,7 @@ import pyarrow as pa
 from pyarrow import compute, csv, json, parquet
 
 from dt_cnt.data.formats.columns import Columns, Layout, Recording
-from dt_cnt.data.formats.steps import source_of
-from dt_cnt.data.source import Found, Request, Source
+from dt_cnt.data.source import Found, Request
 from dt_cnt.data.store import MAX_STEPS
 from dt_cnt.engine import limits
 from dt_cnt.errors import UserError
@@ -200,7 +199,8 @@ def recording_of(table: pa.Table, where: object, mark: str = ".") -> Recording:
     return Recording(where, columns, Layout(), True, None, False, True, rows, spelling)
 
 
-def read(found: Found, request: Request) -> Source:
+@contextmanager
+def recording(found: Found, request: Request) -> Iterator[Recording]:
     path, files = found.path, list(found.files.values()) or [found.path]
     if GROWTH * sum(file.stat().st_size for file in files) > limits.memory():
         raise UserError(f"{path} is over the limit of 1/{GROWTH} of this machine's memory.")
@@ -209,7 +209,7 @@ def read(found: Found, request: Request) -> Source:
             table, mark = read_parquet(files, path if found.files else path.parent), "."
         else:
             table, mark = (_csv if path.suffix.lower() in (".csv", ".tsv") else _json)(path)
-        return source_of("table", path, recording_of(table, path, mark), request)
+        yield recording_of(table, path, mark)
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except pa.ArrowException as error:

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dt_cnt.data.discover import WITHOUT_TASK, locate, open_source
+from dt_cnt.data.discover import WITH_COLUMNS, locate, open_source, opener
 from dt_cnt.data.environment import Environment, bare
-from dt_cnt.data.formats.columns import opened
+from dt_cnt.data.formats.roles import has_rewards
 from dt_cnt.data.importer import Import
 from dt_cnt.data.provenance import GymProvenance
 from dt_cnt.data.source import Found, NamedColumns, Request, parse_columns
@@ -36,11 +36,13 @@ def _request(asked: Asked) -> Request:
 
 def preview(found: Found, columns: Sequence[str]) -> tuple[str | None, bool]:
     """Return the environment that the data names, and whether it has rewards."""
-    if found.format == "arrays":  # a shortcut, since its reader goes through all of it
-        with opened(found.path) as file:
-            if "rewards" in file and not columns:
-                return None, True
-    about = open_source(found, _request(Asked(columns=columns))).provenance
+    request = _request(Asked(columns=columns))
+    if found.format in WITH_COLUMNS:
+        with opener(found, request)() as recording:
+            rewarded = has_rewards(recording, dict(request.columns))
+        if rewarded or not recording.tabular:  # of another table, the reader may ask which it is
+            return None, rewarded
+    about = open_source(found, request).provenance
     return about.env.id if about.env else None, about.has_rewards
 
 
@@ -63,7 +65,7 @@ def _references(about: GymProvenance, env: Environment | None) -> tuple[float, f
 
 def importer(given: str | Path, asked: Asked, transitions: int | None, seed: int) -> Import:
     request = _request(asked)
-    if asked.env and locate(given, GYM).format in WITHOUT_TASK:
+    if asked.env and locate(given, GYM).format in WITH_COLUMNS:
         from dt_cnt.envs.gym.make import described, make, spaces_of
 
         with make(env := described(asked.env, None, asked.arguments), True) as made:
