@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dt_cnt.config import Section
-from dt_cnt.data.spaces import Nest, Space
+from dt_cnt.data.spaces import Nest, Space, leaves
 
 SHOWN = 30  # names of one role in a message
 
@@ -34,8 +34,11 @@ class ColumnUse(Section):
         The row may hold the data's other columns too, which are dropped. What already has the
         observation's form is returned as it is.
         """
+        row = dict(row) if hasattr(row, "keys") else row  # as of a pandas row
         if not isinstance(row, Mapping) or any(path.count("/") > 1 for path in self.parts):
             return row
+        if any(isinstance(value, Mapping) for value in row.values()):  # as JSON lines nest them
+            row = {path[1:].replace("/", "."): value for path, value in leaves(row)}
         known = {name for names in (*self.roles.values(), self.left_out) for name in names}
         found = {key: value for key, value in row.items() if key in space.parts or key not in known}
         for path, names in self.parts.items():

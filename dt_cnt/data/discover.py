@@ -16,11 +16,11 @@ from dt_cnt.data.formats import (
     replay_buffer,
     rlu,
     robomimic,
-    steps,
     stores,
 )
 from dt_cnt.data.formats.columns import opened
 from dt_cnt.data.formats.minari_files import MAIN_FILE, METADATA
+from dt_cnt.data.formats.steps import Opener, source_of
 from dt_cnt.data.provenance import Provenance
 from dt_cnt.data.source import Found, Request, Source, game_in_path
 from dt_cnt.data.store import Store, open_hdf5
@@ -34,6 +34,7 @@ FORMATS = (
     "Dopamine, d4rl-atari, RL Unplugged, TFDS, Minari, D4RL, d3rlpy, Diffusion Policy, LeRobot, "
     "robomimic, .npz or pickled data, a table, or a dt-cnt store"
 )
+ARCHIVES = ".zip", ".tar", ".tar.gz", ".tgz", ".csv.gz", ".tsv.gz", ".jsonl.gz"
 TABLES = ".csv", ".tsv", ".parquet", ".jsonl", ".ndjson"
 # How Spark, Dask, Arrow, Polars, DuckDB and Hugging Face name the parts of one table.
 _TABLE_PART = re.compile(r"(part.*|.*-of-\d+.*|[0-9a-f]{8,}(-\d+)?|(data_)?\d+)\.parquet")
@@ -51,7 +52,7 @@ READERS = {
 WITH_COLUMNS = "arrays", "episodes", "diffusion-policy", "lerobot", "robomimic", "table"
 
 
-def opener(found: Found, request: Request) -> steps.Opener:
+def opener(found: Found, request: Request) -> Opener:
     if found.format in ("table", "lerobot"):
         from dt_cnt.data.formats import lerobot, tables  # Arrow is slow to import
 
@@ -146,7 +147,7 @@ def _at_file(path: Path) -> list[Found]:
         start = file.read(4)
     if start == b"\x89HDF" or path.suffix.lower() in SUFFIXES:
         return list(_in_arrays(path, named=True))
-    if start.startswith(b"\x1f\x8b") and not path.name.endswith((".tar.gz", ".tgz")):  # renamed
+    if start.startswith(b"\x1f\x8b") and not path.name.endswith(ARCHIVES):  # a renamed shard
         return [Found("rl-unplugged", path, game_in_path(path.parent, 2), None, {0: path})]
     return []
 
@@ -198,7 +199,7 @@ def locate(given: str | Path, request: Request) -> Found:
         list(_below(path, damaged)) if path.is_dir() else _at_file(path) if path.is_file() else []
     )
     if not found:
-        archive = path.name.endswith((".zip", ".tar", ".tar.gz", ".tgz"))
+        archive = path.name.endswith(ARCHIVES)
         raise UserError(f"{path} holds no {FORMATS}.{' Unpack it first.' if archive else ''}")
     if request.task == "gym":
         found = [one for one in found if one.game is None] or found
@@ -245,7 +246,7 @@ def open_source(found: Found, request: Request) -> Source:
     elif request.is_atari(False):
         raise UserError(f"{found.path} holds no Atari data. train-gym takes it.")
     else:
-        source = steps.source_of(found.format, found.path, opener(found, request), request)
+        source = source_of(found.format, found.path, opener(found, request), request)
     if isinstance(source.provenance, Provenance):
         if request.task == "gym":
             raise UserError(f"{found.path} holds {found.game} data. train-atari takes that.")

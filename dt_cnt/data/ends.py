@@ -68,7 +68,7 @@ def _goes_on(over: np.ndarray, timeout: np.ndarray, jump: np.ndarray | None, whe
     if np.median(longer) >= LONG:
         raise UserError(
             f"In {where}, the flag of an episode's end stays true for steps on end, so it does not "
-            "show where episodes end. Add 'timeouts' or 'next_observations'."
+            "show where episodes end. Add an episode column, or 'timeouts'."
         )
     return False
 

@@ -24,10 +24,10 @@ ACTION = "action"  # stands beside the paths of the observation's parts
 GENERIC = {"obs", "state", "states", "act", "acts", "action", "actions"}  # say nothing of a content
 
 
-def _covering(one: Space, other: Space) -> Space:
+def _covering(one: Space, other: Space, key: str = "") -> Space:
     """Return a space with the choices of both. Raise ValueError if they differ in more."""
     if one.kind == other.kind == "dict" and one.parts.keys() == other.parts.keys():
-        parts = {key: _covering(part, other.parts[key]) for key, part in one.parts.items()}
+        parts = {key: _covering(part, other.parts[key], key) for key, part in one.parts.items()}
         return one.model_copy(update={"parts": parts})
     gaps = {"gaps": one.gaps or other.gaps}
     if one.model_copy(update=gaps) == other.model_copy(update=gaps):
@@ -40,7 +40,7 @@ def _covering(one: Space, other: Space) -> Space:
     if one.n and other.n and not (one.names or other.names or one.factors or other.factors):
         both = np.concatenate([space.choices() for space in (one, other)])
         return Space.of_choices(both, "the choices").model_copy(update=gaps)
-    raise ValueError(f"{one} and {other}")
+    raise ValueError(f"{key or 'it'} is {one} in one, and {other} in another")
 
 
 def _sources(store: Store) -> dict[str, tuple[str, ...]]:
@@ -89,11 +89,20 @@ def _episodes(store: Store, orders: dict[str, list[int]]) -> Iterator[Episode]:
         )
 
 
+def _in_float32(episode: Episode) -> Episode:
+    def rounded(steps: np.ndarray) -> np.ndarray:
+        return steps.astype(np.float32) if steps.dtype.kind == "f" else steps
+
+    return replace(
+        episode, frames=mapped(rounded, episode.frames), actions=rounded(episode.actions)
+    )
+
+
 def _overlap(stores: Sequence[Store], episodes: Sequence[Iterator[Episode]]) -> Iterator[str]:
     """Count the episodes that two stores share. One that recurs within a store is just common."""
     once = []
     for own in episodes:
-        counts = Counter(Fingerprint.of(episode) for episode in own)
+        counts = Counter(Fingerprint.of(_in_float32(episode)) for episode in own)
         once.append({digest for digest, count in counts.items() if count == 1})
     for (one, ours), (other, theirs) in combinations(zip(stores, once, strict=True), 2):
         shared = len(ours & theirs)

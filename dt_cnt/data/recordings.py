@@ -105,7 +105,11 @@ def _write_table(path: Path, table: Any, env: Any, columns: Mapping[str, Any]) -
         raise UserError(
             "With a table, env= is the environment itself, whose spaces shape the steps."
         )
-    found = recording_of(pyarrow.table(table), "the table")
+    try:
+        found = recording_of(pyarrow.table(table), "the table")
+    except pyarrow.ArrowException as error:
+        cause = "; ".join(map(str, error.args))
+        raise UserError(f"A column holds mixed types, so drop or convert it: {cause}.") from None
     source = source_of(
         "table", path, lambda: nullcontext(found), Request(env=named, spaces=spaces, columns=roles)
     )
@@ -140,6 +144,8 @@ def write_store(
     path = Path(path).expanduser()
     if path.is_file() and path.stat().st_size and not overwrite:
         raise UserError(f"{path} exists. Choose another path, or pass overwrite=True.")
+    if hasattr(episodes, "collect_schema") and hasattr(episodes, "collect"):  # a Polars LazyFrame
+        episodes = episodes.collect()
     if hasattr(episodes, "__arrow_c_stream__") and game is None:
         return _write_table(path, episodes, env, columns or {})
     if columns:

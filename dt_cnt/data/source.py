@@ -16,7 +16,7 @@ from dt_cnt.errors import UserError
 
 NamedColumns = Sequence[str] | Mapping[str, str | Sequence[str]]  # each text is ROLE=NAMES
 ROLES = (
-    *("episode", "time", "observation", "next_observation", "action", "reward"),
+    *("episode", "time", "observation", "action", "reward"),
     *("terminated", "truncated", "done", "mask", "propensity", "choices", "ignore"),
 )
 

@@ -218,7 +218,9 @@ class Space(Section):
             steps = self._numbered(steps, what)
         elif steps.dtype == object:
             with suppress(TypeError, ValueError):
-                steps = steps.astype(float)  # which makes NaN of None
+                steps = np.where(np.isin(steps.astype(str), NO_VALUE), np.nan, steps).astype(float)
+        if self.gaps and steps.ndim == 1 and steps.dtype.kind == "f" and np.isnan(steps).all():
+            steps = np.full((len(steps), *self.shape), np.nan)  # a whole list is missing
         width = len(self.combinations[0] if self.combinations else self.factors)
         if width and steps.shape[1:] == (width,) and steps.dtype.kind in "biuf":
             steps = self._combined(steps, what)

@@ -125,7 +125,7 @@ def test_with_an_environment_the_columns_are_joined_in_order():
         ("episode,time", "Our plant\nepisode,time", "first line"),
         ("true", "maybe", "row 2 of done 'maybe' is neither"),
         ("state_", "", "--columns observation=NAME"),
-        ("action", "valve", "--columns action=valve"),
+        ("action", "valve", "--columns action=NAME"),
         ("reward", "total_reward", "total_reward may hold the reward"),
         ("state_mode", "state_temp", "two columns named state_temp"),
     ],

@@ -90,6 +90,17 @@ def test_logs_with_gaps_train_a_policy_that_plays_in_the_task():
     assert np.isfinite(policy.act({"obs_0": None, "obs_1": 0, "obs_2": 1})).all()
 
 
+def test_act_takes_a_row_as_the_json_lines_held_it():
+    rows = [{"obs": {"pose": [1, 2.5]}, "action": 0}, {"obs": {"pose": None}, "action": 1}]
+    policy = trained(saved("\n".join(map(json.dumps, rows)), "a.jsonl"))
+    assert {policy.act(row) for row in rows} <= {0, 1}
+
+
+def test_a_frame_with_a_column_of_mixed_types_is_refused_by_its_name():
+    with pytest.raises(dt_cnt.UserError, match="column note"):
+        dt_cnt.write_store("x.h5", pd.DataFrame({"obs": 0, "action": 0, "note": [1, "a"]}))
+
+
 def test_arrays_may_have_gaps_too():
     seen = np.where(X > 1, np.nan, X).reshape(10, 2)
     assert_equal(imported(zarr_store([10], state=seen, action=X[:10]))[0].observations, seen)

@@ -44,7 +44,11 @@ LAST = np.arange(20) % 5 == 4
         ({"obs_x": None, "obs": X, "obs2": X}, "obs2"),
         ({"reward": None, "total_reward": X}, "total_reward"),
         ({"reward": None, "profit, net": X}, "profit, net"),
-        ({"is_done": LAST}, "is_done"),
+        ({"isDone": LAST}, "isDone"),
+        ({"done": LAST, "TimeLimit.truncated": LAST}, "TimeLimit.truncated"),
+        ({"obs_x": None, "state_before": X, "state_after": X}, "state_after"),
+        ({"obs_x": None, "obs_t": X, "obs_t+1": X}, "obs_t+1"),
+        ({"obs_x": None, "state": X, "state'": X}, "state'"),
     ],
 )
 def test_a_doubtful_column_is_asked_about_and_the_offered_line_leaves_it_out(columns, doubtful):
@@ -65,7 +69,9 @@ def test_new_users_are_kept_only_when_they_are_named(given):
 
 
 def test_a_forecast_does_not_turn_episodes_into_shuffled_rows():
-    assert "obs_x_next is mostly not" in question(log(obs_x_next=X))[0]
+    with pytest.raises(dt_cnt.UserError, match="obs_x_next is mostly not"):
+        imported(log(obs_x_next=X))
+    assert len(imported("log.csv", "ignore=obs_x_next")) == 4
     assert len(imported("log.csv", "observation=obs_x,obs_x_next")) == 4
 
 
@@ -74,14 +80,15 @@ def test_an_outcome_is_never_offered_as_the_action_or_the_observation():
     message, line = question("log.csv")
     assert line == ["action=NAME", "observation=NAME"]
     assert "price (integers), profit (numbers)" in message
-    assert question("log.csv", "action=price", "reward=profit")[1][-1] == "observation=stock"
+    assert question("log.csv", "action=price", "reward=profit")[1][-1] == "observation=NAME"
     with pytest.raises(dt_cnt.UserError, match="no column NAME"):
         imported("log.csv", *line)
 
 
 def test_rows_with_no_episode_column_are_not_taken_for_one_episode_beside_an_id():
     assert (
-        "patient may hold the episode" in question(log(episode=None, patient=np.arange(20) // 5))[0]
+        "patient may hold the episode"
+        in question(log(episode=None, time=np.arange(20), patient=np.arange(20) // 5))[0]
     )
 
 
@@ -101,12 +108,20 @@ def test_two_plain_names_for_one_role_get_a_line_that_works(text):
 def test_a_t_that_is_no_count_does_not_reorder_the_rows():
     with pytest.raises(dt_cnt.UserError, match="of t falls"):
         imported(log(t=20 + X))
+    assert len(imported("log.csv", "time=t")) == 4
     assert imported("log.csv", "time=-").actions.tolist() == [0, 1] * 10
 
 
 def test_a_wildcard_takes_no_column_that_has_another_role():
     store = imported(log(speed=X, done=LAST, next_speed=X), "observation=*")
     assert set(store.spaces.observation.parts) == {"obs_x", "speed"}
+    log(action=None, action_gas=X, action_brake=X, action_prob=0.5)
+    assert imported("log.csv", "action=action_*").spaces.action.size == 2
+
+
+def test_numbered_columns_go_by_their_numbers():
+    masks = {f"mask_{i}": int(i == 2) for i in sorted(range(12), key=str)}
+    assert imported(log(action=2, **masks))[0].observations["action_mask"][0].argmax() == 2
 
 
 def test_isaac_labs_copy_of_the_action_is_left_out():
@@ -123,7 +138,8 @@ def test_the_date_changes_no_action_of_a_robot():
     now = policy.act({"robot_eef_pose": pose[0], "timestamp": clock[0]})
     policy.reset(seed=0)
     assert_equal(policy.act({"robot_eef_pose": pose[0], "timestamp": clock[0] + 3e7}), now)
-    assert "force may" in question(zarr_store([10, 20], action=pose, state=pose, force=pose))[0]
+    path = zarr_store([10, 20], action=pose, state=pose, robot_eef_pose_target=pose)
+    assert "robot_eef_pose_target may" in question(path)[0]
 
 
 def test_a_lerobot_file_by_itself_keeps_its_reward_and_its_end():

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from decimal import Decimal
 from pathlib import Path
 
 import gymnasium
@@ -14,6 +15,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_equal
 
 import dt_cnt
+from dt_cnt.data import importer
+from dt_cnt.data.formats import roles
 from examples.play_onnx import TYPES
 from tests.data.logs import RNG, imported, lerobot, log, saved, trained, zarr_store
 from tests.gym import TRAIN, trained_on
@@ -55,7 +58,8 @@ def test_columns_that_differ_in_a_slash_stay_apart():
         ("1", "950 1,250 12,000", None),
         ("0.5", "950 1,250 12,000", None),
         ("0,5", "950 1,250 12,000", [950, 1.25, 12]),
-        ("0.5", "950 1.250 12.000", [950, 1.25, 12]),
+        ("2.1", "950 1.250 12.000", None),
+        ("0.5", "9.500 1.250 12.000", [9.5, 1.25, 12]),
     ],
 )
 def test_a_mark_that_may_separate_thousands_is_read_only_if_the_file_settles_it(
@@ -134,6 +138,48 @@ def test_times_that_start_again_cut_the_rows_in_their_order(marks, tmp_path_fact
 def test_a_time_that_falls_with_no_flag_is_not_guessed_to_be_a_new_episode():
     with pytest.raises(dt_cnt.UserError, match="row 4 of time goes back"):
         imported(log(rows=6, episode=None, time=[0, 2, 4, 1, 3, 5]))
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ("0,1,0,1,0\n1,2,1,1,0\n,,,2,", "row 3 of action is missing"),  # a row of totals
+        ("0,1,0,1,0\n1,2,1,5,1\n2,3,,5,1", "row 3 of reward follows its episode's end"),
+        ("2,1,0,1,1\n1,1,0,1,0\n0,1,0,1,0\n" * 2, "of step repeats"),  # newest first
+    ],
+)
+def test_rows_that_could_be_misread_are_refused(rows, cause):
+    with pytest.raises(dt_cnt.UserError, match=cause):
+        imported(saved(f"step,obs,action,reward,done\n{rows}"))
+
+
+def test_depths_decimals_and_a_constant_of_an_episode_keep_their_values():
+    depths = RNG.uniform(0.3, 3.3, (4, 16, 16, 1)).astype("f4")
+    assert_equal(imported(zarr_store([4], img=depths, action=X[:4]))[0].observations, depths)
+    prices = pd.DataFrame({"obs": 0, "action": [Decimal("19.99"), Decimal("14.99")]})
+    store = dt_cnt.write_store("y.h5", prices, columns={"choices": "action"})
+    assert store.spaces.action.values == (14.99, 19.99)
+    Path("a.pkl").write_bytes(pickle.dumps([{"obs": X, "actions": X, "mass": 2.5}]))
+    with pytest.raises(dt_cnt.UserError, match="mass should have a row for each step"):
+        imported("a.pkl", "observation=obs,mass")
+
+
+def test_the_order_of_rows_comes_from_an_index_of_dates_and_never_from_folders():
+    table = pd.read_csv(log(reward=np.arange(20)))
+    table.index = pd.date_range("2024-01-01", periods=20)[:]
+    assert dt_cnt.write_store("y.h5", table[::-1]).rewards.tolist() == [*range(20)]
+    table.to_parquet("parts", partition_cols=["action"], index=False)
+    with pytest.raises(dt_cnt.UserError, match="need a time column"):
+        imported("parts")
+
+
+def test_an_unfinished_run_keeps_its_store_when_the_reader_changes(monkeypatch, cli):
+    assert cli(*TRAIN, "--data", log(), "--out=run", "--checkpoint-every=1")[0] == 0
+    Path("run/result.json").unlink()
+    monkeypatch.setattr(importer, "READING", -1)
+    monkeypatch.setitem(roles.PLAIN, "reward", "nothing")
+    assert cli("train-gym", "--out=run")[0] == 0
+    assert len([*Path("data/cache").glob("*.h5")]) == 1
 
 
 def test_one_pickled_entry_may_hold_several_episodes():
@@ -229,7 +275,7 @@ def test_act_takes_the_datas_own_names():
     policy.reset(seed=0)
     assert_equal(policy.act({"observation.state": [0.5, -0.5]}), plain)
     policy = trained(log(**{"obs m/s": X}), out="other")
-    assert policy.act(pd.read_csv("log.csv").to_dict("records")[0]) in (0, 1)
+    assert policy.act(pd.read_csv("log.csv").iloc[0]) in (0, 1)
     with pytest.raises(dt_cnt.UserError, match="obs km/h"):
         policy.act({"obs_x": 0, "obs km/h": 1})
 

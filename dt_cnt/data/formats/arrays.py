@@ -19,7 +19,7 @@ from dt_cnt.data.provenance import Provenance
 from dt_cnt.data.source import Entries, Entry, Found, Request, Shard, Source, reward_notices
 from dt_cnt.errors import UserError
 
-FLAGS = {"terminated": "terminat(ed|ions)", "done": "(terminal|done)s?"}
+FLAGS = {"terminated": "terminat(ed|ions)", "done": "(is_)?(terminal|done)s?"}
 FLAGS |= {"truncated": "timeouts?|truncat(ed|ions)"}
 DECLARED = FLAGS | {"observation": "(obs|observations?)(/.+)?", "action": "act(ion)?s?"}
 LAYOUT = Layout(DECLARED, nested=True)

@@ -1,6 +1,7 @@
 """Named columns with a row for each step. Each is read only when it is asked for."""
 
 import math
+import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -74,6 +75,7 @@ class Recording(NamedTuple):
     row_numbers: np.ndarray | None = None  # as the user sees them, if empty rows were skipped
     spelling: Callable[[str], np.ndarray] | None = None  # numbers the distinct texts of a column
     notices: Sequence[str] = ()
+    partitions: Sequence[str] = ()  # the columns by which the rows were dealt into folders
 
     def error(self, text: str, end: str = ".") -> UserError:
         return UserError(f"In {self.where}, {text}{end}")
@@ -86,6 +88,11 @@ class Recording(NamedTuple):
                 shape, kind = self.columns[name].shape[1:], self.columns[name].dtype.kind
                 kinds[name] = f"{'x'.join(map(str, shape))} {KINDS.get(kind, 'integers')}".strip()
         return ", ".join(f"{name} ({kind})" for name, kind in kinds.items()) or "no column"
+
+
+def by_number(name: object) -> str:
+    """Return a key that sorts `part-2` before `part-10`."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), str(name))
 
 
 def joined(parts: Sequence[np.ndarray]) -> np.ndarray:

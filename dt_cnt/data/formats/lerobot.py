@@ -49,7 +49,7 @@ def recording(found: Found, request: Request) -> Iterator[Recording]:
         values = unsorted[name][order]  # a feature of shape (1,) is stored as a plain value
         return values[:, None] if values.ndim == 1 and values.dtype != object else values
 
-    ended = "next.success" if "next.success" in names else "next.done"
-    declared = {"observation": r"observation\..*", "action": "action", "reward": "next.reward"}
-    layout = Layout(declared | {"done": ended}, prefix="observation.", synonyms=SYNONYMS)
+    declared = {"done": "next.success"} if "next.success" in names else {}
+    declared["observation"] = r"observation\..*"
+    layout = Layout(declared, prefix="observation.", synonyms=SYNONYMS)
     yield Recording(folder, Columns(names, column), layout, lengths=lengths, notices=notices)

@@ -18,18 +18,20 @@ from dt_cnt.engine import limits
 from dt_cnt.errors import UserError
 
 SUFFIXES = ".pkl", ".pickle"
+ENDS = "termin", "done", "trunc", "timeout"  # how the names of end flags start
 
 
 def _of_npz(path: Path) -> list[dict[str, Any]]:
     """imitation keeps each episode's final observation among the others."""
     with opened(path) as file:
-        names = [name for name in ("actions", "acts", "rewards", "rews") if name in file]
+        names = [name for name in ("actions", "acts", "rewards", "rews", "dones") if name in file]
         imitation, steps = "indices" in file, len(file[names[0]])
         starts = [0, *file["indices"]] if imitation else np.flatnonzero(file["episode_starts"])
         if len(file["obs"]) != steps + imitation * len(starts) or starts[0]:
             raise UserError(f"In {path}, 'obs' does not fit the actions and the episodes' starts.")
         return [
-            {name: file[name][a:b] for name in names}
+            dict.fromkeys(file, "")  # these are only listed as left out
+            | {name: file[name][a:b] for name in names}
             | {"obs": file["obs"][a + imitation * i : b + imitation * (i + 1)]}
             | ({"terminal": file["terminal"][i]} if "terminal" in file else {})
             for i, (a, b) in enumerate(pairwise([*starts, steps]))
@@ -50,8 +52,8 @@ def _of_list(given: list[Any], path: Path) -> Recording:
         raise UserError(f"{path} should hold a list of episodes, each a dict of arrays.")
     episodes = [{name[1:]: x for name, x in leaves(one) if x is not None} for one in given]
     names = list(dict.fromkeys(name for episode in episodes for name in episode))
-    actions = next((name for name in names if plain(name).startswith("act")), names[0])
-    lengths = [len(episode[actions]) for episode in episodes]
+    counted = [name for name in names if plain(name) in ("actions", "action", "acts")] or names
+    lengths = [len(episode[counted[0]]) for episode in episodes]
     seen = [name for name in names if plain(name.partition("/")[0]) == "obs"]
     for episode, steps in zip(episodes, lengths, strict=True):
         for name in (name for name in seen if len(episode[name]) == steps + 1):
@@ -61,7 +63,7 @@ def _of_list(given: list[Any], path: Path) -> Recording:
         parts = [np.asarray(episode.get(name)) for episode in episodes]
         if any(part.dtype.kind not in "biuf" for part in parts):
             raise UserError(f"In {path}, {name!r} holds objects or text, or an episode lacks it.")
-        for i in (i for i, part in enumerate(parts) if not part.ndim and "rew" not in name):
+        for i in (i for i, part in enumerate(parts) if not part.ndim and name.startswith(ENDS)):
             parts[i] = parts[i] * (np.arange(lengths[i]) == lengths[i] - 1)  # the last step's flag
         return Concatenated(parts, f"In {path}, {name}", lengths)[:]
 

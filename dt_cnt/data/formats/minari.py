@@ -33,10 +33,7 @@ from dt_cnt.errors import UserError
 from dt_cnt.files import read_json
 from dt_cnt.upgrade import upgraded
 
-MANIFEST_KEY, VERSION_KEY = (
-    "dt_cnt_provenance",
-    "dt_cnt_format",
-)  # in the metadata of our own exports
+MANIFEST_KEY, VERSION_KEY = "dt_cnt_provenance", "dt_cnt_format"  # in our own exports' metadata
 FLAG = Space(kind="vector")
 
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
-from types import TracebackType
 from typing import Any
 
 import numpy as np
@@ -103,7 +102,5 @@ class GzippedArray:
     def __enter__(self) -> "GzippedArray":
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *error: object) -> None:
         self._file.close()

@@ -72,10 +72,10 @@ class Observed:
 
     def read(self, column: Callable[[str], Any], rows: slice, names: Sequence[str]) -> np.ndarray:
         steps = joined([column(name)[rows] for name in names])
-        floats = _is_picture(steps.shape) and steps.dtype.kind == "f"
-        if floats and not self.found.layout.nested and 1 < steps.max() < 256 and steps.min() >= 0:
-            return steps.round().astype(np.uint8)  # Diffusion Policy keeps its pictures as floats
-        return steps
+        if self.found.layout.nested or steps.dtype.kind != "f" or not _is_picture(steps.shape):
+            return steps
+        levels = steps.max() > 1 and np.array_equal(steps, steps // 1 % 256)
+        return steps.astype(np.uint8) if levels else steps  # Diffusion Policy saves them as floats
 
     def space(self, parts: Nest, wanted: Space | None) -> Space:
         if wanted and set(wanted.parts) != set(parts if isinstance(parts, dict) else ()):
@@ -97,8 +97,7 @@ class Observed:
                 raise self.found.error("the next observations should have the observations' shape")
             coarser = min(now.dtype, after.dtype, key=lambda x: (x.kind != "f", x.itemsize))
             for part in blocks(now, len(found) - 1):
-                a, b = (
-                    x.astype(coarser) for x in (now[part.start + 1 : part.stop + 1], after[part])
-                )
+                a = now[part.start + 1 : part.stop + 1].astype(coarser)
+                b = after[part].astype(coarser)
                 found[part] |= ((a < b) | (a > b)).reshape(len(a), -1).any(1)  # NaN is no jump
         return found[self.rows.steps]

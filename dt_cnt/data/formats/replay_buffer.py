@@ -17,7 +17,7 @@ ENDS = "episode_ends"
 # What the tasks of Diffusion Policy and of its 3D version observe, and what they only record.
 OBSERVED = (
     r"(obs|observation|state)s?([_/].+)?|keypoint|agent_pos|point_cloud|img|image|camera_\d+"
-    r"|robot\d*_(eef|joint|gripper)\w*"
+    r"|robot\d*_(eef_(pose?|quat|rot_axis_angle)|joint|gripper_(qpos|width))(_vel)?"
 )
 LAYOUT = Layout({"observation": OBSERVED}, unknown="(?!(timestamp|stage|n_contacts)$).*")
 

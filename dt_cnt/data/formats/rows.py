@@ -9,8 +9,8 @@ from dt_cnt.data.formats.columns import Recording
 from dt_cnt.data.formats.roles import FLAGS, Roles
 from dt_cnt.data.spaces import MAX_CHOICES, Space
 
-TRUTH = {"true": 1, "yes": 1, "false": 0, "no": 0, "": 0}
-NUMBER_SIGNS = str.maketrans("", "", "-+−()[]$€£.,' %")  # noqa: RUF001
+TRUTH = {"true": 1, "yes": 1, "false": 0, "no": 0, "t": 1, "f": 0, "": 0}
+NUMBER_SIGNS = str.maketrans("", "", "-+−()[]{}$€£.,' %")  # noqa: RUF001
 
 
 def absent(values: np.ndarray) -> np.ndarray:
@@ -25,8 +25,9 @@ class Rows:
     that are no steps: they have no action, but an episode's final observation and its outcome.
     """
 
-    def __init__(self, found: Recording, roles: Roles, separate: bool) -> None:
-        self.found, self.roles, self.separate = found, roles, separate  # each row is an episode
+    def __init__(self, found: Recording, roles: Roles, given: Roles) -> None:
+        self.found, self.roles, self.given = found, roles, given
+        self.separate = given.get("episode") == ("-",)  # each row is an episode
         self.order: Any = slice(None)
         shapes = {name: found.columns[name].shape for names in roles.values() for name in names}
         if len(counts := {shape[:1] for shape in shapes.values()}) > 1 or counts <= {(), (0,)}:
@@ -41,9 +42,13 @@ class Rows:
         self.last = np.isin(np.arange(self.count), np.cumsum(lengths) - 1)
         if roles["episode"] or roles["time"]:
             self._sort()
-        ending = np.any([self.last, *(x | np.roll(x, 1) for x in self.flags.values())], 0)
-        first = np.roll(self.last | self.actionless, 1) | separate
-        self.final = self.actionless & ending & ~first
+        if set(found.partitions) - set(roles["episode"]) and not (roles["time"] or self.separate):
+            raise found.error("the folders have reordered the rows, so they need a time column")
+        self.ended = np.any([self.last & False, *self.flags.values()], 0)
+        first = np.roll(self.last | self.actionless, 1) | self.separate
+        self.final = self.actionless & (self.last | self.ended | np.roll(self.ended, 1)) & ~first
+        if self.final.any():  # a row of totals observes nothing
+            self.final &= ~np.all([absent(self[name]) for name in roles["observation"]], 0)
         self.steps = np.flatnonzero(~self.final)
         for name in (x for x in roles["choices"] if self[x].ndim == 1 and self[x].dtype == float):
             if found.spelling and len(np.unique(found.spelling(name))) > len(np.unique(self[name])):
@@ -64,14 +69,14 @@ class Rows:
             row = row + 1 if numbers is None else numbers[row]
             raise self.found.error(f"row {row:,} of {name}{shown} {how}")
 
-    def numeric(self, name: str, may_lack: Any = False, dates: bool = False) -> np.ndarray:
+    def numeric(self, name: str, may_lack: Any, dates: bool = False, advice: str = "") -> Any:
         """Return a column of numbers, of which only those in the rows `may_lack` are NaN."""
         self.refuse(name, absent(values := self[name]) & np.logical_not(may_lack), "is missing")
         if values.dtype.kind in ("O" if dates else "OMm"):
             texts = set(values.astype(str)) - {""}
             odd = [x for x in texts if not x.lstrip("-").replace(".", "", 1).isdigit()] or [*texts]
-            how = "a date such as 2024-01-31 09:30" if dates else "a code that choices= names"
-            self.refuse(name, np.isin(values.astype(str), odd), f"is not a plain number, or {how}")
+            how = "is not a plain number" + ", or a date such as 2024-01-31 09:30" * dates
+            self.refuse(name, np.isin(values.astype(str), odd), how + advice)
         self.refuse(name, np.isinf(values), "is infinite")
         return values
 
@@ -87,7 +92,7 @@ class Rows:
         words = sorted(set(composed.values()))
         numeric = [word.translate(NUMBER_SIGNS).isdigit() for word in words if word]
         if 2 * sum(numeric) >= len(numeric) and name not in self.roles["choices"]:
-            self.numeric(name, True)  # which names the slip among the numbers
+            self.numeric(name, True, advice=f". If it holds codes, pass --columns choices={name}")
         if alike := Space.spelt_alike(words):
             other = np.isin(texts, [text for text in composed if composed[text] == alike[1]])
             self.refuse(name, other, f"looks like {alike[0]!r}. Spell them alike, or apart")
@@ -123,14 +128,13 @@ class Rows:
             falls = np.append(False, (time[1:] < time[:-1]) & ~self.last[:-1])
             if time.dtype.kind == "m":  # sorting times of day would break at midnight
                 self.refuse(names[0], falls, "is earlier in the day than the row before. Add dates")
-            if names == ("t",) and time.dtype.kind == "f" and (time % 1 > 0).any():
-                self.refuse("t", falls, "falls. If it is a time, name it time, or else pass time=-")
+            only_a_letter = names == ("t",) and "time" not in self.given
+            if only_a_letter and time.dtype == float and (time % 1 > 0).any():
+                self.refuse("t", falls, "falls. Pass --columns time=t if it is a time, or time=-")
             episodes = np.roll(self.last, 1).cumsum()
             order = self.order = order[np.lexsort([*(x[order] for x in times[::-1]), episodes])]
             again = np.all([x[order][1:] == x[order][:-1] for x in times], 0) & ~self.last[:-1]
-            how = (
-                "repeats within an episode. Pass --columns episode=NAME, or for one a row episode=-"
-            )
+            how = "repeats within an episode. Pass --columns episode=NAME, or else episode=-"
             self.refuse(names[0], np.append(False, again), how)
         self.actionless = self.actionless[order]
         self.flags = {role: flags[order] for role, flags in self.flags.items()}
@@ -140,8 +144,8 @@ class Rows:
         falls = np.append((time[1:] <= time[:-1]) | np.isnan(time[:-1]), False) & ~self.last
         ended = np.any([self.actionless, *self.flags.values()], 0)[self.order]
         later = time[~np.roll(falls | self.last, 1) & ~np.isnan(time)]  # of no episode's first step
-        to_start = np.roll(time < later.min() if len(later) else time == time[0], -1)
-        to_start &= time.dtype.kind not in "Mm"  # a date never starts again
+        early = time < later.min() if len(later) else time == time[0]
+        to_start = np.roll(early, -1) & early[0] & (time.dtype.kind not in "Mm")  # dates never do
         restarts = falls.any() and (ended | to_start)[falls].all()
         certain = ended[falls].any() or (np.roll(time, -1) == time[0])[falls].all()
         if self.roles["episode"]:  # then two logs share their numbers, and flags end all of theirs

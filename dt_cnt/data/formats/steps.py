@@ -21,6 +21,7 @@ from dt_cnt.data.source import Entries, Entry, Request, Shard, Source
 from dt_cnt.data.spaces import MASK, Space, Spaces, leaves, mapped, telling
 
 Opener = Callable[[], AbstractContextManager[Recording]]
+Get = Callable[[str], Any]  # returns the column of a name
 FEW = 32  # at most so many whole numbers are choices even if they are written as 10.0
 
 
@@ -31,14 +32,17 @@ class Steps:
         self.found, self.request, self.notices = found, request, list(found.notices)
         wanted = request.spaces.observation if request.spaces else None
         self.roles, task_keys = roles.assign(found, dict(request.columns), wanted)
-        self.rows = rows = Rows(found, self.roles, request.columns.get("episode") == ("-",))
+        self.rows = rows = Rows(found, self.roles, dict(request.columns))
         self.seen = Observed(rows, wanted, task_keys)
         pairs = zip(self.roles["observation"], self.roles["next_observation"], strict=False)
-        self.later = {} if self.seen.choices or self.roles["mask"] else dict(pairs)
+        self.later = {now: later for now, later in pairs if now not in self.seen.choices}
         self.actions, self.action_space = self._actions()
         self.rewards = self.propensities = None
         for name in self.roles["reward"]:
-            self.rewards = rows.at_steps(np.nan_to_num(rows.scalars(name, rows.final) * 1.0))
+            rewards = np.nan_to_num(rows.scalars(name, rows.final) * 1.0)
+            self.rewards = rows.at_steps(rewards)
+            again = rows.final & np.roll(rows.ended, 1) & (rewards != 0)
+            rows.refuse(name, again, "follows its episode's end. Empty it, or move the end flag")
             self.notices += [] if self.rewards.any() else ["Every reward is zero."]
         for name in self.roles["propensity"]:
             self.propensities = (chances := rows.scalars(name, rows.final))[rows.steps]
@@ -90,29 +94,25 @@ class Steps:
         ends = find_ends(Marks(*said, last, jump), count, self.request.env, found.where)
         if ends.shuffled and self.roles["episode"]:
             later = ", ".join(self.later.values())
-            how = "Pass --columns next_observation=-, or for shuffled rows ignore= their episode"
+            how = "Observe or ignore it with --columns. For shuffled rows, ignore the episode"
             raise found.error(f"{later} is mostly not what the episode's next row observes. {how}")
         matters = bool(flags) or self.rewards is not None  # else no termination is inferred
         return ends._replace(terminated=ends.terminated & matters)
 
     def provenance(self) -> GymProvenance:
         seen, columns, notes = self.seen, self.found.columns, list(self.notices)
-        observation = seen.space(seen.parts, seen.wanted)
-        spaces = Spaces(
-            observation=observation, action=self.action_space, declared=bool(seen.wanted)
-        )
+        observation, declared = seen.space(seen.parts, seen.wanted), seen.wanted is not None
+        spaces = Spaces(observation=observation, action=self.action_space, declared=declared)
         for name in self.roles["mask"][:1]:
             if not spaces.action.n or observation.parts.get(MASK, Space(kind="vector")).size < 2:
                 raise self.found.error(f"{name} is no mask of this task's choices. Pass mask=-")
         used = {role: names for role, names in self.roles.items() if names}
-        taken = dict.fromkeys(name for role in roles.PLAIN for name in self.roles[role])
+        taken = dict.fromkeys(name for names in used.values() for name in names)
         for name in taken:
             if count := seen.missing.get(name):
                 notes.append(f"{name} has {count:,} missing values, and the policy sees which.")
             # Zarr leaves out a chunk of zeros, so a copy that lacks chunks looks the same.
-            if getattr(columns[name], "nchunks", 0) > getattr(
-                columns[name], "nchunks_initialized", 0
-            ):
+            if hasattr(x := columns[name], "nchunks") and x.nchunks_initialized < x.nchunks:
                 notes.append(f"{name} has chunks that are not stored, which are read as zeros.")
         left_out = tuple(name for name in columns if name not in taken)
         return GymProvenance(
@@ -125,19 +125,16 @@ class Steps:
             notes=tuple(notes),
         )
 
-    def _episode(
-        self, column: Callable[[str], Any], steps: slice, stop: int, over: bool
-    ) -> Episode:
+    def _episode(self, column: Get, steps: slice, stop: int, over: bool) -> Episode:
         """The `steps` are a whole episode that ends at `stop`, or a piece of a very long one."""
         rows, parts, read = self.rows, self.seen.parts, partial(self.seen.read, column)
         after, whole, final = rows.steps[steps.stop - 1] + 1, steps.stop == stop, None
         seen = mapped(partial(read, slice(rows.steps[steps.start], after)), parts)
         if after < rows.count and (rows.final[after] or not whole):
             final = mapped(lambda names: read(slice(after, after + 1), names)[0], parts)
-        elif self.later:
-            later = mapped(
-                lambda x: read(slice(after - 1, after), [self.later[n] for n in x]), parts
-            )
+        elif self.later and not (self.seen.choices or self.roles["mask"]):
+            last = slice(after - 1, after)
+            later = mapped(lambda names: read(last, [self.later[x] for x in names]), parts)
             if not any(np.isnan(values).any() for _, values in leaves(later)):
                 final = mapped(lambda values, like: values[0].astype(like.dtype), later, seen)
         rewards, chances = (x if x is None else x[steps] for x in (self.rewards, self.propensities))

@@ -7,12 +7,13 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import compute, csv, json, parquet
 
-from dt_cnt.data.formats.columns import Columns, Layout, Recording
+from dt_cnt.data.formats.columns import Columns, Layout, Recording, by_number
 from dt_cnt.data.source import Found, Request
 from dt_cnt.data.store import MAX_STEPS
 from dt_cnt.engine import limits
@@ -28,24 +29,17 @@ def _matches(text: Any, pattern: str) -> Any:
 
 
 def _csv(path: Path) -> tuple[pa.Table, str]:
-    """Return every cell as text, and the sign that is known to be the file's decimal mark."""
+    """Return every cell as text, and the decimal mark: "?" for a likely point, "" if unknown."""
     with path.open(encoding="utf-8-sig") as file:
         header = file.readline(1 << 16)
     delimiter = max(",;\t|", key=header.count)
     if header.strip() and (delimiter not in header or header.startswith("sep=")):
         raise UserError(f"The first line of {path} should name its columns: {header[:60]!r}.")
     as_text = dict.fromkeys(next(plain_csv.reader([header], delimiter=delimiter), ()), pa.string())
-    table = csv.read_csv(
-        path,
-        parse_options=csv.ParseOptions(
-            delimiter=delimiter,
-            newlines_in_values=True,
-            invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
-        ),
-        convert_options=csv.ConvertOptions(
-            column_types=as_text, null_values=[""], strings_can_be_null=True
-        ),
-    )
+    parsing = csv.ParseOptions(delimiter=delimiter, newlines_in_values=True)
+    parsing.invalid_row_handler = lambda row: "error" if row.text.strip() else "skip"
+    cells = csv.ConvertOptions(column_types=as_text, null_values=[""], strings_can_be_null=True)
+    table = csv.read_csv(path, parse_options=parsing, convert_options=cells)
 
     def shows(mark: str) -> bool:
         texts = (compute.utf8_trim_whitespace(x.cast(pa.string())) for x in table.columns)
@@ -55,7 +49,7 @@ def _csv(path: Path) -> tuple[pa.Table, str]:
 
     if delimiter != "," and shows(","):  # as spreadsheets save it in much of Europe
         return table, "" if shows(".") else ","
-    return table, "." if delimiter != ";" or shows(".") else ""
+    return table, "." if delimiter == "," else "?" if delimiter != ";" or shows(".") else ""
 
 
 def _json(path: Path) -> tuple[pa.Table, str]:
@@ -65,10 +59,14 @@ def _json(path: Path) -> tuple[pa.Table, str]:
     return json.read_json(pa.BufferReader(data)), "."
 
 
+def _partition(file: Path, folder: Path) -> dict[str, str]:
+    return dict(re.findall(r"([^/=]+)=([^/]*)/", file.relative_to(folder).as_posix()))
+
+
 def read_parquet(files: list[Path], folder: Path, columns: list[str] | None = None) -> pa.Table:
     """Join the files in the order of their numbers. A folder named KEY=VALUE adds a column."""
     parts: list[pa.Table] = []
-    for path in sorted(files, key=lambda x: re.sub(r"\d+", lambda n: n[0].zfill(20), str(x))):
+    for path in sorted(files, key=by_number):
         try:
             file = parquet.ParquetFile(path)
             if file.metadata.num_rows + sum(len(x) for x in parts) > MAX_STEPS:
@@ -77,9 +75,10 @@ def read_parquet(files: list[Path], folder: Path, columns: list[str] | None = No
         except (pa.ArrowException, OSError) as error:
             cause = "Is it a Git LFS pointer?" if path.stat().st_size < 200 else error
             raise UserError(f"Cannot read {path}. {cause}") from None
-        for key, value in re.findall(r"([^/=]+)=([^/]*)/", path.relative_to(folder).as_posix()):
+        for key, value in _partition(path, folder).items():
             if key not in part.column_names:
-                part = part.append_column(key, pa.repeat(value, len(part)))
+                text = unquote(value).replace("__HIVE_DEFAULT_PARTITION__", "")
+                part = part.append_column(key, pa.repeat(text, len(part)))
         if parts and set(part.column_names) != set(parts[0].column_names):
             raise UserError(f"{path} has other columns than the files before it.")
         parts.append(part)
@@ -95,9 +94,9 @@ def _cast(text: Any, mark: str) -> Any:
         r"\d|(?i)inf": lambda: (known if mark == "." else respelt(",", ".")).cast(pa.float64()),
         r"(?i)true|false": lambda: known.cast(pa.bool_()),
         r"^\d{4}[-/]": lambda: respelt(r"^(\d{4})/(\d\d)/", r"\1-\2-").cast(date),
-        r"^\d{4}-": lambda: known.cast(pa.timestamp("ns", "UTC")),
+        r"^\d{4}-": lambda: respelt(" UTC$", "Z").cast(pa.timestamp("ns", "UTC")),
         r"^\d\d:": lambda: respelt("^", "1970-01-01 ").cast(date).view(pa.duration("ns")),
-        r"^\[.*\]$": lambda: _lists(respelt(r"^\[\s*|\s*\]$", "")),
+        r"^[[({].*[])}]$": lambda: _lists(respelt(r"^.\s*|\s*.$", "")),
     }
     for pattern, attempt in attempts.items():
         if compute.all(_matches(known[:100], pattern), min_count=0).as_py():
@@ -114,8 +113,10 @@ def _from_text(text: Any, mark: str, refuse: Callable[[int, str], UserError]) ->
     text = compute.utf8_trim_whitespace(text)
     values = _cast(text := compute.if_else(compute.equal(text, ""), None, text), mark)
     if pa.types.is_floating(values.type) and mark != ".":
-        unclear = _matches(text, GROUPED.replace(",]", "]") if mark else GROUPED)
-        if (row := compute.index(unclear, True).as_py()) >= 0:
+        whole = compute.sum(_matches(text, r"^-?\d+$")).as_py()
+        counts = whole and compute.all(_matches(text, rf"^-?\d+$|{GROUPED}")).as_py()  # 950, 1.250
+        signs = {",": ".", "?": ".," if counts else ","}.get(mark, ".,")
+        if (row := compute.index(_matches(text, GROUPED.replace(".,", signs)), True).as_py()) >= 0:
             advice = "Save it without those, and with commas between the columns"
             raise refuse(row, f"is {text[row]}, which may have a thousands separator. {advice}")
     if values.type not in (pa.int64(), pa.float64()):
@@ -150,7 +151,7 @@ def _as_array(table: pa.Table, mark: str, rows: np.ndarray, where: object, name:
         sizes.append(int(lengths.max(initial=0)))
         values = values.flatten()
     if pa.types.is_decimal(values.type) or pa.types.is_null(values.type):
-        values = values.cast(pa.float64())
+        values = values.cast(pa.string()).cast(pa.float64())  # the float that is nearest to 19.99
     if (found := np.asarray(values)).dtype.kind not in "biuf":
         raise refuse(present[0], f"is {table[name].type}. --columns ignore=NAME leaves it out")
     found = found.reshape(len(present), *(shape or sizes))
@@ -173,10 +174,12 @@ def _plain(column: Any) -> Any:
 
 
 def recording_of(table: pa.Table, where: object, mark: str = ".") -> Recording:
-    """Structs become columns. Nameless columns, a pandas index and empty rows are dropped."""
+    """Structs become columns. Empty rows go, and so do nameless columns but for dates."""
     while any(pa.types.is_struct(kind) for kind in table.schema.types):
         table = table.flatten()
     names = [re.sub(r"Unnamed: \d+|__index_level_\d+__", "", x).strip() for x in table.column_names]
+    dated = map(pa.types.is_timestamp, table.schema.types)
+    names = [name or "datetime" * is_date for name, is_date in zip(names, dated, strict=True)]
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise UserError(f"{where} has two columns named {twice[0]}.")
     table = pa.table({name: _plain(table[place]) for place, name in enumerate(names) if name})
@@ -209,7 +212,7 @@ def recording(found: Found, request: Request) -> Iterator[Recording]:
             table, mark = read_parquet(files, path if found.files else path.parent), "."
         else:
             table, mark = (_csv if path.suffix.lower() in (".csv", ".tsv") else _json)(path)
-        yield recording_of(table, path, mark)
+        yield recording_of(table, path, mark)._replace(partitions=[*_partition(files[0], path)])
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except pa.ArrowException as error:

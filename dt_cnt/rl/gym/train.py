@@ -88,13 +88,21 @@ def _asked(experiment: Experiment) -> datasets.Asked:
     )
 
 
+def _untouched_since(store: Path, sources: list[str]) -> bool:
+    files = (file for source in map(Path, sources) for file in (source, *source.rglob("*")))
+    return all(file.exists() and file.stat().st_ctime < store.stat().st_mtime for file in files)
+
+
 def _store(experiment: Experiment, asked: datasets.Asked) -> Store:
     data, saved = experiment.settings.data, experiment.saved
     path = data.path or BUILTIN
-    # The store that it recorded or imported outlives its source.
-    unmoved = saved and saved["settings"]["data"]["path"] == path
-    if saved and unmoved and not Path(path).exists() and Path(saved["data"]["store"]).is_file():
-        return open_store(saved["data"]["store"])
+    # The store that it recorded or imported outlives its source. An unfinished run also keeps its
+    # store while the sources are untouched, even if today's reader would read them another way.
+    was = saved["settings"]["data"] if saved else {}
+    if saved and was["path"] == path and (store := Path(saved["data"]["store"])).is_file():
+        same = not experiment.finished and list(was.get("more", ())) == list(data.more)
+        if not Path(path).exists() or (same and _untouched_since(store, [path, *data.more])):
+            return open_store(store)
     stores = [
         datasets.prepare(one, asked, data.transitions, data.seed) for one in (path, *data.more)
     ]
