@@ -6,8 +6,6 @@ from torch.nn import functional as F
 
 from dt_cnt.cnt.recipe import Recipe
 
-BATCH_NORM_MOMENTUM, BATCH_NORM_EPS = 0.1, 1e-5  # torch's defaults
-
 
 class Modulation(nn.Module):
     """W_s and W_b: the one mechanism behind every conditional layer.
@@ -71,18 +69,12 @@ class ConditionalScaleShift(nn.Module):
     def _modulate(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
         return modulate(x, scale, shift, 1)
 
-    def scale_and_shift(self, e: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Return both as (..., C) for embeddings (..., E), or as (C,) if the layer reads none."""
+    def forward(self, x: Tensor, e: Tensor | None = None) -> Tensor:
         if self.modulation is None:
-            return self.weight, self.bias
+            return self._normalise(x, self.weight, self.bias)
         if e is None:
             raise ValueError("a conditional layer needs an embedding")
-        return self.modulation(e, self.weight, self.bias)
-
-    def forward(self, x: Tensor, e: Tensor | None = None) -> Tensor:
-        scale, shift = self.scale_and_shift(e)
-        if self.modulation is None:
-            return self._normalise(x, scale, shift)
+        scale, shift = self.modulation(e, self.weight, self.bias)
         return self._modulate(self._normalise(x, None, None), scale, shift)
 
 
@@ -114,10 +106,7 @@ class ConditionalBatchNorm(ConditionalScaleShift):
         self.register_buffer("running_var", torch.ones(channels))
 
     def _normalise(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        running = self.running_mean, self.running_var
-        return F.batch_norm(
-            x, *running, weight, bias, self.training, BATCH_NORM_MOMENTUM, BATCH_NORM_EPS
-        )
+        return F.batch_norm(x, self.running_mean, self.running_var, weight, bias, self.training)
 
 
 class ConditionalGroupNorm(ConditionalScaleShift):
@@ -161,7 +150,7 @@ def fold_norms(model: nn.Module, e: Tensor) -> None:
     """Make the conditional layers ordinary ones, which do what they did for one embedding (E,)."""
     for layer in model.modules():
         if isinstance(layer, ConditionalScaleShift) and layer.modulation:
-            scale, shift = layer.scale_and_shift(e)
+            scale, shift = layer.modulation(e, layer.weight, layer.bias)
             layer.weight.copy_(scale)
             layer.bias.copy_(shift)
             layer.modulation = None

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dt_cnt.cnt.norms import ConditionalBatchNorm, ConditionalGroupNorm, ConditionalScaleShift
-from dt_cnt.nn.fast import batch_norm, dropout, mish
+from dt_cnt.nn.fast import dropout, mish
 from dt_cnt.nn.transformer import ACTIVATIONS, Layout, Transformer, gpt_linear
 from dt_cnt.vision.settings import ModelSettings
 
@@ -29,9 +29,7 @@ class Layers:
     def norm(self, channels: int) -> ConditionalScaleShift:
         if self.settings.norm == "group":
             return ConditionalGroupNorm(math.gcd(GROUPS, channels), channels, self.embedding_size)
-        if self.settings.norm == "none":
-            return ConditionalScaleShift(channels, self.embedding_size)
-        kind = batch_norm.BatchNorm if self.fast else ConditionalBatchNorm
+        kind = ConditionalBatchNorm if self.settings.norm == "batch" else ConditionalScaleShift
         return kind(channels, self.embedding_size)
 
     def activate(self, x: Tensor) -> Tensor:
