@@ -177,8 +177,8 @@ def test_an_unfinished_run_keeps_its_store_when_the_reader_changes(monkeypatch, 
     assert cli(*TRAIN, "--data", log(), "--out=run", "--checkpoint-every=1")[0] == 0
     Path("run/result.json").unlink()
     monkeypatch.setattr(importer, "READING", -1)
-    monkeypatch.setitem(roles.PLAIN, "reward", "nothing")
-    assert cli("train-gym", "--out=run")[0] == 0
+    monkeypatch.setitem(roles.PLAIN, "episode", "nothing")
+    assert cli(*TRAIN, "--data=log.csv", "--out=run")[0] == 0
     assert len([*Path("data/cache").glob("*.h5")]) == 1
 
 

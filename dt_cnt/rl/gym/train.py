@@ -88,8 +88,12 @@ def _asked(experiment: Experiment) -> datasets.Asked:
     )
 
 
-def _untouched_since(store: Path, sources: list[str]) -> bool:
-    files = (file for source in map(Path, sources) for file in (source, *source.rglob("*")))
+def _resolved(*paths: str | None) -> list[Path]:
+    return [Path(path or BUILTIN).expanduser().resolve() for path in paths]
+
+
+def _untouched_since(store: Path, sources: list[Path]) -> bool:
+    files = (file for source in sources for file in (source, *source.rglob("*")))
     return all(file.exists() and file.stat().st_ctime < store.stat().st_mtime for file in files)
 
 
@@ -98,10 +102,11 @@ def _store(experiment: Experiment, asked: datasets.Asked) -> Store:
     path = data.path or BUILTIN
     # The store that it recorded or imported outlives its source. An unfinished run also keeps its
     # store while the sources are untouched, even if today's reader would read them another way.
-    was = saved["settings"]["data"] if saved else {}
-    if saved and was["path"] == path and (store := Path(saved["data"]["store"])).is_file():
-        same = not experiment.finished and list(was.get("more", ())) == list(data.more)
-        if not Path(path).exists() or (same and _untouched_since(store, [path, *data.more])):
+    if saved and (store := Path(saved["data"]["store"])).is_file():
+        was = saved["settings"]["data"]
+        before, now = _resolved(was["path"], *was.get("more", ())), _resolved(path, *data.more)
+        gone = was["path"] == path and not Path(path).exists()
+        if gone or (not experiment.finished and before == now and _untouched_since(store, now)):
             return open_store(store)
     stores = [
         datasets.prepare(one, asked, data.transitions, data.seed) for one in (path, *data.more)
