@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: quickstart test conformance conformance-d3rlpy benchmark estimates gpu-check results
+.PHONY: quickstart test conformance conformance-d3rlpy benchmark estimates logs gpu-check results
 
 quickstart: .venv/.installed
 	$(BIN)/python scripts/train_atari.py --game Breakout --cnt --data builtin
@@ -31,6 +31,10 @@ benchmark: .venv/.installed .venv-d3rlpy/.installed
 # How well `dt-cnt estimate` ranks policies, beside d3rlpy's FQE. It needs data/hopper.hdf5.
 estimates: .venv/.installed .venv-d3rlpy/.installed
 	$(BIN)/python -m dt_cnt_benchmarks.estimates --results results/estimates.json
+
+# From logs to the default policy and its estimate, on problems whose true returns are known.
+logs: .venv/.installed
+	$(BIN)/python -m dt_cnt_benchmarks.logs --results results/logs.json
 
 # The tests that need a GPU, then a table of every CUDA setting.
 gpu-check: .venv/.installed

@@ -138,9 +138,11 @@ def _to_10(kind: Kind, content: Content) -> None:
     """The roles of the data's columns, missing values and logged choices.
 
     Rewards may be normalised, and a critic's chunk is no longer than the data takes to react.
+    On logs, the default target is no longer the best return.
     Vision has the authors' network, and FastNet's recipe.
     """
     _add_settings(kind, content, RL, data={"normalise_rewards": False})
+    _add_settings(kind, content, RL, eval={"expected_target": False})
     _add_to_critic(kind, content, reacts=False)
     if kind == "config" and content.get("task") == "gym" and not content["settings"].get("env"):
         _add_settings(kind, content, ("gym",), data={"unlogged_actions": True})

@@ -19,8 +19,7 @@ import dt_cnt
 from dt_cnt.data.spaces import mapped
 from dt_cnt.data.units import as_tensor
 from dt_cnt.files import write_json
-from dt_cnt.rl.estimation.logs import Logs, flat, nested
-from dt_cnt.rl.estimation.simulator import Units
+from dt_cnt.rl.estimation.logs import Logs, Units, flat, nested
 from dt_cnt.runs import Run
 
 ROOT = Path(__file__).parents[1]
@@ -147,11 +146,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, required=True)
     parser.add_argument("--seed", type=int, default=0, help="of the policies; tune on 100 and up")
+    parser.add_argument("--no-peer", action="store_true", help="leave d3rlpy's FQE out")
     args = parser.parse_args()
     torch.set_num_threads(1)
     found = json.loads(args.results.read_text()) if args.results.exists() else {}
     for task in (task for task in TASKS if task not in found):
-        found[task] = measure(task, args.seed)
+        found[task] = measure(task, args.seed, not args.no_peer)
         write_json(args.results, found)
     print("| task | estimated | ranking | intervals that held | on FQE's | FQE | CPU seconds |")
     print("\n".join(row(task, report) for task, report in found.items()))

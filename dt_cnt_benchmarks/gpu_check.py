@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from dt_cnt import progress
+from dt_cnt.algos.history import Lookback
 from dt_cnt.config import Overlay
 from dt_cnt.data.episode import Episode
 from dt_cnt.data.recordings import write_store
@@ -50,6 +51,7 @@ class Case(NamedTuple):
     graphs: bool = True  # which need an algorithm with one optimiser
 
 
+NO_SEARCH = {f"fqi.{name}": 1 for name in Lookback._fields}
 ALGORITHMS = {
     "dt": Case("frames", {"cnt": True}),
     "dt, continuous": Case("vectors", {"policy": "dt", "cnt": True}),
@@ -59,6 +61,8 @@ ALGORITHMS = {
     "cql": Case("frames", {"policy": "cql"}),
     "iql": Case("choices", {"policy": "iql"}, graphs=False),
     "td3bc": Case("vectors", {"policy": "td3bc"}, graphs=False),
+    "fqi": Case("choices", {"policy": "fqi"} | NO_SEARCH),
+    "fqi, continuous": Case("vectors", {"policy": "fqi"} | NO_SEARCH, graphs=False),
     "critic": Case("vectors", {"policy": "critic", "cnt": True}, graphs=False),
 }
 

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from dt_cnt.algos.spec import ActionCoder, Spec
 from dt_cnt.data.spaces import MASK, Nest, mapped
+from dt_cnt.data.step_table import flat
 
 State = dict[str, Nest]  # each tensor is (games, ...)
 
@@ -26,6 +27,9 @@ class PlayOptions:
     folded: bool = False  # the hint's noise is fixed at its mean, zero
     sharpen: float = 1.0  # the logits' factor at the second of these targets; it is 1 at the first
     target_span: tuple[float, float] | None = None  # None: at any target
+    # That target is moved by a linear function of the first observation: a constant, then weights.
+    shifted_target: float = 0.0
+    start_shift: tuple[float, ...] = ()
 
 
 class History:
@@ -66,8 +70,11 @@ class Filled(History):
 class Actor(nn.Module):
     """A subclass says what the model makes of a state. All else is here."""
 
+    start_shift: Tensor
+
     def __init__(self, model: nn.Module, spec: Spec, options: PlayOptions) -> None:
         super().__init__()
+        self.register_buffer("start_shift", torch.tensor(options.start_shift, dtype=torch.float64))
         self.model, self.spec, self.options = model, spec, options
         self.coder, self.history = ActionCoder(spec), History(spec.model.context)
 
@@ -92,6 +99,8 @@ class Actor(nn.Module):
         """
         state, options = dict(state), self.options
         remaining = state["remaining"] - (reward.clamp(-1, 1) if options.clip_rewards else reward)
+        if options.start_shift:
+            remaining = remaining + self._shift(state, observation)
         if options.lowest_target is not None:
             remaining = remaining.clamp(min=options.lowest_target)
         if options.sharpen != 1:
@@ -113,6 +122,14 @@ class Actor(nn.Module):
         mask = observation[MASK] != 0 if self.spec.spaces.has_mask else mask
         allowed = torch.ones_like(outputs).bool() if mask is None else mask
         return self._chances(self._sharpened(outputs, state), allowed), state
+
+    def _shift(self, state: State, observation: Nest) -> Tensor:
+        """An easy start gets a higher default target. An export has that target in float32."""
+        default = self.options.shifted_target
+        asked = (state["remaining"] - default).abs() <= 1e-6 * abs(default)
+        values = flat(self.spec.spaces.observation, observation).double()
+        shift = self.start_shift[0] + (values * self.start_shift[1:]).sum(1)
+        return shift * (asked & (state["steps"] == 0))
 
     def _sharpened(self, logits: Tensor, state: State) -> Tensor:
         """A policy meets a low target by the data's stray actions, so only a high one sharpens."""

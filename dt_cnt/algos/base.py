@@ -31,6 +31,7 @@ class Algorithm(ABC):
     needs_rewards: ClassVar[bool] = True
     takes_hints: ClassVar[bool] = False  # whether CNT applies
     takes_models: ClassVar[bool] = False  # whether --model can stand in for `build`
+    update_range: ClassVar[tuple[int, int]] = 1, 10**12  # of a run whose length is in epochs
     presets: ClassVar[Presets] = {}
     # What lies under `presets`: the sizes that are usual for an actor and a critic.
     usual: ClassVar[Presets] = {
@@ -111,6 +112,9 @@ class Algorithm(ABC):
         usual = {"horizon": 1, "discount": 0.99, "clip_rewards": False}
         looking: list[Any] = [getattr(self.settings, name, x) for name, x in usual.items()]
         return Transitions(store, self.spec.model.context, episodes, *looking, **options)
+
+    def prepare(self, model: Any, training: Any, held_out: Any) -> None:  # noqa: B027
+        """Let a new model and the two results of `batches` suit each other, on the CPU."""
 
     def fit(self, model: nn.Module, batches: Iterable[Any]) -> None:  # noqa: B027
         """Set what a new model takes from the data, given a sample of it."""

@@ -15,6 +15,7 @@ ALGORITHMS = {
     "cql": Entry("cql.Cql", "CQL"),
     "iql": Entry("iql.Iql", "IQL"),
     "td3bc": Entry("td3bc.Td3Bc", "TD3+BC"),
+    "fqi": Entry("fqi.Fqi", "FQI"),
     "critic": Entry("improving.Improving", "critic"),  # which --critic makes of dt or bc
 }
 TRANSFORMERS = "dt", "bc"  # these are known by their method of CNT

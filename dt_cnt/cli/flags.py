@@ -106,7 +106,8 @@ def add_rl_flags(parser: argparse.ArgumentParser, task: str) -> None:
     add = parser.add_argument
     add("--transitions", type=TRANSITIONS, metavar="N", help="how many steps of data")
     add("--data-seed", type=SEED, metavar="N", help="picks the data (default: 0)")
-    add("--policy", help=f"{', '.join(ALGORITHMS)} or your own as MODULE:CLASS (default: dt)")
+    usual = "fqi for a table of logs, else dt" if task == "gym" else "dt"
+    add("--policy", help=f"{', '.join(ALGORITHMS)} or your own as MODULE:CLASS (default: {usual})")
     add("--model", metavar="MODULE:FACTORY", help="transformer, mlp or your own")
     add(
         "--critic", action="store_true", default=None, help="improve on the data by a learned value"

@@ -116,7 +116,8 @@ def _write_table(path: Path, table: Any, env: Any, columns: Mapping[str, Any]) -
     for notice in source.provenance.reading():
         say(notice)
     episodes = (episode for entry in source.shards[0].entries() for episode in entry.load())
-    return save_episodes(path, episodes, source.provenance.model_copy(update={"origin": OWN}))
+    origin = OWN | {"from": "table"}
+    return save_episodes(path, episodes, source.provenance.model_copy(update={"origin": origin}))
 
 
 def write_store(

@@ -49,6 +49,8 @@ class Card(Section):
     max_timestep: int = Field(ge=0, le=MAX_EPISODE_STEPS)
     default_target: float | None  # None: the data had no rewards
     target_steps: int | None = None  # that it is for, if a longer episode would earn more of it
+    # What the first observation adds to that target: a constant, then a weight for each value.
+    start_shift: tuple[float, ...] = ()
     lowest_target: float = 0.0
     return_range: float = 1.0
     reward_range: tuple[float, float] = 0.0, 1.0

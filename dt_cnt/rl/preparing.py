@@ -1,6 +1,7 @@
 """From a store to what a run trains on: its episodes, their batches, and the card's facts."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from dt_cnt.errors import UserError
 from dt_cnt.progress import say
 from dt_cnt.rl.agent import Card
 from dt_cnt.rl.environments import GymTask, Playground
+from dt_cnt.rl.expected_target import expected_target
 from dt_cnt.rl.recipes import algorithm_class, own_settings
 from dt_cnt.rl.settings import DataSettings, RlSettings, settled
 
@@ -53,6 +55,22 @@ def split_episodes(
     else:
         raise UserError(f"--train-episodes is {s.episodes:,}, but there are only {len(kept):,}.")
     return np.setdiff1d(kept, held).tolist(), sorted(held.tolist())
+
+
+def _split(
+    store: Store, s: DataSettings, seed: int, steps: int | None
+) -> tuple[Store, list[int], list[int]]:
+    """Like `split_episodes`, but a single episode is cut in two, in the store that is returned."""
+    if s.stretch and len(store) == 1 and not s.episodes and s.holdout * store.steps >= MIN_STRETCH:
+        return store.split(round((1 - s.holdout) * store.steps)), [0], [1]
+    returns = returns_in_play(store, steps) if store.has_rewards else None
+    return store, *split_episodes(store, returns, s, seed)
+
+
+def held_out_steps(store: Store, s: DataSettings, seed: int = 0) -> np.ndarray:
+    """Mark those that such a run holds out. A larger `holdout` takes the same ones, and more."""
+    store, _, held = _split(store, s, seed, None)
+    return np.isin(np.arange(len(store)), held).repeat(store.lengths)
 
 
 def _of_returns(store: Store, returns: Any, quantile: float, steps: int | None) -> dict[str, Any]:
@@ -124,27 +142,22 @@ def prepare(
     environment: Playground,
     custom_model: bool,
     inherited: dict[str, Any],
+    resumed: Mapping[str, Any] = {},
 ) -> Prepared:
-    """`inherited` has the units of the run whose weights this one starts from, if any."""
+    """`inherited` has the units of the run whose weights this one starts from, if any.
+
+    `resumed` has the algorithm's settings as this run first took them from the data.
+    """
     named, steps = settings.parts(), environment.episode_steps
-    s = settings.data
-    if (
-        stretch := s.stretch
-        and len(store) == 1
-        and not s.episodes
-        and s.holdout * store.steps >= MIN_STRETCH
-    ):
-        store = store.split(round((1 - s.holdout) * store.steps))
+    store, trained, held = _split(store, settings.data, settings.train.seed, steps)
     returns = returns_in_play(store, steps) if store.has_rewards else None
-    trained, held = (
-        ([0], [1]) if stretch else split_episodes(store, returns, s, settings.train.seed)
-    )
     continuous = not environment.spaces.action.n
     kind = algorithm_class(policy := settings.model.policy, settings.model.plans)
-    asked = own_settings(kind, policy, settings.of_algorithm)
+    own = {name: resumed.get(name) if x is None else x for name, x in settings.of_algorithm.items()}
+    asked = own_settings(kind, policy, own)
     suited = kind.suited(asked, store, steps, settings.model.chunk)
     model = settings.model.model_copy(update={"chunk": settings.model.chunk or suited["chunk"]})
-    own = {name: suited.get(name) if x is None else x for name, x in settings.of_algorithm.items()}
+    own = {name: suited.get(name) if x is None else x for name, x in own.items()}
     transform = _reward_transform(store, settings)
     card = Card.model_validate(
         {
@@ -163,8 +176,10 @@ def prepare(
         }
         | _of_returns(store, returns, settings.eval.target_quantile, steps)
         | _of_rewards(store, transform)
-        | ({"default_target": None} if model.policy == "critic" else {})
+        | ({"default_target": None} if model.policy in ("critic", "fqi") else {})
     )
+    if settings.eval.expected_target and policy == "dt" and store.has_rewards:
+        card = card.model_copy(update=expected_target(store, card.spaces))
     algorithm = card.make_algorithm(named.get("model.policy"))
     options: dict[str, Any] = {"spaces": card.spaces, "longest": steps}
     options |= {"transform": transform} if transform else {}

@@ -1,7 +1,7 @@
 """The rules of play: the environment, its protocol, and how actions are chosen."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,8 @@ def rules_for(card: Card, asked: Changes, folded: bool = False, **chosen: Any) -
     if card.model.policy != "bc" and target is not None and target > card.lowest_target:
         span = card.lowest_target, target
     options = PlayOptions(s.temperature, s.epsilon, *counts, clip, lowest, folded, s.sharpen, span)
+    if card.start_shift and target is not None:
+        options = replace(options, shifted_target=target, start_shift=card.start_shift)
     return Rules(played, asked, target, options, s.score)
 
 

@@ -59,6 +59,7 @@ class EvalSettings(Section):
     protocol: ProtocolName = "published"
     max_steps: int | None = Field(default=None, ge=1)
     target_quantile: float = Field(default=1.0, ge=0, le=1)  # of the data's returns: the default
+    expected_target: bool = False  # in its place, a high return that is no luck: for logs
     clamp_target: bool = False  # keep the remaining target at or above the lowest in the data
     temperature: float = Field(default=1.0, ge=0)  # 0 is greedy
     # Divides the temperature of a choice at the default target, and less at lower ones.

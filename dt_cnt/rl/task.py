@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -23,7 +24,7 @@ from dt_cnt.engine.seeds import seeded
 from dt_cnt.errors import UserError
 from dt_cnt.progress import say
 from dt_cnt.rl import evaluation, recipes
-from dt_cnt.rl.agent import Agent, build_model
+from dt_cnt.rl.agent import Agent, build_model, read_model
 from dt_cnt.rl.environments import Playground
 from dt_cnt.rl.feed import Feed
 from dt_cnt.rl.held_out import HeldOut
@@ -34,6 +35,13 @@ from dt_cnt.runs import Run, score_name
 
 CPU_MICRO_BATCH_STEPS = 960  # of Atari's frames: more take more memory, and fewer more calls
 SAMPLED_STEPS = 50_000  # that a new model may take its scales from
+
+
+def _first_derived(run: Run) -> dict[str, Any]:
+    """Return a started run's own settings. On another CPU, a search may end otherwise."""
+    with suppress(UserError):
+        return read_model(run.model)[1].algorithm if run.model.exists() else {}
+    return {}
 
 
 class RlTask(Task):
@@ -53,7 +61,7 @@ class RlTask(Task):
         self.store = store
         train, named = settings.train, settings.parts()
         card, self.windows, held_out, moments = prepare(
-            settings, store, environment, model is not None, inherited or {}
+            settings, store, environment, model is not None, inherited or {}, _first_derived(run)
         )
         make = partial(card.make_algorithm, named.get("model.policy"))
         loss = parts.build_loss(settings.loss, make().spec)
@@ -61,11 +69,14 @@ class RlTask(Task):
         self.spec = self.algorithm.spec
         with seeded(torch.device("cpu"), train.seed, "init"):
             built = build_model(self.algorithm, named.get("model.name")) if model is None else model
+            self.algorithm.prepare(built, self.windows, held_out)
         self.model = built.to(device)
         self.agent = Agent(card, self.algorithm, self.model, device)
         self._names: list[str] = []  # of the losses that were computed last
         self.runner = Runner(self._summed_losses, self.model, train, device)
-        self.updates = train.steps or math.ceil(train.epochs * len(self.windows) / train.batch_size)
+        fewest, most = self.algorithm.update_range
+        by_epochs = math.ceil(train.epochs * len(self.windows) / train.batch_size)
+        self.updates = train.steps or min(max(by_epochs, fewest), most)
         self.grad_clip, self.evaluate_every = settings.optim.grad_clip, settings.eval.every
         share = world().share(train.batch_size)
         self.feed = Feed(self.windows, settings, self.spec, share, device, self.updates)
@@ -144,7 +155,8 @@ class RlTask(Task):
             figures["noise_sensitivity"] = self.held_out.noise_sensitivity()
         agent = replace(agent, card=agent.card.model_copy(update={"update": update}))
         if not s.episodes or agent.card.environment.unplayable:
-            figures |= self._errors()
+            if agent.card.model.policy != "fqi":  # which does not try to copy the logs
+                figures |= self._errors()
             if s.episodes and agent.card.task == "gym":
                 from dt_cnt.rl.estimation.command import during_training
 
@@ -174,6 +186,8 @@ class RlTask(Task):
 def check(settings: RlSettings, model: nn.Module | None) -> None:
     """Refuse what can be refused without the data."""
     recipes.check(settings, model is not None)
+    if settings.model.policy == "fqi" and settings.train.init_from:
+        raise UserError("--policy fqi takes no --init-from. Train it on the old and the new logs.")
     if settings.eval.device:
         choose_device(settings.eval.device)
     if model is not None:

@@ -20,6 +20,7 @@ def _row(run: Run) -> dict[str, Any]:
     later = [Run.read(path) for path in sorted(run.evals.glob("[!.]*.json"))]
     estimates = [e for e in [*(result or {}).get("estimates", ()), *later] if "estimate" in e]
     estimates.sort(key=lambda e: -e.get("simulator", 1))
+    estimate = next((e for e in estimates if e["update"] == update), {})
     played = next(
         (e for e in [result or {}, *later] if "targets" in e and e["update"] == update), {}
     )
@@ -39,7 +40,7 @@ def _row(run: Run) -> dict[str, Any]:
         "finished": result is not None,
         "diverged": run.diverged.exists(),
         "score": played["targets"][0]["mean"] if played else (result or {}).get("accuracy"),
-        "estimate": next((e["estimate"] for e in estimates if e["update"] == update), None),
+        **{key: estimate.get(key) for key in ("estimate", "low", "high")},
         "kept": run.kept_updates(),
     }
 
@@ -68,7 +69,7 @@ def format_runs(rows: list[dict[str, Any]]) -> str:
         if row["score"] is not None:
             cells["score"] = format(row["score"], ".2%" if row["task"] == "vision" else ",.1f")
         elif row["estimate"] is not None:
-            cells["score"] = f"{row['estimate']:,.1f}, estimated"
+            cells["score"] = "{estimate:,.1f}, estimated ({low:,.1f} to {high:,.1f})".format(**row)
         table.append([shown(cells[name]) for name in COLUMNS])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]

@@ -62,7 +62,8 @@ def test_the_gpu_check_has_every_algorithm():
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
-def test_a_pass_stays_on_the_device(name, tmp_path):
+def test_a_pass_stays_on_the_device(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("dt_cnt.algos.behaviour.UPDATES", 0)
     task = made_up_task(tmp_path, name, {"batch_size": 4}, torch.device("cpu"))
     batch, hint, _ = next(task.feed.parts(0, [slice(None)]))
     batch, hint = tree_map_only(torch.Tensor, lambda x: x.to(META), (batch, hint))

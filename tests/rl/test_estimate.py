@@ -12,8 +12,9 @@ import pytest
 import torch
 
 import dt_cnt
+from dt_cnt.algos import behaviour, lookback
 from dt_cnt.data.spaces import Space
-from dt_cnt.rl.estimation import simulator
+from dt_cnt.rl.estimation import doubly_robust, estimator, simulator
 from dt_cnt.rl.estimation.estimator import interval
 from dt_cnt.rl.estimation.logs import Logs, flat, nested
 from examples import greenhouse
@@ -48,6 +49,18 @@ def _short(monkeypatch):
     monkeypatch.setattr(simulator, "WIDTH", 32)
     monkeypatch.setattr(simulator, "LAYERS", 3)
     monkeypatch.setattr(simulator, "BATCH", 192)
+    monkeypatch.setattr(simulator, "FEWEST_NOISE_UPDATES", 150)
+    monkeypatch.setattr(behaviour, "UPDATES", 150)
+    monkeypatch.setattr(doubly_robust, "VALUE_UPDATES", 50)
+    monkeypatch.setattr(lookback, "ROUNDS", 0)
+    monkeypatch.setattr(estimator, "EPISODES", (20, 100))
+
+
+@pytest.fixture
+def _history(_short, monkeypatch):
+    monkeypatch.setattr(lookback, "ROUNDS", 1)
+    monkeypatch.setattr(lookback, "UPDATES", 80)
+    monkeypatch.setattr(lookback, "LARGER", 1)
 
 
 def write_walks(bonus=0.0, episodes=400):
@@ -64,7 +77,7 @@ def write_walks(bonus=0.0, episodes=400):
 
 
 def linear(out, gain=0.0, push=0.0, **chosen):
-    settings = {"algorithm.gain": gain, "algorithm.push": push, "steps": 1, "data.holdout": 0}
+    settings = {"algorithm.gain": gain, "algorithm.push": push, "steps": 1, "data.holdout": 0.1}
     return dt_cnt.train_gym({"data": "x.h5", "policy": POLICY, "out": out} | settings | chosen)
 
 
@@ -76,7 +89,7 @@ def exact(gain):
 
 
 def test_noisy_walks_from_training_to_the_report(cli, monkeypatch):
-    monkeypatch.setattr(simulator, "MOST_UPDATES", 1500)  # the noise is learned last
+    monkeypatch.setattr(simulator, "FEWEST_NOISE_UPDATES", 500)
     store = write_walks()
     [first] = linear("good", 0.9, name="good")["estimates"]
     linear("slack", 0.3, eval_episodes=0, name="slack")
@@ -89,16 +102,97 @@ def test_noisy_walks_from_training_to_the_report(cli, monkeypatch):
     assert (slack["rank"], runaway["rank"], good["rank"]) == (2, None, 1)
     for found, gain in ((good, 0.9), (slack, 0.3)):  # without the noise: -1.0 and -2.0
         assert found["estimate"] == pytest.approx(exact(gain), rel=0.15)
-        assert found["low"] < found["estimate"] < found["high"]
+        assert found["low"] < exact(gain) < found["high"]
     assert (runaway["estimate"], runaway["low"], runaway["high"]) == (None, None, None)
     assert "leaves what the logs cover" in runaway["declined"]
 
-    assert f"{good['estimate']:.1f}, estimated" in cli("runs", ".")[1]
+    shown = "{estimate:.1f}, estimated ({low:.1f} to {high:.1f})".format(**good)
+    assert shown in cli("runs", ".")[1]
     told = cli("report", "good", "slack", "runaway")[1]
     assert "runaway: it has no estimate. The policy leaves" in told
     assert "declined count in no mean, which flatters their arms: 1 of" in told
     page = Path("runs/report/report.md").read_text()
     assert re.search(rf"x\.h5 \(estimated\).*{good['estimate']:.2f}", page)
+    assert "{low:.2f} | {high:.2f}".format(**good) in page
+
+    linear("greedy", 0.9, eval_episodes=0, **{"data.holdout": 0})
+    [found] = dt_cnt.estimate("greedy", policy=POLICY)["policies"]
+    assert "No episode of these logs is known to be new" in found["declined"]
+
+
+@pytest.mark.usefixtures("_history")
+def test_an_effect_that_arrives_later_and_a_sensor_with_gaps():
+    """An order costs 1 now, and pays 3 two steps later. No column shows it."""
+    rng, episodes = np.random.default_rng(0), []
+    for orders in rng.uniform(-3, 3, (300, STEPS)):
+        seen = np.where(rng.random((STEPS, 1)) < 0.2, np.nan, rng.normal(size=(STEPS, 1)))
+        episodes.append((seen, orders, 3 * np.append([0, 0], orders[:-2]) - orders, True))
+    dt_cnt.write_store("x.h5", episodes)
+    [found] = linear("run", push=1.0)["estimates"]
+    assert found["estimate"] == pytest.approx(3 * (STEPS - 2) - STEPS, abs=1), found  # not -10
+
+
+class Fixed(Linear):
+    """It takes the last choice, or else the one that `table` has for a category."""
+
+    table = None
+
+    def act(self, model, states):
+        if self.table is None:
+            return torch.arange(3.0).expand(*states.shape[:-1], -1)
+        return torch.tensor(self.table, dtype=torch.float32)[states]
+
+
+def test_a_choice_that_the_logs_avoid_is_noticed_among_idle_columns():
+    rng = np.random.default_rng(0)
+    seen = np.hstack([rng.random((2000, 1)) < 0.3, rng.normal(size=(2000, 8))])
+    actions = rng.integers(3 - seen[:, 0].astype(int))
+    dt_cnt.write_store("x.h5", [([x], [a], [a], True) for x, a in zip(seen, actions, strict=True)])
+    [found] = linear("run", policy=f"{__name__}:Fixed")["estimates"]
+    assert (found["estimate"], "--policy fqi" in found["declined"]) == (None, True)
+    assert found["uncovered"] == pytest.approx(0.3, abs=0.05)
+
+
+def test_noise_that_the_policy_has_fitted_is_no_gain(monkeypatch, capsys):
+    """Each shop takes the choice that was luckiest in the episodes that the run trains on."""
+    rng = np.random.default_rng(0)
+    shops, actions, rewards = (
+        rng.integers(60, size=2000),
+        rng.integers(3, size=2000),
+        rng.normal(size=2000),
+    )
+    store = dt_cnt.write_store(
+        "x.h5", [([s], [a], [r], True) for s, a, r in zip(shops, actions, rewards, strict=True)]
+    )
+    trained, totals = ~Logs(store, None).held, np.zeros((60, 3))
+    np.add.at(totals, (shops[trained], actions[trained]), rewards[trained])
+    monkeypatch.setattr(Fixed, "table", totals)
+    assert rewards[trained & (totals.argmax(1)[shops] == actions)].mean() > 0.2
+    [found] = linear("run", policy=f"{__name__}:Fixed")["estimates"]
+    assert found["low"] < 0 < found["high"] < 0.4
+    assert "No policy here is detectably better" in capsys.readouterr().out
+
+
+def test_two_estimates_that_disagree_give_no_number():
+    """These simulators are denied the history that the rewards depend on. Only a check that weighs
+    several steps at once can see it: 1 is paid for repeating the last action."""
+    rng, episodes = np.random.default_rng(0), []
+    for actions in rng.integers(3, size=(2500, 2)):
+        episodes.append(([[0.0], [1.0]], actions, [0, 1.0 * (actions[0] == actions[1])], True))
+    dt_cnt.write_store("x.h5", episodes)
+    [found] = linear("run", policy=f"{__name__}:Fixed")["estimates"]
+    assert "Two estimates disagree" in found["declined"]
+    assert (found["simulated"], found["doubly_robust"]) == pytest.approx((1 / 3, 1), abs=0.15)
+
+
+def test_the_corrections_interval_holds_the_mean_under_the_policy():
+    """The logs take action 1 a quarter of the time. The policy always does, and errs by 2 there."""
+    rng, held = np.random.default_rng(0), []
+    for taken in rng.random((300, 400)) < 0.25:
+        errors = 2 * taken + rng.normal(size=400)
+        found = doubly_robust.correction(errors, 4.0 * taken, np.zeros(400, int), 1)
+        held.append(abs(found.value - 2) < found.half_width)
+    assert 0.91 < np.mean(held) < 0.99
 
 
 def test_logs_that_hide_what_matters_give_no_number():
@@ -122,6 +216,7 @@ def test_ends_and_categories_are_drawn_at_their_rates():
     assert found["estimate"] == pytest.approx(1 / (1 - 0.9 * 0.8), rel=0.2)
 
 
+@pytest.mark.usefixtures("_history")
 def test_a_reward_that_comes_only_when_the_time_is_up():
     """Episodes start at 3, and pay for where they end. No state shows the time."""
     rng, episodes = np.random.default_rng(0), []
@@ -244,7 +339,7 @@ def test_the_page_goes_from_a_csv_to_a_policy_that_beats_the_logs(cli):
     scores, printed = {}, {}
     for program, command, *rest in (shlex.split(x, comments=True) for x in block.splitlines()):
         if program == "dt-cnt":
-            shorter = ["--steps=250"] if command == "train-gym" else []
+            shorter = ["--steps=150"] if command == "train-gym" else []
             code, printed[command], _ = cli(command, *rest, *shorter)
             assert code == 0
         elif rest[0] == "log":

@@ -32,5 +32,6 @@ def test_the_presets_are_those_that_were_measured(runs):
 def test_every_algorithm_with_discrete_actions_is_far_above_chance_in_breakout(runs):
     results = [run["result"] for run in runs if run["result"]["game"] == "Breakout"]
     assert min(result["targets"][0]["mean"] for result in results) > 5 * RANDOM_BREAKOUT
+    # bc has dt's preset, and fqi reads no images.
     stock = {name for name in registry.ALGORITHMS if "discrete" in registry.load(name).actions}
-    assert {result["policy"] for result in results} == stock - {"bc"}  # which has dt's preset
+    assert {result["policy"] for result in results} == stock - {"bc", "fqi"}

@@ -18,8 +18,10 @@ from dt_cnt.rl.agent import Agent, Factory, load_agent
 from dt_cnt.rl.estimation.estimator import Estimator
 from dt_cnt.rl.estimation.logs import CannotKnowError
 from dt_cnt.rl.gym import datasets
+from dt_cnt.rl.preparing import held_out_steps
 from dt_cnt.rl.rollout import keep_report
 from dt_cnt.rl.rules import changes, rules_for
+from dt_cnt.rl.settings import DataSettings
 from dt_cnt.runs import Run, model_file, run_of
 
 Paths = str | Path | Sequence[str | Path]
@@ -29,17 +31,39 @@ def _listed(paths: Paths) -> list[Path]:
     return [Path(p).expanduser() for p in ([paths] if isinstance(paths, str | Path) else paths)]
 
 
-def _reports(estimator: Estimator, agent: Agent, targets: Sequence[float]) -> list[dict[str, Any]]:
+def _config(file: Path) -> dict[str, Any] | None:
+    """Return that of the run which a model file is in."""
+    return Run.read(run.config) if (run := run_of(file)) else None
+
+
+def _unseen(saved: dict[str, Any] | None, store: Store) -> np.ndarray:
+    """Mark the steps that a run has not learned from, and that were not picked by their return."""
+    if saved is None or saved["data"]["fingerprint"] != store.fingerprint:
+        return np.ones(store.steps, bool)
+    data = DataSettings.model_validate(saved["settings"]["data"])
+    if data.top_fraction < 1:
+        return np.zeros(store.steps, bool)
+    return held_out_steps(store, data, saved["settings"]["train"]["seed"])
+
+
+def _data_seed(saved: dict[str, Any] | None) -> int:
+    return saved["settings"]["data"]["seed"] if saved else 0
+
+
+def _reports(
+    estimator: Estimator, agent: Agent, targets: Sequence[float], saved: dict[str, Any] | None
+) -> list[dict[str, Any]]:
     rules, policy = rules_for(agent.card, changes("data")), agent.card.model.policy
     asked: Sequence[float | None] = targets or [rules.default_target]
     if policy in ALGORITHMS and policy != "dt":  # the other stock ones read no target
         asked = [None]
-    return [estimator.of(agent, rules, target) for target in asked]
+    unseen = _unseen(saved, estimator.logs.store)
+    return [estimator.of(agent, rules, target, unseen) for target in asked]
 
 
 def _store(files: list[Path], data: list[Path], columns: NamedColumns) -> Store:
     """Other logs are read as the first run's were, if they are files of the same kind."""
-    saved = [Run.read(run.config) for file in files if (run := run_of(file))]
+    saved = list(filter(None, map(_config, files)))
     if data:
         asked = datasets.Asked(columns=columns)
         if saved and Path((own := saved[0]["settings"])["data"]["path"]).suffix == data[0].suffix:
@@ -92,9 +116,10 @@ def estimate(
     if len(limits) > 1:
         raise UserError("These runs' episodes have different time limits. Pass --max-steps.")
     store = _store(list(map(model_file, agents)), _listed(data), columns)
-    estimator, policies = Estimator(store, *limits), []
+    saved = {path: _config(model_file(path)) for path in agents}
+    estimator, policies = Estimator(store, limits.pop(), _data_seed(saved[named[0]])), []
     for path, agent in agents.items():
-        for report in _reports(estimator, agent, targets):
+        for report in _reports(estimator, agent, targets, saved[path]):
             keep_report(model_file(path), report, "estimate")
             policies.append({"run": str(path), "rank": None, **report})
     known = (report for report in policies if not report["declined"])
@@ -106,12 +131,13 @@ def estimate(
 
 def during_training(agent: Agent, run: Run, store: Store) -> list[dict[str, Any]]:
     """Print and return the estimates at the run's targets, if its logs allow any."""
+    saved = Run.read(run.config)
     try:
-        estimator = Estimator(store, None)
+        estimator = Estimator(store, None, _data_seed(saved))
     except CannotKnowError as reason:
         say(str(reason))
         return []
-    reports = _reports(estimator, agent, agent.card.eval.targets)
+    reports = _reports(estimator, agent, agent.card.eval.targets, saved)
     say(format_estimates([{"run": str(run.folder), **report} for report in reports]))
     return reports
 
@@ -130,4 +156,10 @@ def format_estimates(policies: list[dict[str, Any]]) -> str:
         else:
             span = f"{one['low']:.4g} to {one['high']:.4g}"
             lines.append(f"{one['estimate']:>9.4g} {span:>22} {target:>9}  {one['run']}")
+    lows = [one["low"] for one in policies if not one["declined"]]
+    if lows and max(lows) <= first["data_return"]:
+        lines.append(
+            "No policy here is detectably better than the logs. Try --policy fqi if you have not. "
+            "Otherwise log more episodes, try other actions, or add columns that rewards depend on."
+        )
     return "\n".join(lines)

@@ -10,7 +10,9 @@ from filelock import FileLock
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dt_cnt.algos.critics import Linears
+from dt_cnt.algos.critics import Linears, frozen_copy
+from dt_cnt.algos.ensembles import CHECKED_ROWS, evenly
+from dt_cnt.algos.history import Past
 from dt_cnt.cnt.embedding import embedding_for
 from dt_cnt.cnt.noise import Hint, training_hint
 from dt_cnt.cnt.norms import ConditionalLayerNorm
@@ -22,15 +24,18 @@ from dt_cnt.engine.seeds import seeded
 from dt_cnt.files import CACHE
 from dt_cnt.nn.muon import Muon
 from dt_cnt.progress import say
-from dt_cnt.rl.estimation.logs import PERIODS, Logs
+from dt_cnt.rl.estimation.logs import PERIODS, Logs, Units
 from dt_cnt.runs import Run
 
-VERSION = 3  # of how they are made: another's cache is not used, nor its estimates pooled
+VERSION = 4  # of how they are made: another's cache is not used, nor its estimates pooled
 MEMBERS, WIDTH, LAYERS, BATCH, RATE, DECAY = 5, 80, 5, 448, 8e-3, 0.05
-FEWEST_UPDATES, MOST_UPDATES, STEPS_PER_UPDATE = 1500, 5000, 5
+FEWEST_UPDATES, MOST_UPDATES, STEPS_PER_UPDATE = 300, 5000, 5
+FEWEST_NOISE_UPDATES = 500
 NOISE_FROM = 0.6  # share of the updates after which what the members miss has settled
 RECIPE = Recipe(method="cnt", coding="binary", scale=0.2, width=16, features=8, level_power=1.5)
 SAMPLE_STEPS = 8
+SPARSITY = 0.15  # the weight of the group lasso, times the square root of the number of steps
+CHECKS = 10  # on held-out steps. Each member is kept as it was at its best.
 CLOCK_PRIOR = 12.5  # that is a normal one, with a spread of 2 in the logit
 LEAST_SPREAD = 0.03  # of a prediction, in its outcome's: finer errors all weigh alike
 
@@ -40,22 +45,7 @@ class Outcome(NamedTuple):
     rewards: np.ndarray  # as drawn
     mean_rewards: np.ndarray
     ended: np.ndarray
-
-
-class Units:
-    """Between rows and a network's values. A column that never varies is never read."""
-
-    def __init__(self, rows: np.ndarray) -> None:
-        known = np.ma.masked_invalid(rows)
-        self.mean, self.spread = known.mean(0).filled(0), known.std(0).filled(0)
-        self.spread[np.ma.ptp(known, axis=0).filled(0) == 0] = 0
-
-    def encode(self, rows: np.ndarray) -> Tensor:
-        spread = np.where(self.spread > 0, self.spread, np.inf)
-        return torch.from_numpy((rows - self.mean) / spread).float()
-
-    def decode(self, values: Tensor) -> np.ndarray:
-        return np.asarray(self.mean + self.spread * values.numpy())
+    past: Past
 
 
 class Prediction(NamedTuple):
@@ -84,6 +74,11 @@ class Members(nn.Module):
         spreads = ((2 * logs.clamp(max=5) - 4).exp() + LEAST_SPREAD**2).sqrt()
         logits = outputs[..., -1] + self.clock.gather(1, periods.expand(MEMBERS, -1))
         return Prediction(means, spreads, 10 * logits - 5)  # ends are rare, and sudden
+
+    def input_norm(self) -> Tensor:
+        """Return the group lasso's penalty, which switches off inputs that say nothing."""
+        squares = self.first.weight.square().sum(-1) + self.head.weight[:, WIDTH:].square().sum(-1)
+        return (squares + 1e-8).sqrt().sum(-1).mean()
 
 
 class Noise(nn.Module):
@@ -114,22 +109,24 @@ class Simulator(Task):
     """An outcome is a step's change of state, and then its reward."""
 
     def __init__(self, logs: Logs) -> None:
-        self.logs, self.device, rows = logs, torch.device("cpu"), logs.training
-        inputs = logs.inputs(rows.states, rows.actions, rows.times)
+        self.logs, self.device, rows = logs, torch.device("cpu"), logs.all
+        self.trained, self.held = (torch.tensor(x).nonzero()[:, 0] for x in (~logs.held, logs.held))
+        inputs = torch.cat([logs.features, logs.action_units.encode(rows.actions)], 1)
         outcomes = np.hstack([rows.changes, rows.rewards])
-        self.input_units, self.outcome_units = Units(inputs), Units(outcomes)
-        self.inputs = self.input_units.encode(inputs)
+        self.inputs, self.outcome_units = inputs, Units(outcomes)
         self.outcomes = self.outcome_units.encode(outcomes)
-        self.ended, count = torch.from_numpy(rows.ended).float(), len(inputs)
+        self.ended, count = torch.from_numpy(rows.ended).float(), len(self.trained)
         self.periods = torch.from_numpy(logs.period(rows.times))
         self.can_end = bool(rows.ended.any())
         sizes = inputs.shape[1], outcomes.shape[1]
         with seeded(self.device, "simulator"):
-            self.members, self.noise = Members(*sizes), Noise(*sizes)
-        self.model = nn.ModuleDict({"members": self.members, "noise": self.noise})
+            self.learners, self.noise = Members(*sizes), Noise(*sizes)
+        self.members = frozen_copy(self.learners)
+        self.model = nn.ModuleDict({x: getattr(self, x) for x in ("learners", "members", "noise")})
+        self.model.register_buffer("best", torch.full((MEMBERS,), math.inf))
         # Muon leaves under half of the error that AdamW does in the same time.
-        square = [layer.weight for layer in self.members.hidden]
-        others = [x for x in self.members.parameters() if all(x is not y for y in square)]
+        square = [layer.weight for layer in self.learners.hidden]
+        others = [x for x in self.learners.parameters() if all(x is not y for y in square)]
         groups: list[dict[str, Any]] = [
             {"params": others},
             {"params": square, "muon": True, "lr_factor": 2},
@@ -138,14 +135,17 @@ class Simulator(Task):
             "members": Muon(groups, RATE, (0.95, 0.99), weight_decay=DECAY, fused=True),
             "noise": torch.optim.AdamW(self.noise.parameters(), RATE, (0.9, 0.99), fused=True),
         }
-        self.updates = min(max(count // STEPS_PER_UPDATE, FEWEST_UPDATES), MOST_UPDATES)
+        fitting = min(max(count // STEPS_PER_UPDATE, FEWEST_UPDATES), MOST_UPDATES)
+        noise_from = round(NOISE_FROM * fitting)
+        self.updates = max(fitting, noise_from + FEWEST_NOISE_UPDATES)
+        self._spans = {"members": range(fitting), "noise": range(noise_from, self.updates)}
 
     def phases(self, update: int) -> list[str]:
-        return ["members", "noise"] if update >= NOISE_FROM * self.updates else ["members"]
+        return [phase for phase, span in self._spans.items() if update in span]
 
     def rate(self, update: int, phase: str) -> float:
-        start = NOISE_FROM if phase == "noise" else 0
-        return RATE * math.cos(math.pi / 2 * (update / self.updates - start) / (1 - start)) ** 2
+        span = self._spans[phase]
+        return RATE * math.cos(math.pi / 2 * min((update - span.start) / len(span), 1)) ** 2
 
     def losses(self, update: int, phase: str) -> Iterator[dict[str, Tensor]]:
         if phase == "noise":
@@ -156,8 +156,8 @@ class Simulator(Task):
             guess = self.noise(inputs, training_hint(missed.nan_to_num(), RECIPE))
             yield {"noise": (guess - missed).nan_to_num().square().mean()}
             return
-        rows = torch.randint(len(self.inputs), (MEMBERS, BATCH))
-        means, spreads, logits = self.members(self.inputs[rows], self.periods[rows])
+        rows = self._drawn(BATCH)
+        means, spreads, logits = self.learners(self.inputs[rows], self.periods[rows])
         outcomes = self.outcomes[rows]
         # A Gaussian's surprise, weighted by its spread, so that hard steps are not given up
         # (Seitzer et al. 2022).
@@ -165,8 +165,29 @@ class Simulator(Task):
         fit = (surprise * spreads.detach() * ~outcomes.isnan()).mean()
         ends = F.binary_cross_entropy_with_logits(logits, self.ended[rows])
         # A prior, since a period in which no episode happened to end does not rule ends out.
-        ends += CLOCK_PRIOR * self.members.clock.square().sum(1).mean() / len(self.inputs)
-        yield {"outcome": fit, "end": ends}
+        clock = CLOCK_PRIOR * self.learners.clock.square().sum(1).mean() / len(self.trained)
+        # Only noise can be overfitted, so the penalty fades where the outcomes are predictable.
+        noisy = (means.detach() - outcomes).square().nanmean((0, 1)).nanmean()
+        sparsity = SPARSITY * noisy / math.sqrt(len(self.trained)) / outcomes.shape[-1]
+        penalty = clock + sparsity * self.learners.input_norm()
+        yield {"outcome": fit, "end": ends, "penalty": penalty}
+
+    def _drawn(self, count: int) -> Tensor:
+        return self.trained[torch.randint(len(self.trained), (MEMBERS, count))]
+
+    def _keep_the_best(self) -> None:
+        """Go by the held-out steps' negative log-likelihood, at each outcome's own variance."""
+        rows = evenly(self.held, CHECKED_ROWS).expand(MEMBERS, -1)
+        means, _, logits = self.learners(self.inputs[rows], self.periods[rows])
+        errors = (means - self.outcomes[rows]).square().nanmean(1) + 1e-6
+        ends = F.binary_cross_entropy_with_logits(logits, self.ended[rows], reduction="none")
+        varies = torch.from_numpy(self.outcome_units.spread > 0)
+        loss = errors[:, varies].log().nansum(1) / 2 + ends.mean(1)
+        best = self.model.get_buffer("best")
+        better = loss <= best
+        best.copy_(best.minimum(loss))
+        for kept, new in zip(self.members.parameters(), self.learners.parameters(), strict=True):
+            kept[better] = new[better]
 
     def validate(self) -> dict[str, float]:
         return {}
@@ -177,22 +198,25 @@ class Simulator(Task):
     @torch.no_grad()
     def _missed(self, count: int) -> tuple[Tensor, Tensor]:
         """Return that many inputs for each member, and what it misses there, over its spreads."""
-        rows = torch.randint(len(self.inputs), (MEMBERS, count))
+        rows = self._drawn(count)
         means, spreads, _ = self.members(self.inputs[rows], self.periods[rows])
         missed = (self.outcomes[rows] - means) / spreads
         return self.inputs[rows].flatten(0, 1), missed.flatten(0, 1)
 
     def after_update(self, update: int) -> None:
-        """Draws in few steps fall short of the noise's size. At the end, make that up."""
-        if update + 1 == self.updates:
+        left = len(self._spans["members"]) - 1 - update
+        if left >= 0 and left % (len(self._spans["members"]) // CHECKS) == 0:
+            self._keep_the_best()
+        if update + 1 == self.updates:  # draws in few steps fall short of the noise's size
             inputs, missed = self._missed(4000)
             drawn = self.noise.draw(inputs, torch.randn(missed.shape)).square().mean(0)
             variance = missed.square().nanmean(0).nan_to_num()
             self.noise.size = (variance / drawn.clamp(min=0.25)).sqrt()
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def step(
         self,
+        past: Past,
         states: np.ndarray,
         actions: np.ndarray,
         times: np.ndarray,
@@ -203,7 +227,7 @@ class Simulator(Task):
 
         `chance` (N, D + 2) is standard normal noise.
         """
-        x = self.input_units.encode(self.logs.inputs(states, actions, times))
+        x = torch.cat([self.logs.read(past, states), self.logs.action_units.encode(actions)], 1)
         periods = torch.from_numpy(self.logs.period(times))
         means, spreads, logits = (
             torch.cat([each, each.mean(0, True)])[members, torch.arange(len(x))]
@@ -216,6 +240,7 @@ class Simulator(Task):
             self.logs.possible_reward(drawn[:, -1:])[:, 0],
             self.outcome_units.decode(means)[:, -1],
             (torch.special.ndtr(chance[:, 0]) < logits.sigmoid() * self.can_end).numpy(),
+            self.logs.advance(past, states, actions),
         )
 
 

@@ -34,16 +34,22 @@ def _request(asked: Asked) -> Request:
     return replace(GYM, columns=parse_columns(asked.columns))
 
 
-def preview(found: Found, columns: Sequence[str]) -> tuple[str | None, bool]:
-    """Return the environment that the data names, and whether it has rewards."""
+class Preview(NamedTuple):
+    env: str | None  # that the data names
+    has_rewards: bool
+    is_table: bool  # or a store that was made of one
+
+
+def preview(found: Found, columns: Sequence[str]) -> Preview:
     request = _request(Asked(columns=columns))
     if found.format in WITH_COLUMNS:
         with opener(found, request)() as recording:
             rewarded = has_rewards(recording, dict(request.columns))
         if rewarded or not recording.tabular:  # of another table, the reader may ask which it is
-            return None, rewarded
+            return Preview(None, rewarded, found.format == "table")
     about = open_source(found, request).provenance
-    return about.env.id if about.env else None, about.has_rewards
+    table = "table" in (found.format, about.origin.get("format"), about.origin.get("from"))
+    return Preview(about.env.id if about.env else None, about.has_rewards, table)
 
 
 def _in_task(about: GymProvenance, asked: Asked, where: object) -> tuple[Environment, Spaces]:

@@ -21,6 +21,11 @@ class GymSettings(RlSettings):
 
 SCHEMA = GymSettings
 OF_THE_DATA = "env", "data.transitions", "data.seed"  # so they belong to no arm of a report
+OF_IMITATION = {
+    *("data.top_fraction", "train.init_from"),
+    *(f"eval.{key}" for key in ("targets", "target_quantile", "expected_target", "clamp_target")),
+    *(f"eval.{key}" for key in ("sharpen", "sample_steps", "execute")),
+}
 # What suits the transformer on single tasks. A name without a version stands for all.
 ENVS: dict[str, Overlay] = {
     # The data's weaker players blur the policy, and a few stray pushes drop the pole.
@@ -36,6 +41,19 @@ ENVS: dict[str, Overlay] = {
     "Hopper": {"paper.eval.targets": (3600, 1800)},
     "Walker2d": {"paper.eval.targets": (5000, 2500)},
 }
+
+
+def for_logs(chosen: Overlay) -> Overlay:
+    """Return the defaults of a table that has rewards and no environment.
+
+    That is FQI, unless the user has set something that it lacks and the transformer has.
+    """
+    sections = ("model.", "cnt.", "loss.")
+    keys = chosen.keys() - {"model.width"}
+    if not any(key in OF_IMITATION or key.startswith(sections) for key in keys):
+        return {"model.policy": "fqi"}
+    asks = chosen.get("model.policy", "dt") == "dt" and "eval.target_quantile" not in chosen
+    return {"eval.expected_target": True} if asks else {}
 
 
 def normalise(given: Mapping[str, Any], where: str = "") -> Overlay:

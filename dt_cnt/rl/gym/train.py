@@ -32,7 +32,7 @@ FIRST = "env", "preset", "data.path", "data.columns", "model.policy"  # these ch
 def _resolve(overlays: list[Overlay]) -> tuple[GymSettings, str, Iterable[str]]:
     chosen = config.merged(overlays, None)
     first = gym.build({k: chosen[k] for k in FIRST if k in chosen})
-    env, path, rewarded = first.env, first.data.path, True
+    env, path, rewarded, table = first.env, first.data.path, True, False
     if path is not None and not path.strip():
         raise UserError("--data is empty. Give a path, a Minari id, or `builtin`.")
     if path is None or path == BUILTIN:
@@ -45,7 +45,7 @@ def _resolve(overlays: list[Overlay]) -> tuple[GymSettings, str, Iterable[str]]:
         path = BUILTIN
     else:
         found = locate(path, datasets.GYM)
-        named, rewarded = datasets.preview(found, first.data.columns)
+        named, rewarded, table = datasets.preview(found, first.data.columns)
         path, env = str(found.path.resolve()), env or named
     if not rewarded and "model.policy" in chosen:
         recipes.require_rewards(first.model.policy, path)
@@ -54,7 +54,8 @@ def _resolve(overlays: list[Overlay]) -> tuple[GymSettings, str, Iterable[str]]:
     chosen = config.merged(overlays, preset) | {"data.path": path}
     if more := chosen.get("data.more"):
         chosen["data.more"] = [str(locate(one, datasets.GYM).path.resolve()) for one in more]
-    settings = gym.resolve(env, preset, chosen)
+    logs = table and rewarded and env is None and preset == "quick"
+    settings = gym.resolve(env, preset, (gym.for_logs(chosen) if logs else {}) | chosen)
     subject = (env or Path(path).stem).rpartition(":")[2].rpartition("/")[2]
     return settings, recipes.title(subject, settings), ["env", *chosen]
 

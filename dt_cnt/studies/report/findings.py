@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from dt_cnt.data.atari.emulation import STEP_LIMIT
 from dt_cnt.envs.atari import published
 from dt_cnt.studies.report import stats
@@ -96,6 +98,19 @@ def gym_scores(groups: Sequence[Group]) -> Table:
     return table
 
 
+def estimates(groups: Sequence[Group]) -> Table:
+    caption = (
+        "The means over an arm's runs of each estimate and of its interval. Runs share their logs, "
+        "so more seeds do not narrow it. The other tables hold only the spread between seeds."
+    )
+    table = Table("estimates", "Estimates from logs", caption, ["on", "method", "mean", *INTERVAL])
+    for group in groups:
+        for arm in (arm for arm in group.arms if all(None not in r.interval for r in arm.records)):
+            means = np.array([(r.score, *r.interval) for r in arm.records], float).mean(0).tolist()
+            table.rows.append([group.name, arm.name, *numbers(means, group.style)])
+    return table
+
+
 def vision_scores(groups: Sequence[Group]) -> Table:
     caption = f"The final model's accuracy in percent, with no hint. {UNIT}"
     columns = ["task", "split", "accuracy", "method", *SUMMARY, "question only"]
@@ -172,11 +187,12 @@ def across_games(groups: Sequence[Group], control: str | None) -> Table:
 
 
 def runs(groups: Sequence[Group]) -> Table:
-    table = Table("runs", "Runs", "Every score above.", ["run", "on", "method", "seed", "score"])
+    columns = ["run", "on", "method", "seed", "score", "estimate's low", "estimate's high"]
+    table = Table("runs", "Runs", "Every score above.", columns)
     for group in groups:
         for arm in group.arms:
             table.rows += [
-                [r.run, group.name, arm.name, r.seed, Number(r.score, group.style)]
+                [r.run, group.name, arm.name, r.seed, *numbers([r.score, *r.interval], group.style)]
                 for r in arm.records
             ]
     return table

@@ -64,6 +64,8 @@ class _Estimate(_Checked):
     update: int
     target_return: float | None
     estimate: float | None
+    low: float | None = None
+    high: float | None = None
     declined: str | None
     steps: int
     logs: str
@@ -96,6 +98,7 @@ class Record:
     normalised: dict[Any, float] = field(default_factory=dict)  # by target, where there is a scale
     # Vision: further accuracies, each with its guess.
     parts: dict[str, tuple[float, float | None]] = field(default_factory=dict)
+    interval: tuple[float | None, float | None] = None, None  # of a score that is an estimate
     data_name: str = ""  # of its file
 
     @property
@@ -254,6 +257,7 @@ def _estimated(record: Record, entry: Entry) -> Record:
     name = record.subject
     how: Overlay = {"env": f"{name}{ESTIMATED}", "logs": first.logs[:8], "max_steps": first.steps}
     how |= {"target": first.target_return, "simulator": first.simulator}
+    record = replace(record, interval=(first.low, first.high))
     return replace(record, task=record.task | how, score=first.estimate, by_target=scores)
 
 

@@ -40,7 +40,7 @@ def write_report(
     left_out.rows += [list(row) for row in found.left_out + repeats]
     summary, runs = findings.by_arm(groups), findings.runs(groups)
     every = [summary, findings.atari_scores(groups), findings.gym_scores(groups)]
-    every.append(findings.vision_scores(groups))
+    every += [findings.estimates(groups), findings.vision_scores(groups)]
     every += [verdicts.table(tests), findings.across_games(groups, control)]
     every += [trends.table(lines), left_out]
     tables = [table for table in every if table.rows]
