@@ -192,6 +192,9 @@ def test_a_part_that_cannot_be_used_is_left_out_by_columns():
     ("name", "cells", "cause"),
     [
         ("obs", ["[1,2]", "[1-2,3]"], "is not a plain number"),
+        ("obs", ["[1,5 2,5]", "[3,5 4,5]"], "is not a plain number"),
+        ("obs", ["[1. 2.]", "[ 3.  4.]"], None),
+        ("obs", ["[1, 2]", "(3,4)"], None),
         ("obs", [[1, 2], [3]], "row 2 of obs has another length"),
         ("obs", [None, None], "obs has no value"),
         ("t", [[0, 1], [1, 2]], "row 1 of t has several values"),

@@ -106,7 +106,9 @@ def _cast(text: Any, mark: str) -> Any:
 
 
 def _lists(text: Any) -> Any:
-    return compute.split_pattern_regex(text, r"[,\s]+").cast(pa.list_(pa.float64()))
+    """Commas part the values, or else spaces do. `1,5 2,5` has both, and is no list."""
+    separator = r"\s*,\s*" if compute.any(_matches(text, ",")).as_py() else r"\s+"
+    return compute.split_pattern_regex(text, separator).cast(pa.list_(pa.float64()))
 
 
 def _from_text(text: Any, mark: str, refuse: Callable[[int, str], UserError]) -> Any:
