@@ -8,12 +8,12 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-TASKS = {"atari": "dt_cnt.rl.atari", "gym": "dt_cnt.rl.gym", "vision": "dt_cnt.vision"}
+TASKS = {"atari": "dt_cnt.training.atari", "gym": "dt_cnt.training.gym", "vision": "dt_cnt.vision"}
 
 
 def settings_of(task: str) -> ModuleType:
     return import_module(f"{TASKS[task]}.settings")
 
 
-def kind_of(task: str) -> Any:
-    return import_module(f"{TASKS[task]}.train").KIND
+def spec_of(task: str) -> Any:
+    return import_module(f"{TASKS[task]}.train").TASK_SPEC

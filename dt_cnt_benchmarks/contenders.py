@@ -14,19 +14,19 @@ import torch
 from torch.nn import functional as F
 
 from dt_cnt.cnt.noise import Hint
-from dt_cnt.config import TrainSettings
 from dt_cnt.data.store import Store
-from dt_cnt.engine.loop import Loop, Task, evaluating
+from dt_cnt.engine.loop import Loop, Trainer, evaluating
 from dt_cnt.engine.runner import micro_batches
 from dt_cnt.envs.atari.emulator import AtariEnv
+from dt_cnt.envs.spec import EnvOverrides
 from dt_cnt.errors import UserError
-from dt_cnt.rl import workers
-from dt_cnt.rl.environments import Changes
-from dt_cnt.rl.policy import Histories, play_generator
-from dt_cnt.rl.rollout import ROUND_STEPS
-from dt_cnt.rl.rules import rules_for
-from dt_cnt.rl.task import RlTask
+from dt_cnt.evaluation import workers
+from dt_cnt.evaluation.eval_config import eval_config_for
+from dt_cnt.evaluation.policy import Histories, play_generator
+from dt_cnt.evaluation.rollout import ROUND_STEPS
 from dt_cnt.runs import Run
+from dt_cnt.settings.common import TrainSettings
+from dt_cnt.training.trainer import RlTrainer
 from dt_cnt_benchmarks.oracle import oracle_logits
 
 Work = Callable[[], object]
@@ -36,18 +36,18 @@ MATRIX_SIDE = 2048
 PEER_STEPS = 20_000  # of the data; d3rlpy's speed does not depend on more
 
 
-def update(task: Task, settings: TrainSettings) -> Work:
+def update(task: Trainer, settings: TrainSettings) -> Work:
     task.model.train()
     return Loop(task, Run("unused"), settings).update
 
 
-def gather(task: RlTask) -> Work:
+def gather(task: RlTrainer) -> Work:
     updates = itertools.count(10**6)
     parts = micro_batches(task.feed.share, task.micro_batch)
     return lambda: list(task.feed.parts(next(updates), parts))
 
 
-def oracle_update(task: RlTask) -> Work:
+def oracle_update(task: RlTrainer) -> Work:
     """The oracle, on the same weights. It has no dropout, which favours it."""
     updates = itertools.count()
 
@@ -86,11 +86,14 @@ def play(store: Store, act: Act, games: Sequence[int] = range(GAMES)) -> Work:
 
 
 @contextmanager
-def our_play(task: RlTask, store: Store) -> Iterator[Work]:
+def our_play(task: RlTrainer, store: Store) -> Iterator[Work]:
     """The games are shared among processes as in `rollout`, but never end."""
 
     def endless(games: Sequence[int]) -> Iterator[None]:
-        rules, generators = rules_for(task.agent.card, Changes()), list(map(play_generator, games))
+        rules, generators = (
+            eval_config_for(task.agent.card, EnvOverrides()),
+            list(map(play_generator, games)),
+        )
         steps = play(store, Histories(task.agent, rules, [90] * len(games), generators).act, games)
         while True:
             with evaluating(task.model, task.device):
@@ -126,7 +129,7 @@ class Peer:
 
 
 @contextmanager
-def d3rlpy(python: Path, task: RlTask, store: Store, scratch: Path) -> Iterator[Peer]:
+def d3rlpy(python: Path, task: RlTrainer, store: Store, scratch: Path) -> Iterator[Peer]:
     count = min(int(np.searchsorted(store.episode_ends, PEER_STEPS)) + 1, len(store))
     steps, terminals = store.episode_ends[count - 1], np.zeros(len(store.actions))
     terminals[store.episode_ends - 1] = 1

@@ -18,8 +18,8 @@ from scipy.stats import spearmanr
 import dt_cnt
 from dt_cnt.data.spaces import mapped
 from dt_cnt.data.units import as_tensor
+from dt_cnt.evaluation.estimation.logs import Logs, Units, flat, nested
 from dt_cnt.files import write_json
-from dt_cnt.rl.estimation.logs import Logs, Units, flat, nested
 from dt_cnt.runs import Run
 
 ROOT = Path(__file__).parents[1]

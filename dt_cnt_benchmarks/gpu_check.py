@@ -20,14 +20,14 @@ from dt_cnt.config import Overlay
 from dt_cnt.data.episode import Episode
 from dt_cnt.data.recordings import write_store
 from dt_cnt.data.store import Store, open_store
-from dt_cnt.engine.devices import computing, describe_machine
 from dt_cnt.engine.loop import Loop
+from dt_cnt.envs.spec import AtariEnvSpec, GymEnvSpec
 from dt_cnt.progress import Progress
-from dt_cnt.rl.atari import settings as atari
-from dt_cnt.rl.environments import Game, GymTask
-from dt_cnt.rl.gym import settings as gym
-from dt_cnt.rl.task import RlTask
 from dt_cnt.runs import Run
+from dt_cnt.runtime.devices import computing, describe_machine
+from dt_cnt.training.atari import settings as atari
+from dt_cnt.training.gym import settings as gym
+from dt_cnt.training.trainer import RlTrainer
 
 ROWS: list[Overlay] = [
     {},
@@ -87,19 +87,19 @@ def _store(path: Path) -> Store:
     return write_store(path, episodes, game="Breakout")
 
 
-def made_up_task(folder: Path, algorithm: str, changes: Overlay, device: torch.device) -> RlTask:
+def made_up_task(folder: Path, algorithm: str, changes: Overlay, device: torch.device) -> RlTrainer:
     """Return one of `ALGORITHMS`, with its data in that folder."""
     case = ALGORITHMS[algorithm]
     store, chosen = _store(folder / f"{case.data}.h5"), {"steps": 1000} | case.chosen | changes
     preset = str(chosen.pop("preset", "quick"))
     if case.data == "frames":
         on_atari = atari.resolve("Breakout", preset, atari.normalise(chosen))
-        return RlTask(on_atari, store, Game.of(store), Run("unused"), device)
+        return RlTrainer(on_atari, store, AtariEnvSpec.of(store), Run("unused"), device)
     settings = gym.resolve(None, preset, gym.normalise(chosen | {"eval_episodes": 0}))
-    return RlTask(settings, store, GymTask(spaces=store.spaces), Run("unused"), device)
+    return RlTrainer(settings, store, GymEnvSpec(spaces=store.spaces), Run("unused"), device)
 
 
-def _measure(make: Callable[[], RlTask], device: torch.device) -> dict[str, Any]:
+def _measure(make: Callable[[], RlTrainer], device: torch.device) -> dict[str, Any]:
     with progress.silenced(), computing((settings := make().settings).train, device):
         weights = []
         for _ in range(2):

@@ -4,10 +4,11 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from dt_cnt.config import Overlay, TrainSettings
+from dt_cnt.config import Overlay
+from dt_cnt.settings.common import TrainSettings
 from dt_cnt.vision import presets
 from dt_cnt.vision.splits import Resident
-from dt_cnt.vision.task import VisionTask
+from dt_cnt.vision.trainer import VisionTrainer
 from dt_cnt_benchmarks.contenders import Work, update
 from dt_cnt_benchmarks.plain_resnet import PlainResNet9
 
@@ -18,7 +19,7 @@ CLASSES = {"cifar10": 10, "cifar100": 100}
 
 def paper_task(
     network: Overlay, method: str, train: TrainSettings, device: torch.device
-) -> VisionTask:
+) -> VisionTrainer:
     """Of `train`, only the settings that say how to compute are used."""
     computing = "fast", "bf16", "compile", "cuda_graphs"
     chosen = {f"train.{key}": getattr(train, key) for key in computing}
@@ -26,14 +27,14 @@ def paper_task(
     rng, classes = np.random.default_rng(0), CLASSES[settings.task]
     images = rng.integers(256, size=(1000, 3, 32, 32), dtype=np.uint8)
     split = Resident.of(images, rng.integers(classes, size=len(images)))
-    return VisionTask(settings, split, split, tuple(map(str, range(classes))), device)
+    return VisionTrainer(settings, split, split, tuple(map(str, range(classes))), device)
 
 
-def our_update(task: VisionTask) -> Work:
+def our_update(task: VisionTrainer) -> Work:
     return update(task, task.settings.train)
 
 
-def plain_update(task: VisionTask) -> Work:
+def plain_update(task: VisionTrainer) -> Work:
     """An update of the task's ResNet9 in plain PyTorch.
 
     It is channels-last, as ours is, and keeps one batch, so it spends no time on augmentation.

@@ -17,8 +17,8 @@ import torch
 import dt_cnt
 from dt_cnt import progress
 from dt_cnt.data.spaces import mapped
+from dt_cnt.evaluation.policy import Histories, play_generator
 from dt_cnt.files import write_json
-from dt_cnt.rl.policy import Histories, play_generator
 from dt_cnt_benchmarks.log_problems import PROBLEMS, Played, Problem
 
 FOLDER = Path("runs/logs")

@@ -13,15 +13,15 @@ import torch
 from dt_cnt.config import Overlay
 from dt_cnt.data.recordings import write_store
 from dt_cnt.data.store import Store
-from dt_cnt.engine.devices import using_threads
 from dt_cnt.engine.loop import evaluating
-from dt_cnt.rl.environments import Changes, GymTask
-from dt_cnt.rl.export import export_policy
-from dt_cnt.rl.gym import settings as gym
-from dt_cnt.rl.policy import Histories, Policy, play_generator
-from dt_cnt.rl.rules import rules_for
-from dt_cnt.rl.task import RlTask
+from dt_cnt.envs.spec import EnvOverrides, GymEnvSpec
+from dt_cnt.evaluation.eval_config import eval_config_for
+from dt_cnt.evaluation.export import export_policy
+from dt_cnt.evaluation.policy import Histories, Policy, play_generator
 from dt_cnt.runs import Run
+from dt_cnt.runtime.devices import using_threads
+from dt_cnt.training.gym import settings as gym
+from dt_cnt.training.trainer import RlTrainer
 from dt_cnt_benchmarks.contenders import Work
 
 REPEATS = 10  # of a piece of work that is too short to time once
@@ -43,15 +43,15 @@ def vector_store(scratch: Path, observed: int = OBSERVED, acted: int = ACTED) ->
 
 def vector_task(
     store: Store, chosen: Overlay, device: torch.device, preset: str = "paper"
-) -> RlTask:
+) -> RlTrainer:
     settings = gym.resolve(None, preset, chosen | {"eval.episodes": 0})
-    return RlTask(settings, store, GymTask(spaces=store.spaces), Run("unused"), device)
+    return RlTrainer(settings, store, GymEnvSpec(spaces=store.spaces), Run("unused"), device)
 
 
-def deciding(task: RlTask, seen: np.ndarray, sample_steps: int = 1) -> Work:
+def deciding(task: RlTrainer, seen: np.ndarray, sample_steps: int = 1) -> Work:
     """A step of play for `len(seen)` games, with full windows and no environment."""
     rules, games = (
-        rules_for(task.agent.card, Changes(), sample_steps=sample_steps),
+        eval_config_for(task.agent.card, EnvOverrides(), sample_steps=sample_steps),
         range(len(seen)),
     )
     histories = Histories(task.agent, rules, [90] * len(seen), list(map(play_generator, games)))
@@ -65,12 +65,12 @@ def deciding(task: RlTask, seen: np.ndarray, sample_steps: int = 1) -> Work:
     return lambda: steps(REPEATS)
 
 
-def _session(task: RlTask, scratch: Path) -> tuple[Any, dict[str, np.ndarray]]:
+def _session(task: RlTrainer, scratch: Path) -> tuple[Any, dict[str, np.ndarray]]:
     """Return the exported policy, and inputs for it."""
     import onnxruntime
 
     agent = replace(task.agent, model=copy.deepcopy(task.model).cpu(), device=torch.device("cpu"))
-    export_policy(agent, rules_for(agent.card, Changes()), scratch / "policy.onnx")
+    export_policy(agent, eval_config_for(agent.card, EnvOverrides()), scratch / "policy.onnx")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Or its threads would go on spinning while the next contender is timed.
@@ -81,7 +81,7 @@ def _session(task: RlTask, scratch: Path) -> tuple[Any, dict[str, np.ndarray]]:
     return session, {i.name: np.zeros(i.shape, kind(i.type) or i.type[7:-1]) for i in inputs}
 
 
-def exported(task: RlTask, frame: np.ndarray, scratch: Path) -> Work:
+def exported(task: RlTrainer, frame: np.ndarray, scratch: Path) -> Work:
     session, given = _session(task, scratch)
     return repeated(lambda: session.run(None, given | {"observation": frame}))
 
@@ -92,7 +92,7 @@ def planning(scratch: Path, chosen: Overlay, onnx: bool) -> dict[str, Work]:
     store = vector_store(scratch, *PUSH_T)
     task, seen = vector_task(store, chosen, torch.device("cpu"), "demos"), store[0].frames[0]
     task.model.eval()
-    policy = Policy(task.agent, rules_for(task.agent.card, Changes()))
+    policy = Policy(task.agent, eval_config_for(task.agent.card, EnvOverrides()))
     policy.reset()
     policy.act(seen)
 

@@ -20,15 +20,16 @@ from dt_cnt.data.formats.dopamine_export import export_dopamine
 from dt_cnt.data.importer import import_path
 from dt_cnt.data.source import Request
 from dt_cnt.data.store import Store
-from dt_cnt.engine.devices import choose_device, computing, describe_machine, using_threads
 from dt_cnt.envs.atari.builtin import RECIPE
+from dt_cnt.envs.atari.datasets import plan_data
+from dt_cnt.envs.spec import AtariEnvSpec
 from dt_cnt.errors import UserError
 from dt_cnt.progress import Progress, say
-from dt_cnt.rl.atari import settings as atari
-from dt_cnt.rl.atari.datasets import plan_data
-from dt_cnt.rl.environments import Game
-from dt_cnt.rl.task import RlTask
 from dt_cnt.runs import Run
+from dt_cnt.runtime.devices import choose_device, computing, describe_machine, using_threads
+from dt_cnt.settings.common import TrainSettings
+from dt_cnt.training.atari import settings as atari
+from dt_cnt.training.trainer import RlTrainer
 from dt_cnt_benchmarks import contenders, images, others
 from dt_cnt_benchmarks.contenders import Work
 
@@ -127,12 +128,14 @@ class Bench:
     versions: dict[str, str]
     notes: list[str]
 
-    def task(self, **changes: str) -> RlTask:
+    def task(self, **changes: str) -> RlTrainer:
         chosen = self.chosen | atari.normalise(changes)
         settings = atari.resolve(self.store.game, "paper", chosen)
-        return RlTask(settings, self.store, Game.of(self.store), Run(self.scratch), self.device)
+        return RlTrainer(
+            settings, self.store, AtariEnvSpec.of(self.store), Run(self.scratch), self.device
+        )
 
-    def peer(self, task: RlTask, store: Store) -> contenders.Peer:
+    def peer(self, task: RlTrainer, store: Store) -> contenders.Peer:
         assert self.python
         peer = self.stack.enter_context(contenders.d3rlpy(self.python, task, store, self.scratch))
         self.versions["d3rlpy"] = peer.version
@@ -163,7 +166,7 @@ def _others(bench: Bench) -> dict[str, Work]:
     """Each of these is done `others.REPEATS` times."""
     vectors, works = others.vector_store(bench.scratch), {}
 
-    def on_vectors(key: str, value: str) -> RlTask:
+    def on_vectors(key: str, value: str) -> RlTrainer:
         return others.vector_task(vectors, bench.chosen | {key: value}, bench.device)
 
     cnt = on_vectors("cnt.method", "cnt")
@@ -191,7 +194,7 @@ def _others(bench: Bench) -> dict[str, Work]:
     return works | others.planning(bench.scratch, bench.chosen, onnx)
 
 
-def _vision(train: config.TrainSettings, device: torch.device) -> dict[str, Work]:
+def _vision(train: TrainSettings, device: torch.device) -> dict[str, Work]:
     """Each of these is done `others.REPEATS` times."""
     works = {}
     for method, name in ("baseline", "ResNet9 update"), ("cnt", "ResNet9 CNT update"):

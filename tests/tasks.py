@@ -2,26 +2,28 @@
 
 import torch
 
-from dt_cnt.rl.atari import settings as atari
-from dt_cnt.rl.environments import Game, GymTask
-from dt_cnt.rl.gym import settings as gym
-from dt_cnt.rl.task import RlTask
+from dt_cnt.envs.spec import AtariEnvSpec, GymEnvSpec
 from dt_cnt.runs import Run
+from dt_cnt.training.atari import settings as atari
+from dt_cnt.training.gym import settings as gym
+from dt_cnt.training.trainer import RlTrainer
 from dt_cnt.vision import datasets, presets
 from dt_cnt.vision import settings as vision
-from dt_cnt.vision.task import VisionTask
+from dt_cnt.vision.trainer import VisionTrainer
 from tests import helpers
 from tests.vision import writers
 
 
 def atari_task(store, changes, model=None, device="cpu"):
     chosen = atari.resolve("Breakout", "quick", atari.normalise(helpers.TINY | changes))
-    return RlTask(chosen, store, Game.of(store), Run("run"), torch.device(device), model)
+    return RlTrainer(chosen, store, AtariEnvSpec.of(store), Run("run"), torch.device(device), model)
 
 
 def gym_task(store, changes, preset="paper"):
     chosen = gym.resolve(None, preset, gym.normalise(changes))
-    return RlTask(chosen, store, GymTask(spaces=store.spaces), Run("run"), torch.device("cpu"))
+    return RlTrainer(
+        chosen, store, GymEnvSpec(spaces=store.spaces), Run("run"), torch.device("cpu")
+    )
 
 
 def vision_settings(**given):
@@ -31,7 +33,7 @@ def vision_settings(**given):
 def vision_task(device="cpu", **given):
     few = {"data.train_images": 20, "data.test_images": 8}
     chosen = vision_settings(**writers.TINY | few | given)
-    return VisionTask(chosen, *datasets.load(chosen)[:3], torch.device(device))
+    return VisionTrainer(chosen, *datasets.load(chosen)[:3], torch.device(device))
 
 
 def loss_of(task, update):

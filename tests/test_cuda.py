@@ -10,10 +10,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import dt_cnt
-from dt_cnt.engine.devices import computing
 from dt_cnt.engine.loop import Loop
 from dt_cnt.errors import DivergedError, UserError
 from dt_cnt.runs import Run
+from dt_cnt.runtime.devices import computing
 from dt_cnt.vision import shapes
 from dt_cnt_benchmarks.gpu_check import ALGORITHMS, made_up_task
 from tests.helpers import TINY, as_flags

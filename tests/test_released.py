@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import dt_cnt
-from dt_cnt.rl.agent import read_model
+from dt_cnt.agent import read_model
 from dt_cnt.studies.report.pooling import pool
 from dt_cnt.studies.report.records import read_runs
 from dt_cnt.upgrade import FORMAT_VERSION

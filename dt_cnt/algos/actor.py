@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dt_cnt.algos.spec import ActionCoder, Spec
 from dt_cnt.data.spaces import MASK, Nest, mapped
 from dt_cnt.data.step_table import flat
+from dt_cnt.models.spec import ActionCoder, Spec
 
 State = dict[str, Nest]  # each tensor is (games, ...)
 

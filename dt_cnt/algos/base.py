@@ -9,14 +9,15 @@ from torch import Tensor, nn
 
 from dt_cnt.algos import contract
 from dt_cnt.algos.actor import Actor, PlayOptions, StateActor
-from dt_cnt.algos.spec import Spec
 from dt_cnt.cnt.noise import Hint
-from dt_cnt.config import Overlay, Section
+from dt_cnt.config import Overlay
 from dt_cnt.data.spaces import Nest
 from dt_cnt.data.store import Store
 from dt_cnt.data.transitions import Transitions
 from dt_cnt.data.windows import Windows
 from dt_cnt.engine.loop import evaluating
+from dt_cnt.models.spec import Spec
+from dt_cnt.settings.common import Section
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # outputs (N, A) and targets (N, ...) to losses (N,)
 Losses = dict[str, Tensor]  # by name, each (B, K)
@@ -74,7 +75,9 @@ class Algorithm(ABC):
         self.spec, self.settings, self.loss = spec, spec.settings, loss or spec.target.loss
 
     @classmethod
-    def suited(cls, settings: Any, store: Store, steps: int | None, chunk: int) -> dict[str, Any]:
+    def infer_from_data(
+        cls, settings: Any, store: Store, steps: int | None, chunk: int
+    ) -> dict[str, Any]:
         """Return values by the data: for unset own settings and those of play, a chunk of 0."""
         return {}
 

@@ -6,11 +6,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dt_cnt.algos.base import Algorithm, Losses
-from dt_cnt.algos.critics import Dqn, state_network, taken, td_target
 from dt_cnt.cnt.noise import Hint
-from dt_cnt.config import Section
 from dt_cnt.data.spaces import Nest, mapped
 from dt_cnt.data.transitions import TransitionBatch
+from dt_cnt.models.critics import Dqn, state_network, taken, td_target
+from dt_cnt.settings.common import Section
 
 
 def _error(values: Tensor, goals: Tensor) -> Tensor:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dt_cnt.algos.critics import Linears
-from dt_cnt.config import TrainSettings
-from dt_cnt.engine.loop import Loop, Task
+from dt_cnt.engine.loop import Loop, Trainer
+from dt_cnt.models.critics import Linears
 from dt_cnt.runs import Run
+from dt_cnt.settings.common import TrainSettings
 
 BATCH, RATE, DECAY, CHECKS, CHECKED_ROWS = 128, 2e-2, 0.02, 10, 4000
 SPARSITY = 0.2  # the weight of `input_norm`, times the square root of the number of rows
@@ -38,7 +38,7 @@ class Ensemble(nn.Module):
         return (squares + 1e-8).sqrt().sum(-1)
 
 
-class _Fit(Task):
+class _Fit(Trainer):
     def __init__(self, model: Ensemble, losses: RowLosses, rows: Tensor, updates: int) -> None:
         self.model: Ensemble = model
         self.row_losses, self.rows, self.updates = losses, rows, updates

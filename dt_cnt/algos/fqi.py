@@ -19,15 +19,15 @@ from dt_cnt.algos import ensembles, lookback
 from dt_cnt.algos.actor import Actor, PlayOptions, State
 from dt_cnt.algos.base import Algorithm, Loss, Losses
 from dt_cnt.algos.behaviour import MODES, Behaviour
-from dt_cnt.algos.critics import follow, frozen_copy
 from dt_cnt.algos.history import HistoryFeatures, Lookback
-from dt_cnt.algos.spec import ActionCoder, Spec
 from dt_cnt.cnt.noise import Hint
-from dt_cnt.config import Section
 from dt_cnt.data.spaces import Nest, leaves, mapped
 from dt_cnt.data.step_table import StepBatch, Steps, flat, width
 from dt_cnt.data.store import Store
 from dt_cnt.errors import UserError
+from dt_cnt.models.critics import follow, frozen_copy
+from dt_cnt.models.spec import ActionCoder, Spec
+from dt_cnt.settings.common import Section
 
 UNSUPPORTED = (
     1e4  # lowers such an action's score, which keeps their order if a mask leaves no other
@@ -136,7 +136,9 @@ class Fqi(Algorithm):
     }
 
     @classmethod
-    def suited(cls, settings: Any, store: Store, steps: int | None, chunk: int) -> dict[str, Any]:
+    def infer_from_data(
+        cls, settings: Any, store: Store, steps: int | None, chunk: int
+    ) -> dict[str, Any]:
         if any(part.kind == "image" for _, part in leaves(store.spaces.observation.nest)):
             raise UserError("FQI reads no images. Pass --policy dt, or --critic.")
         if store.spaces.action.size > MAX_CANDIDATES:

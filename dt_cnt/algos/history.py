@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dt_cnt.data import units
-from dt_cnt.nn.encoders import Standardise
+from dt_cnt.models.encoders import Standardise
 
 Past = dict[str, Tensor]  # each is (N, ...), and all zeros before an episode's first step
 LAST_STEPS = 4  # over which the nearness of the end decays

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from dt_cnt.algos.spec import Spec
 from dt_cnt.algos.window_actor import called
 from dt_cnt.cnt.embedding import HintEmbedding
 from dt_cnt.cnt.noise import Hint
@@ -15,10 +14,11 @@ from dt_cnt.cnt.norms import mixes_examples
 from dt_cnt.cnt.recipe import Recipe
 from dt_cnt.data.spaces import Nest, mapped
 from dt_cnt.data.windows import Batch
-from dt_cnt.engine.saving import unwrapped
-from dt_cnt.engine.seeds import seeded
+from dt_cnt.engine.checkpoints import unwrapped
 from dt_cnt.errors import UserError
+from dt_cnt.models.spec import Spec
 from dt_cnt.progress import say
+from dt_cnt.runtime.seeds import seeded
 
 TOLERANCE = 1e-4  # of the largest logit; rounding stays well below it
 

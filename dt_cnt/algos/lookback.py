@@ -14,10 +14,10 @@ from dt_cnt.algos.history import HistoryFeatures, Lookback
 from dt_cnt.data import units
 from dt_cnt.data.step_table import Steps, StepTable
 from dt_cnt.data.store import Store
-from dt_cnt.engine.seeds import seeded
 from dt_cnt.errors import UserError
 from dt_cnt.files import CACHE, write_json
 from dt_cnt.progress import say
+from dt_cnt.runtime.seeds import seeded
 
 ACTION_LAGS, OBSERVATION_LAGS = (2, 4, 8, 16), (1, 3, 8)
 VERSION = 1  # of how it is chosen: another's cache is not used

@@ -1,37 +1,50 @@
-"""The algorithms, by name. Flags, settings and reports read this, and so need no torch."""
+"""From the name that --policy gives to the algorithm's class."""
 
-from importlib import import_module
-from typing import Any, NamedTuple
+from dataclasses import fields, is_dataclass
+from typing import Any
 
+from pydantic import TypeAdapter
 
-class Entry(NamedTuple):
-    home: str  # its file here, and its class
-    title: str  # in tables
+from dt_cnt import config
+from dt_cnt.algos.actor_critic import ActorCritic
+from dt_cnt.algos.base import Algorithm
+from dt_cnt.algos.chunked import ChunkedBc
+from dt_cnt.algos.cql import Cql
+from dt_cnt.algos.dt import Dt
+from dt_cnt.algos.fqi import Fqi
+from dt_cnt.algos.iql import Iql
+from dt_cnt.algos.td3bc import Td3Bc
+from dt_cnt.engine import plugins
+from dt_cnt.errors import UserError
+from dt_cnt.settings import algorithms
 
-
-ALGORITHMS = {
-    "dt": Entry("imitation.Imitation", "DT"),
-    "bc": Entry("imitation.Imitation", "BC"),
-    "cql": Entry("cql.Cql", "CQL"),
-    "iql": Entry("iql.Iql", "IQL"),
-    "td3bc": Entry("td3bc.Td3Bc", "TD3+BC"),
-    "fqi": Entry("fqi.Fqi", "FQI"),
-    "critic": Entry("improving.Improving", "critic"),  # which --critic makes of dt or bc
+CLASSES: dict[str, type[Algorithm]] = {
+    "dt": Dt,
+    "bc": Dt,
+    "cql": Cql,
+    "iql": Iql,
+    "td3bc": Td3Bc,
+    "fqi": Fqi,
+    "critic": ActorCritic,
 }
-TRANSFORMERS = "dt", "bc"  # these are known by their method of CNT
-OWN = "algorithm"  # the section of an own algorithm's settings; the others have their names
-SECTIONS = (*(name for name in ALGORITHMS if name not in TRANSFORMERS), OWN)
 
 
-def section_of(policy: str) -> str:
-    return policy if policy in ALGORITHMS else OWN
+def algorithm_class(policy: Any, plans: bool = False) -> type[Algorithm]:
+    """Take a stock name, `package.module:Class`, or that class. `plans` is `ModelSettings`'."""
+    found = policy
+    if isinstance(policy, str):
+        found = CLASSES.get(policy) or plugins.find(policy)
+    if not (isinstance(found, type) and issubclass(found, Algorithm)):
+        raise UserError(f"--policy {policy} is no subclass of dt_cnt.Algorithm.")
+    if missing := sorted(found.__abstractmethods__):
+        raise UserError(f"--policy {policy} must define {'() and '.join(missing)}().")
+    return ChunkedBc if plans and found is Dt else found
 
 
-def title_of(policy: str) -> str:
-    return ALGORITHMS[policy].title if policy in ALGORITHMS else policy.rpartition(":")[2]
-
-
-def load(policy: str) -> Any:
-    """Return the class of a stock algorithm."""
-    file, _, name = ALGORITHMS[policy].home.partition(".")
-    return getattr(import_module(f"dt_cnt.algos.{file}"), name)
+def own_settings(kind: type[Algorithm], policy: str, values: dict[str, Any]) -> Any:
+    """Return the algorithm's `Settings`, or refuse the values."""
+    section, schema = algorithms.section_of(policy), kind.Settings
+    known = [f.name for f in fields(schema)] if is_dataclass(schema) else schema.model_fields
+    config.check_names((f"{section}.{k}" for k in values), (f"{section}.{k}" for k in known))
+    with config.naming_bad_values(section):
+        return TypeAdapter(schema).validate_python(values)

@@ -5,12 +5,12 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from dt_cnt.algos.base import Algorithm, Losses
-from dt_cnt.algos.critics import Critics, follow, frozen_copy, state_network
-from dt_cnt.algos.spec import Spec
 from dt_cnt.cnt.noise import Hint
-from dt_cnt.config import Section
 from dt_cnt.data.spaces import Nest
 from dt_cnt.data.transitions import TransitionBatch
+from dt_cnt.models.critics import Critics, follow, frozen_copy, state_network
+from dt_cnt.models.spec import Spec
+from dt_cnt.settings.common import Section
 
 
 class Networks(nn.Module):

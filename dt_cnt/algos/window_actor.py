@@ -7,14 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from dt_cnt.algos.actor import Actor, PlayOptions, State
-from dt_cnt.algos.dt import DecisionTransformer
-from dt_cnt.algos.spec import Spec
 from dt_cnt.cnt.noise import Hint
 from dt_cnt.cnt.sampling import denoise
 from dt_cnt.cnt.targets import Real
 from dt_cnt.data.spaces import Nest, mapped
 from dt_cnt.errors import UserError
-from dt_cnt.nn.transformer import Memory
+from dt_cnt.models.gpt import KVCache
+from dt_cnt.models.spec import Spec
 
 
 def called(call: Callable[..., Any], spec: Spec, *inputs: Nest, hint: Hint | None) -> Tensor:
@@ -28,25 +27,10 @@ def called(call: Callable[..., Any], spec: Spec, *inputs: Nest, hint: Hint | Non
     return outputs.float()
 
 
-def in_two_parts(model: nn.Module) -> bool:
-    """Say whether a call of the model is just `decide` after a stock encoder."""
-    if not isinstance(model, DecisionTransformer):
-        return False
-    stock = all(
-        getattr(type(model), name) is getattr(DecisionTransformer, name)
-        for name in ("forward", "decide")
-    )
-    hooked = model._forward_hooks or model._forward_pre_hooks or "forward" in vars(model)
-    own_encoder = not type(model.encoder).__module__.startswith(
-        ("dt_cnt.", "torch.nn.modules.sparse")
-    )
-    return stock and not hooked and not own_encoder
-
-
 class WindowActor(Actor):
-    def __init__(self, model: nn.Module, spec: Spec, options: PlayOptions) -> None:
+    def __init__(self, model: nn.Module, spec: Spec, options: PlayOptions, split: bool) -> None:
         super().__init__(model, spec, options)
-        self.split = in_two_parts(model)
+        self.split = split
 
     def _guesser(self, state: State, seen: Nest, target: Tensor) -> Callable[[Hint | None], Tensor]:
         """Bring the windows up to date. Return the newest step's outputs, given its hint."""
@@ -57,7 +41,7 @@ class WindowActor(Actor):
         actions = push(state, "actions", blank if spec.continuous else blank[:, 0].long())
         first_step = state["steps"] - 1 - step
         if self.split:  # a step's features stay the same while it is in the window
-            model, memory = cast(DecisionTransformer, self.model), Memory()
+            model, memory = cast(Any, self.model), KVCache()
             features = push(state, "features", model.encoder(seen))
         else:
             states = mapped(Tensor.contiguous, push(state, "states", seen))

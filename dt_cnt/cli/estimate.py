@@ -25,7 +25,7 @@ def execute(args: argparse.Namespace) -> Outcome:
     given = {name: value for name, value in vars(args).items() if name not in ("command", "json")}
     given |= {"runs": args.runs or latest_run("gym").folder, "columns": args.columns or ()}
 
-    from dt_cnt.rl.estimation.command import estimate, format_estimates
+    from dt_cnt.evaluation.estimation.command import estimate, format_estimates
 
     report = estimate(**given)
     return Outcome(format_estimates(report["policies"]), report)

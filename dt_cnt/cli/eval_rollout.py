@@ -31,8 +31,8 @@ def execute(args: argparse.Namespace) -> Outcome:
     given["run"] = args.run or latest_run("atari", "gym").folder
     given["env_args"] = flags.env_args(args.env_args)
 
-    from dt_cnt.rl.evaluation import evaluate
-    from dt_cnt.rl.rollout import format_report
+    from dt_cnt.evaluation.rollout import format_report
+    from dt_cnt.evaluation.scoring import evaluate
 
     report = evaluate(**given)
     return Outcome(format_report(report), report)

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from dt_cnt import tasks
-from dt_cnt.algos.registry import ALGORITHMS
 from dt_cnt.cli.outcome import Outcome
 from dt_cnt.cnt.recipe import MAX_SAMPLE_STEPS, METHODS
 from dt_cnt.errors import UserError, suggestion
+from dt_cnt.settings.algorithms import ALGORITHMS
 
 
 class Parser(argparse.ArgumentParser):
@@ -170,9 +170,9 @@ def train(task: str, args: argparse.Namespace) -> Outcome:
     overlays += [settings.normalise(parse_assignment(text)) for text in given.pop("set")]
     overlays.append(settings.normalise(given))
 
-    from dt_cnt.engine import launch
+    from dt_cnt.engine import life_cycle
 
-    launch.train(tasks.kind_of(task), overlays)
+    life_cycle.train(tasks.spec_of(task), overlays)
     return Outcome()
 
 

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> Outcome:
-    from dt_cnt.engine.devices import choose_device
+    from dt_cnt.runtime.devices import choose_device
     from dt_cnt_benchmarks.gpu_check import format_check, gpu_check
 
     device = choose_device(args.device)

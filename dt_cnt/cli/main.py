@@ -84,7 +84,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         where = f"{error.filename}: " if error.filename else ""
         return _fail(f"{where}{error.strerror or error}.", 1 if error.errno in FULL else 2)
     except (MemoryError, RuntimeError) as error:
-        from dt_cnt.engine.limits import ran_out
+        from dt_cnt.runtime.limits import ran_out
 
         if not ran_out(error):
             raise

@@ -129,7 +129,7 @@ def _import(args: argparse.Namespace) -> Outcome:
     """Make a store from data in another format, or from a sample of it."""
     from dt_cnt.data.importer import import_path
     from dt_cnt.data.source import Request
-    from dt_cnt.rl.gym import datasets
+    from dt_cnt.envs.gym import datasets
 
     if args.env or args.env_args or args.columns:
         if args.game or args.run or args.checkpoints or args.source or args.rewards:
@@ -164,7 +164,7 @@ def _collect(args: argparse.Namespace) -> Outcome:
     chosen = {key: value for text in args.set for key, value in parse_assignment(text).items()}
     chosen |= {} if args.seed is None else {"seed": args.seed}
 
-    from dt_cnt.rl.atari.collect.run import collect
+    from dt_cnt.training.collector.run import collect
 
     out = args.out or DATA / f"{game}-collected.h5"
     options = args.preset, chosen, args.device, args.overwrite

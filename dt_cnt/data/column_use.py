@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from dt_cnt.config import Section
 from dt_cnt.data.spaces import Nest, Space, leaves
+from dt_cnt.settings.common import Section
 
 SHOWN = 30  # names of one role in a message
 

@@ -54,7 +54,7 @@ WITH_COLUMNS = "arrays", "episodes", "diffusion-policy", "lerobot", "robomimic",
 
 def opener(found: Found, request: Request) -> Opener:
     if found.format in ("table", "lerobot"):
-        from dt_cnt.data.formats import lerobot, tables  # Arrow is slow to import
+        from dt_cnt.data.formats import lerobot, tables
 
         return partial((tables if found.format == "table" else lerobot).recording, found, request)
     others = {"arrays": arrays, "episodes": listed, "diffusion-policy": replay_buffer}

@@ -8,7 +8,8 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field, JsonValue
 
-from dt_cnt.config import Section, build
+from dt_cnt.config import build
+from dt_cnt.settings.common import Section
 
 # Gymnasium's wrappers that their arguments describe in full. The others take a function, or keep
 # statistics that no file has.

@@ -12,9 +12,9 @@ from dt_cnt.data.atari.lines import LineTable
 from dt_cnt.data.spaces import Nest, Space, Spaces, leaves, mapped
 from dt_cnt.data.store import Store
 from dt_cnt.data.units import as_tensor
-from dt_cnt.engine import limits
 from dt_cnt.errors import UserError
 from dt_cnt.progress import Progress, say
+from dt_cnt.runtime import limits
 
 WORST_FRAME_BYTES = 8000  # in memory, if no line of any frame recurs
 MEMORY_PER_STORED_BYTE = 20  # above what the table of lines takes for each byte of a store

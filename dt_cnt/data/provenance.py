@@ -4,12 +4,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, field_validator
 
-from dt_cnt.config import Section
 from dt_cnt.data.atari.emulation import Emulation
 from dt_cnt.data.atari.games import canonical_game
 from dt_cnt.data.column_use import ColumnUse
 from dt_cnt.data.environment import Environment
 from dt_cnt.data.spaces import Spaces
+from dt_cnt.settings.common import Section
 
 SourceName = Literal["dqn-replay", "collected", "scripted", "other"]
 

@@ -10,10 +10,10 @@ from unicodedata import normalize
 import numpy as np
 from pydantic import Field, ValidationError, model_validator
 
-from dt_cnt.config import Section
 from dt_cnt.data.atari.emulation import FRAME_SHAPE, FRAME_STACK
 from dt_cnt.data.atari.games import NUM_ACTIONS
 from dt_cnt.errors import UserError
+from dt_cnt.settings.common import Section
 
 MAX_VALUES = 1 << 22  # in one observation: a 1080p picture has about half as many
 MAX_CHOICES = 100_000

@@ -12,8 +12,8 @@ from dt_cnt.data.observations import Observations
 from dt_cnt.data.rewards import RewardTransform
 from dt_cnt.data.spaces import MASK, Nest, Spaces, leaves, mapped
 from dt_cnt.data.store import Store
-from dt_cnt.engine.seeds import Shuffle
 from dt_cnt.errors import UserError
+from dt_cnt.runtime.seeds import Shuffle
 
 SAMPLE_STEPS = 10_000
 

@@ -9,16 +9,17 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import nn
 
-from dt_cnt import config, identity
-from dt_cnt.config import Overlay, RunSettings
-from dt_cnt.engine import parts, sources
-from dt_cnt.engine.loop import Task
-from dt_cnt.engine.models import describe_model
-from dt_cnt.engine.transfer import Start
+from dt_cnt import config
+from dt_cnt.config import Overlay
+from dt_cnt.engine import identity, plugins, source_files
+from dt_cnt.engine.identity import ADJUSTABLE, Identity
+from dt_cnt.engine.init_from import Start
+from dt_cnt.engine.loop import Trainer
+from dt_cnt.engine.model_fingerprint import describe_model
 from dt_cnt.errors import MissingDataError, NoTaskError, UserError
 from dt_cnt.files import file_hash
-from dt_cnt.identity import ADJUSTABLE, Identity
 from dt_cnt.runs import RUNS, Run
+from dt_cnt.settings.common import PLUGIN_FLAGS, RunSettings
 
 S = TypeVar("S", bound=RunSettings)
 PATHS = "data.path", "train.init_from"
@@ -29,11 +30,11 @@ class Data(NamedTuple):
 
     facts: dict[str, Any]  # what config.json says of it, with its "fingerprint"
     headline: dict[str, Any]  # what result.json starts with
-    make_task: Callable[[Run, torch.device, nn.Module | None], Task]
+    make_trainer: Callable[[Run, torch.device, nn.Module | None], Trainer]
 
 
 @dataclass(frozen=True)
-class Kind(Generic[S]):
+class TaskSpec(Generic[S]):
     """What the life cycle needs to know of a task."""
 
     name: str
@@ -52,7 +53,7 @@ class Kind(Generic[S]):
 
 @dataclass(frozen=True)
 class Experiment(Generic[S]):
-    kind: Kind[S]
+    kind: TaskSpec[S]
     run: Run
     settings: S
     about: dict[str, Any] = field(default_factory=dict)  # for config.json
@@ -70,10 +71,10 @@ class Experiment(Generic[S]):
     def own_names(self) -> list[str]:
         """Return the names of the user's parts and environment, as they were imported by."""
         env = [getattr(self.settings, "env", "")] if "env" in self.about.get("parts", ()) else []
-        return [*self.settings.parts().values(), *env]
+        return [*self.settings.plugins().values(), *env]
 
 
-def saved_identity(kind: Kind[S], saved: dict[str, Any], where: object) -> Identity:
+def saved_identity(kind: TaskSpec[S], saved: dict[str, Any], where: object) -> Identity:
     if saved.get("task") != kind.name or not {"settings", "data", "hardware"} <= set(saved):
         raise UserError(f"{where} holds no {kind.name} run. Choose another --out.")
     config.check_names(
@@ -84,16 +85,16 @@ def saved_identity(kind: Kind[S], saved: dict[str, Any], where: object) -> Ident
 
 def _own_code(settings: S, task_modules: list[str], model: nn.Module | None) -> dict[str, Any]:
     """Return what config.json says of the user's model, parts and task. This imports the parts."""
-    named = {key: parts.fingerprint(name) for key, name in settings.parts().items()}
+    named = {key: plugins.fingerprint(name) for key, name in settings.plugins().items()}
     if model is not None and "model.name" in named:
         raise UserError("The model is given twice: as an object, and by the setting `model`.")
-    if of_task := sources.fingerprint(task_modules):
+    if of_task := source_files.fingerprint(task_modules):
         named["env"] = of_task
     return describe_model(model) | ({"parts": named} if named else {})
 
 
 def _new(
-    kind: Kind[S], overlays: list[Overlay], model: nn.Module | None, run: Run | None
+    kind: TaskSpec[S], overlays: list[Overlay], model: nn.Module | None, run: Run | None
 ) -> Experiment[S]:
     """Without a `run`, name it after what the user chose, so that the same command finds it."""
     settings, title, chosen = kind.resolve(overlays)
@@ -117,7 +118,7 @@ def _new(
 
 
 def _require_nothing_dropped(
-    kind: Kind[S], run: Run, saved: dict[str, Any], overlays: list[Overlay], given: Overlay
+    kind: TaskSpec[S], run: Run, saved: dict[str, Any], overlays: list[Overlay], given: Overlay
 ) -> None:
     """Refuse a command that, in an empty folder, would start another experiment than this run."""
     was = config.flatten(saved["settings"])
@@ -146,7 +147,7 @@ def _describes_an_experiment(given: Overlay, saved: dict[str, Any]) -> bool:
     Nor does naming the run's own code again, which it takes to resume at all.
     """
     was = config.flatten(saved["settings"])
-    own_code = {key for key in (*config.PARTS, "env") if ":" in str(was.get(key))}
+    own_code = {key for key in (*PLUGIN_FLAGS, "env") if ":" in str(was.get(key))}
     paths = given.get("data.path"), saved["settings"]["data"]["path"]
     restated = paths[0] and len({Path(str(path)).expanduser().resolve() for path in paths}) == 1
     return bool(restated or set(given) - ADJUSTABLE - own_code)
@@ -161,14 +162,14 @@ def _require_same_files(experiment: Experiment[S], saved: dict[str, Any]) -> Non
     ]
     if saved.get("code_unchecked") and experiment.finished:  # only the files' dates can tell
         ended = (run.result if run.folder.is_dir() else run.folder).stat().st_mtime
-        modules = map(parts.module_of, experiment.settings.parts().values())
-        edited += ["Your own code"] if sources.last_edit(modules) > ended else []
+        modules = map(plugins.module_of, experiment.settings.plugins().values())
+        edited += ["Your own code"] if source_files.last_edit(modules) > ended else []
     if edited:
         raise UserError(f"{edited[0]} has changed since {run.folder} began. Choose another --out.")
 
 
 def resume(
-    kind: Kind[S],
+    kind: TaskSpec[S],
     run: Run,
     saved: dict[str, Any],
     overlays: list[Overlay],
@@ -184,11 +185,11 @@ def resume(
     settings = config.resumed(
         kind.schema, saved["settings"], given, run.folder, ADJUSTABLE, kind.aliases
     )
-    for key, name in settings.parts().items():
+    for key, name in settings.plugins().items():
         if key not in given:
             raise UserError(
                 f"{run.folder} has a part of your own, and a run folder never causes an import. "
-                f"Pass {config.PARTS[key]} {name} again."
+                f"Pass {PLUGIN_FLAGS[key]} {name} again."
             )
     if whole or _describes_an_experiment(given, saved):
         _require_nothing_dropped(kind, run, saved, overlays, given)
@@ -213,7 +214,7 @@ def resume(
 
 
 def find(
-    kind: Kind[S], overlays: list[Overlay], model: nn.Module | None = None, whole: bool = False
+    kind: TaskSpec[S], overlays: list[Overlay], model: nn.Module | None = None, whole: bool = False
 ) -> Experiment[S]:
     """Return the run that the overlays ask for, new or saved. Nothing is written."""
     named = [overlay["out"] for overlay in overlays if overlay.get("out") is not None]

@@ -11,15 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dt_cnt.config import TrainSettings
-from dt_cnt.engine import limits, saving
-from dt_cnt.engine.board import board
-from dt_cnt.engine.ranks import World, world
-from dt_cnt.engine.seeds import seeded
+from dt_cnt.engine import checkpoints
+from dt_cnt.engine.tensorboard import board
 from dt_cnt.engine.tracking import tracker
 from dt_cnt.errors import DivergedError
 from dt_cnt.progress import Progress, duration, say
 from dt_cnt.runs import Run
+from dt_cnt.runtime import limits
+from dt_cnt.runtime.distributed import World, world
+from dt_cnt.runtime.seeds import seeded
+from dt_cnt.settings.common import TrainSettings
 from dt_cnt.signals import Abandoned, stop, stoppable, uninterrupted
 
 CHECKPOINT_SECONDS = 60
@@ -27,7 +28,7 @@ ESTIMATE_AFTER_SECONDS = 10
 FIGURES_SHOWN = 3  # beside the progress bar; the metrics have all
 
 
-class Task(ABC):
+class Trainer(ABC):
     """What the loop needs to know about the thing that it trains."""
 
     model: nn.Module
@@ -97,7 +98,9 @@ def evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 class Loop:
-    def __init__(self, task: Task, run: Run, settings: TrainSettings, aside: bool = False) -> None:
+    def __init__(
+        self, task: Trainer, run: Run, settings: TrainSettings, aside: bool = False
+    ) -> None:
         """`aside` is for a helper's training within a run: by this process alone, and untracked."""
         self.aside = aside
         self.task, self.run, self.settings = task, run, settings
@@ -253,22 +256,22 @@ class Loop:
             return
         self._check_finite()
         state.sums = {name: total.item() for name, total in self._sums.items()}
-        saving.save_model(self.run.model, task.model, task.card(state.update))
+        checkpoints.save_model(self.run.model, task.model, task.card(state.update))
         if self.settings.keep_every and self._due(self.settings.keep_every):
-            saving.save_model(self.run.kept(state.update), task.model, task.card(state.update))
+            checkpoints.save_model(self.run.kept(state.update), task.model, task.card(state.update))
         content = {
-            "model": saving.unwrapped(task.model).state_dict(),
+            "model": checkpoints.unwrapped(task.model).state_dict(),
             "optimisers": {name: one.state_dict() for name, one in task.optimisers.items()},
             "task": task.state_dict(),
             "state": asdict(state),
         }
-        saving.save_checkpoint(self.run.checkpoint, content)
+        checkpoints.save_checkpoint(self.run.checkpoint, content)
         self._saved_at, self._saved_update = time.monotonic(), state.update
 
     def restore(self) -> None:
         """Go back to the checkpoint, and write its model file, which may have been lost."""
-        content = saving.load_checkpoint(self.run.checkpoint)
-        saving.load_weights(self.task.model, content["model"], self.run.checkpoint)
+        content = checkpoints.load_checkpoint(self.run.checkpoint)
+        checkpoints.load_weights(self.task.model, content["model"], self.run.checkpoint)
         for name, optimiser in self.task.optimisers.items():
             optimiser.load_state_dict(content["optimisers"][name])
         self.task.load_state_dict(content["task"])
@@ -276,7 +279,9 @@ class Loop:
         self._sums = {k: torch.tensor(x).to(self.task.device) for k, x in self.state.sums.items()}
         self._saved_update = self.state.update
         if self.world.first:
-            saving.save_model(self.run.model, self.task.model, self.task.card(self.state.update))
+            checkpoints.save_model(
+                self.run.model, self.task.model, self.task.card(self.state.update)
+            )
 
     def _resume(self) -> None:
         if self.run.checkpoint.exists():

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from dt_cnt.config import TrainSettings
-from dt_cnt.engine.devices import has_bf16
-from dt_cnt.engine.graphs import Graphs
-from dt_cnt.engine.ranks import world
+from dt_cnt.engine.cuda_graphs import Graphs
 from dt_cnt.progress import say
+from dt_cnt.runtime.devices import has_bf16
+from dt_cnt.runtime.distributed import world
+from dt_cnt.settings.common import TrainSettings
 
 
 class Runner:

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from dt_cnt.algos.registry import TRANSFORMERS
 from dt_cnt.errors import UserError
 from dt_cnt.runs import Run
+from dt_cnt.settings.algorithms import IMITATION
 from dt_cnt.studies.report.records import places
 from dt_cnt.studies.report.tables import shown
 
@@ -24,7 +24,7 @@ def _row(run: Run) -> dict[str, Any]:
     played = next(
         (e for e in [result or {}, *later] if "targets" in e and e["update"] == update), {}
     )
-    imitates = model.get("policy", "dt") in TRANSFORMERS
+    imitates = model.get("policy", "dt") in IMITATION
     stock = model.get("name", "transformer") == "transformer" or not imitates
     method, path = settings.get("cnt", {}).get("method"), settings.get("data", {}).get("path")
     return {

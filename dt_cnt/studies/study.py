@@ -16,12 +16,13 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from dt_cnt import config, tasks
-from dt_cnt.config import PRESET_NAMES, Overlay, Section
+from dt_cnt.config import PRESET_NAMES, Overlay
+from dt_cnt.engine.identity import ADJUSTABLE
 from dt_cnt.errors import UserError, suggestion
-from dt_cnt.identity import ADJUSTABLE
-from dt_cnt.rl.atari import settings as atari
 from dt_cnt.runs import RUNS, Run
+from dt_cnt.settings.common import Section
 from dt_cnt.studies import results
+from dt_cnt.training.atari import settings as atari
 
 STUDIES = atari.CONFIGS / "studies"
 TABLES = ("settings", "grid", "slurm")

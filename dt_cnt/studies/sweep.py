@@ -14,11 +14,12 @@ import torch
 
 from dt_cnt import config, tasks
 from dt_cnt.engine import experiment as experiments
-from dt_cnt.engine import launch, limits
-from dt_cnt.engine.devices import choose_device
+from dt_cnt.engine import life_cycle
 from dt_cnt.errors import MissingDataError, UserError
 from dt_cnt.progress import Progress, say
 from dt_cnt.runs import Run
+from dt_cnt.runtime import limits
+from dt_cnt.runtime.devices import choose_device
 from dt_cnt.studies import results
 from dt_cnt.studies.study import Point, Study
 from dt_cnt.vision import datasets
@@ -29,7 +30,7 @@ Experiment = experiments.Experiment[Any]
 
 
 def _experiment(point: Point) -> Experiment:
-    kind = tasks.kind_of(point.task)
+    kind = tasks.spec_of(point.task)
     if point.held is not None:
         # Its line stands for its folder, but names no path: the data is where this machine has it.
         path = config.merged(point.overlays, point.held["settings"].get("preset")).get("data.path")
@@ -64,7 +65,7 @@ def check(study: Study, here: bool) -> list[Experiment]:
     for point in study.points:
         try:
             experiment = _experiment(point)
-            launch.check(experiment)
+            life_cycle.check(experiment)
             if here and not experiment.finished:
                 choose_device(experiment.settings.train.device)
             found.append(experiment)
@@ -89,7 +90,7 @@ def prepare(study: Study, checked: list[Experiment]) -> None:
         experiments.load(sharing)
     for experiment in checked:
         if experiment.run.result.exists():
-            launch.rename(experiment)
+            life_cycle.rename(experiment)
     results.keep(study.results, [point.run for point in study.points])
 
 

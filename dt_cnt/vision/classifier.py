@@ -12,11 +12,11 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from dt_cnt.cnt.noise import pure_noise
-from dt_cnt.engine import parts, saving
-from dt_cnt.engine.devices import choose_device, computing
-from dt_cnt.engine.seeds import generator
+from dt_cnt.engine import checkpoints, plugins
 from dt_cnt.errors import UserError
 from dt_cnt.runs import model_file
+from dt_cnt.runtime.devices import choose_device, computing
+from dt_cnt.runtime.seeds import generator
 from dt_cnt.vision import clevr
 from dt_cnt.vision.formats.folders import images_under
 from dt_cnt.vision.images import centre_crop, open_image, upright
@@ -87,15 +87,15 @@ def load_classifier(
     `model` is the factory that the run was trained with, if that was your own.
     """
     path = model_file(run)
-    weights, content = saving.load_model(path)
+    weights, content = checkpoints.load_model(path)
     try:
         card = Card.model_validate(content)
     except ValidationError:
         raise UserError(f"{path} is damaged, or not a vision model.") from None
-    parts.check_given(run, {"model.name": model}, {"model.name": card.model.name}, card.parts)
+    plugins.check_given(run, {"model.name": model}, {"model.name": card.model.name}, card.parts)
     build = partial(VisionModel, card, model)
     return Classifier(
-        card, saving.restore(build, weights, path, choose_device(str(device)), bool(model))
+        card, checkpoints.restore(build, weights, path, choose_device(str(device)), bool(model))
     )
 
 

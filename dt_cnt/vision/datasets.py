@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from dt_cnt.engine.seeds import generator
 from dt_cnt.errors import UserError
 from dt_cnt.progress import say
+from dt_cnt.runtime.seeds import generator
 from dt_cnt.vision import clevr, shapes
 from dt_cnt.vision.formats import cifar, fashion, folders
 from dt_cnt.vision.settings import GENERATED, SHAPES, DataSettings, VisionSettings

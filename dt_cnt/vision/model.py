@@ -11,9 +11,9 @@ from dt_cnt.cnt.embedding import embedding_for
 from dt_cnt.cnt.noise import Hint, pure_noise
 from dt_cnt.cnt.norms import apply_recipe
 from dt_cnt.cnt.recipe import Recipe
-from dt_cnt.config import Compute, Section
-from dt_cnt.engine import parts
+from dt_cnt.engine import plugins
 from dt_cnt.errors import UserError
+from dt_cnt.settings.common import Compute, Section
 from dt_cnt.vision import clevr, shapes
 from dt_cnt.vision.fastnet import FastNet
 from dt_cnt.vision.networks import CaffeNet, Layers, ResNet, VisionTransformer, question_layer
@@ -85,7 +85,7 @@ class VisionModel(nn.Module):
         self.mirror = card.mirror
         self.own, self.conditional = own is not None, cnt.conditional
         if own is not None:
-            self.net = parts.build_model(own, card.spec, s.args, card.outputs, cnt)
+            self.net = plugins.build_model(own, card.spec, s.args, card.outputs, cnt)
             return
         # A convolutional network meets the question in its norm layers, in every method.
         asked = bool(card.question_size) and s.name != "vit"

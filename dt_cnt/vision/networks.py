@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dt_cnt.cnt.norms import ConditionalBatchNorm, ConditionalGroupNorm, ConditionalScaleShift
-from dt_cnt.nn.fast import dropout, mish
-from dt_cnt.nn.transformer import ACTIVATIONS, Layout, Transformer, gpt_linear
+from dt_cnt.models.fast import dropout, mish
+from dt_cnt.models.gpt import ACTIVATIONS, Layout, Transformer, gpt_linear
 from dt_cnt.vision.settings import ModelSettings
 
 STEMS = {"plain": (3, 1), "stride2": (5, 2), "stride3": (5, 3), "imagenet": (7, 2)}  # size, stride

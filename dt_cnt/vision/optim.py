@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from dt_cnt.cnt.norms import ConditionalScaleShift
+from dt_cnt.engine.muon import Muon
 from dt_cnt.errors import UserError
-from dt_cnt.nn.muon import Muon
 from dt_cnt.vision.settings import OptimSettings
 
 DROPS = (0.5, 0.8)  # shares of the run at which the `steps` schedule divides the rate by 10

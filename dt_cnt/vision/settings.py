@@ -7,7 +7,16 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from dt_cnt import config
-from dt_cnt.config import Args, Fraction, Overlay, RunSettings, Section, Seed, stock_or_own
+from dt_cnt.config import Overlay
+from dt_cnt.settings.common import (
+    COMMON_ALIASES,
+    Args,
+    Fraction,
+    RunSettings,
+    Section,
+    Seed,
+    stock_or_own,
+)
 
 TaskName = Literal[
     "shapes",
@@ -113,7 +122,7 @@ OF_THE_DATA = (  # so they belong to no arm of a report
     *("task", "data.seed", "data.holdout", "data.size"),
     *("data.train_images", "data.test_images", "data.label_noise"),
 )
-ALIASES = config.COMMON_ALIASES | {
+ALIASES = COMMON_ALIASES | {
     "data": "data.path",
     "channels": "model.channels",
     "epochs": "train.epochs",

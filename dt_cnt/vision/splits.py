@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from dt_cnt.cnt.noise import send
-from dt_cnt.engine.limits import cores
 from dt_cnt.files import CACHE, atomic, file_hash, stamp
 from dt_cnt.progress import Progress
+from dt_cnt.runtime.limits import cores
 from dt_cnt.vision.images import centre_crop, open_image, random_crop
 
 TEST_CROP = 0.875  # of a streamed image's shorter side

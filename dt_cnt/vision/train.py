@@ -11,15 +11,16 @@ from torch import nn
 from dt_cnt import config
 from dt_cnt.config import Overlay
 from dt_cnt.engine import experiment as experiments
-from dt_cnt.engine import launch, ranks
+from dt_cnt.engine import life_cycle
 from dt_cnt.errors import MissingDataError, UserError
 from dt_cnt.progress import say
 from dt_cnt.runs import Run
+from dt_cnt.runtime import distributed
 from dt_cnt.vision import datasets, presets
 from dt_cnt.vision import settings as vision
 from dt_cnt.vision.settings import GENERATED, VisionSettings
 from dt_cnt.vision.splits import Streamed
-from dt_cnt.vision.task import VisionTask
+from dt_cnt.vision.trainer import VisionTrainer
 
 Experiment = experiments.Experiment[VisionSettings]
 
@@ -41,7 +42,7 @@ def _resolve(overlays: list[Overlay]) -> tuple[VisionSettings, str, Iterable[str
 def _check(settings: VisionSettings, _: nn.Module | None) -> None:
     datasets.check_settings(settings)
     model, train = settings.model, settings.train
-    too_small = train.batch_size < 2 * ranks.world().size
+    too_small = train.batch_size < 2 * distributed.world().size
     if (
         model.name != "vit"
         and ":" not in model.name
@@ -72,19 +73,19 @@ def _load(experiment: Experiment) -> experiments.Data:
     if isinstance(train, Streamed) and isinstance(test, Streamed):
         content += ascii(classes).encode()
 
-    def make_task(run: Run, device: torch.device, model: nn.Module | None) -> VisionTask:
-        return VisionTask(settings, train, test, classes, device)
+    def make_trainer(run: Run, device: torch.device, model: nn.Module | None) -> VisionTrainer:
+        return VisionTrainer(settings, train, test, classes, device)
 
-    for split in (train, test) if ranks.world().first and not saved else ():
+    for split in (train, test) if distributed.world().first and not saved else ():
         if isinstance(split, Streamed):
             split.check()
     tested_on = {"split": "holdout" if held_out else "test"}
     facts = {"fingerprint": hashlib.sha256(content).hexdigest(), "train": len(train)}
     headline = {"dataset": settings.task, "method": settings.cnt.method, **tested_on}
-    return experiments.Data(facts | {"test": len(test)} | tested_on, headline, make_task)
+    return experiments.Data(facts | {"test": len(test)} | tested_on, headline, make_trainer)
 
 
-KIND = experiments.Kind(
+TASK_SPEC = experiments.TaskSpec(
     "vision",
     VisionSettings,
     vision.ALIASES,
@@ -102,5 +103,5 @@ def train_vision(config: Mapping[str, Any] | str | Path) -> dict[str, Any]:
     `config` is a TOML file, or a mapping of flag names, dotted settings or whole sections.
     """
     if isinstance(config, str | Path):
-        return launch.train(KIND, [vision.read_config(Path(config))])
-    return launch.train(KIND, [vision.normalise(config)])
+        return life_cycle.train(TASK_SPEC, [vision.read_config(Path(config))])
+    return life_cycle.train(TASK_SPEC, [vision.normalise(config)])

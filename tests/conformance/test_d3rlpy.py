@@ -11,9 +11,9 @@ from numpy.testing import assert_equal
 from torch.testing import assert_close
 
 import dt_cnt
-from dt_cnt.algos.critics import Critics
 from dt_cnt.algos.iql import LOG_SPREAD
-from dt_cnt.nn.encoders import FrameEncoder
+from dt_cnt.models.critics import Critics
+from dt_cnt.models.encoders import FrameEncoder
 from tests.gym import TRAIN, contents, flat, play, trained_on
 from tests.helpers import ROOT
 from tests.tasks import atari_task, gym_task

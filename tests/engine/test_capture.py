@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from dt_cnt.algos import registry
+from dt_cnt.settings import algorithms
 from dt_cnt_benchmarks.gpu_check import ALGORITHMS, made_up_task
 
 META = torch.device("meta")
@@ -58,7 +58,7 @@ def test_the_check_sees_copies_and_waits():
 
 
 def test_the_gpu_check_has_every_algorithm():
-    assert set(ALGORITHMS) >= set(registry.ALGORITHMS)
+    assert set(ALGORITHMS) >= set(algorithms.ALGORITHMS)
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)

@@ -12,7 +12,8 @@ import pytest
 
 import dt_cnt
 from dt_cnt import signals
-from dt_cnt.engine import limits, saving
+from dt_cnt.engine import checkpoints
+from dt_cnt.runtime import limits
 from dt_cnt.studies import sweep
 from tests.helpers import TINY, as_flags, wait_until
 
@@ -36,7 +37,7 @@ def test_a_damaged_or_lost_model_is_refused_and_written_again(damage, trained, c
         "eval-rollout", "run"
     )
     assert cli("train-atari", "--out=run")[0] == 0
-    assert saving.load_model(Path("run/model.safetensors"))[1]["update"] == 6
+    assert checkpoints.load_model(Path("run/model.safetensors"))[1]["update"] == 6
     for name in ("metrics.jsonl", "result.json"):
         assert Path("run", name).read_bytes() == (trained / name).read_bytes()
 
@@ -104,7 +105,7 @@ def test_a_signal_in_a_long_update_is_answered_and_a_second_stops_it(store_path)
             assert process.wait(30) == 130
         finally:
             process.kill()
-    assert saving.load_checkpoint(Path("run/checkpoint.pt"))["state"]["update"] == 2
+    assert checkpoints.load_checkpoint(Path("run/checkpoint.pt"))["state"]["update"] == 2
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from contextlib import closing
 
 import pytest
 
-from dt_cnt.engine import forks
 from dt_cnt.errors import UserError
+from dt_cnt.runtime import forks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="work forks on Linux only")
 

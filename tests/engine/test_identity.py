@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 import dt_cnt
-from dt_cnt.engine.models import describe_model
-from dt_cnt.rl.atari import train as atari_train
+from dt_cnt.engine.model_fingerprint import describe_model
+from dt_cnt.training.atari import train as atari_train
 from tests.data.writers import write_dopamine
 from tests.helpers import ROOT, TINY, as_flags, make_episodes
 from tests.vision import writers

@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file
 
 import dt_cnt
-from dt_cnt.engine import saving
-from dt_cnt.rl.task import RlTask
+from dt_cnt.engine import checkpoints
 from dt_cnt.runs import Run
+from dt_cnt.training.trainer import RlTrainer
 from tests.helpers import TINY, as_flags, assert_same_run, lines, start_script, wait_until
 
 LONGER = TINY | {"method": "cnt", "steps": 100, "train.log_every": 3, "train.validate_every": 30}
@@ -38,7 +38,7 @@ def test_a_death_during_evaluation_loses_nothing(store_path, monkeypatch):
     config = TINY | {"data": store_path, "cnt": True, "eval_every": 3, "train.log_every": 2}
     dt_cnt.train_atari(config | {"out": "unbroken"})
     with monkeypatch.context() as patch:
-        patch.setattr(RlTask, "evaluate", lambda *call: 1 / 0)
+        patch.setattr(RlTrainer, "evaluate", lambda *call: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             dt_cnt.train_atari(config | {"out": "broken"})
     dt_cnt.train_atari(config | {"out": "broken"})
@@ -74,18 +74,18 @@ def test_a_full_disk_leaves_the_previous_checkpoint(store_path, cli, monkeypatch
     options = "--data", store_path, "--checkpoint-every=2", "--out=run"
     code, _, error = cli("train-atari", *as_flags(TINY), *options)
     assert (code, error) == (1, "dt-cnt: No space left on device.\n")
-    assert saving.load_checkpoint(Path("run/checkpoint.pt"))["state"]["update"] == 2
+    assert checkpoints.load_checkpoint(Path("run/checkpoint.pt"))["state"]["update"] == 2
     assert not list(Path("run").glob(".*.part"))
 
 
 def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(store_path, cli, monkeypatch):
-    losses = RlTask.losses
+    losses = RlTrainer.losses
 
     def poisoned(task, update, phase):
         factor = torch.nan if update == 2 else 1
         return ({"loss": factor * found["loss"]} for found in losses(task, update, phase))
 
-    monkeypatch.setattr(RlTask, "losses", poisoned)
+    monkeypatch.setattr(RlTrainer, "losses", poisoned)
     options = "--data", store_path, "--checkpoint-every=2", "--out=run"
     code, _, error = cli("train-atari", *as_flags(TINY), *options)
     assert code == 1
@@ -95,7 +95,7 @@ def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(store_path, cli, m
     assert not Path("run/result.json").exists()
     assert Run("run").diverged_by() > 2
 
-    monkeypatch.setattr(RlTask, "losses", losses)
+    monkeypatch.setattr(RlTrainer, "losses", losses)
     assert cli("train-atari", "--out=run")[0] == 0
     assert Run("run").diverged_by() is None
 
@@ -114,12 +114,12 @@ def test_a_checkpoint_cannot_run_code_and_damage_is_named():
     path = Path("checkpoint.pt")
     torch.save({"format_version": 1, "model": Planted()}, path)
     with pytest.raises(dt_cnt.UserError, match=r"checkpoint\.pt is damaged"):
-        saving.load_checkpoint(path)
+        checkpoints.load_checkpoint(path)
     assert not Path("ran").exists()
-    saving.save_checkpoint(path, {"model": torch.zeros(9999)})
+    checkpoints.save_checkpoint(path, {"model": torch.zeros(9999)})
     path.write_bytes(path.read_bytes()[:9000] + b"!" + path.read_bytes()[9001:])
     with pytest.raises(dt_cnt.UserError, match="damaged"):
-        saving.load_checkpoint(path)
+        checkpoints.load_checkpoint(path)
 
 
 def test_compiled_and_distributed_models_save_under_plain_names(tmp_path):
@@ -127,7 +127,7 @@ def test_compiled_and_distributed_models_save_under_plain_names(tmp_path):
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", world_size=1, rank=0)
     wrapped = torch.compile(torch.nn.parallel.DistributedDataParallel(plain), backend="eager")
     torch.distributed.destroy_process_group()
-    saving.save_model(Path("m.safetensors"), wrapped, {})
+    checkpoints.save_model(Path("m.safetensors"), wrapped, {})
     torch.testing.assert_close(
-        saving.load_model(Path("m.safetensors"))[0], dict(plain.state_dict())
+        checkpoints.load_model(Path("m.safetensors"))[0], dict(plain.state_dict())
     )

@@ -14,7 +14,7 @@ from torch.distributed.run import parse_args
 from torch.testing import assert_close
 
 from dt_cnt.cli import flags, train_atari, train_vision
-from dt_cnt.engine.ranks import World
+from dt_cnt.runtime.distributed import World
 from tests.helpers import ROOT, TINY, as_flags, assert_same_run, lines, wait_until
 from tests.vision import writers
 

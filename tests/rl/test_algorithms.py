@@ -10,7 +10,7 @@ import torch
 import dt_cnt
 from dt_cnt import config
 from dt_cnt.engine.loop import Loop
-from dt_cnt.rl.atari import settings as atari
+from dt_cnt.training.atari import settings as atari
 from tests.gym import SHORT, TRAIN
 from tests.helpers import assert_same_run
 from tests.studies.fakes import table

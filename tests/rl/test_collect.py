@@ -9,9 +9,9 @@ import torch
 
 from dt_cnt import open_store
 from dt_cnt.data.provenance import Provenance
-from dt_cnt.rl.atari.collect.replay import Replay
-from dt_cnt.rl.atari.collect.settings import DqnSettings
-from dt_cnt.rl.atari.collect.task import DqnTask
+from dt_cnt.training.collector.replay import Replay
+from dt_cnt.training.collector.settings import DqnSettings
+from dt_cnt.training.collector.trainer import DqnTrainer
 from tests.data.writers import stacks
 from tests.helpers import make_episodes, start_script, wait_until
 from tests.tasks import loss_of
@@ -51,7 +51,7 @@ def test_q_values_converge_to_the_discounted_return():
     options = {"channels": (4, 4, 4), "hidden": 32, "num_envs": 1, "batch_size": 8, "capacity": 99}
     settings = DqnSettings(**options, warmup=0, lr=2e-3, discount=0.5, target_period=1)
     provenance = Provenance(game="Breakout", source="collected", rewards_clipped=True)
-    task = DqnTask(provenance, settings, 1, Path("log"), torch.device("cpu"))
+    task = DqnTrainer(provenance, settings, 1, Path("log"), torch.device("cpu"))
     for action in list(range(4)) * 2:
         task.replay.add_episode(replace(episode, actions=np.full(3, action)))
     for update in range(500):

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import dt_cnt
-from dt_cnt.algos.improving import Improving
+from dt_cnt.agent import read_model
+from dt_cnt.algos.actor_critic import ActorCritic
 from dt_cnt.data.chunk_transitions import ChunkTransitions
-from dt_cnt.rl.agent import read_model
 from dt_cnt.upgrade import FORMAT_VERSION, upgraded
 from tests.gym import SHORT
 
@@ -84,7 +84,7 @@ def test_scaling_the_rewards_changes_nothing():
 
 
 def test_values_that_the_rewards_do_not_allow_stop_the_run(monkeypatch):
-    monkeypatch.setattr("dt_cnt.algos.improving.CHECK_EVERY", 2)
+    monkeypatch.setattr("dt_cnt.algos.actor_critic.CHECK_EVERY", 2)
     corridor(True)
     with pytest.raises(dt_cnt.DivergedError, match="rewards allow only 0 to 5"):
         first_actions(steps=2, **{"optim.lr": 50})
@@ -152,6 +152,6 @@ def test_single_actions_look_less_far_and_copy_more(chunk, old, discount, clonin
     store = dt_cnt.write_store("x.h5", [(actions, actions, np.ones(1000), False)])
     saved = {"settings": {"model": {"policy": "critic", "layers": 1}, "critic": {}}}
     own = upgraded("config", saved, 7 if old else FORMAT_VERSION, "")["settings"]["critic"]
-    found = Improving.suited(Improving.Settings(**own), store, None, chunk)
+    found = ActorCritic.infer_from_data(ActorCritic.Settings(**own), store, None, chunk)
     assert (found["discount"], found["cloning"]) == pytest.approx((discount, cloning))
     assert found["target_rate"] == (0.16 if chunk == 1 else 0.08)

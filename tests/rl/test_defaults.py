@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import dt_cnt
-from dt_cnt.algos import linear_prior, pace
-from dt_cnt.rl.agent import read_model
+from dt_cnt.agent import read_model
+from dt_cnt.algos import timescales
+from dt_cnt.models import linear_prior
 from tests.gym import SHORT, TRAIN
 from tests.helpers import ROOT, TINY, as_flags
 
@@ -78,7 +79,7 @@ def test_a_planner_answers_every_change_of_a_word():
 def test_a_plan_lasts_no_longer_than_the_data_takes_to_answer_a_rare_switch(how, steps, cli):
     drive(0.02, **how)
     assert cli("prepare-data", "import", "log.csv", "--out=x.h5")[0] == 0
-    assert pace.steps_to_react(dt_cnt.open_store("x.h5"), 8) == steps
+    assert timescales.steps_to_react(dt_cnt.open_store("x.h5"), 8) == steps
 
 
 def test_nor_does_a_critics_chunk():

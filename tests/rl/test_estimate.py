@@ -14,9 +14,9 @@ import torch
 import dt_cnt
 from dt_cnt.algos import behaviour, lookback
 from dt_cnt.data.spaces import Space
-from dt_cnt.rl.estimation import doubly_robust, estimator, simulator
-from dt_cnt.rl.estimation.estimator import interval
-from dt_cnt.rl.estimation.logs import Logs, flat, nested
+from dt_cnt.evaluation.estimation import doubly_robust, estimator, simulator
+from dt_cnt.evaluation.estimation.estimator import interval
+from dt_cnt.evaluation.estimation.logs import Logs, flat, nested
 from examples import greenhouse
 from tests.gym import SHORT
 from tests.helpers import ROOT

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import dt_cnt
-from dt_cnt.rl.policy import play_generator
+from dt_cnt.evaluation.policy import play_generator
 from examples.play_onnx import TYPES
 from tests.helpers import ROOT, TINY
 

@@ -10,9 +10,9 @@ import torch
 from torch.testing import assert_close
 
 import dt_cnt
+from dt_cnt.agent import read_model
 from dt_cnt.algos import behaviour, lookback
 from dt_cnt.algos.history import HistoryFeatures, Lookback
-from dt_cnt.rl.agent import read_model
 from dt_cnt_benchmarks import logs
 from dt_cnt_benchmarks.log_problems import PROBLEMS
 from examples.play_onnx import TYPES

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import dt_cnt
-from dt_cnt.algos.imitation import WindowActor
+from dt_cnt.algos.window_actor import WindowActor
 
 SMALL = {"model.width": 32, "model.layers": 1, "optim.warmup_targets": 0, "optim.lr": 5e-3}
 SMALL |= {"data": "x.h5", "eval_episodes": 0, "out": "run", "batch_size": 32}
@@ -75,7 +75,7 @@ def one_choice(modes, shares):
 
 
 def draws(count, **style):
-    from dt_cnt.rl.policy import Histories, play_generator
+    from dt_cnt.evaluation.policy import Histories, play_generator
 
     policy = dt_cnt.load_policy("run", **style)
     games = Histories(policy._agent, policy._rules, [0.0] * count, [play_generator(0)] * count)

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 import dt_cnt
-from dt_cnt.envs.gym import make, maze  # noqa: F401, as it registers them
+from dt_cnt.envs.gym import maze
 from tests.gym import TRAIN, save, trained_on
 from tests.studies.fakes import table
 

@@ -7,13 +7,13 @@ from torch.testing import assert_close
 import dt_cnt
 from dt_cnt import Windows, open_store
 from dt_cnt.algos.dt import DecisionTransformer
-from dt_cnt.algos.settings import ModelSettings
-from dt_cnt.algos.spec import Spec
 from dt_cnt.cnt.noise import Hint
 from dt_cnt.cnt.recipe import Recipe
 from dt_cnt.data.spaces import Spaces
-from dt_cnt.nn.encoders import FrameEncoder
-from dt_cnt.nn.fast import changed_pixels
+from dt_cnt.models.encoders import FrameEncoder
+from dt_cnt.models.fast import changed_pixels
+from dt_cnt.models.spec import Spec
+from dt_cnt.settings.model import ModelSettings
 from dt_cnt_benchmarks.oracle import oracle_logits
 
 BREAKOUT = Spaces.of_game("Breakout")

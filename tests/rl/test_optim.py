@@ -6,9 +6,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import dt_cnt
-from dt_cnt.nn.muon import orthogonalised
-from dt_cnt.rl.optim import cosine_rate, stock_optimiser
-from dt_cnt.rl.settings import OptimSettings
+from dt_cnt.engine.muon import orthogonalised
+from dt_cnt.settings.rl import OptimSettings
+from dt_cnt.training.optim import cosine_rate, stock_optimiser
 from tests.tasks import atari_task
 
 

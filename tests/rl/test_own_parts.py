@@ -13,9 +13,9 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import dt_cnt
-from dt_cnt.engine import parts
-from dt_cnt.nn import transformer
-from dt_cnt.nn.encoders import FrameEncoder
+from dt_cnt.engine import plugins
+from dt_cnt.models import gpt
+from dt_cnt.models.encoders import FrameEncoder
 from tests.helpers import ROOT, TINY, as_flags
 from tests.studies.fakes import table
 from tests.vision import writers
@@ -127,7 +127,7 @@ def test_a_fingerprint_follows_constants_and_other_files(write_mine):
         Path("helper.py").write_text(f"def f(x):\n    return {helper}\n")
         sys.modules.pop("helper", None)
         write_mine(f"import helper\nC = {constant}\ndef make(spec):\n    return helper.f(C)\n")
-        found.add(parts.fingerprint("mine:make"))
+        found.add(plugins.fingerprint("mine:make"))
     del sys.modules["helper"]
     assert len(found) == 3
 
@@ -140,7 +140,7 @@ def test_a_fingerprint_stops_at_a_library_wherever_it_is_installed(write_mine):
         Path("elsewhere/helper.py").write_text(f"def f(x):\n    return {helper}\n")
         sys.modules.pop("helper", None)
         write_mine("import helper\ndef make(spec):\n    return helper.f(1)\n")
-        found.add(parts.fingerprint("mine:make"))
+        found.add(plugins.fingerprint("mine:make"))
     del sys.modules["helper"]
     assert len(found) == 1
 
@@ -237,11 +237,9 @@ def test_an_edit_in_one_place_changes_training_and_play_alike(edit, store_path, 
     usual = dt_cnt.train_atari(chosen | {"out": "usual"})
     before, _ = played_and_trained("usual", store_path)
     if edit == "activation":
-        monkeypatch.setitem(transformer.ACTIVATIONS, "gelu", torch.cos)
+        monkeypatch.setitem(gpt.ACTIVATIONS, "gelu", torch.cos)
     else:
-        kind, name = (
-            (transformer.Block, "forward") if edit == "block" else (FrameEncoder, "convolve")
-        )
+        kind, name = (gpt.Block, "forward") if edit == "block" else (FrameEncoder, "convolve")
         plain = getattr(kind, name)
         monkeypatch.setattr(kind, name, lambda *a, **k: plain(*a, **k).cos())
     assert abs(dt_cnt.train_atari(chosen | {"out": "edited"})["loss"] - usual["loss"]) > 1e-3

@@ -13,11 +13,11 @@ from torch import nn
 from torch.testing import assert_close
 
 import dt_cnt
-from dt_cnt.algos.planning import planned
+from dt_cnt.agent import read_model
+from dt_cnt.algos.chunked import planned
 from dt_cnt.cnt.noise import hint_at, retargeted
 from dt_cnt.cnt.recipe import Recipe
 from dt_cnt.data.chunks import Chunks
-from dt_cnt.rl.agent import read_model
 from tests.data.writers import stacks
 from tests.gym import SHORT
 from tests.helpers import TINY, make_episodes

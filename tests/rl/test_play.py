@@ -10,17 +10,17 @@ from gymnasium.utils.env_checker import check_env
 from torch.testing import assert_close
 
 import dt_cnt
+from dt_cnt.agent import load_agent
 from dt_cnt.cnt.noise import Hint
 from dt_cnt.data.atari.emulation import Emulation
 from dt_cnt.envs.atari.emulator import AtariEnv
 from dt_cnt.envs.atari.published import human_normalised
-from dt_cnt.rl import rollout
-from dt_cnt.rl.agent import load_agent
-from dt_cnt.rl.environments import Game
-from dt_cnt.rl.policy import Histories, play_generator
-from dt_cnt.rl.rules import changes, rules_for
+from dt_cnt.envs.spec import AtariEnvSpec
+from dt_cnt.evaluation import rollout
+from dt_cnt.evaluation.eval_config import changes, eval_config_for
+from dt_cnt.evaluation.policy import Histories, play_generator
 
-CLIPPED = Game(game="Breakout", rewards_clipped=True)
+CLIPPED = AtariEnvSpec(game="Breakout", rewards_clipped=True)
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def test_the_same_history_gives_the_same_logits_in_training_and_in_play(agent, s
     store = dt_cnt.open_store(store_path)
     episode, windows = store[3], dt_cnt.Windows(store, 5, [3])
     histories = Histories(
-        agent, rules_for(agent.card, changes("data")), [store.returns[3]], [play_generator(0)]
+        agent, eval_config_for(agent.card, changes("data")), [store.returns[3]], [play_generator(0)]
     )
     noise = []
     for step in range(len(episode)):
@@ -79,7 +79,10 @@ def test_make_env_is_a_gymnasium_environment(trained):
 
 def test_the_protocols(agent):
     card = agent.card.model_copy(update={"source": "dqn-replay", "environment": CLIPPED})
-    data, published = rules_for(card, changes("data")), rules_for(card, changes("published"))
+    data, published = (
+        eval_config_for(card, changes("data")),
+        eval_config_for(card, changes("published")),
+    )
     assert (
         data.environment.protocol.sticky,
         data.environment.protocol.noop_max,
@@ -94,7 +97,9 @@ def test_the_protocols(agent):
         29,
     )
     assert (published.default_target, published.options.clip_rewards) == (90, False)
-    collected = rules_for(card.model_copy(update={"source": "collected"}), changes("published"))
+    collected = eval_config_for(
+        card.model_copy(update={"source": "collected"}), changes("published")
+    )
     assert collected.default_target == card.default_target
     assert collected.options.clip_rewards
     assert human_normalised("Breakout", 76.9) == pytest.approx(267.5)
@@ -107,7 +112,7 @@ def test_the_target_falls_in_the_protocols_unit(clip, clamp, left, agent):
     chosen = agent.card.eval.model_copy(update={"clamp_target": clamp})
     agent.card = agent.card.model_copy(update={"eval": chosen})
     game = CLIPPED if clip else agent.card.environment
-    rules = rules_for(agent.card.model_copy(update={"environment": game}), changes("data"))
+    rules = eval_config_for(agent.card.model_copy(update={"environment": game}), changes("data"))
     histories = Histories(agent, rules, [10], [play_generator(0)])
     for reward in (0.0, 25.0):
         histories.act(np.zeros((1, 84, 84), np.uint8), np.array([reward]))
@@ -119,7 +124,7 @@ def test_actions_are_sampled_from_the_softmax(agent):
         update={"eval": agent.card.eval.model_copy(update={"temperature": 1})}
     )
     histories = Histories(
-        agent, rules_for(agent.card, changes("data")), [0], [play_generator(0)] * 8000
+        agent, eval_config_for(agent.card, changes("data")), [0], [play_generator(0)] * 8000
     )
     chances = torch.tensor([0.1, 0.6, 0.0, 0.3])
     counts = np.bincount(histories.sample(chances.expand(8000, 4)))
@@ -147,9 +152,9 @@ def test_seeds_differ_and_a_seeds_game_is_the_same_alone_in_a_batch_and_in_ones_
 
 def test_a_policy_that_never_serves_is_cut_at_the_step_limit(agent):
     agent.model.head.register_forward_hook(lambda *call: call[2] + torch.tensor([1e6, 0, 0, 0]))
-    [row] = rollout.play(agent, rules_for(agent.card, changes("data", max_steps=300)), [0])[0][
-        "targets"
-    ]
+    [row] = rollout.play(agent, eval_config_for(agent.card, changes("data", max_steps=300)), [0])[
+        0
+    ]["targets"]
     assert (row["returns"], row["steps"], row["cut"]) == ([0], [300], [True])
 
 

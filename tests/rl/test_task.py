@@ -6,8 +6,8 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from dt_cnt import open_store, write_store
-from dt_cnt.rl import settings
-from dt_cnt.rl.preparing import split_episodes
+from dt_cnt.data.holdout import split_episodes
+from dt_cnt.settings import rl
 from tests.helpers import make_episodes
 from tests.tasks import atari_task, loss_of
 
@@ -67,15 +67,13 @@ def test_held_out_episodes_are_whole_and_the_top_fraction_takes_the_best():
     frames = np.zeros((2, 84, 84), np.uint8)
     scores = [3, 9, 1, 7, 5, 0, 8, 2, 6, 4]
     store = write_store("x.h5", [(frames, [0, 0], [0, s]) for s in scores], game="Pong")
-    assert split_episodes(
-        store, store.returns, settings.DataSettings(top_fraction=0.3, holdout=0)
-    ) == (
+    assert split_episodes(store, store.returns, rl.DataSettings(top_fraction=0.3, holdout=0)) == (
         [1, 3, 6],
         [],
     )
     for seed in range(10):
         trained, held = split_episodes(
-            store, store.returns, settings.DataSettings(holdout=0.2, seed=seed)
+            store, store.returns, rl.DataSettings(holdout=0.2, seed=seed)
         )
         assert sorted(trained + held) == list(range(10))
         assert len(held) == 2

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 import dt_cnt
-from dt_cnt.algos.imitation import Imitation
+from dt_cnt.algos.dt import Dt
 from dt_cnt.config import merged
-from dt_cnt.rl.atari import settings
+from dt_cnt.training.atari import settings
 from tests.data.writers import write_dopamine
 from tests.helpers import TINY, as_flags, make_episodes
 
@@ -137,7 +137,7 @@ def test_resuming_takes_the_saved_settings_and_refuses_contradictions(
     assert "cnt.method" in refused("train-atari", "--out=run", "--method=baseline")
     dt_cnt.write_store("other.h5", make_episodes([9]), game="Breakout")
     assert "other data" in refused("train-atari", "--out=run", "--data=other.h5")
-    monkeypatch.setitem(Imitation.presets["atari quick"], "model.returns", "raw")
+    monkeypatch.setitem(Dt.presets["atari quick"], "model.returns", "raw")
     moved = shutil.copy(store_path, "moved.h5")
     assert (
         cli("train-atari", "--out=run", "--data", moved, "--checkpoint-every=2", "--device=cpu")[0]

@@ -7,15 +7,15 @@ import pytest
 import torch
 from PIL import Image, ImageSequence
 
-from dt_cnt.rl import rollout, video
-from dt_cnt.rl.agent import load_agent
-from dt_cnt.rl.rules import changes, rules_for
+from dt_cnt.agent import load_agent
+from dt_cnt.evaluation import rollout, video
+from dt_cnt.evaluation.eval_config import changes, eval_config_for
 
 
 @pytest.mark.parametrize("protocol", ["data", "published"])
 def test_the_gif_shows_the_game_that_was_scored_in_its_own_colours(protocol, trained):
     agent = load_agent(trained, torch.device("cpu"))
-    rules = rules_for(agent.card, changes(protocol))
+    rules = eval_config_for(agent.card, changes(protocol))
     games = (rollout.play(agent, rules, [seed], [50])[1][0] for seed in range(1000, 1020))
     game = next(game for game in games if game.score)
     screens, scores, remaining = zip(*video.replay(rules, game), strict=True)

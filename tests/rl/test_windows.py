@@ -64,7 +64,7 @@ def test_frames_too_large_for_memory_are_read_from_any_hdf5_layout(layout, monke
     if layout is not None:
         with h5py.File("x.h5", "r+") as file:
             file.create_dataset("frames", data=file.pop("frames")[:], **layout)
-    monkeypatch.setattr("dt_cnt.engine.limits.memory", lambda: 1e6)
+    monkeypatch.setattr("dt_cnt.runtime.limits.memory", lambda: 1e6)
     windows = Windows(store, 9, [3, 0, 2])
     assert "read from disk" in capsys.readouterr().out
     torch.testing.assert_close(windows.batch(0, 299), expected.batch(0, 299))

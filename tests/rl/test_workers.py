@@ -8,18 +8,18 @@ import sys
 import pytest
 import torch
 
-from dt_cnt.engine.devices import using_threads
+from dt_cnt.agent import load_agent
 from dt_cnt.errors import UserError
-from dt_cnt.rl import rollout, workers
-from dt_cnt.rl.agent import load_agent
-from dt_cnt.rl.rules import changes, rules_for
+from dt_cnt.evaluation import rollout, workers
+from dt_cnt.evaluation.eval_config import changes, eval_config_for
+from dt_cnt.runtime.devices import using_threads
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="play forks on Linux only")
 
 
 def test_shared_games_are_the_games_of_one_process(trained):
     agent = load_agent(trained, torch.device("cpu"))
-    rules = rules_for(agent.card, changes("data", max_steps=200))
+    rules = eval_config_for(agent.card, changes("data", max_steps=200))
     alone = rollout.play(agent, rules, [3, 4, 5], [40, 2])
     with using_threads(2):
         assert workers.shares(agent, [3, 4, 5]) == [[3, 5], [4]]
@@ -47,7 +47,7 @@ def test_a_job_that_fails_ends_them_all(mishap, expected):
 
 def test_workers_do_not_outlive_a_killed_parent():
     script = (
-        "import itertools, signal; from dt_cnt.rl.workers import in_rounds\n"
+        "import itertools, signal; from dt_cnt.evaluation.workers import in_rounds\n"
         "for items in in_rounds([itertools.count(), itertools.count()]):\n"
         "    print(items, flush=True); signal.raise_signal(signal.SIGKILL)"
     )

@@ -4,8 +4,8 @@ import csv
 from pathlib import Path
 
 from dt_cnt.data.atari.emulation import Emulation
-from dt_cnt.rl.atari import settings
 from dt_cnt.runs import Run
+from dt_cnt.training.atari import settings
 
 
 def evaluation(scores, protocol="data", update=100, **emulator):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.stats import ttest_ind
 
-from dt_cnt.algos.imitation import Imitation
+from dt_cnt.algos.dt import Dt
 from dt_cnt.studies.report import figures, stats, verdicts
 from dt_cnt.studies.report.pooling import pool
 from dt_cnt.studies.report.records import Record
@@ -125,7 +125,7 @@ def test_a_retuned_preset_changes_no_report(report, monkeypatch):
     report()
     before = Path("runs/report/report.md").read_text()
     assert "IQM of baseline" in before
-    monkeypatch.setitem(Imitation.presets["atari quick"], "train.steps", 5)
+    monkeypatch.setitem(Dt.presets["atari quick"], "train.steps", 5)
     report()
     assert Path("runs/report/report.md").read_text() == before
 

@@ -19,7 +19,7 @@ def small(monkeypatch, store_path):
     monkeypatch.setattr(contenders, "GAMES", 2)
     monkeypatch.setattr(contenders, "MATRIX_SIDE", 16)
     monkeypatch.setattr(others, "REPEATS", 1)
-    monkeypatch.setattr("dt_cnt.rl.settings.SAMPLE_STEPS", 2)
+    monkeypatch.setattr("dt_cnt.settings.rl.SAMPLE_STEPS", 2)
     return "benchmark", "--data", store_path, "--rounds=1", *as_flags(TINY)
 
 

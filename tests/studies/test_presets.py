@@ -6,9 +6,9 @@ After retuning a preset, remove its runs from the results file, and run its stud
 import pytest
 
 from dt_cnt import config
-from dt_cnt.algos import registry
-from dt_cnt.rl.atari import settings as atari
+from dt_cnt.algos.registry import CLASSES
 from dt_cnt.studies.results import read_results
+from dt_cnt.training.atari import settings as atari
 from tests.helpers import ROOT
 
 STUDIES = "quickstart", "atari-critic", "atari-baselines"
@@ -33,5 +33,5 @@ def test_every_algorithm_with_discrete_actions_is_far_above_chance_in_breakout(r
     results = [run["result"] for run in runs if run["result"]["game"] == "Breakout"]
     assert min(result["targets"][0]["mean"] for result in results) > 5 * RANDOM_BREAKOUT
     # bc has dt's preset, and fqi reads no images.
-    stock = {name for name in registry.ALGORITHMS if "discrete" in registry.load(name).actions}
+    stock = {name for name, algorithm in CLASSES.items() if "discrete" in algorithm.actions}
     assert {result["policy"] for result in results} == stock - {"bc", "fqi"}

@@ -101,7 +101,7 @@ def test_a_vision_study_runs_with_a_table_and_a_config_file(cli):
 
 
 def test_data_is_prepared_once_before_any_run(study, monkeypatch):
-    from dt_cnt.rl.atari import train as train
+    from dt_cnt.training.atari import train as train
 
     prepared, store = [], train._store
     monkeypatch.setattr(

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import dt_cnt
 from dt_cnt.vision.fastnet import Whitening
 from dt_cnt.vision.splits import Resident
-from dt_cnt.vision.task import VisionTask
+from dt_cnt.vision.trainer import VisionTrainer
 from tests.helpers import as_flags
 from tests.tasks import loss_of, vision_settings
 from tests.vision import writers
@@ -23,7 +23,7 @@ IMAGES = PHOTOS[:6, :8, :8].transpose(0, 3, 1, 2)
 def task_on_six_images(**given):
     split = Resident.of(IMAGES, np.arange(6) % 2)
     settings = vision_settings(**TINY | {"task": "cifar10"} | given)
-    return VisionTask(settings, split, split, ("a", "b"), torch.device("cpu"))
+    return VisionTrainer(settings, split, split, ("a", "b"), torch.device("cpu"))
 
 
 def shown_in(task, updates):

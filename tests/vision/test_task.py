@@ -13,7 +13,7 @@ from dt_cnt.engine.loop import evaluating
 from dt_cnt.vision import augment
 from dt_cnt.vision.model import Card, VisionModel
 from dt_cnt.vision.splits import Resident
-from dt_cnt.vision.task import VisionTask
+from dt_cnt.vision.trainer import VisionTrainer
 from tests.tasks import loss_of, vision_settings, vision_task
 from tests.vision.writers import TINY
 
@@ -89,7 +89,7 @@ def test_a_hint_at_low_noise_is_used_though_the_images_say_nothing(method):
     image = rng.integers(256, size=(1, 1, 8, 8), dtype=np.uint8)  # a blank leaves every ReLU at 0
     split = Resident.of(image.repeat(600, axis=0), rng.integers(4, size=600))
     chosen = {"task": "cifar10", "method": method, "batch_size": 64, "cnt.width": 16}
-    task = VisionTask(
+    task = VisionTrainer(
         vision_settings(**TINY | chosen | {"steps": 150}), split, split, tuple("abcd"), CPU
     )
     adam = torch.optim.Adam(task.model.parameters(), 5e-3)
@@ -115,7 +115,7 @@ def test_with_mixup_the_mixed_label_is_both_noised_and_scored(monkeypatch):
     split = Resident.of(np.repeat(200 * labels, 64).reshape(8, 1, 8, 8).astype(np.uint8), labels)
     chosen = {"task": "cifar10", "cnt": True, "data.mixup": 5, "data.pad": 0, "batch_size": 8}
     chosen |= {"data.label_smoothing": 0.3}  # which must reach the loss, and not the hint
-    task, seen = VisionTask(vision_settings(**TINY | chosen), split, split, ("a", "b"), CPU), []
+    task, seen = VisionTrainer(vision_settings(**TINY | chosen), split, split, ("a", "b"), CPU), []
     task.model.register_forward_hook(lambda model, inputs, logits: seen.extend([*inputs, logits]))
     loss = loss_of(task, 0)
     images, _, hint, logits = seen

@@ -14,8 +14,8 @@ import numpy as np
 
 from dt_cnt.data.formats.npy import GZIP_ERRORS
 from dt_cnt.data.store import dataset, open_hdf5
-from dt_cnt.engine import limits
 from dt_cnt.errors import UserError
+from dt_cnt.runtime import limits
 
 BLOCK_VALUES = 1 << 22  # read at a time
 KINDS = {"O": "text", "M": "dates", "m": "times", "b": "true or false", "f": "numbers"}

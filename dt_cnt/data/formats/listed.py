@@ -14,8 +14,8 @@ from dt_cnt.data.formats.columns import Columns, Concatenated, Recording, opened
 from dt_cnt.data.formats.roles import plain
 from dt_cnt.data.source import Found, Request
 from dt_cnt.data.spaces import leaves
-from dt_cnt.engine import limits
 from dt_cnt.errors import UserError
+from dt_cnt.runtime import limits
 
 SUFFIXES = ".pkl", ".pickle"
 ENDS = "termin", "done", "trunc", "timeout"  # how the names of end flags start

@@ -15,9 +15,9 @@ from PIL import Image
 from dt_cnt.data.episode import check_length
 from dt_cnt.data.spaces import Nest, Space, mapped
 from dt_cnt.data.store import dataset, open_hdf5
-from dt_cnt.engine import limits
 from dt_cnt.errors import UserError
 from dt_cnt.files import read_json
+from dt_cnt.runtime import limits
 
 METADATA, MAIN_FILE = "metadata.json", "main_data.hdf5"
 

@@ -16,8 +16,8 @@ from pyarrow import compute, csv, json, parquet
 from dt_cnt.data.formats.columns import Columns, Layout, Recording, by_number
 from dt_cnt.data.source import Found, Request
 from dt_cnt.data.store import MAX_STEPS
-from dt_cnt.engine import limits
 from dt_cnt.errors import UserError
+from dt_cnt.runtime import limits
 
 GROWTH = 8  # of a file's bytes, while it is read
 MISSING = r"(?i)^(nan?|#?n/a|null|none|<na>)$"  # among numbers; among words, these are words

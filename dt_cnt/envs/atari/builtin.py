@@ -12,10 +12,10 @@ from dt_cnt.data.episode import Episode
 from dt_cnt.data.provenance import Provenance
 from dt_cnt.data.store import Store
 from dt_cnt.data.writer import save_episodes
-from dt_cnt.engine import forks, limits
 from dt_cnt.envs.atari.players import LADDERS, PLAYERS
 from dt_cnt.errors import UserError
 from dt_cnt.progress import say
+from dt_cnt.runtime import forks, limits
 
 RECIPE = 2  # rises when a player or a ladder changes, so that older recordings are not reused
 STEPS_A_PROCESS = 5000  # at the least
@@ -45,7 +45,7 @@ class Recorder:
     """The seed decides when each action sticks, so `verify` can repeat a recording exactly."""
 
     def __init__(self, game: str, seed: int) -> None:
-        from dt_cnt.envs.atari.emulator import ReseedableEnv  # training on a store must not need it
+        from dt_cnt.envs.atari.emulator import ReseedableEnv
 
         self.game, self.seed, self.env = game, seed, ReseedableEnv(game, Emulation())
 

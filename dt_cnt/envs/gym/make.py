@@ -12,7 +12,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from dt_cnt.config import build
 from dt_cnt.data.environment import REPEATABLE, Environment, Wrapper, bare, family
 from dt_cnt.data.spaces import Space, Spaces, leaves
-from dt_cnt.engine import sources
+from dt_cnt.engine import source_files
 from dt_cnt.envs.gym import maze, obstacle
 from dt_cnt.errors import UserError
 
@@ -61,12 +61,12 @@ def make(env: Environment, may_import: bool, render: bool = False) -> Any:
     if ":" in env.id and not may_import:
         raise UserError(f"A file never causes an import. Pass --env {env.id} yourself.")
     if ":" in env.id:
-        sources.look_here()
+        source_files.look_here()
     draws = render or any(wrapper.name == "AddRenderObservation" for wrapper in env.wrappers)
     options: dict[str, Any] = dict(env.options) | ({"render_mode": "rgb_array"} if draws else {})
     try:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            with sources.watching(env.id):
+            with source_files.watching(env.id):
                 made = gymnasium.make(env.id, max_episode_steps=env.max_steps, **options)
             registered = [wrapper.name for wrapper in _as_made(made).wrappers]
             for wrapper in env.wrappers:
@@ -200,13 +200,13 @@ def require_playable(env: gymnasium.Env[Any, Any], model: Spaces, task: Environm
 def own_modules(name: str) -> list[str]:
     """Return those that the user has written an environment in, or named it by."""
     if module := name.rpartition(":")[0]:
-        sources.look_here()
+        source_files.look_here()
         return [module]
     specs = (spec for key, spec in gymnasium.registry.items() if name in (key, family(key)))
     makers = (getattr(spec.entry_point, "__module__", spec.entry_point) for spec in specs)
     modules = [str(maker).partition(":")[0] for maker in makers]
-    return modules if sources.fingerprint(modules, named=False) else []
+    return modules if source_files.fingerprint(modules, named=False) else []
 
 
 def fingerprint(name: str) -> str | None:
-    return sources.fingerprint(own_modules(name))
+    return source_files.fingerprint(own_modules(name))

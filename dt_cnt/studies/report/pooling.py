@@ -9,11 +9,11 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from dt_cnt.algos.registry import TRANSFORMERS, title_of
 from dt_cnt.cnt.recipe import HINTED, METHODS
 from dt_cnt.config import Overlay
 from dt_cnt.envs.atari.published import RANDOM_AND_HUMAN
 from dt_cnt.errors import UserError, suggestion
+from dt_cnt.settings.algorithms import IMITATION, title_of
 from dt_cnt.studies.report.records import Record
 
 # What names a difference best comes first. The data's fingerprint comes last.
@@ -43,7 +43,7 @@ class Arm:
 
     @property
     def imitates(self) -> bool:
-        return self.settings.get("model.policy", "dt") in TRANSFORMERS
+        return self.settings.get("model.policy", "dt") in IMITATION
 
     @property
     def kind(self) -> str:

@@ -11,12 +11,12 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dt_cnt import tasks
-from dt_cnt.algos import registry
 from dt_cnt.config import Overlay
 from dt_cnt.data.atari.emulation import Emulation
+from dt_cnt.engine.identity import Identity
 from dt_cnt.errors import UserError
-from dt_cnt.identity import Identity
 from dt_cnt.runs import Run
+from dt_cnt.settings import algorithms
 from dt_cnt.studies import results
 from dt_cnt.studies.results import Entry
 
@@ -198,7 +198,7 @@ def _unscored(entry: Entry, label: str) -> Record:
         settings["parts"] = hashlib.sha256("".join(code).encode()).hexdigest()[:8]
     if "init_from" in saved:
         settings["init_from"] = str(saved["init_from"]["label"])
-    others = set(registry.SECTIONS) - {registry.section_of(settings.get("model.policy", ""))}
+    others = set(algorithms.SECTIONS) - {algorithms.section_of(settings.get("model.policy", ""))}
     settings = {key: value for key, value in settings.items() if key.split(".")[0] not in others}
     name = saved["settings"].get("name")
     sizes = {"train.steps": saved["updates"], "data.transitions": data.get("steps")}

@@ -1,0 +1,181 @@
+"""The life cycle of a run, for every task: find it, claim it, record or resume it, finish it."""
+
+import os
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from dt_cnt.config import Overlay
+from dt_cnt.engine import checkpoints, source_files, tensorboard
+from dt_cnt.engine.experiment import (
+    Data,
+    Experiment,
+    S,
+    TaskSpec,
+    find,
+    load,
+    require_data,
+    saved_identity,
+)
+from dt_cnt.engine.init_from import Start
+from dt_cnt.engine.loop import Loop, Trainer
+from dt_cnt.engine.model_fingerprint import resumable
+from dt_cnt.engine.tracking import tracked
+from dt_cnt.errors import DivergedError, UserError
+from dt_cnt.progress import say
+from dt_cnt.runs import Run
+from dt_cnt.runtime import distributed
+from dt_cnt.runtime.devices import choose_device, computing, describe_machine, using_threads
+from dt_cnt.runtime.distributed import world
+from dt_cnt.runtime.limits import cores
+
+
+def check(experiment: Experiment[S], model: nn.Module | None = None) -> None:
+    """Refuse what can be refused without the data."""
+    experiment.kind.check(experiment.settings, model)
+    if experiment.settings.train.tensorboard:
+        tensorboard.require()
+
+
+def _start(experiment: Experiment[S], task: Trainer) -> None:
+    if "init_from" in experiment.about and not experiment.run.checkpoint.exists():
+        start = Start(str(experiment.settings.train.init_from), experiment.kind.name)
+        if start.described()["sha256"] != experiment.about["init_from"]["sha256"]:
+            raise UserError(f"{start.path} has changed. Start from a finished run or a kept model.")
+        start.load_into(task.model)
+
+
+def _announce(experiment: Experiment[S]) -> tuple[torch.device, int]:
+    """Choose the device and the number of threads, and print a run's first lines."""
+    settings, saved = experiment.settings, experiment.saved
+    device, processes = choose_device(settings.train.device), world().size
+    if processes > 1 and device.type == "cuda":
+        device = choose_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+        torch.cuda.set_device(device)
+    # Resume with the recorded number of threads, since sums depend on how work is divided.
+    recorded = min(saved["hardware"]["threads"], cores()) if saved else None
+    threads = int(settings.train.threads or recorded or torch.get_num_threads())
+    say(f"Data: {experiment.kind.data_name(experiment)}")
+    method = experiment.kind.method_name(settings)
+    say(f"Preset: {settings.preset}; {method}; seed {settings.train.seed}")
+    several = f", in each of {processes} processes" if processes > 1 else ""
+    say(f"Device: {device}, {threads} thread{'' if threads == 1 else 's'}{several}")
+    say(f"Run folder: {experiment.run.folder}")
+    chosen = experiment.about.get("chosen", ())
+    idle = [key for key in chosen if key.startswith("cnt.") and key != "cnt.method"]
+    if idle and not settings.cnt.conditional:
+        say(f"The method is baseline, so {idle[0]} has no effect. --cnt turns CNT on.")
+    return device, threads
+
+
+def _record(experiment: Experiment[S], data: Data, task: Trainer) -> None:
+    """Write config.json, or check the one that is there. Call it with the folder's lock held.
+
+    Another process may have started a run here while this one was reading its data.
+    """
+    run = experiment.run
+    if run.config.exists():
+        saved = Run.read(run.config)
+        started = saved_identity(experiment.kind, saved, run.folder)
+        started.require(experiment.identity(), run.folder)
+        require_data(experiment, saved, data)
+        return
+    run.check_usable()
+    machine = describe_machine(task.device)
+    machine["hardware"]["processes"] = world().size
+    facts: dict[str, Any] = {"data": data.facts, "updates": task.updates}
+    if reads := source_files.reads(experiment.own_names()):
+        facts["reads"] = reads
+    run.write(run.config, experiment.described() | facts | machine)
+
+
+def rename(experiment: Experiment[S]) -> None:
+    """Give a saved run the name that it is now asked for by."""
+    run, name = experiment.run, experiment.settings.name
+    if world().first and experiment.saved and experiment.saved["settings"].get("name") != name:
+        with run.claimed():
+            saved = Run.read(run.config)
+            run.write(run.config, saved | {"settings": saved["settings"] | {"name": name}})
+        say(f"The run in {run.folder} is now named {name}.")
+
+
+def _has_model(run: Run) -> bool:
+    with suppress(UserError, FileNotFoundError):
+        return bool(checkpoints.load_model(run.model))
+    return False
+
+
+def _finished(run: Run, model: nn.Module | None) -> dict[str, Any]:
+    say(f"{run.folder} has finished already. Another --out starts a new run.")
+    if _has_model(run):
+        if model is not None:  # as training would have left it
+            checkpoints.load_weights(model, checkpoints.load_model(run.model)[0], run.model)
+    else:
+        lost = f"{run.model} is missing or damaged. Writing it again takes the checkpoint and data."
+        if model is not None:
+            raise UserError(lost)
+        say(lost)
+    return Run.read(run.result) | {"run": str(run.folder)}
+
+
+def _trained(loop: Loop) -> dict[str, Any]:
+    """Train. A run that diverges leaves a record of it, since that is its outcome."""
+    run, first = loop.run, world().first
+    if first:
+        run.diverged.unlink(missing_ok=True)
+    try:
+        return loop.train()
+    except DivergedError:
+        if first:
+            run.write(run.diverged, {"update": loop.state.update})
+        raise
+
+
+def train(
+    kind: TaskSpec[S], overlays: list[Overlay], model: nn.Module | None = None
+) -> dict[str, Any]:
+    """Train with the user's overlays of settings, of which later ones win.
+
+    Return result.json, with the run's folder under "run".
+    """
+    with distributed.joined() as together:
+        if model is not None:
+            if not isinstance(model, nn.Module):
+                raise UserError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+            together.share_weights(model)
+        with together.first_goes_first():
+            experiment = find(kind, overlays, model)
+            run, settings = experiment.run, experiment.settings
+            check(experiment, model)
+            whole = experiment.finished and (_has_model(run) or not run.checkpoint.exists())
+            device, threads = (torch.device("cpu"), 1) if whole else _announce(experiment)
+            data = load([experiment])
+            rename(experiment)
+        if whole or data is None:
+            return _finished(run, model)
+        with (
+            using_threads(threads),
+            resumable(model, experiment.about),
+            computing(settings.train, device),
+            run.claimed() if together.first else nullcontext(),
+        ):
+            task = data.make_trainer(run, device, model)
+            _start(experiment, task)
+            together.share_weights(task.model)
+            loop = Loop(task, run, settings.train)
+            if together.first:
+                _record(experiment, data, task)
+            together.wait()
+            if run.result.exists():
+                loop.restore()  # which writes the model file
+                together.wait()
+                return _finished(run, model)
+            with tracked(run) if settings.train.wandb and together.first else nullcontext():
+                figures = _trained(loop)
+                if together.first:
+                    run.write(run.result, data.headline | figures)
+            together.wait()
+        say(f"Finished. The model is {run.model}.")
+    return Run.read(run.result) | {"run": str(run.folder)}

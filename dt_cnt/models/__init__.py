@@ -1,0 +1,1 @@
+"""The networks: the GPT, the MLP, the encoders and the critics."""

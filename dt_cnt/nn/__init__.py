@@ -1,1 +1,0 @@
-"""Network parts that the tasks share."""

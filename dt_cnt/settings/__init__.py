@@ -1,0 +1,1 @@
+"""Every setting, with its default and its limits. Nothing here imports torch."""

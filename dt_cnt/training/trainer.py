@@ -1,0 +1,208 @@
+"""Offline RL as a task for the training loop: an algorithm, fed with batches and hints."""
+
+import copy
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dt_cnt.agent import Agent, build_model, read_model
+from dt_cnt.algos import contract, leaks
+from dt_cnt.cnt.noise import Hint
+from dt_cnt.cnt.norms import mixes_examples
+from dt_cnt.data.store import Store
+from dt_cnt.engine import plugins
+from dt_cnt.engine.loop import Trainer, evaluating
+from dt_cnt.engine.runner import Runner, micro_batches
+from dt_cnt.envs.spec import EnvSpec
+from dt_cnt.errors import UserError
+from dt_cnt.evaluation import scoring
+from dt_cnt.progress import say
+from dt_cnt.runs import Run, score_name
+from dt_cnt.runtime.devices import choose_device
+from dt_cnt.runtime.distributed import world
+from dt_cnt.runtime.seeds import seeded
+from dt_cnt.settings.rl import RlSettings
+from dt_cnt.training import recipes
+from dt_cnt.training.batch_loader import BatchLoader
+from dt_cnt.training.optim import cosine_rate, optimiser_for
+from dt_cnt.training.preparation import prepare
+from dt_cnt.training.validation import Validator
+
+CPU_MICRO_BATCH_STEPS = 960  # of Atari's frames: more take more memory, and fewer more calls
+SAMPLED_STEPS = 50_000  # that a new model may take its scales from
+
+
+def _first_derived(run: Run) -> dict[str, Any]:
+    """Return a started run's own settings. On another CPU, a search may end otherwise."""
+    with suppress(UserError):
+        return read_model(run.model)[1].algorithm if run.model.exists() else {}
+    return {}
+
+
+class RlTrainer(Trainer):
+    def __init__(
+        self,
+        settings: RlSettings,
+        store: Store,
+        environment: EnvSpec,
+        run: Run,
+        device: torch.device,
+        model: nn.Module | None = None,
+        env: str | None = None,
+        inherited: dict[str, Any] | None = None,
+    ) -> None:
+        """`env` is --env, and `inherited` has the units of --init-from."""
+        self.settings, self.run, self.device, self.env = settings, run, device, env
+        self.store = store
+        train, named = settings.train, settings.plugins()
+        card, self.windows, held_out, moments = prepare(
+            settings, store, environment, model is not None, inherited or {}, _first_derived(run)
+        )
+        make = partial(card.make_algorithm, named.get("model.policy"))
+        loss = plugins.build_loss(settings.loss, make().spec)
+        self.algorithm = make(named.get("model.encoder"), moments, loss)
+        self.spec = self.algorithm.spec
+        with seeded(torch.device("cpu"), train.seed, "init"):
+            built = build_model(self.algorithm, named.get("model.name")) if model is None else model
+            self.algorithm.prepare(built, self.windows, held_out)
+        self.model = built.to(device)
+        self.agent = Agent(card, self.algorithm, self.model, device)
+        self._names: list[str] = []  # of the losses that were computed last
+        self.runner = Runner(self._summed_losses, self.model, train, device)
+        fewest, most = self.algorithm.update_range
+        by_epochs = math.ceil(train.epochs * len(self.windows) / train.batch_size)
+        self.updates = train.steps or min(max(by_epochs, fewest), most)
+        self.grad_clip, self.evaluate_every = settings.optim.grad_clip, settings.eval.every
+        share = world().share(train.batch_size)
+        self.feed = BatchLoader(self.windows, settings, self.spec, share, device, self.updates)
+        self.micro_batch = self._micro_batch()
+        self._parts = micro_batches(share, self.micro_batch)
+        self.held_out = Validator(self.agent, self.feed, held_out, self.micro_batch)
+        if settings.eval.episodes and environment.unplayable:
+            say(f"{environment.unplayable}, so the model will be saved but not played.")
+        self.algorithm.fit(self.model, self.feed.sample(SAMPLED_STEPS, self.micro_batch))
+        if not self.agent.stock:
+            middle = torch.tensor([1, 2], device=self.windows.device) * len(self.windows) // 3
+            batch = self.feed.batch(self.windows, self.windows.fields(middle))
+            self.algorithm.check(self.model, batch)  # which gives lazy layers their shapes
+        trained = self.algorithm.optimisers(self.model)
+        contract.check_optimisers(trained)
+        self.optimisers = {
+            phase: optimiser_for(trained[phase], settings.optim) for phase in trained
+        }
+        if train.cuda_graphs and len(trained) > 1:
+            raise UserError("train.cuda_graphs needs an algorithm with one optimiser.")
+        if ":" in settings.model.policy:
+            self._check_gradients()
+
+    def _check_gradients(self) -> None:
+        batch, hint, _ = next(self.feed.parts(0, self._parts))
+        with evaluating(self.model, self.device), torch.enable_grad():
+            for phase in self.phases(0):
+                groups = (
+                    g for name in phase.split("+") for g in self.optimisers[name].param_groups
+                )
+                weights = [w for group in groups for w in group["params"] if w.requires_grad]
+                total = self._summed_losses(phase, batch, hint).sum()
+                contract.check_gradients(phase, total, weights)
+
+    def _micro_batch(self) -> int:
+        train, large = self.settings.train, self.spec.spaces.stack > 1
+        if mixes_examples(self.model):
+            return train.batch_size
+        fitting = max(CPU_MICRO_BATCH_STEPS // self.settings.model.context, 1)
+        usual = fitting if large and self.device.type == "cpu" else train.batch_size
+        return train.micro_batch or usual
+
+    def phases(self, update: int) -> Iterable[str]:
+        phases = self.algorithm.phases(update) or self.optimisers
+        contract.check_phases(phases, self.optimisers)
+        return phases
+
+    def rate(self, update: int, phase: str) -> float:
+        targets = self.settings.train.batch_size * self.settings.model.context
+        scheduled = cosine_rate(update, self.updates, targets, self.settings.optim)
+        return scheduled * self.algorithm.rate(phase, update / self.updates)
+
+    def _summed_losses(self, phase: str, batch: Any, hint: Hint | None) -> Tensor:
+        losses = self.algorithm.losses(phase, self.model, batch, hint)
+        contract.check_losses(losses, batch.mask.shape)
+        self._names = list(losses)
+        return torch.stack(list(losses.values())).where(batch.mask, 0).sum((1, 2))
+
+    def losses(self, update: int, phase: str) -> Iterator[dict[str, Tensor]]:
+        for batch, hint, count in self.feed.parts(update, self._parts):
+            means = self.runner(phase, batch, hint) / count
+            yield dict(zip(self._names, means, strict=True))
+
+    def after_update(self, update: int) -> None:
+        self.algorithm.after_update(self.model, update)
+
+    def validate(self) -> dict[str, float]:
+        return self.held_out.figures()
+
+    def card(self, update: int) -> dict[str, Any]:
+        return self.agent.card.model_dump(mode="json") | {"update": update}
+
+    def evaluate(self, update: int) -> tuple[dict[str, float], dict[str, Any]]:
+        s, agent, figures = self.settings.eval, self.agent, {}
+        if self.spec.cnt.conditional:
+            figures["noise_sensitivity"] = self.held_out.noise_sensitivity()
+        agent = replace(agent, card=agent.card.model_copy(update={"update": update}))
+        if not s.episodes or agent.card.environment.unplayable:
+            if agent.card.model.policy != "fqi":  # which does not try to copy the logs
+                figures |= self._errors()
+            if s.episodes and agent.card.task == "gym":
+                from dt_cnt.evaluation.estimation.command import during_training
+
+                if found := during_training(agent, self.run, self.store):
+                    figures |= {} if found[0]["declined"] else {"estimate": found[0]["estimate"]}
+                    return figures, {"estimates": found}
+            return figures, {}
+        if s.device and (device := choose_device(s.device)) != self.device:
+            agent = replace(agent, model=copy.deepcopy(self.model).to(device), device=device)
+        report = scoring.during_training(agent, self.run, self.env)
+        scores = {score_name(row["target_return"]): row["mean"] for row in report["targets"]}
+        return scores | figures, report
+
+    def _errors(self) -> dict[str, float]:
+        steps = self.agent.card.eval.execute or 1
+        if errors := self.held_out.errors(steps):
+            what = "root mean square error" if self.spec.continuous else "share of wrong choices"
+            over = f", over the {steps} actions that a plan carries out," if steps > 1 else ""
+            model, repeating = errors.values()
+            say(
+                f"On held-out episodes its {what}{over} is {model:.3g}. Repeating the last action "
+                f"gives {repeating:.3g}."
+            )
+        return errors
+
+
+def check(settings: RlSettings, model: nn.Module | None) -> None:
+    """Refuse what can be refused without the data."""
+    recipes.check(settings, model is not None)
+    if settings.model.policy == "fqi" and settings.train.init_from:
+        raise UserError("--policy fqi takes no --init-from. Train it on the old and the new logs.")
+    if settings.eval.device:
+        choose_device(settings.eval.device)
+    if model is not None:
+        leaks.check_signature(model, settings.cnt)
+
+
+def facts(store: Store) -> dict[str, Any]:
+    """Return what config.json says of the data."""
+    return {
+        "store": str(store.path.resolve()),
+        "fingerprint": store.fingerprint,
+        "source": store.source,
+        "steps": len(store.actions),
+        "episodes": len(store),
+        "mean_return": store.returns.mean() if store.has_rewards else None,
+        "best_return": store.returns.max() if store.has_rewards else None,
+    }
