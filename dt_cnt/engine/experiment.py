@@ -20,6 +20,7 @@ from dt_cnt.errors import MissingDataError, NoTaskError, UserError
 from dt_cnt.files import file_hash
 from dt_cnt.runs import RUNS, Run
 from dt_cnt.settings.common import PLUGIN_FLAGS, RunSettings
+from dt_cnt.settings.layers import Resolved
 
 S = TypeVar("S", bound=RunSettings)
 PATHS = "data.path", "train.init_from"
@@ -40,8 +41,7 @@ class TaskSpec(Generic[S]):
     name: str
     schema: type[S]
     aliases: Mapping[str, str]
-    # Apply the preset. Return the settings, the start of a folder's name, and the keys chosen.
-    resolve: Callable[[list[Overlay]], tuple[S, str, Iterable[str]]]
+    resolve: Callable[[list[Overlay]], Resolved[S] | tuple[Any, Any, Any]]  # applies the preset
     check: Callable[[S, nn.Module | None], None]  # refuse what can be refused without the data
     data_key: Callable[[S], Hashable]  # runs with the same have the same data
     data_name: Callable[["Experiment[S]"], str]
@@ -97,11 +97,11 @@ def _new(
     kind: TaskSpec[S], overlays: list[Overlay], model: nn.Module | None, run: Run | None
 ) -> Experiment[S]:
     """Without a `run`, name it after what the user chose, so that the same command finds it."""
-    settings, title, chosen = kind.resolve(overlays)
+    settings, title, chosen, *_ = kind.resolve(overlays)
     about: dict[str, Any] = {}
     if settings.train.init_from:
         start = Start(settings.train.init_from, kind.name)
-        settings, title, _ = kind.resolve([start.overlay(), *overlays])
+        settings, title, *_ = kind.resolve([start.overlay(), *overlays])
         start.check(settings)
         about["init_from"] = start.described()
     given = frozenset(config.merged(overlays, settings.preset))

@@ -1,7 +1,7 @@
 """The settings that every task shares."""
 
 import re
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -9,6 +9,7 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -41,6 +42,17 @@ class Section(BaseModel):
         allow_inf_nan=False,
         ser_json_inf_nan="constants",  # an argument for someone else's code may be infinite
     )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_none(cls, value: Any, info: ValidationInfo) -> Any:
+        """TOML has no null, so "none" unsets a number. Where "none" is a choice, it stays one."""
+        if value is not None and not (isinstance(value, str) and value == "none"):
+            return value
+        allowed = get_args(cls.model_fields[str(info.field_name)].annotation)
+        if "none" in allowed:
+            return "none"
+        return None if int in allowed or float in allowed else value
 
 
 def stock_or_own(*stock: str) -> AfterValidator:
