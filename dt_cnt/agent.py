@@ -69,7 +69,7 @@ class Card(Section):
     ) -> Algorithm:
         """An own `policy` must be given: a file never causes an import."""
         assert policy or ":" not in self.model.policy
-        kind = registry.algorithm_class(policy or self.model.policy, self.model.plans)
+        kind = registry.algorithm_class(policy or self.model.policy)
         args = self.model.encoder_args
         spec = Spec(
             self.spaces,

@@ -120,6 +120,8 @@ def for_policy(overlays: list[Overlay]) -> list[Overlay]:
     """Leave out those that say, in `policies`, that they are for others than the chosen one."""
     chosen = merged(overlays, None)
     policy = chosen.get("model.policy", "dt")
+    if policy in ("chunked-dt", "chunked-bc") and not chosen.get("critic"):
+        policy = policy.removeprefix("chunked-")  # a file for dt or bc is for its chunked form too
     if chosen.get("critic"):  # either becomes the algorithm of that name
         if policy not in ("dt", "bc", "critic"):
             raise UserError(f"--critic is for --policy dt and bc, not {policy}.")

@@ -134,13 +134,23 @@ def _to_9(kind: Kind, content: Content) -> None:
             play["execute"] = play.get("execute") or -(-model["chunk"] // 2)
 
 
+def _name_chunked_policy(model: Content) -> None:
+    """Any one of these settings made `dt` and `bc` predict chunks."""
+    uses_mlp = model.get("name") == "mlp"
+    chunked = model["chunk"] > 1 or uses_mlp or model["guess"] or model["input_noise"] > 0
+    if chunked and (policy := model.setdefault("policy", "dt")) in ("dt", "bc"):
+        model["policy"] = f"chunked-{policy}"
+
+
 def _to_10(kind: Kind, content: Content) -> None:
     """The roles of the data's columns, missing values and logged choices.
 
     Rewards may be normalised, and a critic's chunk is no longer than the data takes to react.
     On logs, the default target is no longer the best return.
-    Vision has the authors' network, and FastNet's recipe.
+    Vision has the authors' network, and FastNet's recipe. The chunked algorithms have names.
     """
+    if kind in ("config", "card") and content.get("task", "atari") in RL:
+        _name_chunked_policy((content["settings"] if kind == "config" else content)["model"])
     _add_settings(kind, content, RL, data={"normalise_rewards": False})
     _add_settings(kind, content, RL, eval={"expected_target": False})
     _add_to_critic(kind, content, reacts=False)

@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from dt_cnt.algos import timescales
 from dt_cnt.algos.actor import Actor, PlayOptions
 from dt_cnt.algos.base import Algorithm, Losses
-from dt_cnt.algos.chunked import ChunkActor, ChunkedBc, Window, planned
+from dt_cnt.algos.chunked import ChunkActor, ChunkedDt, Window, chunk_outputs
 from dt_cnt.cnt.noise import Hint, pure_noise
 from dt_cnt.data.chunk_transitions import ChunkTransitionBatch, ChunkTransitions
 from dt_cnt.data.chunks import ChunkBatch
@@ -67,7 +67,7 @@ class Networks(nn.Module):
         self.register_buffer("offsets", torch.randn(spec.settings.candidates, spec.hint_size))
 
 
-class ActorCritic(ChunkedBc):
+class ActorCritic(ChunkedDt):
     class Settings(Section):
         # The weight of copying, beside Q over its mean size. What is unset suits the data.
         cloning: float | None = Field(default=None, ge=0)
@@ -92,7 +92,7 @@ class ActorCritic(ChunkedBc):
         candidates: int = Field(default=16, ge=1, le=1024)  # that a sampler draws in play
         clip_rewards: bool = False
 
-    takes_models = False
+    takes_models = has_default_target = False
     usual = Algorithm.usual
     presets = {
         "all": {"model.name": "mlp", "model.chunk": 0, "cnt.scale": 0.2, "cnt.width": 16},
@@ -206,7 +206,7 @@ class ActorCritic(ChunkedBc):
     def _actor_losses(self, model: Any, now: ChunkBatch, hint: Hint | None) -> Losses:
         s, spec, chunks = self.settings, self.spec, now.targets[:, 0]
         seen = self.jittered(now.states) if spec.model.input_noise else now.states
-        outputs = planned(model.policy, spec, (now[0], seen, now[2], now[3]), hint)
+        outputs = chunk_outputs(model.policy, spec, (now[0], seen, now[2], now[3]), hint)
         outputs = spec.masked(outputs, mapped(lambda steps: steps[:, -1:], now.states))
         cloning = self.loss(outputs.flatten(0, 1), chunks.flatten(0, 1)).view(len(chunks), -1)
         value = self._worth(model.critics, now.states, outputs).mean(0)
@@ -218,7 +218,7 @@ class ActorCritic(ChunkedBc):
         """Return what each chunk should be worth (B,): its rewards, then the policy's own play."""
         s, spec = self.settings, self.spec
         blank = hint and pure_noise(hint.y.shape, spec.cnt.noise, device=hint.y.device)
-        outputs = planned(model.policy, spec, batch.later[:4], blank)
+        outputs = chunk_outputs(model.policy, spec, batch.later[:4], blank)
         if spec.continuous:
             noise = (s.noise * torch.randn_like(outputs)).clamp(-2.5 * s.noise, 2.5 * s.noise)
             outputs = outputs.clamp(-1, 1) + noise

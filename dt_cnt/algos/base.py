@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dt_cnt.algos import contract
-from dt_cnt.algos.actor import Actor, PlayOptions, StateActor
+from dt_cnt.algos.actor import Actor, MarkovActor, PlayOptions
 from dt_cnt.cnt.noise import Hint
 from dt_cnt.config import Overlay
 from dt_cnt.data.spaces import Nest
@@ -32,6 +32,9 @@ class Algorithm(ABC):
     needs_rewards: ClassVar[bool] = True
     takes_hints: ClassVar[bool] = False  # whether CNT applies
     takes_models: ClassVar[bool] = False  # whether --model can stand in for `build`
+    takes_init_from: ClassVar[bool] = True
+    has_default_target: ClassVar[bool] = True  # its scores are reported under a target return
+    reports_action_error: ClassVar[bool] = True  # against the held-out episodes' actions
     update_range: ClassVar[tuple[int, int]] = 1, 10**12  # of a run whose length is in epochs
     presets: ClassVar[Presets] = {}
     # What lies under `presets`: the sizes that are usual for an actor and a critic.
@@ -142,4 +145,4 @@ class Algorithm(ABC):
 
     def actor(self, model: nn.Module, options: PlayOptions) -> Actor:
         """Return what plays with the model, in rollouts, `load_policy` and the export."""
-        return StateActor(model, self.spec, options, self.act)
+        return MarkovActor(model, self.spec, options, self.act)

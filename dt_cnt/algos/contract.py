@@ -1,12 +1,35 @@
-"""What an algorithm's methods must return. A slip in one's own gets a line that names it."""
+"""Checks of what an algorithm's methods return, so that a plugin's mistake gets a clear error."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from dt_cnt.cnt.noise import Hint
+from dt_cnt.data.spaces import Nest
+from dt_cnt.data.store import Store
 from dt_cnt.errors import UserError
+from dt_cnt.models.spec import Spec
+
+
+def call_model(model: Callable[..., Any], spec: Spec, *inputs: Nest, hint: Hint | None) -> Tensor:
+    """Call a sequence model, and check the shape of its outputs. Without CNT it gets no `hint`."""
+    outputs = model(*inputs, **({} if hint is None else {"hint": hint}))
+    expected = (*inputs[0].shape, spec.num_outputs)
+    newest_only = (expected[0], 1, expected[2]) if spec.model.algorithm.chunked else None
+    if not isinstance(outputs, Tensor) or outputs.shape not in (expected, newest_only):
+        found = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+        raise UserError(f"The model must return logits of shape {expected}, not {found}.")
+    return outputs.float()
+
+
+def require_episodes(store: Store) -> None:
+    if store.shuffled:
+        raise UserError(
+            f"The rows of {store.path} are shuffled: their next observations are not the rows "
+            "that follow. A sequence model needs episodes; an algorithm with a critic does not."
+        )
 
 
 def _described(value: Any) -> str:

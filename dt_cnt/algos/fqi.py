@@ -119,6 +119,7 @@ class Fqi(Algorithm):
         target_rate: float = Field(default=0.1, gt=0, le=1)
 
     update_range = 500, 4000
+    has_default_target = reports_action_error = takes_init_from = False
     presets = {
         "all": {
             "data.holdout": 0.1,  # for the estimate

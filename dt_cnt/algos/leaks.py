@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from dt_cnt.algos.window_actor import called
+from dt_cnt.algos.contract import call_model
 from dt_cnt.cnt.embedding import HintEmbedding
 from dt_cnt.cnt.noise import Hint
 from dt_cnt.cnt.norms import mixes_examples
@@ -79,7 +79,7 @@ def check_leaks(model: nn.Module, spec: Spec, batch: Batch) -> None:
     def logits(inputs: list[Nest]) -> Tensor:
         hint = Hint(*inputs[4:]) if spec.cnt.conditional else None
         with seeded(device, "the same dropout"):
-            return called(model, spec, *inputs[:4], hint=hint)
+            return call_model(model, spec, *inputs[:4], hint=hint)
 
     def changed(place: int, first: int) -> list[Nest]:
         space = spec.spaces.observation if place == 1 else spec.spaces.action

@@ -8,9 +8,9 @@ from pydantic import TypeAdapter
 from dt_cnt import config
 from dt_cnt.algos.actor_critic import ActorCritic
 from dt_cnt.algos.base import Algorithm
-from dt_cnt.algos.chunked import ChunkedBc
+from dt_cnt.algos.chunked import ChunkedBc, ChunkedDt
 from dt_cnt.algos.cql import Cql
-from dt_cnt.algos.dt import Dt
+from dt_cnt.algos.dt import Bc, Dt
 from dt_cnt.algos.fqi import Fqi
 from dt_cnt.algos.iql import Iql
 from dt_cnt.algos.td3bc import Td3Bc
@@ -20,7 +20,9 @@ from dt_cnt.settings import algorithms
 
 CLASSES: dict[str, type[Algorithm]] = {
     "dt": Dt,
-    "bc": Dt,
+    "bc": Bc,
+    "chunked-dt": ChunkedDt,
+    "chunked-bc": ChunkedBc,
     "cql": Cql,
     "iql": Iql,
     "td3bc": Td3Bc,
@@ -29,8 +31,8 @@ CLASSES: dict[str, type[Algorithm]] = {
 }
 
 
-def algorithm_class(policy: Any, plans: bool = False) -> type[Algorithm]:
-    """Take a stock name, `package.module:Class`, or that class. `plans` is `ModelSettings`'."""
+def algorithm_class(policy: Any) -> type[Algorithm]:
+    """Take a built-in name, a plugin's MODULE:CLASS, or the class itself."""
     found = policy
     if isinstance(policy, str):
         found = CLASSES.get(policy) or plugins.find(policy)
@@ -38,7 +40,7 @@ def algorithm_class(policy: Any, plans: bool = False) -> type[Algorithm]:
         raise UserError(f"--policy {policy} is no subclass of dt_cnt.Algorithm.")
     if missing := sorted(found.__abstractmethods__):
         raise UserError(f"--policy {policy} must define {'() and '.join(missing)}().")
-    return ChunkedBc if plans and found is Dt else found
+    return found
 
 
 def own_settings(kind: type[Algorithm], policy: str, values: dict[str, Any]) -> Any:

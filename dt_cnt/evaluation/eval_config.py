@@ -55,7 +55,7 @@ def eval_config_for(
     lowest = card.lowest_target if s.clamp_target else None
     counts = s.sample_steps or 1, s.execute or 1
     span = None
-    if card.model.policy != "bc" and target is not None and target > card.lowest_target:
+    if card.model.algorithm.reads_target and target is not None and target > card.lowest_target:
         span = card.lowest_target, target
     options = PlayOptions(s.temperature, s.epsilon, *counts, clip, lowest, folded, s.sharpen, span)
     if card.start_shift and target is not None:

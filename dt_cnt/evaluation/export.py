@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dt_cnt.agent import Agent
-from dt_cnt.algos.actor import Actor, History, State
+from dt_cnt.algos.actor import Actor, State
 from dt_cnt.algos.dt import DecisionTransformer
 from dt_cnt.cnt.norms import fold_norms
 from dt_cnt.cnt.recipe import Recipe
@@ -24,21 +24,6 @@ from dt_cnt.files import atomic
 
 ONNX_VERSION = 1  # of the metadata and the inputs' names
 TYPES = {"vector": torch.float32, "image": torch.uint8, "discrete": torch.int64}
-
-
-class Padded(History):
-    """Windows of one length, as a graph needs. Padding follows the steps, which cannot see it."""
-
-    def push(self, state: State, name: str, newest: Nest) -> Nest:
-        places, full = torch.arange(self.context), (state["steps"] > self.context).long()
-        order, place = (places + full).clamp(max=self.context - 1), self.newest(state)
-
-        def pushed(new: Tensor, old: Tensor) -> Tensor:
-            return old.index_select(1, order).index_copy(1, place, new.unsqueeze(1))
-
-        blank = mapped(lambda new: new.new_zeros(1, self.context, *new.shape[1:]), newest)
-        state[name] = mapped(pushed, newest, state.get(name, blank))
-        return state[name]
 
 
 class Step(nn.Module):
@@ -109,10 +94,7 @@ def _folded(agent: Agent, rules: EvalConfig) -> Actor:
         fold_norms(model, model.hint_embedding(torch.ones(()), torch.zeros(model.hint_size)))
         model.hint_embedding = None
         algorithm = card.model_copy(update={"cnt": Recipe()}).make_algorithm()
-    actor = algorithm.actor(model, replace(rules.options, folded=True))
-    if not card.model.plans:  # whose windows have one length already
-        actor.history = Padded(card.model.context)
-    return actor
+    return algorithm.actor(model, replace(rules.options, folded=True))
 
 
 def check_path(out: Path) -> None:

@@ -19,7 +19,7 @@ from dt_cnt.evaluation.eval_config import EvalConfig
 from dt_cnt.evaluation.policy import Histories, as_reward, play_generator
 from dt_cnt.progress import Progress, say
 from dt_cnt.runs import run_of
-from dt_cnt.settings.algorithms import IMITATION, title_of
+from dt_cnt.settings.algorithms import IMITATION, facts_of
 
 DEFAULT_BATCH = 50
 SHOWN = 30  # scores in a printed line; the report has all
@@ -198,7 +198,7 @@ def format_report(report: dict[str, Any]) -> str:
     how += [f"{report['execute']} actions a plan"] if report["execute"] > 1 else []
     how += ["each score is the best reward"] if report["scored_by"] == "max" else []
     key, scale = ("human_normalised", "human %") if "game" in report else ("normalised", "expert %")
-    what = report["method"] if report["policy"] in IMITATION else title_of(report["policy"])
+    what = report["method"] if report["policy"] in IMITATION else facts_of(report["policy"]).title
     lines = [
         f"{report.get('game') or report['env']}, {what}, trained on {report['source']} data for "
         f"{report['update']:,} updates; {', '.join([*how, f'seeds {seeds[0]}-{seeds[-1]}'])}",

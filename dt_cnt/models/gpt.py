@@ -1,15 +1,27 @@
-"""A pre-norm transformer whose every LayerNorm can be conditional."""
+"""A GPT in the style of minGPT, whose LayerNorms can be conditioned on a CNT hint.
+
+This is the project's one transformer. The Decision Transformer (algos/dt.py) and the Vision
+Transformer (vision/networks.py) each make their own tokens, and pass them through it.
+
+It differs from minGPT in one way: every LayerNorm also takes `e`, the embedding of the hint, which
+changes the norm's scale and shift (cnt/norms.py). Without CNT, `e` is None and the norms are plain.
+
+The `shortcut` argument only saves work (gpt_shortcuts.py), so a first reading can ignore it.
+
+Shapes: B is the batch size, T the number of tokens, C the width and H the number of heads.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dt_cnt.cnt.norms import ConditionalLayerNorm
-from dt_cnt.models.fast import dropout, linear
+from dt_cnt.models.fast import dropout as fast_dropout
+from dt_cnt.models.fast import linear as fast_linear
+from dt_cnt.models.gpt_shortcuts import NO_SHORTCUT, Shortcut
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -18,120 +30,82 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+@dataclass(frozen=True)
+class GPTConfig:
+    width: int
+    layers: int
+    heads: int
+    hidden: int  # the width of each block's MLP
+    dropout: float
+    causal: bool = True  # a token attends only to itself and to earlier tokens
+    activation: Callable[[Tensor], Tensor] = F.gelu
+    fast: bool = True  # use the CPU versions of linear layers and dropout in models/fast
+
+
 def gpt_linear(inputs: int, outputs: int, bias: bool = True, fast: bool = False) -> nn.Linear:
-    layer = (linear.Linear if fast else nn.Linear)(inputs, outputs, bias)
+    """Return a linear layer with GPT's initialisation."""
+    layer = (fast_linear.Linear if fast else nn.Linear)(inputs, outputs, bias)
     nn.init.normal_(layer.weight, std=0.02)
     if bias:
         nn.init.zeros_(layer.bias)
     return layer
 
 
-@dataclass(frozen=True)
-class Layout:
-    width: int
-    layers: int
-    heads: int
-    hidden: int  # of each block's MLP
-    dropout: float
-    causal: bool = True
-    activation: Callable[[Tensor], Tensor] = F.gelu
-    fast: bool = True
-
-
-Rows = slice | Tensor
-
-
-@dataclass
-class KVCache:
-    """The keys and values of a whole pass. Later passes then take only the tokens at `places`."""
-
-    places: Tensor = field(init=False)
-    tokens: Tensor = field(init=False)  # those at the places, for whoever calls again
-    kept: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
-
-    def recall(self, block: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Rows]:
-        """Return all keys and values (B, H, T, D), and the places of those that were given."""
-        if block not in self.kept:
-            self.kept[block] = k, v
-            return k, v, slice(None)
-        keys, values = self.kept[block]
-        return keys.index_copy(2, self.places, k), values.index_copy(2, self.places, v), self.places
-
-
 class Block(nn.Module):
-    def __init__(self, layout: Layout, embedding_size: int) -> None:
-        super().__init__()
-        width, self.heads, self.dropout = layout.width, layout.heads, layout.dropout
-        self.causal, self.activation = layout.causal, layout.activation
-        self.drop = dropout.dropout if layout.fast else F.dropout
-        self.attend: Callable[..., Tensor] = (
-            dropout.attend if layout.fast else F.scaled_dot_product_attention
-        )
-        layer = partial(gpt_linear, fast=layout.fast)
-        self.attention_norm = ConditionalLayerNorm(width, embedding_size)
-        self.query = layer(width, width)
-        self.key_value = layer(width, 2 * width)
-        self.attention_out = layer(width, width)
-        self.mlp_norm = ConditionalLayerNorm(width, embedding_size)
-        self.mlp_in = layer(width, layout.hidden)
-        self.mlp_out = layer(layout.hidden, width)
+    """Self-attention and an MLP, each with a LayerNorm before it and a residual path around it."""
 
-    def attention(self, x: Tensor, rows: Rows | None, memory: KVCache | None) -> Tensor:
-        k, v = self.key_value(x).unflatten(-1, (2, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        given: Rows = slice(None)
-        if memory is not None:
-            k, v, given = memory.recall(self, k, v)
-        if rows is not None:
-            x = x[:, rows]
-        visible = None
-        if self.causal and x.shape[1] < k.shape[2]:
-            places = torch.arange(k.shape[2], device=x.device)
-            visible = places <= places[given][slice(None) if rows is None else rows, None]  # (R, T)
-        q = self.query(x).unflatten(-1, (self.heads, -1)).transpose(1, 2)  # (B, H, R, C/H)
-        rate = self.dropout if self.training else 0.0
-        mixed = self.attend(q, k, v, visible, rate, is_causal=self.causal and visible is None)
-        return self.attention_out(mixed.transpose(1, 2).flatten(2))
+    def __init__(self, config: GPTConfig, embedding_size: int) -> None:
+        super().__init__()
+        self.config, width = config, config.width
+        linear = partial(gpt_linear, fast=config.fast)
+        self.attention_norm = ConditionalLayerNorm(width, embedding_size)
+        self.query = linear(width, width)
+        self.key_value = linear(width, 2 * width)
+        self.attention_out = linear(width, width)
+        self.mlp_norm = ConditionalLayerNorm(width, embedding_size)
+        self.mlp_in = linear(width, config.hidden)
+        self.mlp_out = linear(config.hidden, width)
+        self.dropout = fast_dropout.dropout if config.fast else F.dropout
+        self.attend: Callable[..., Tensor] = (
+            fast_dropout.attend if config.fast else F.scaled_dot_product_attention
+        )
+
+    def forward(self, x: Tensor, e: Tensor | None, shortcut: Shortcut = NO_SHORTCUT) -> Tensor:
+        attended = self.attention(self.attention_norm(x, e), shortcut)
+        x, e = shortcut.keep_needed(x, e)
+        x = x + attended
+        return x + self.mlp(self.mlp_norm(x, e))
+
+    def attention(self, x: Tensor, shortcut: Shortcut) -> Tensor:
+        heads, causal = self.config.heads, self.config.causal
+        k, v = self.key_value(x).unflatten(-1, (2, heads, -1)).permute(2, 0, 3, 1, 4)
+        x, k, v, mask = shortcut.attention_inputs(self, x, k, v, causal)
+        q = self.query(x).unflatten(-1, (heads, -1)).transpose(1, 2)  # q, k, v: (B, H, T, C / H)
+        rate = self.config.dropout if self.training else 0.0
+        # softmax(q k^T / sqrt(C / H)) v, with dropout on the attention weights
+        y = self.attend(q, k, v, mask, rate, is_causal=causal and mask is None)
+        y = self.attention_out(y.transpose(1, 2).flatten(2))  # (B, T, C)
+        return self.dropout(y, self.config.dropout, self.training)
 
     def mlp(self, x: Tensor) -> Tensor:
-        return self.mlp_out(self.activation(self.mlp_in(x)))
-
-    def forward(
-        self,
-        x: Tensor,
-        e: Tensor | None,
-        rows: Rows | None = None,
-        rows_e: Tensor | None = None,
-        memory: KVCache | None = None,
-    ) -> Tensor:
-        """Transform tokens x (B, T, C). With `rows`, compute only those outputs."""
-        change = self.attention(self.attention_norm(x, e), rows, memory)
-        if rows is not None:
-            x, e = x[:, rows], rows_e
-        x = x + self.drop(change, self.dropout, self.training)
-        return x + self.drop(self.mlp(self.mlp_norm(x, e)), self.dropout, self.training)
+        y = self.mlp_out(self.config.activation(self.mlp_in(x)))
+        return self.dropout(y, self.config.dropout, self.training)
 
 
-class Transformer(nn.Module):
-    def __init__(self, layout: Layout, embedding_size: int) -> None:
+class GPT(nn.Module):
+    """A stack of blocks and a final LayerNorm. An `embedding_size` of 0 means no CNT."""
+
+    def __init__(self, config: GPTConfig, embedding_size: int) -> None:
         super().__init__()
-        self.dropout = layout.dropout
-        self.blocks = nn.ModuleList(Block(layout, embedding_size) for _ in range(layout.layers))
-        self.norm = ConditionalLayerNorm(layout.width, embedding_size)
+        self.config = config
+        self.blocks = nn.ModuleList(Block(config, embedding_size) for _ in range(config.layers))
+        self.norm = ConditionalLayerNorm(config.width, embedding_size)
 
-    def forward(
-        self,
-        x: Tensor,
-        e: Tensor | None,
-        rows: Rows,
-        rows_e: Tensor | None,
-        memory: KVCache | None = None,
-    ) -> Tensor:
-        """Return the outputs (B, R, C) at `rows`, the only ones that the last block computes.
-
-        e and rows_e condition all tokens and those rows, as `ConditionalLayerNorm` takes them.
-        """
-        x = F.dropout(x, self.dropout, self.training)
-        *early, last = self.blocks
-        for block in early:
-            x = block(x, e, memory=memory)
-        return self.norm(last(x, e, rows, rows_e, memory), rows_e)
+    def forward(self, x: Tensor, e: Tensor | None, shortcut: Shortcut = NO_SHORTCUT) -> Tensor:
+        """Transform tokens x (B, T, C), given hint embeddings e: (B, E), or (B, steps, E)."""
+        x = F.dropout(x, self.config.dropout, self.training)
+        *earlier_blocks, last_block = self.blocks
+        for block in earlier_blocks:
+            x = block(x, e, shortcut.keeping_every_token())
+        x = last_block(x, e, shortcut)
+        return self.norm(x, shortcut.needed_embedding(e))

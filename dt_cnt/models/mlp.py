@@ -111,7 +111,7 @@ class Mlp(nn.Module):
         self.encoder = None if plain and not (spec.own_encoder or s.fourier) else spec.encoder()
         self.feature_layer = self.encoder and nn.Linear(s.context * s.width, s.width)
         self.return_layer = None
-        if s.policy == "dt":
+        if s.algorithm.reads_target:
             self.return_layer = nn.Sequential(spec.standardiser("returns"), nn.Linear(1, s.width))
         size = 2 * cnt.width if cnt.conditional else 0
         self.blocks = nn.ModuleList(Block(spec, size) for _ in range(s.layers))

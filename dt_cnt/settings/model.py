@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from dt_cnt.settings.algorithms import ALGORITHMS, IMITATION
+from dt_cnt.settings.algorithms import ALGORITHMS, AlgorithmFacts, facts_of
 from dt_cnt.settings.common import Args, Section, stock_or_own
 
 MAX_PARAMETERS = 1_000_000_000
@@ -47,21 +47,24 @@ class ModelSettings(Section):
     input_noise: float = Field(default=0.0, ge=0, le=10)  # on vectors, in their spreads
 
     @property
-    def plans(self) -> bool:
-        """Say whether it is trained for the newest step of a window alone."""
-        return (
-            self.policy == "critic"
-            or self.chunk > 1
-            or self.name == "mlp"
-            or self.guess
-            or self.input_noise > 0
-        )
+    def algorithm(self) -> AlgorithmFacts:
+        return facts_of(self.policy)
 
     @model_validator(mode="after")
     def _buildable(self) -> Self:
-        imitates = self.policy in (*IMITATION, "critic")
-        if self.plans and not imitates:
-            raise ValueError("chunks, the MLP, its guess and its noise are for --policy dt and bc")
+        imitates = self.algorithm.imitates or self.algorithm.chunked
+        chunked_only = {
+            "--chunk": self.chunk > 1,
+            "--model mlp": self.name == "mlp",
+            "model.guess": self.guess,
+            "model.input_noise": self.input_noise > 0,
+        }
+        for setting, is_set in chunked_only.items():
+            if is_set and not self.algorithm.chunked:
+                raise ValueError(
+                    f"{setting} is for --policy chunked-dt, chunked-bc and critic, "
+                    f"not {self.policy}"
+                )
         if not self.chunk and self.policy != "critic":
             raise ValueError("model.chunk must be at least 1, except with --critic")
         if self.guess and self.squash:

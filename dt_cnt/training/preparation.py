@@ -17,7 +17,6 @@ from dt_cnt.data.windows import Windows
 from dt_cnt.engine import plugins
 from dt_cnt.envs.spec import EnvSpec, GymEnvSpec
 from dt_cnt.progress import say
-from dt_cnt.settings.algorithms import IMITATION
 from dt_cnt.settings.rl import RlSettings, resolve_eval
 from dt_cnt.training.expected_target import expected_target
 
@@ -86,7 +85,7 @@ def _action_range(card: Card, windows: Windows, inherited: dict[str, Any]) -> un
         return (), ()
     if card.model.units == "bounds":
         return units.range_of_bounds(space, actions)
-    bounded = card.model.squash or card.model.policy not in IMITATION  # by a tanh
+    bounded = card.model.squash or not card.model.algorithm.imitates  # by a tanh
     return units.range_of_data(
         space, actions, inherited.get("action_range"), 0.05 if bounded else 9
     )
@@ -108,7 +107,7 @@ def prepare(
     store, trained, held = split_store(store, settings.data, settings.train.seed, steps)
     returns = returns_in_play(store, steps) if store.has_rewards else None
     continuous = not environment.spaces.action.n
-    kind = algorithm_class(policy := settings.model.policy, settings.model.plans)
+    kind = algorithm_class(policy := settings.model.policy)
     own = {name: resumed.get(name) if x is None else x for name, x in settings.of_algorithm.items()}
     asked = own_settings(kind, policy, own)
     suited = kind.infer_from_data(asked, store, steps, settings.model.chunk)
@@ -132,9 +131,9 @@ def prepare(
         }
         | _of_returns(store, returns, settings.eval.target_quantile, steps)
         | _of_rewards(store, transform)
-        | ({"default_target": None} if model.policy in ("critic", "fqi") else {})
+        | ({} if kind.has_default_target else {"default_target": None})
     )
-    if settings.eval.expected_target and policy == "dt" and store.has_rewards:
+    if settings.eval.expected_target and model.algorithm.reads_target and store.has_rewards:
         card = card.model_copy(update=expected_target(store, card.spaces))
     algorithm = card.make_algorithm(named.get("model.policy"))
     options: dict[str, Any] = {"spaces": card.spaces, "longest": steps}

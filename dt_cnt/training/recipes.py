@@ -14,23 +14,27 @@ from dt_cnt.settings.rl import ALIASES, RlSettings
 
 S = TypeVar("S", bound=RlSettings)
 # These choose the algorithm, and so the presets.
-FIRST = "model.policy", "model.name", "model.chunk", "model.guess", "model.input_noise"
+FIRST = "model.policy", "model.name", "model.chunk"
 
 
 def resolve(
     schema: type[S], task: str, preset: str, tuned: Iterable[Overlay], chosen: Overlay
 ) -> S:
     """Apply the algorithm's preset, what is `tuned` for the task, the method, and the `chosen`."""
+    if preset == "demos":
+        chosen = {"model.policy": "chunked-bc"} | chosen
+    elif chosen.get("model.chunk", 1) != 1 or chosen.get("model.name") == "mlp":
+        chosen = {"model.policy": "chunked-dt"} | chosen
     first = config.build(schema, {key: chosen[key] for key in FIRST if key in chosen}, ALIASES)
-    kind = algorithm_class(policy := first.model.policy, first.model.plans)
+    kind = algorithm_class(policy := first.model.policy)
     groups = "all", preset, task, f"{task} {preset}", f"{task} {preset} {first.model.name}"
     recipe = [
         config.normalise(schema, presets.get(group, {}), ALIASES, f" in the presets of {policy}")
         for presets in (kind.usual, kind.presets)
         for group in groups
     ]
-    if preset == "demos" and not any("demos" in group for group in kind.usual | kind.presets):
-        raise UserError(f"--policy {policy} has no demos preset. It is for bc and dt.")
+    if preset == "demos" and policy not in ("chunked-bc", "chunked-dt"):
+        raise UserError(f"--policy {policy} has no demos preset. Use chunked-bc or chunked-dt.")
     if "model.name" in chosen and chosen["model.name"] not in ("mlp", "transformer"):
         recipe.append({"model.guess": False})  # which only a stock model has
     overlays = [*recipe, *tuned, config.method_overlay(chosen), chosen, {"preset": preset}]
@@ -44,9 +48,10 @@ def resolve(
 
 def require_rewards(policy: str, where: object) -> None:
     """Call it for data that has none."""
-    if policy != "bc" and algorithm_class(policy).needs_rewards:
+    if algorithm_class(policy).needs_rewards:
         raise UserError(
-            f"--policy {policy} needs rewards, and {where} has none. --policy bc does not."
+            f"--policy {policy} needs rewards, and {where} has none. "
+            "--policy bc and chunked-bc do not."
         )
 
 

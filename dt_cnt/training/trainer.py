@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from dt_cnt.agent import Agent, build_model, read_model
 from dt_cnt.algos import contract, leaks
+from dt_cnt.algos.registry import algorithm_class
 from dt_cnt.cnt.noise import Hint
 from dt_cnt.cnt.norms import mixes_examples
 from dt_cnt.data.store import Store
@@ -156,7 +157,7 @@ class RlTrainer(Trainer):
             figures["noise_sensitivity"] = self.held_out.noise_sensitivity()
         agent = replace(agent, card=agent.card.model_copy(update={"update": update}))
         if not s.episodes or agent.card.environment.unplayable:
-            if agent.card.model.policy != "fqi":  # which does not try to copy the logs
+            if self.algorithm.reports_action_error:
                 figures |= self._errors()
             if s.episodes and agent.card.task == "gym":
                 from dt_cnt.evaluation.estimation.command import during_training
@@ -187,8 +188,11 @@ class RlTrainer(Trainer):
 def check(settings: RlSettings, model: nn.Module | None) -> None:
     """Refuse what can be refused without the data."""
     recipes.check(settings, model is not None)
-    if settings.model.policy == "fqi" and settings.train.init_from:
-        raise UserError("--policy fqi takes no --init-from. Train it on the old and the new logs.")
+    if settings.train.init_from and not algorithm_class(settings.model.policy).takes_init_from:
+        raise UserError(
+            f"--policy {settings.model.policy} takes no --init-from. Train it on the old and the "
+            "new logs."
+        )
     if settings.eval.device:
         choose_device(settings.eval.device)
     if model is not None:

@@ -35,7 +35,7 @@ class Validator:
     def _predict(self, windows: Windows, stream: str) -> Predictions:
         """Take evenly spaced windows."""
         agent, spec, device = self.agent, self.spec, self.agent.device
-        scored = 1 if spec.model.plans else spec.model.context
+        scored = 1 if spec.model.algorithm.chunked else spec.model.context
         count = max(min(STEPS, len(windows)) // scored, 1)
         indices, found = torch.arange(count) * len(windows) // count, []
         noise = pure_noise((count, scored, spec.hint_size), spec.cnt.noise, generator(stream))
@@ -45,7 +45,10 @@ class Validator:
             hint = Hint(*(x[part].to(device) for x in noise)) if spec.cnt.conditional else None
             choices, losses = agent.algorithm.held_out(agent.model, batch, hint)
             previous, exists = (x.to(device) for x in windows.previous_actions(chosen))
-            chunks = (x if spec.model.plans else x.unsqueeze(2) for x in (choices, batch.targets))
+            chunks = (
+                x if spec.model.algorithm.chunked else x.unsqueeze(2)
+                for x in (choices, batch.targets)
+            )
             columns = *chunks, losses, self.feed.coded(previous, device).unsqueeze(2), exists
             found.append([column[batch.mask] for column in columns])
         return Predictions(*(torch.cat(pieces) for pieces in zip(*found, strict=True)))

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dt_cnt.cnt.norms import ConditionalBatchNorm, ConditionalGroupNorm, ConditionalScaleShift
+from dt_cnt.models import gpt_shortcuts
 from dt_cnt.models.fast import dropout, mish
-from dt_cnt.models.gpt import ACTIVATIONS, Layout, Transformer, gpt_linear
+from dt_cnt.models.gpt import ACTIVATIONS, GPT, GPTConfig, gpt_linear
 from dt_cnt.vision.settings import ModelSettings
 
 STEMS = {"plain": (3, 1), "stride2": (5, 2), "stride3": (5, 3), "imagenet": (7, 2)}  # size, stride
@@ -163,8 +164,8 @@ class VisionTransformer(nn.Module):
         self.class_token = nn.Parameter(torch.randn(1, 1, s.width))
         self.question = question_layer(question_size, s.width) if question_size else None
         activation = ACTIVATIONS[s.activation]
-        layout = Layout(s.width, s.layers, s.heads, s.hidden, s.dropout, False, activation, fast)
-        self.transformer = Transformer(layout, embedding_size)
+        config = GPTConfig(s.width, s.layers, s.heads, s.hidden, s.dropout, False, activation, fast)
+        self.transformer = GPT(config, embedding_size)
         for layer in self.transformer.modules():
             if isinstance(layer, nn.Linear):  # as the Vision Transformer starts, and GPT does not
                 nn.init.xavier_uniform_(layer.weight)
@@ -178,4 +179,5 @@ class VisionTransformer(nn.Module):
         tokens = [self.class_token.expand(len(x), -1, -1), self.patches(patches) + self.positions]
         if self.question is not None:
             tokens.append(self.question(question).unsqueeze(1))
-        return self.head(self.transformer(torch.cat(tokens, dim=1), e, slice(0, 1), e)[:, 0])
+        class_token_only = gpt_shortcuts.Shortcut(needed=slice(0, 1))
+        return self.head(self.transformer(torch.cat(tokens, dim=1), e, class_token_only)[:, 0])

@@ -40,10 +40,10 @@ def test_it_gives_up_a_small_reward_for_a_larger_one_later(policy, continuous):
     assert action > 0.2 if continuous else agent.probabilities[1] > 0.85
 
 
-@pytest.mark.parametrize("policy", ["td3bc", OWN, "bc"])
+@pytest.mark.parametrize("policy", ["td3bc", OWN, "chunked-bc"])
 def test_several_optimisers_and_the_demos_preset_resume_exactly(policy, monkeypatch):
     chosen, update = PENDULUM | {"policy": policy, "steps": 7, "train.log_every": 2}, Loop.update
-    chosen |= {"preset": "demos"} if policy == "bc" else {}
+    chosen |= {"preset": "demos"} if policy == "chunked-bc" else {}
     dt_cnt.train_gym(chosen | {"out": "whole"})
 
     def stop_after_three(loop):
@@ -57,7 +57,7 @@ def test_several_optimisers_and_the_demos_preset_resume_exactly(policy, monkeypa
             dt_cnt.train_gym(chosen | {"out": "stopped"})
     result = dt_cnt.train_gym(chosen | {"out": "stopped"})
     assert_same_run("whole", "stopped")
-    assert ("actor_loss" in result) == (policy != "bc")
+    assert ("actor_loss" in result) == (policy != "chunked-bc")
 
 
 def test_td3bcs_actor_and_targets_move_every_second_update():

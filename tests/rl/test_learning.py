@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import dt_cnt
-from dt_cnt.algos.window_actor import WindowActor
+from dt_cnt.algos.dt_actor import DtActor
 
 SMALL = {"model.width": 32, "model.layers": 1, "optim.warmup_targets": 0, "optim.lr": 5e-3}
 SMALL |= {"data": "x.h5", "eval_episodes": 0, "out": "run", "batch_size": 32}
@@ -119,8 +119,8 @@ def test_remembering_the_earlier_steps_changes_no_draw(preset):
             lambda _, x: tokens.append(x[0].shape[1])
         )
         policy.reset(seed=0)
-        assert isinstance(policy._histories.actor, WindowActor)
-        policy._histories.actor.split = split
+        assert isinstance(policy._histories.actor, DtActor)
+        policy._histories.actor.cache_features = split
         found.append([policy.act(np.full(3, step / 5), -1.0) for step in range(6)])
     assert_close(*found, atol=1e-5, rtol=1e-4)
     assert (tokens[20:24], tokens[-4:]) == ([9, 3, 3, 3], [9] * 4)

@@ -116,7 +116,7 @@ def test_the_target_falls_in_the_protocols_unit(clip, clamp, left, agent):
     histories = Histories(agent, rules, [10], [play_generator(0)])
     for reward in (0.0, 25.0):
         histories.act(np.zeros((1, 84, 84), np.uint8), np.array([reward]))
-    assert histories.state["returns"].tolist() == [[10, left]]
+    assert histories.state["returns"][:, -2:].tolist() == [[10, left]]
 
 
 def test_actions_are_sampled_from_the_softmax(agent):

@@ -21,7 +21,6 @@ from dt_cnt.evaluation.eval_config import changes, eval_config_for
 from dt_cnt.evaluation.rollout import keep_report
 from dt_cnt.progress import say
 from dt_cnt.runs import Run, model_file, run_of
-from dt_cnt.settings.algorithms import ALGORITHMS
 from dt_cnt.settings.rl import DataSettings
 
 Paths = str | Path | Sequence[str | Path]
@@ -53,9 +52,9 @@ def _data_seed(saved: dict[str, Any] | None) -> int:
 def _reports(
     estimator: Estimator, agent: Agent, targets: Sequence[float], saved: dict[str, Any] | None
 ) -> list[dict[str, Any]]:
-    rules, policy = eval_config_for(agent.card, changes("data")), agent.card.model.policy
+    rules = eval_config_for(agent.card, changes("data"))
     asked: Sequence[float | None] = targets or [rules.default_target]
-    if policy in ALGORITHMS and policy != "dt":  # the other stock ones read no target
+    if not agent.card.model.algorithm.reads_target:
         asked = [None]
     unseen = _unseen(saved, estimator.logs.store)
     return [estimator.of(agent, rules, target, unseen) for target in asked]

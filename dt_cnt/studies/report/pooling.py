@@ -13,7 +13,7 @@ from dt_cnt.cnt.recipe import HINTED, METHODS
 from dt_cnt.config import Overlay
 from dt_cnt.envs.atari.published import RANDOM_AND_HUMAN
 from dt_cnt.errors import UserError, suggestion
-from dt_cnt.settings.algorithms import IMITATION, title_of
+from dt_cnt.settings.algorithms import IMITATION, facts_of
 from dt_cnt.studies.report.records import Record
 
 # What names a difference best comes first. The data's fingerprint comes last.
@@ -49,15 +49,16 @@ class Arm:
     def kind(self) -> str:
         """Return what to call it if it has no name."""
         share, policy = self.settings.get("data.top_fraction", 1), self.settings.get("model.policy")
-        parts = [] if self.imitates else [title_of(str(policy))]
-        parts += [] if (parts or policy == "bc") and self.method == "baseline" else [self.method]
+        parts = [] if self.imitates else [facts_of(str(policy)).title]
+        clones = self.imitates and not facts_of(str(policy)).reads_target
+        parts += [] if (parts or clones) and self.method == "baseline" else [self.method]
         if self.settings.get("cnt.noise") == "laplace":
             parts.append("Laplace")
         if self.settings.get("model.gaussian"):
             parts.append("Gaussian")
         if (steps := self.settings.get("eval.sample_steps") or 1) > 1:
             parts.append(f"{steps} steps")
-        if policy == "bc":
+        if clones:
             parts.append("BC" if share == 1 else f"{100 * share:g}%BC")
         elif share < 1:
             parts.append(f"best {100 * share:g}%")

@@ -53,7 +53,10 @@ def for_logs(chosen: Overlay) -> Overlay:
     keys = chosen.keys() - {"model.width"}
     if not any(key in OF_IMITATION or key.startswith(sections) for key in keys):
         return {"model.policy": "fqi"}
-    asks = chosen.get("model.policy", "dt") == "dt" and "eval.target_quantile" not in chosen
+    asks = (
+        chosen.get("model.policy", "dt") in ("dt", "chunked-dt")
+        and "eval.target_quantile" not in chosen
+    )
     return {"eval.expected_target": True} if asks else {}
 
 

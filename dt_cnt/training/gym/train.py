@@ -49,7 +49,7 @@ def _resolve(overlays: list[Overlay]) -> tuple[GymSettings, str, Iterable[str]]:
         path, env = str(found.path.resolve()), env or named
     if not rewarded and "model.policy" in chosen:
         recipes.require_rewards(first.model.policy, path)
-    copies = not rewarded and chosen.get("model.policy", "bc") == "bc"
+    copies = not rewarded and chosen.get("model.policy", "chunked-bc") == "chunked-bc"
     preset = first.preset or ("demos" if copies else "quick")
     chosen = config.merged(overlays, preset) | {"data.path": path}
     if more := chosen.get("data.more"):

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import dt_cnt
 from dt_cnt.agent import read_model
-from dt_cnt.algos.chunked import planned
+from dt_cnt.algos.chunked import chunk_outputs
 from dt_cnt.cnt.noise import hint_at, retargeted
 from dt_cnt.cnt.recipe import Recipe
 from dt_cnt.data.chunks import Chunks
@@ -95,7 +95,7 @@ def test_play_carries_out_the_first_actions_of_what_training_would_predict(model
     returns, states, actions, first_step, *_ = Chunks(replayed, 3, [0], 4).gather([0, 3, 6])
     actor = policy._histories.actor
     window = returns, states, actor.coder.encode(actions), first_step
-    plans = actor.coder.decode(planned(policy.model, actor.spec, window, None))
+    plans = actor.coder.decode(chunk_outputs(policy.model, actor.spec, window, None))
     assert_allclose(played, plans[:, :3].flatten(0, 1).detach(), atol=1e-5)
 
 
@@ -164,7 +164,7 @@ def test_the_best_reward_can_be_the_score(cli):
     ("chosen", "cause"),
     [
         ({"chunk": 2, "execute": 3}, "more than the model's --chunk"),
-        ({"chunk": 2, "policy": "iql"}, "for --policy dt and bc"),
+        ({"chunk": 2, "policy": "iql"}, "--chunk is for --policy chunked-dt"),
         ({"preset": "demos", "policy": "iql"}, "no demos preset"),
         ({"train_episodes": 99}, "there are only"),
     ],
