@@ -1,4 +1,4 @@
-"""CNT for any network, and the way back to the plain one."""
+"""`add_cnt` conditions any network on noisy targets, and `fold` makes it a plain one again."""
 
 import inspect
 import warnings
@@ -16,47 +16,47 @@ from dt_cnt.cnt.embedding import embedding_for
 from dt_cnt.cnt.noise import Hint, pure_noise, training_hint
 from dt_cnt.cnt.norms import xavier_init
 from dt_cnt.cnt.recipe import CNT_PLUS, METHODS, Method, Recipe
-from dt_cnt.cnt.sites import Call, FixedAffine, Site, copied
-from dt_cnt.cnt.survey import Places, Target, survey
+from dt_cnt.cnt.sites import Call, FixedAffine, Site, SiteSpec, copied
+from dt_cnt.cnt.survey import Places, survey
 from dt_cnt.cnt.targets import Real
 
 GivenHint = tuple[Tensor | float, Tensor]
-ROUNDING = 1e-3  # by which a mixed or smoothed label may pass its range
-IGNORE_INDEX = -100  # torch's own
-TOKENS = "Classes for exactly num_targets tokens would look multi-hot, so pass those one-hot."
+ROUNDING = 1e-3  # how far rounding may take a mixed or smoothed label outside [0, 1]
+IGNORE_INDEX = -100  # the default of torch's cross_entropy
+TOKENS = "Class indices for exactly num_targets tokens look multi-hot, so pass them one-hot."
 IGNORED = (
-    "An ignore index such as -100 makes no hint: leave those examples out, or pass soft labels "
-    "with 1 / num_targets all along their rows. The loss can still ignore them."
+    "No hint can be made from an ignore index such as -100. Leave those examples out, or give them "
+    "soft labels of 1 / num_targets in every class. The loss can still ignore them."
 )
 
 
 def _slow_path(module: nn.Module, arguments: Any) -> None:
-    """A hook's presence keeps nn.TransformerEncoderLayer from bypassing its norm layers."""
+    """Do nothing. With any hook, nn.TransformerEncoderLayer does not bypass its norm layers."""
 
 
-def _require(holds: Tensor, message: str) -> None:
+def _require(condition: Tensor, message: str) -> None:
     if torch.compiler.is_compiling():
-        torch._assert_async(holds.all(), message)  # a branch on a value would break the graph
-    elif not holds.all():
+        torch._assert_async(condition.all(), message)  # a branch on a value would break the graph
+    elif not condition.all():
         raise ValueError(message)
 
 
-def _safely_hinted(classes: Tensor, known: Tensor, inputs: list[Any]) -> Tensor:
-    """Mark the tokens (B, T) that get a hint. Tokens read each other's, and would lean on them.
+def _tokens_to_hint(classes: Tensor, labelled: Tensor, inputs: list[Any]) -> Tensor:
+    """Return a mask (B, T) of the tokens that get a hint. Attention shows it to other tokens too.
 
-    In a language model a token's class is the next input, which later tokens have anyway, so all
-    get one. Anywhere else one token of each example does, which shows as much as a single label.
+    If each token's class is the next input, as in a language model, that reveals nothing new and
+    every token gets a hint. Otherwise, one random labelled token in each example gets one.
     """
-    places = torch.arange(known.shape[1], device=known.device)
-    hinted = places == (torch.rand_like(known, dtype=torch.float32) * known).argmax(1, True)
+    chosen = (torch.rand_like(labelled, dtype=torch.float32) * labelled).argmax(1, keepdim=True)
+    hinted = torch.arange(labelled.shape[1], device=labelled.device) == chosen
     for x in inputs:
         if isinstance(x, Tensor) and x.shape == classes.shape and x.dtype == torch.int64:
-            hinted = hinted | ((x[:, 1:] == classes[:, :-1]) | ~known[:, :-1]).all()
-    return hinted & known
+            hinted = hinted | ((x[:, 1:] == classes[:, :-1]) | ~labelled[:, :-1]).all()
+    return hinted & labelled
 
 
 class Moments(nn.Module):
-    """The mean and spread of all real targets that training has shown so far."""
+    """The running mean and std of the real-valued targets seen in training."""
 
     count: Tensor
     mean: Tensor
@@ -70,35 +70,35 @@ class Moments(nn.Module):
     @torch.no_grad()
     def add(self, rows: Tensor) -> None:
         variance, mean = torch.var_mean(rows.to(self.mean), 0, correction=0)
-        share = len(rows) / self.count.add_(len(rows))
-        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
-        self.mean.lerp_(mean, share)
+        weight = len(rows) / self.count.add_(len(rows))
+        self.variance.lerp_(variance + (1 - weight) * (mean - self.mean).square(), weight)
+        self.mean.lerp_(mean, weight)
 
     def forward(self) -> tuple[Tensor, Tensor]:
         return self.mean, self.variance.sqrt().where(self.variance > 0, 1)
 
 
 class CntModel(nn.Module):
-    """A network whose layers are scaled and shifted by a hint. `add_cnt` makes one."""
+    """What `add_cnt` returns: the user's network, a hint embedding, and a `Site` for each layer."""
 
     def __init__(
-        self, net: nn.Module, targets: list[Target], num_targets: int, recipe: Recipe, real: bool
+        self, net: nn.Module, sites: list[SiteSpec], num_targets: int, recipe: Recipe, real: bool
     ) -> None:
         super().__init__()
         self.net, self.num_targets, self.recipe = net, num_targets, recipe
         self.method, self.noise = recipe.method, recipe.noise
-        # A tensor, since torch.compile would compile again for each value of a float.
+        # Progress is a tensor, because torch.compile would recompile for each value of a float.
         self._progress, self._progress_set = torch.zeros((), device="cpu"), False
         self.training = net.training
         like = next((p for p in net.parameters() if p.is_floating_point()), torch.zeros(()))
         self.embedding = embedding_for(recipe, num_targets).to(like)
         self.moments = Moments(num_targets).to(like.device) if real else None
         self._call = Call()
-        self._sites = [Site(*target, self.embedding.size, self._call) for target in targets]
+        self._sites = [Site(spec, self.embedding.size, self._call) for spec in sites]
         self.sites = nn.ModuleList(self._sites).to(like)
         for site in self._sites:
             site.attach(net.get_submodule(site.name))
-        self._hooks, self._nested = [], []
+        self._hooks, self._nested = [], []  # the fast paths turned off below; `fold` restores them
         for name, module in net.named_modules():
             if isinstance(module, nn.TransformerEncoderLayer):
                 self._hooks.append(module.register_forward_pre_hook(_slow_path))
@@ -107,7 +107,7 @@ class CntModel(nn.Module):
                 self._nested.append(name)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Give a model that an earlier release pickled what it lacks."""
+        """Add the attributes that are missing from a model pickled by an earlier release."""
         super().__setstate__(state)
         if "moments" not in state and "moments" not in self._modules:
             self.moments = None
@@ -116,14 +116,14 @@ class CntModel(nn.Module):
             self._progress, self._progress_set = torch.zeros(()), False
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
-        """convert_sync_batchnorm calls this once it has replaced the layers. Condition the new."""
+        """Condition the new layers after convert_sync_batchnorm, which calls this at its end."""
         super().add_module(name, module)
         for site in self._sites:
             if type(layer := self.net.get_submodule(site.name)) is nn.SyncBatchNorm:
                 site.attach(layer)
 
     def _check_layers(self) -> None:
-        if getattr(self, "_is_replica", False):  # its layers would run the original's weights
+        if getattr(self, "_is_replica", False):  # its sites would use the original's weights
             raise RuntimeError(
                 "nn.DataParallel cannot copy a CNT model. Use DistributedDataParallel."
             )
@@ -131,13 +131,13 @@ class CntModel(nn.Module):
             site.check(self.net.get_submodule(site.name))
 
     def set_progress(self, fraction: float) -> None:
-        """Say what share of training is done, from 0 to 1. A recipe that anneals needs it."""
+        """Set the fraction of training that is done, from 0 to 1. Annealing needs it."""
         if not 0 <= fraction <= 1:
             raise ValueError(f"set_progress takes a fraction from 0 to 1, not {fraction}")
         self._progress.fill_(fraction)
         self._progress_set = True
 
-    def _soft(self, target: Tensor) -> Tensor:
+    def _soft_labels(self, target: Tensor) -> Tensor:
         size = self.num_targets
         if target.ndim == 1 and size > 1 and not target.is_floating_point():
             inside = (target >= 0) & (target < size)
@@ -161,35 +161,33 @@ class CntModel(nn.Module):
         assert self.moments is not None
         self.moments.add(y.flatten(0, -2))
         (mean, std), recipe = self.moments(), Real(size).coded(self.recipe)
-        # An example's tokens share their level, as they do when they are sampled.
+        # An example's tokens share one noise level, as they do in `sample`.
         return training_hint((y - mean).float() / std, recipe, self._progress, one_level=True)
 
     def _class_hint(self, target: Tensor, inputs: list[Any]) -> Hint | None:
         if target.ndim != 2 or target.is_floating_point() or target.shape[1] == self.num_targets:
-            soft = self._soft(target)
-            known = torch.ones_like(soft[..., 0], dtype=torch.bool)
+            soft = self._soft_labels(target)
+            labelled = torch.ones_like(soft[..., 0], dtype=torch.bool)
         else:  # a class for each token
-            known = target != IGNORE_INDEX
-            soft = self._soft(target.where(known, 0).flatten()).unflatten(0, target.shape)
+            labelled = target != IGNORE_INDEX
+            soft = self._soft_labels(target.where(labelled, 0).flatten()).unflatten(0, target.shape)
         hint = training_hint(soft, self.recipe, self._progress)
         if hint is None or soft.ndim == 2:
             return hint
-        hinted = _safely_hinted(soft.argmax(-1), known, inputs)
-        blank = pure_noise(soft.shape, self.noise, device=soft.device)
-        return Hint(hint.t.where(hinted, 1), hint.y.where(hinted.unsqueeze(-1), blank.y))
+        hinted = _tokens_to_hint(soft.argmax(-1), labelled, inputs)
+        noise_only = pure_noise(soft.shape, self.noise, device=soft.device)
+        return Hint(hint.t.where(hinted, 1), hint.y.where(hinted.unsqueeze(-1), noise_only.y))
 
     def _require_multi_hot(self, target: Tensor, outputs: Any) -> None:
-        """Whole numbers (B, num_targets) are multi-hot only if the network predicts that shape."""
-        whole = not (target.is_floating_point() or target.dtype == torch.bool or self.moments)
-        if whole and target.shape[1:] == (self.num_targets,) != (1,):
+        """Accept integer targets (B, num_targets) as multi-hot only if an output has that shape."""
+        integer = not (target.is_floating_point() or target.dtype == torch.bool or self.moments)
+        if integer and target.shape[1:] == (self.num_targets,) != (1,):
             shapes = [x.shape for x in tree_leaves(outputs) if isinstance(x, Tensor)]
             if target.shape not in shapes:
-                raise ValueError(
-                    f"The target is ambiguous. {TOKENS} Pass multi-hot ones as floats."
-                )
+                raise ValueError(f"The target is ambiguous. {TOKENS} Pass multi-hot as floats.")
 
     def checked(self, hint: GivenHint) -> Hint:
-        """Return a hint as t (B,) and y (B, D), or (B, T) and (B, T, D). One may serve all."""
+        """Check a user's hint, and broadcast it to t (B,) and y (B, D), or (B, T) and (B, T, D)."""
         device = self.embedding.frequencies.device
         t, y = (torch.as_tensor(part, device=device) for part in hint)
         _require((t >= 0) & (t <= 1), "a hint's noise levels t must lie between 0 and 1")
@@ -212,23 +210,23 @@ class CntModel(nn.Module):
     def forward(
         self, *args: Any, target: Tensor | None = None, hint: GivenHint | None = None, **kwargs: Any
     ) -> Any:
-        """Call the network. In evaluation mode `target` is never read."""
-        shown = None if hint is None else self.checked(hint)
-        learning = self.recipe.hinted and torch.is_grad_enabled() and shown is None
-        if self.training and shown is None and target is not None:
+        """Call the network with `hint`, a noisy `target` (only in training), or else pure noise."""
+        used_hint = None if hint is None else self.checked(hint)
+        needs_target = self.recipe.hinted and torch.is_grad_enabled() and used_hint is None
+        if self.training and used_hint is None and target is not None:
             if self.recipe.anneal and self.recipe.hinted and not self._progress_set:
                 raise RuntimeError(
                     "This recipe anneals its hints. Call model.set_progress(step / steps) before "
                     "each update, or pass anneal=0 to add_cnt."
                 )
             real, inputs = self.moments is not None, [*args, *kwargs.values()]
-            shown = self._real_hint(target) if real else self._class_hint(target, inputs)
-        elif learning and self.training:
-            warnings.warn("Training without target= shows pure noise, not CNT.", stacklevel=2)
-        elif learning and target is not None and not torch.compiler.is_compiling():
+            used_hint = self._real_hint(target) if real else self._class_hint(target, inputs)
+        elif needs_target and self.training:
+            warnings.warn("Training without target= gives the network only noise.", stacklevel=2)
+        elif needs_target and target is not None and not torch.compiler.is_compiling():
             warnings.warn("In evaluation mode target= is not read, so CNT is off.", stacklevel=2)
         self._check_layers()
-        self._call.embed = partial(self._embed, shown)
+        self._call.embed = partial(self._embed, used_hint)
         try:
             outputs = self.net(*args, **kwargs)
         finally:
@@ -250,6 +248,7 @@ class CntModel(nn.Module):
 
     @torch.no_grad()
     def folded(self, hint: Hint) -> nn.Module:
+        """Return a copy of the user's network with this hint's scales and shifts in its weights."""
         self._check_layers()
         model = copied(self)
         net, e = model.net, model._embed(hint, 1)
@@ -272,7 +271,7 @@ class CntModel(nn.Module):
             hook.remove()
         for name in model._nested:
             net.get_submodule(name).use_nested_tensor = True  # type: ignore[assignment]
-        # A layer may be registered under several names. Children go before their parents.
+        # A layer may be registered under several names. Replace children before their parents.
         for name, layer in reversed(list(net.named_modules(remove_duplicate=False))):
             if layer in places:
                 net.set_submodule(name, places[layer])
@@ -307,19 +306,18 @@ def add_cnt(
     if targets not in ("classes", "real"):
         raise ValueError(f"targets must be 'classes' or 'real', not {targets!r}")
     recipe = Recipe(method, **(CNT_PLUS | settings if method == "cnt-plus" else settings))
-    found = survey(net, places, skip, sequence_first)
-    norms = [target for target in found if target.channel_axis is None]
-    chosen = [norms[place] for place in recipe.conditioned(len(norms))] if norms else []
-    model = CntModel(
-        copied(net), chosen + found[len(norms) :], num_targets, recipe, targets == "real"
-    )
+    sites = survey(net, places, skip, sequence_first)
+    norms = [site for site in sites if site.channel_axis is None]
+    chosen = [norms[index] for index in recipe.conditioned(len(norms))] if norms else []
+    chosen += sites[len(norms) :]  # the named places
+    model = CntModel(copied(net), chosen, num_targets, recipe, real=targets == "real")
     if recipe.init == "xavier":
         xavier_init(model)
     return model
 
 
 def with_recipe(net: nn.Module, num_targets: int, recipe: Recipe) -> nn.Module:
-    """Return a module that takes `hint=`, if the recipe gives one: `net` itself if it does."""
+    """Apply `add_cnt`, unless the method is the baseline or `net` already takes `hint=`."""
     parameters = inspect.signature(getattr(net, "_orig_mod", net).forward).parameters
     if not recipe.conditional or "hint" in parameters:
         return net
@@ -329,14 +327,11 @@ def with_recipe(net: nn.Module, num_targets: int, recipe: Recipe) -> nn.Module:
 def fold(
     model: nn.Module, hint: GivenHint | None = None, *, generator: torch.Generator | None = None
 ) -> nn.Module:
-    """Return the original architecture, with the conditioning on one hint in its weights.
-
-    Without a hint, that is one draw of pure noise.
-    """
-    model = getattr(model, "_orig_mod", model)  # of torch.compile
+    """Return the original network, with one hint (by default, pure noise) folded into its norms."""
+    model = getattr(model, "_orig_mod", model)  # undo torch.compile
     if not isinstance(model, CntModel):
         raise ValueError(f"fold takes a model that add_cnt made, not {type(model).__name__}")
-    shown = model.checked(hint or pure_noise((1, model.num_targets), model.noise, generator))
-    if shown.t.ndim > 1 or not ((shown.t == shown.t[0]).all() and (shown.y == shown.y[0]).all()):
-        raise ValueError(f"fold takes one hint, not {len(shown.t)} different ones")
-    return model.folded(Hint(shown.t[:1], shown.y[:1]))
+    t, y = model.checked(hint or pure_noise((1, model.num_targets), model.noise, generator))
+    if t.ndim > 1 or not ((t == t[0]).all() and (y == y[0]).all()):
+        raise ValueError(f"fold takes one hint, not {len(t)} different ones")
+    return model.folded(Hint(t[:1], y[:1]))

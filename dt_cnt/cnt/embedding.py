@@ -1,4 +1,4 @@
-"""The embedding of a hint, which the conditional layers read."""
+"""Embedding a hint: e = concat(MLP(Fourier features of t), MLP(y(t)))."""
 
 import math
 
@@ -16,11 +16,12 @@ def _mlp(inputs: int, width: int) -> nn.Module:
 class HintEmbedding(nn.Module):
     """Map noise levels (...,) and noisy targets (..., D) to embeddings (..., 2 * width).
 
-    With `gate` it reads a(t) y, by the schedule of `betas`, so that pure noise hardly moves it.
+    The level is encoded by `features` random Fourier frequencies, whose std is `scale`. With `gate`
+    the noisy target is first multiplied by a(t), so pure noise hardly changes the embedding.
     """
 
     frequencies: Tensor
-    gate = False  # for a module that was pickled without it
+    gate = False  # modules that were pickled before this option existed lack the attribute
 
     def __init__(
         self,
@@ -42,7 +43,7 @@ class HintEmbedding(nn.Module):
         return schedule(t.float().unsqueeze(-1), self.betas)[0] * y if self.gate else y
 
     def forward(self, t: Tensor, y: Tensor) -> Tensor:
-        # Angles run into the thousands, so they need float32 whatever the weights' type.
+        # The angles reach the thousands, so they need float32 even if the weights are bf16.
         log_t = (999 * t.float().clamp(min=MIN_LEVEL)).log()
         angles = 2 * math.pi * log_t.unsqueeze(-1) * self.frequencies.float()
         fourier = torch.cat([angles.sin(), angles.cos()], dim=-1).to(self.frequencies.dtype)

@@ -1,4 +1,7 @@
-"""Conditional normalisation: out = norm(x) (gamma + W_s e) + beta + W_b e."""
+"""Normalisation layers that are conditioned on the hint's embedding e:
+
+out = norm(x) * (gamma + W_s e) + (beta + W_b e), where gamma and beta are the usual affine weights.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -8,13 +11,13 @@ from dt_cnt.cnt.recipe import Recipe
 
 
 class Modulation(nn.Module):
-    """W_s and W_b: the one mechanism behind every conditional layer.
+    """W_s and W_b of one layer, stacked in one matrix (2 * C, E). `shift=False` leaves W_b out.
 
-    Both start at zero, and use no random numbers, so a conditional network starts out equal to the
-    plain one built from the same seed.
+    They start at zero and draw no random numbers, so a conditional network starts out equal to the
+    baseline that is built from the same seed.
     """
 
-    unread = 0  # how many of the embedding's first values it passes over
+    unread = 0  # the number of leading values of e that this layer ignores; see apply_recipe
 
     def __init__(self, embedding_size: int, channels: int, shift: bool = True) -> None:
         super().__init__()
@@ -24,44 +27,34 @@ class Modulation(nn.Module):
     def forward(
         self, e: Tensor, gamma: Tensor | None, beta: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        """Return the scale and shift (..., C) for embeddings e (..., E)."""
-        change = F.linear(e[..., self.unread :] if self.unread else e, self.weight)
-        scale, shift = change.chunk(2, dim=-1) if self.shift else (change, None)
+        """Return scale = gamma + W_s e and shift = beta + W_b e, each (..., C), for e (..., E)."""
+        projected = F.linear(e[..., self.unread :] if self.unread else e, self.weight)
+        scale, shift = projected.chunk(2, dim=-1) if self.shift else (projected, None)
         if shift is not None and beta is not None:
             shift = shift + beta
         return scale + (1 if gamma is None else gamma), shift
 
 
-def modulate(
-    x: Tensor, scale: Tensor, shift: Tensor | None, channel_axis: int, batch_axis: int = 0
-) -> Tensor:
-    """Apply scales and shifts (B, *C) to x, whose axes from `channel_axis` on have the shape C."""
-    shape, first = [1] * x.ndim, channel_axis % x.ndim
-    shape[batch_axis] = len(scale)
-    shape[first : first + scale.ndim - 1] = scale.shape[1:]
-    scale = scale.reshape(shape)
-    out = x * scale if shift is None else torch.addcmul(shift.reshape(shape), x, scale)
-    return out.to(x.dtype)
-
-
-def xavier_init(model: nn.Module) -> None:
-    """Start every W_s and W_b in `model` from Xavier's distribution instead of zero."""
-    for module in model.modules():
-        if isinstance(module, Modulation):
-            nn.init.xavier_uniform_(module.weight)
-
-
 class ConditionalScaleShift(nn.Module):
     """Scale and shift the channels of x (B, C, ...) by embeddings e (B, E), without normalising.
 
-    With `embedding_size` 0, this layer and each of its subclasses is the ordinary one.
+    Its subclasses add the normalisation. With `embedding_size` 0, each is the ordinary layer.
     """
 
     def __init__(self, channels: int, embedding_size: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(channels))
-        self.bias = nn.Parameter(torch.zeros(channels))
+        self.weight = nn.Parameter(torch.ones(channels))  # gamma
+        self.bias = nn.Parameter(torch.zeros(channels))  # beta
         self.modulation = Modulation(embedding_size, channels) if embedding_size else None
+
+    def forward(self, x: Tensor, e: Tensor | None = None) -> Tensor:
+        if self.modulation is None:
+            return self._normalise(x, self.weight, self.bias)
+        if e is None:
+            raise ValueError("a conditional layer needs an embedding")
+        # CNT's conditioning: out = norm(x) * (gamma + W_s e) + (beta + W_b e).
+        scale, shift = self.modulation(e, self.weight, self.bias)
+        return self._modulate(self._normalise(x, None, None), scale, shift)
 
     def _normalise(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         return x if weight is None or bias is None else modulate(x, weight[None], bias[None], 1)
@@ -69,33 +62,27 @@ class ConditionalScaleShift(nn.Module):
     def _modulate(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
         return modulate(x, scale, shift, 1)
 
-    def forward(self, x: Tensor, e: Tensor | None = None) -> Tensor:
-        if self.modulation is None:
-            return self._normalise(x, self.weight, self.bias)
-        if e is None:
-            raise ValueError("a conditional layer needs an embedding")
-        scale, shift = self.modulation(e, self.weight, self.bias)
-        return self._modulate(self._normalise(x, None, None), scale, shift)
-
 
 class ConditionalLayerNorm(ConditionalScaleShift):
-    """LayerNorm over the last axis of tokens x (B, T, C).
+    """The transformer's LayerNorm, over the last axis of tokens x (B, T, C).
 
-    e is (B, E), one embedding an example, or (B, G, E), one for each run of T / G tokens.
+    The embedding is (B, E), or (B, G, E) for G equal groups of consecutive tokens. In a Decision
+    Transformer, a group is the return-to-go, state and action tokens of one step.
     """
 
     def _normalise(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        weight = torch.ones_like(self.weight) if weight is None else weight  # a faster kernel
+        weight = torch.ones_like(self.weight) if weight is None else weight  # None is slower
         return F.layer_norm(x, self.weight.shape, weight, bias)
 
     def _modulate(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-        scale, shift = (part.reshape(len(x), -1, 1, x.shape[-1]) for part in (scale, shift))
-        runs = x.reshape(len(x), scale.shape[1], -1, x.shape[-1])
-        return (runs * scale).add_(shift).reshape(x.shape)  # addcmul's backward is slower
+        B, C = len(x), x.shape[-1]
+        scale, shift = scale.reshape(B, -1, 1, C), shift.reshape(B, -1, 1, C)  # (B, G, 1, C)
+        normed = x.reshape(B, scale.shape[1], -1, C)  # (B, G, T / G, C)
+        return (normed * scale).add_(shift).reshape(x.shape)  # LayerNorm(x) * scale + shift
 
 
 class ConditionalBatchNorm(ConditionalScaleShift):
-    """BatchNorm of x (B, C, ...)."""
+    """BatchNorm of x (B, C, ...), conditioned on embeddings (B, E)."""
 
     running_mean: Tensor
     running_var: Tensor
@@ -110,7 +97,7 @@ class ConditionalBatchNorm(ConditionalScaleShift):
 
 
 class ConditionalGroupNorm(ConditionalScaleShift):
-    """GroupNorm of x (B, C, ...)."""
+    """GroupNorm of x (B, C, ...), conditioned on embeddings (B, E)."""
 
     def __init__(self, groups: int, channels: int, embedding_size: int) -> None:
         super().__init__(channels, embedding_size)
@@ -122,14 +109,31 @@ class ConditionalGroupNorm(ConditionalScaleShift):
         return F.group_norm(x, self.groups, weight, bias)
 
 
-def apply_recipe(model: nn.Module, recipe: Recipe) -> None:
-    """Hide the hint from the layers that the recipe leaves out, and initialise the others.
+def modulate(
+    x: Tensor, scale: Tensor, shift: Tensor | None, channel_axis: int, batch_axis: int = 0
+) -> Tensor:
+    """Return x * scale + shift. Both are (B, *C), and x's axes C start at `channel_axis`."""
+    shape, first = [1] * x.ndim, channel_axis % x.ndim  # the shape that broadcasts against x
+    shape[batch_axis] = len(scale)
+    shape[first : first + scale.ndim - 1] = scale.shape[1:]
+    scale = scale.reshape(shape)
+    out = x * scale if shift is None else torch.addcmul(shift.reshape(shape), x, scale)
+    return out.to(x.dtype)
 
-    The hint comes first in an embedding. Whatever follows it, such as a question, is still read.
-    """
+
+def xavier_init(model: nn.Module) -> None:
+    """Initialise every W_s and W_b in `model` from Xavier's distribution instead of zero."""
+    for module in model.modules():
+        if isinstance(module, Modulation):
+            nn.init.xavier_uniform_(module.weight)
+
+
+def apply_recipe(model: nn.Module, recipe: Recipe) -> None:
+    """Hide the hint from the layers that `recipe.norms` leaves out, and apply `recipe.init`."""
     layers = [m for m in model.modules() if isinstance(m, ConditionalScaleShift)]
-    for place, layer in enumerate(layers):
-        if recipe.conditional and layer.modulation and place not in recipe.conditioned(len(layers)):
+    for index, layer in enumerate(layers):
+        if recipe.conditional and layer.modulation and index not in recipe.conditioned(len(layers)):
+            # e starts with the hint. The layer still reads the rest, such as a question's features.
             if rest := layer.modulation.weight.shape[1] - 2 * recipe.width:
                 layer.modulation = Modulation(rest, len(layer.weight))
                 layer.modulation.unread = 2 * recipe.width
@@ -140,14 +144,14 @@ def apply_recipe(model: nn.Module, recipe: Recipe) -> None:
 
 
 def mixes_examples(model: nn.Module) -> bool:
-    """Say whether the model has BatchNorm, so that splitting a batch would change its update."""
-    kinds = nn.modules.batchnorm._BatchNorm, ConditionalBatchNorm
-    return any(isinstance(module, kinds) for module in model.modules())
+    """Say whether the model has BatchNorm, in which case splitting a batch changes its update."""
+    batch_norms = nn.modules.batchnorm._BatchNorm, ConditionalBatchNorm
+    return any(isinstance(module, batch_norms) for module in model.modules())
 
 
 @torch.no_grad()
 def fold_norms(model: nn.Module, e: Tensor) -> None:
-    """Make the conditional layers ordinary ones, which do what they did for one embedding (E,)."""
+    """Make each conditional layer an ordinary one, with the scale and shift of one e (E,)."""
     for layer in model.modules():
         if isinstance(layer, ConditionalScaleShift) and layer.modulation:
             scale, shift = layer.modulation(e, layer.weight, layer.bias)

@@ -1,4 +1,4 @@
-"""Every choice in the method. Atari, vision and `add_cnt` all read this one class."""
+"""CNT's settings. They are `cnt.*` in a training run, and keyword arguments of `add_cnt`."""
 
 import math
 from dataclasses import dataclass, fields
@@ -7,11 +7,11 @@ from typing import Any, Literal, get_args
 Method = Literal["baseline", "only-noise", "cnt", "cnt-plus"]
 Noise = Literal["gaussian", "laplace"]
 METHODS: tuple[str, ...] = get_args(Method)
-HINTED = ("cnt", "cnt-plus")  # the methods whose training sees the target
-BETAS = 0.2, 20.0
+HINTED = ("cnt", "cnt-plus")  # the methods that are shown a noisy target in training
+BETAS = 0.2, 20.0  # beta_min and beta_max in the CNT paper
 MAX_SAMPLE_STEPS = 1000
 
-# What `cnt-plus` stands for. These are ordinary settings, and the user's own choices win.
+# The method `cnt-plus` is `cnt` with these defaults, which the user's settings override.
 CNT_PLUS: dict[str, Any] = {"scale": 0.2, "gate": True, "anneal": 0.5}
 
 _RANGES = {
@@ -64,15 +64,15 @@ class Recipe:
         return self.beta_min, self.beta_max
 
     @property
-    def conditional(self) -> bool:
+    def conditional(self) -> bool:  # the network has conditional layers
         return self.method != "baseline"
 
     @property
-    def hinted(self) -> bool:
+    def hinted(self) -> bool:  # in training, those layers are shown a noisy target
         return self.method in HINTED
 
     def cannot_sample(self) -> str:
-        """Say why not. Denoising needs a network that knows every noise level to the end."""
+        """Return why the trained model cannot denoise, or "" if it is trained at every level."""
         if not self.hinted or not self.hint_share:
             return f"with method {self.method} and these settings it never saw a noisy target"
         if self.anneal:
@@ -80,7 +80,7 @@ class Recipe:
         return ""
 
     def conditioned(self, count: int) -> range:
-        """Return which of a network's `count` norm layers read the hint, counted from its input."""
+        """Return the indices of the layers that read the hint, among `count` norm layers."""
         half = math.ceil(count / 2)
         first = {"late": count - half, "last": count - 1}.get(self.norms, 0)
         return range(first, half if self.norms == "early" else count)

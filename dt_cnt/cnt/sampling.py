@@ -13,12 +13,12 @@ from dt_cnt.cnt.recipe import MAX_SAMPLE_STEPS, Recipe
 
 
 def denoise(guess: Callable[[Hint], Tensor], z: Tensor, steps: int, recipe: Recipe) -> Tensor:
-    """Go from noise z (..., D) to a target in equal steps of t, with no fresh noise on the way."""
+    """Turn noise z (..., D) into a target by DDIM. `guess` predicts a target from a hint."""
     levels, y = torch.linspace(1, 0, steps + 1, device=z.device), z
     weights = zip(levels, *schedule(levels, recipe.betas), strict=True)
     for (t, a, s), (_, next_a, next_s) in pairwise(weights):
         clean = guess(Hint(t.expand(y.shape[:-1]), y))
-        y = next_a * clean + next_s * (y - a * clean) / s
+        y = next_a * clean + next_s * (y - a * clean) / s  # (y - a * clean) / s estimates z
     return y
 
 
@@ -28,29 +28,30 @@ def sample(
     *args: Any,
     steps: int = 20,
     generator: torch.Generator | None = None,
-    output: Callable[[Any], Tensor] = lambda found: found,
+    output: Callable[[Any], Tensor] = lambda outputs: outputs,
     **kwargs: Any,
 ) -> Tensor:
     """Draw targets for the inputs, from a model that `add_cnt(..., targets="real")` made.
 
-    `output` picks the prediction, (B, D) or (B, T, D), out of what the network returns.
+    `args` and `kwargs` go to the network, and `steps` is the number of denoising steps. `output`
+    picks the prediction, (B, D) or (B, T, D), out of what the network returns.
     """
-    inner = getattr(model, "_orig_mod", model)  # of torch.compile
-    if not isinstance(inner, CntModel) or inner.moments is None:
+    cnt_model = getattr(model, "_orig_mod", model)  # undo torch.compile
+    if not isinstance(cnt_model, CntModel) or cnt_model.moments is None:
         raise ValueError('sample takes a model that add_cnt made with targets="real"')
     if not 1 <= steps <= MAX_SAMPLE_STEPS:
         raise ValueError(f"steps must be from 1 to {MAX_SAMPLE_STEPS:,}, not {steps}")
-    if steps > 1 and (reason := inner.recipe.cannot_sample()):
+    if steps > 1 and (reason := cnt_model.recipe.cannot_sample()):
         raise ValueError(f"This model cannot sample: {reason}.")
-    modes, (mean, std) = [(m, m.training) for m in inner.modules()], inner.moments()
+    modes, (mean, std) = [(m, m.training) for m in cnt_model.modules()], cnt_model.moments()
     try:
-        like = output(inner.eval()(*args, **kwargs))
+        prediction = output(cnt_model.eval()(*args, **kwargs))  # only for its shape and device
 
         def guess(hint: Hint) -> Tensor:
-            return (output(inner(*args, hint=hint, **kwargs)) - mean) / std
+            return (output(cnt_model(*args, hint=hint, **kwargs)) - mean) / std
 
-        z = draw(like.shape, inner.noise, generator, like.device)
-        return mean + std * denoise(guess, z, steps, inner.recipe)
+        z = draw(prediction.shape, cnt_model.noise, generator, prediction.device)
+        return mean + std * denoise(guess, z, steps, cnt_model.recipe)
     finally:
         for module, mode in modes:
             module.training = mode

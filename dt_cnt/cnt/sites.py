@@ -1,7 +1,7 @@
-"""Conditioning a layer of someone else's network, without replacing the layer.
+"""How `add_cnt` conditions one layer of a user's network, without replacing the layer.
 
-A norm layer's own `forward` runs, and its one call of torch's normalisation function is caught.
-That call says where the channels are, and comes before any activation that a subclass fuses.
+The layer's own `forward` runs, and its call of torch's normalisation function is intercepted. That
+call shows where the channels are, and comes before any activation that a subclass has fused in.
 """
 
 import copy
@@ -22,7 +22,7 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class Signature(NamedTuple):
-    weight: int  # place among the arguments; a bias comes next
+    weight: int  # the index of the `weight` argument; `bias` is the next one
     has_bias: bool
     channels_last: bool
 
@@ -37,11 +37,11 @@ NORM_FUNCTIONS = {
     torch.layer_norm: Signature(2, True, True),
     torch.rms_norm: Signature(2, False, True),
 }
-Affine = Callable[[Tensor, Tensor | None, Tensor | None, bool], Tensor]
+Affine = Callable[[Tensor, Tensor | None, Tensor | None, bool], Tensor]  # x, weight, bias, last
 
 
 class Intercept(TorchFunctionMode):
-    """Normalise without weight and bias, then call `affine(x, weight, bias, channels_last)`."""
+    """Make torch's norm functions leave their weight and bias to `affine`, which runs next."""
 
     def __init__(self, affine: Affine) -> None:
         super().__init__()
@@ -51,7 +51,7 @@ class Intercept(TorchFunctionMode):
         args, kwargs = list(args), dict(kwargs or {})
         if func not in NORM_FUNCTIONS:
             return func(*args, **kwargs)
-        signature, terms = NORM_FUNCTIONS[func], [None, None]
+        signature, terms = NORM_FUNCTIONS[func], [None, None]  # the weight and the bias
         for i, name in enumerate(("weight", "bias")[: 1 + signature.has_bias]):
             if signature.weight + i < len(args):
                 terms[i], args[signature.weight + i] = args[signature.weight + i], None
@@ -61,7 +61,7 @@ class Intercept(TorchFunctionMode):
 
 
 class _Unscaled:
-    """A norm layer as it would be without a weight and a bias."""
+    """A view of a norm layer in which its weight and bias are None."""
 
     weight = bias = None
 
@@ -73,17 +73,14 @@ class _Unscaled:
 
 
 def copied(module: M) -> M:
-    """Deep-copy a module, even one with a weight that a hook computes.
-
-    spectral_norm, weight_norm and prune leave such a weight on the layer, and deepcopy refuses it.
-    """
+    """Deep-copy a module, also where spectral_norm or pruning left a non-leaf tensor on it."""
     values = (value for layer in module.modules() for value in vars(layer).values())
     computed = (value for value in values if isinstance(value, Tensor) and not value.is_leaf)
     return copy.deepcopy(module, {id(value): value.detach().clone() for value in computed})
 
 
 def has_computed_terms(layer: nn.Module) -> bool:
-    """Say whether a norm's weight or bias has stopped being a parameter of its own."""
+    """Say whether a norm's weight or bias is computed from other tensors, as after pruning."""
     return any(
         name not in layer._parameters and getattr(layer, name, None) is not None
         for name in ("weight", "bias")
@@ -91,7 +88,7 @@ def has_computed_terms(layer: nn.Module) -> bool:
 
 
 class Call(threading.local):
-    """The embedding of this thread's forward pass. All sites of a model share one."""
+    """Holds the embedding during one thread's forward pass. All sites of a model share one."""
 
     def __init__(self) -> None:
         self.embed: Callable[[int], Tensor] | None = None
@@ -101,7 +98,7 @@ class Call(threading.local):
         return Call, ()
 
     def embedding(self, batch: int, name: str) -> Tensor:
-        """Only a layer knows the batch's size, so the first to run asks for the embedding."""
+        """Return the embedding. The first layer to run makes it, since it knows the batch size."""
         if self.embed is None:
             raise RuntimeError(
                 f"Layer {name!r} ran outside a call of the CNT model. Call the model itself, "
@@ -117,29 +114,28 @@ class Call(threading.local):
         return self.e
 
 
-class Site(nn.Module):
-    """W_s and W_b of one layer, and the way to apply them."""
+class SiteSpec(NamedTuple):
+    """A layer to condition: a norm, or a *place*, which is any layer whose output is modulated."""
 
-    def __init__(
-        self,
-        name: str,
-        shape: tuple[int, ...],
-        shift: bool,
-        sequence_first: bool,
-        channel_axis: int | None,
-        embedding_size: int,
-        call: Call,
-    ) -> None:
+    name: str  # in net.named_modules()
+    shape: tuple[int, ...]  # of its channels
+    shift: bool  # false for a norm without a bias
+    sequence_first: bool  # it takes (T, B, C)
+    channel_axis: int | None  # None for a norm, whose intercepted call gives the axis
+
+
+class Site(nn.Module):
+    """Holds W_s and W_b for one layer, and applies them when that layer runs."""
+
+    def __init__(self, spec: SiteSpec, embedding_size: int, call: Call) -> None:
         super().__init__()
-        self.name, self.shape, self.call = name, shape, call
-        self.sequence_first = sequence_first
-        self.channel_axis = channel_axis  # None for a norm layer, whose function says
-        self.modulation = Modulation(embedding_size, math.prod(shape), shift)
+        self.name, self.shape, self.call = spec.name, spec.shape, call
+        self.sequence_first, self.channel_axis = spec.sequence_first, spec.channel_axis
+        self.modulation = Modulation(embedding_size, math.prod(spec.shape), spec.shift)
 
     def attach(self, layer: nn.Module) -> None:
-        layer.forward = partial(
-            self.run_norm if self.channel_axis is None else self.run_place, layer
-        )
+        run = self.run_norm if self.channel_axis is None else self.run_place
+        layer.forward = partial(run, layer)
 
     def check(self, layer: nn.Module) -> None:
         """Refuse a layer that has lost its conditioning, or that `fold` could not write to."""
@@ -156,7 +152,7 @@ class Site(nn.Module):
     def terms(
         self, e: Tensor, weight: Tensor | None, bias: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        """Return the scale and the shift, each (B, *shape)."""
+        """Return gamma + W_s e and beta + W_b e, each (B, *shape)."""
         flat = (None if term is None else term.flatten() for term in (weight, bias))
         scale, shift = self.modulation(e, *flat)
         shape = (len(e), *self.shape)
@@ -171,18 +167,18 @@ class Site(nn.Module):
         e = self.call.embedding(x.shape[batch_axis], self.name)
         if e.ndim == 2:
             return modulate(x, *self.terms(e, weight, bias), axis, batch_axis)
-        # A hint for each token: (B, T, E). Make each token, or each run of them, an example.
-        (count, tokens, _), terms = e.shape, self.terms(e.flatten(0, 1), weight, bias)
+        # e is (B, T, E). Treat each of the B * T hints, with the tokens it covers, as an example.
+        (B, T, _), terms = e.shape, self.terms(e.flatten(0, 1), weight, bias)
         rows = x.movedim(batch_axis, 0)
-        if len(rows) == count * tokens:
+        if len(rows) == B * T:  # the network has flattened its tokens already
             return modulate(x, *terms, axis, batch_axis)
-        if len(rows) != count or axis % x.ndim < 2 or rows.shape[1] % tokens:
+        if len(rows) != B or axis % x.ndim < 2 or rows.shape[1] % T:
             raise ValueError(
-                f"Layer {self.name!r} sees shape {tuple(x.shape)}, which has no place for {count} "
-                f"rows of {tokens} hints. Name it in sequence_first or in skip."
+                f"Layer {self.name!r} sees shape {tuple(x.shape)}, which does not fit {B} examples "
+                f"with {T} hints each. Name it in sequence_first or in skip."
             )
-        runs = rows.reshape(count * tokens, -1, *rows.shape[2:])
-        return modulate(runs, *terms, axis).reshape(rows.shape).movedim(0, batch_axis)
+        groups = rows.reshape(B * T, -1, *rows.shape[2:])
+        return modulate(groups, *terms, axis).reshape(rows.shape).movedim(0, batch_axis)
 
     def _affine(
         self, x: Tensor, weight: Tensor | None, bias: Tensor | None, channels_last: bool
@@ -190,7 +186,7 @@ class Site(nn.Module):
         return self._condition(x, weight, bias, -len(self.shape) if channels_last else 1)
 
     def run_norm(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if type(layer) is nn.SyncBatchNorm:  # across processes it calls none of those functions
+        if type(layer) is nn.SyncBatchNorm:  # across processes, it calls no norm function
             x = nn.SyncBatchNorm.forward(_Unscaled(layer), *args, **kwargs)  # type: ignore[arg-type]
             return self._condition(x, layer.weight, layer.bias, 1)
         with Intercept(self._affine):
@@ -198,19 +194,18 @@ class Site(nn.Module):
 
     def run_place(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
         x, axis = type(layer).forward(layer, *args, **kwargs), self.channel_axis or 1
-        if not (isinstance(x, Tensor) and -x.ndim <= axis < x.ndim) or (
-            x.shape[axis] != self.shape[0]
-        ):
-            found = tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__
+        has_axis = isinstance(x, Tensor) and -x.ndim <= axis < x.ndim
+        if not has_axis or x.shape[axis] != self.shape[0]:
+            actual = tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__
             raise ValueError(
                 f"Place {self.name!r} should give {self.shape[0]} channels on axis {axis}, not "
-                f"{found}. Give it as places={{name: (channels, axis)}}."
+                f"{actual}. Give it as places={{name: (channels, axis)}}."
             )
         return self._condition(x, None, None, axis)
 
 
 class FixedAffine(nn.Module):
-    """What a named place becomes when a model is folded."""
+    """A constant scale and shift, which `fold` puts after each place."""
 
     def __init__(self, weight: Tensor, bias: Tensor, channel_axis: int) -> None:
         super().__init__()

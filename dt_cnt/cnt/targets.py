@@ -1,4 +1,4 @@
-"""The kinds of target: how each is shown as a hint, its loss, and the choice that outputs make."""
+"""The types of target that a network can predict, each with its encoding and its loss."""
 
 import math
 from abc import ABC, abstractmethod
@@ -13,31 +13,31 @@ from dt_cnt.cnt.recipe import Recipe
 
 @dataclass(frozen=True)
 class Target(ABC):
-    size: int
+    size: int  # the number of classes, or the length of a vector
 
     @property
-    def outputs(self) -> int:
+    def outputs(self) -> int:  # the width of the network's last layer
         return self.size
 
     def coded(self, recipe: Recipe) -> Recipe:
-        """Return the recipe that makes this kind's hints."""
+        """Return the recipe with the `coding` that this type of target needs."""
         return recipe
 
     def dense(self, target: Tensor) -> Tensor:
-        """Return (..., size), of which a hint is made."""
+        """Return the target as the float vectors (..., size) to which noise is added."""
         return target.float()
 
     @abstractmethod
     def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
-        """Return a loss (N,) for outputs (N, outputs)."""
+        """Return each example's loss (N,), given the network's outputs (N, outputs)."""
 
     @abstractmethod
     def choose(self, outputs: Tensor) -> Tensor:
-        """Return the likeliest target."""
+        """Return the most likely target, given the network's outputs."""
 
 
 class Classes(Target):
-    """One of `size`. A target is indices (...), or soft labels (..., size)."""
+    """One of `size` classes. A target is class indices (...), or soft labels (..., size)."""
 
     def dense(self, target: Tensor) -> Tensor:
         if target.is_floating_point():
@@ -52,7 +52,7 @@ class Classes(Target):
 
 
 class Labels(Target):
-    """Any of `size`. A target is (..., size), of 0 and 1."""
+    """`size` independent binary labels. A target is multi-hot (..., size)."""
 
     def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
         return F.binary_cross_entropy_with_logits(outputs, target, reduction="none").sum(-1)
@@ -63,12 +63,12 @@ class Labels(Target):
 
 @dataclass(frozen=True)
 class Real(Target):
-    """A vector (..., size) that has been brought to about -1 to 1."""
+    """A real vector (..., size), such as a continuous action, scaled to about [-1, 1]."""
 
     squash: bool = False  # outputs go through tanh
 
     def coded(self, recipe: Recipe) -> Recipe:
-        return replace(recipe, coding="binary")  # which leaves a target as it is
+        return replace(recipe, coding="binary")  # "signed" would rescale it to 2 * target - 1
 
     def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
         return (self.choose(outputs) - target).square().mean(-1)
@@ -78,27 +78,27 @@ class Real(Target):
         return mean.tanh() if self.squash else mean
 
     def draw(self, outputs: Tensor, noise: Tensor) -> Tensor:
-        """Return a target from the outputs' distribution, given standard normal noise."""
+        """Sample a target, given standard normal noise. Without a learned std, this is the mean."""
         return self.choose(outputs)
 
 
 class Gaussian(Real):
-    """The same, with a learned variance: outputs are `size` means, then their spreads."""
+    """A real vector with a Gaussian head, which outputs `size` means and then `size` log stds."""
 
-    LOG_SPREAD = -5.0, 2.0  # its range
+    LOG_STD_RANGE = -5.0, 2.0
 
     @property
     def outputs(self) -> int:
         return 2 * self.size
 
-    def _log_spread(self, outputs: Tensor) -> Tensor:
-        low, high = self.LOG_SPREAD
+    def _log_std(self, outputs: Tensor) -> Tensor:
+        low, high = self.LOG_STD_RANGE
         return low + (high - low) * outputs[..., self.size :].sigmoid()
 
     def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
-        log_spread = self._log_spread(outputs)
-        z = (target - self.choose(outputs)) / log_spread.exp()
-        return (z.square() / 2 + log_spread + math.log(2 * math.pi) / 2).mean(-1)
+        log_std = self._log_std(outputs)
+        z = (target - self.choose(outputs)) / log_std.exp()
+        return (z.square() / 2 + log_std + math.log(2 * math.pi) / 2).mean(-1)
 
     def draw(self, outputs: Tensor, noise: Tensor) -> Tensor:
-        return self.choose(outputs) + self._log_spread(outputs).exp() * noise
+        return self.choose(outputs) + self._log_std(outputs).exp() * noise
