@@ -100,7 +100,7 @@ def our_play(task: RlTrainer, store: Store) -> Iterator[Work]:
                 steps()
             yield
 
-    jobs = [endless(share) for share in workers.shares(task.agent, range(GAMES))]
+    jobs = [endless(share) for share in workers.split(task.agent, range(GAMES))]
     with closing(workers.in_rounds(jobs)) as rounds:
         yield lambda: next(rounds)
 

@@ -28,23 +28,37 @@ _RANGES = {
 
 @dataclass(frozen=True)
 class Recipe:
+    # `baseline` has no conditional layers. `cnt` shows them a noisy target in training, as in the
+    # paper. `cnt-plus` is `cnt` with `gate`, `anneal` = 0.5 and `scale` = 0.2. The control,
+    # `only-noise`, has CNT's layers but only ever shows them pure noise.
     method: Method = "baseline"
+    # The distribution of the noise z in the noisy target y(t) = a(t) y + s(t) z. Its variance is 1.
     noise: Noise = "gaussian"
-
-    # The hint: y(t) = a(t) y + s(t) z.
-    beta_min: float = BETAS[0]  # the rate at which noise is added at t = 0
-    beta_max: float = BETAS[1]  # and at t = 1
-    level_power: float = 1.0  # t is a uniform draw to this power, so under 1 hints are fainter
-    anneal: float = 0.0  # share of training over which the lowest t rises to 1; 0: it never does
-    hint_share: float = 1.0  # of the examples; the others get pure noise
-    coding: Literal["signed", "binary"] = "signed"  # y is -1 or 1, or it is 0 or 1
-
-    # How the network reads it.
-    gate: bool = False  # read a(t) y(t), which all but vanishes at t = 1
-    width: int = 64  # outputs of each of the embedding's two branches
-    features: int = 32  # Fourier frequencies for the noise level
-    scale: float = 16.0  # their standard deviation
-    norms: Literal["all", "early", "late", "last"] = "all"  # early, late: that half of them
+    # The rate at which the schedule adds noise at level t = 0.
+    beta_min: float = BETAS[0]
+    # The rate at which the schedule adds noise at level t = 1.
+    beta_max: float = BETAS[1]
+    # The noise level t is a uniform draw raised to this power. A power below 1 gives noisier hints.
+    level_power: float = 1.0
+    # The fraction of training over which the lowest noise level rises to 1. From then on, every
+    # hint is pure noise. 0 turns annealing off.
+    anneal: float = 0.0
+    # The fraction of training examples that get a noisy target. The others get pure noise.
+    hint_share: float = 1.0
+    # The values of a one-hot target before the noise: -1 and 1 if `signed`, 0 and 1 if `binary`.
+    coding: Literal["signed", "binary"] = "signed"
+    # Multiply the noisy target by a(t) before embedding it, so that pure noise has little effect.
+    gate: bool = False
+    # The output size of each of the two MLPs that embed the noise level and the noisy target.
+    width: int = 64
+    # The number of random Fourier frequencies that encode the noise level.
+    features: int = 32
+    # The standard deviation of the random Fourier frequencies that encode the noise level.
+    scale: float = 16.0
+    # Which norm layers read the hint: `all`, the `early` half, the `late` half or the `last` one.
+    norms: Literal["all", "early", "late", "last"] = "all"
+    # How the weights that map the hint's embedding to a norm's scale and shift are initialised.
+    # With `zero`, the network starts out equal to the baseline. `xavier` draws them at random.
     init: Literal["zero", "xavier"] = "zero"
 
     def __post_init__(self) -> None:

@@ -1,1 +1,1 @@
-"""Using a trained agent: rollouts, videos, exports and estimates from logs."""
+"""Evaluating and using a trained agent: rollouts, videos, exports and estimates from logs."""

@@ -1,4 +1,4 @@
-"""One step of play as an ONNX graph, which needs no torch to run."""
+"""Exporting one step of a policy as an ONNX graph, which runs without torch."""
 
 import json
 import logging
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dt_cnt.agent import Agent
+from dt_cnt.agent import Agent, Card
 from dt_cnt.algos.actor import Actor, State
 from dt_cnt.algos.dt import DecisionTransformer
 from dt_cnt.cnt.norms import fold_norms
@@ -22,79 +22,77 @@ from dt_cnt.errors import UserError
 from dt_cnt.evaluation.eval_config import EvalConfig
 from dt_cnt.files import atomic
 
-ONNX_VERSION = 1  # of the metadata and the inputs' names
+ONNX_VERSION = 1  # the version of our metadata and input names
 TYPES = {"vector": torch.float32, "image": torch.uint8, "discrete": torch.int64}
 
 
 class Step(nn.Module):
-    """The actor for one game, with flat inputs. Its state starts as zeros."""
+    """The actor for one episode, with flat named tensors as inputs. Its state starts as zeros."""
 
     def __init__(self, actor: Actor) -> None:
         super().__init__()
         self.actor, spec = actor, actor.spec
         self.observation, action = spec.spaces.observation, spec.spaces.action
-        parts = leaves(self.observation.nest, "observation")
-        self.example = {name: _zeros(space) for name, space in parts}
+        observed = leaves(self.observation.nest, "observation")
+        self.example = {name: _zeros(space) for name, space in observed}  # the graph's inputs
         self.example |= {"reward": torch.zeros(()), "target": torch.zeros(())}
         self.example["last_action"] = _zeros(action)
         if spec.model.gaussian or actor.options.sample_steps > 1:
             self.example["noise"] = torch.zeros(spec.hint_size)
         start = {"remaining": torch.zeros(1, dtype=torch.float64), "steps": torch.zeros(1).long()}
         with torch.no_grad():
-            _, state = self._step(self.example, start)
-        self.paths = mapped(lambda _: "", state)
+            _, state = self._step(self.example, start)  # to learn the state's names and shapes
+        self.state_layout = mapped(lambda _: "", state)
         self.example |= {name: torch.zeros_like(past) for name, past in leaves(state, "past")}
 
-    def _step(self, given: dict[str, Tensor], state: State) -> tuple[Tensor, State]:
+    def _step(self, named: dict[str, Tensor], state: State) -> tuple[Tensor, State]:
         spec, action = self.actor.spec, self.actor.spec.spaces.action
 
         def counted_from_zero(name: str, space: Space) -> Tensor:
-            x = given[name] - space.start if space.start else given[name]
+            x = named[name] - space.start if space.start else named[name]
             return in_model_form(space, x.unsqueeze(0))
 
         names = self.observation.paths("observation")
-        seen = mapped(counted_from_zero, names, self.observation.nest)
+        observation = mapped(counted_from_zero, names, self.observation.nest)
         last = counted_from_zero("last_action", action)
         last = last.reshape(1, -1) if spec.continuous else last.clamp(0, action.n - 1)
-        remaining = torch.where(state["steps"] == 0, given["target"].double(), state["remaining"])
-        noise = given.get("noise", torch.zeros(spec.hint_size)).expand(1, 2, -1)
-        reward = given["reward"].double()[None]
-        return self.actor(state | {"remaining": remaining}, seen, reward, last, noise)
+        remaining = torch.where(state["steps"] == 0, named["target"].double(), state["remaining"])
+        noise = named.get("noise", torch.zeros(spec.hint_size)).expand(1, 2, -1)
+        reward = named["reward"].double()[None]
+        return self.actor(state | {"remaining": remaining}, observation, reward, last, noise)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        given = dict(zip(self.example, inputs, strict=True))
-        found, state = self._step(given, _filled(self.paths, given, "past"))
+        named = dict(zip(self.example, inputs, strict=True))
+        outputs, state = self._step(named, _unflatten(self.state_layout, named, "past"))
         action = self.actor.spec.spaces.action
-        first = found[0] if action.n else found.reshape(action.shape)
-        first = first.double() + _origin(action) if action.origin else first
-        return first, *(past for _, past in leaves(state))
+        result = outputs[0] if action.n else outputs.reshape(action.shape)
+        if action.origin:  # an offset that float32 would round
+            origin = torch.tensor(action.origin, dtype=torch.float64).reshape(action.shape)
+            result = result.double() + origin
+        return result, *(past for _, past in leaves(state))
 
 
 def _zeros(space: Space) -> Tensor:
-    kind = torch.float64 if space.origin else TYPES[space.kind]
-    return torch.full(space.shape, space.start, dtype=kind)
+    dtype = torch.float64 if space.origin else TYPES[space.kind]
+    return torch.full(space.shape, space.start, dtype=dtype)
 
 
-def _origin(space: Space) -> Tensor:
-    return torch.tensor(space.origin, dtype=torch.float64).reshape(space.shape)
-
-
-def _filled(nest: Nest, given: dict[str, Tensor], path: str) -> Nest:
+def _unflatten(nest: Nest, named: dict[str, Tensor], path: str) -> Nest:
     if isinstance(nest, dict):
-        return {key: _filled(inner, given, f"{path}/{key}") for key, inner in nest.items()}
-    return given[path]
+        return {key: _unflatten(inner, named, f"{path}/{key}") for key, inner in nest.items()}
+    return named[path]
 
 
-def _folded(agent: Agent, rules: EvalConfig) -> Actor:
-    """Fix the hint at zero. The stock model's norms take it in; elsewhere it is a constant."""
+def _folded(agent: Agent, config: EvalConfig) -> Actor:
+    """Return an actor whose hint is fixed at y = 0. The built-in GPT folds it into its norms."""
     card, model, algorithm = agent.card, agent.model, agent.algorithm
-    stock = agent.stock and isinstance(model, DecisionTransformer)
-    if stock and card.cnt.conditional and rules.options.sample_steps == 1:
+    built_in = agent.stock and isinstance(model, DecisionTransformer)
+    if built_in and card.cnt.conditional and config.options.sample_steps == 1:
         assert isinstance(model, DecisionTransformer) and model.hint_embedding  # noqa: PT018
         fold_norms(model, model.hint_embedding(torch.ones(()), torch.zeros(model.hint_size)))
         model.hint_embedding = None
         algorithm = card.model_copy(update={"cnt": Recipe()}).make_algorithm()
-    return algorithm.actor(model, replace(rules.options, folded=True))
+    return algorithm.actor(model, replace(config.options, folded=True))
 
 
 def check_path(out: Path) -> None:
@@ -104,9 +102,29 @@ def check_path(out: Path) -> None:
         raise UserError("Exporting needs more packages: pip install onnx onnxscript onnxruntime.")
 
 
-def export_policy(agent: Agent, rules: EvalConfig, out: Path) -> None:
-    """This changes the agent's model."""
-    step = Step(_folded(agent, rules)).eval()
+def _metadata(card: Card, config: EvalConfig) -> dict[str, Any]:
+    """Return what a program needs to know to run the graph. docs/export.md lists the keys."""
+    action = card.spaces.action
+    spaces = [*leaves(card.spaces.observation.nest, "observation"), ("action", action)]
+    categories = {name: space.names or space.values or space.combinations for name, space in spaces}
+    columns = card.columns.parts if card.columns else {}
+    return {
+        "format_version": ONNX_VERSION,
+        "default_target": config.default_target,
+        **{"game": "", "env": None, "update": card.update},
+        **config.environment.model_dump(mode="json", include={"game", "env"}),
+        "protocol": config.overrides.protocol,
+        "first_action": action.start,
+        "factors": action.factors,
+        "categories": {name: choices for name, choices in categories.items() if choices},
+        "may_be_missing": [name for name, space in spaces if space.gaps],
+        "columns": {f"observation{path}": names for path, names in columns.items()},
+    }
+
+
+def export_policy(agent: Agent, config: EvalConfig, out: Path) -> None:
+    """Write the ONNX file. The agent's model is folded in place, so do not use it afterwards."""
+    step = Step(_folded(agent, config)).eval()
     pasts = [name for name in step.example if name.startswith("past/")]
     first = "action" if step.actor.spec.continuous else "probabilities"
     names: dict[str, Any] = {"input_names": list(step.example)}
@@ -120,23 +138,8 @@ def export_policy(agent: Agent, rules: EvalConfig, out: Path) -> None:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise UserError(f"torch cannot export this model to ONNX: {cause}") from error
     assert program is not None
-    about: dict[str, Any] = {"format_version": ONNX_VERSION, "default_target": rules.default_target}
-    about |= {"game": "", "env": None, "update": agent.card.update}
-    about |= rules.environment.model_dump(mode="json", include={"game", "env"})
-    about |= {"protocol": rules.asked.protocol, "first_action": agent.card.spaces.action.start}
-    spaces = agent.card.spaces
-    named = [*leaves(spaces.observation.nest, "observation"), ("action", spaces.action)]
-    about["factors"] = spaces.action.factors
-    listed = {name: space.names or space.values or space.combinations for name, space in named}
-    about["categories"] = {name: choices for name, choices in listed.items() if choices}
-    about["may_be_missing"] = [name for name, space in named if space.gaps]
-    about["columns"] = (
-        {f"observation{k}": x for k, x in agent.card.columns.parts.items()}
-        if agent.card.columns
-        else {}
-    )
-    program.model.metadata_props["dt_cnt"] = json.dumps(about)
+    program.model.metadata_props["dt_cnt"] = json.dumps(_metadata(agent.card, config))
     for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with this machine's paths
+        node.metadata_props.clear()  # they hold stack traces, with this machine's paths
     with atomic(out) as temporary:
         temporary.write_bytes(program.model_proto.SerializeToString())

@@ -1,4 +1,4 @@
-"""Choosing actions with a trained agent, in one game or in many side by side."""
+"""Choosing actions with a trained agent: `Policy` for one episode, `Histories` for a batch."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -21,87 +21,85 @@ from dt_cnt.runtime.seeds import generator
 
 
 class Histories:
-    """The states of games that started together.
+    """An agent's state in a batch of episodes that started together.
 
-    Each game draws its noise and its actions from a generator of its own, so it plays the same
-    however many run beside it.
+    Each episode draws its noise and its actions from its own random generator, so its result does
+    not depend on the other episodes in the batch.
     """
 
     def __init__(
         self,
         agent: Agent,
-        rules: EvalConfig,
+        config: EvalConfig,
         targets: Sequence[float],
         generators: Sequence[torch.Generator],
     ) -> None:
         self.device, self.generators, self.steps = agent.device, list(generators), 0
         self._without_gradients = torch.inference_mode if agent.stock else torch.no_grad
         self.compute = agent.card.compute
-        self.actor = agent.algorithm.actor(agent.model, rules.options).to(self.device)
+        self.actor = agent.algorithm.actor(agent.model, config.options).to(self.device)
         self.spec, count = self.actor.spec, len(targets)
         self.state: State = {
             "remaining": torch.tensor(targets, dtype=torch.float64, device=self.device),
             "steps": torch.zeros(count, dtype=torch.int64, device=self.device),
         }
-        self.last = torch.zeros(count)  # the actions that were taken, in the actor's terms
-        self.mask: Tensor | None = None  # for a model whose observations have none
-        self.found = torch.zeros(count, 0)  # what the actor made of the last step
+        self.last = torch.zeros(count)  # each episode's last action, as the actor takes it
+        self.mask: Tensor | None = None  # allowed actions, if the observations do not say
+        self.found = torch.zeros(count, 0)  # the actor's last output
 
-    def keep(self, games: list[int]) -> None:
-        """Forget all games but these."""
-        self.generators, self.last = [self.generators[game] for game in games], self.last[games]
-        self.state = mapped(lambda past: past[games], self.state)
+    def keep(self, episodes: list[int]) -> None:
+        """Drop every episode from the batch except those with these indices."""
+        self.generators, self.last = [self.generators[i] for i in episodes], self.last[episodes]
+        self.state = mapped(lambda past: past[episodes], self.state)
 
     def _noise(self) -> Tensor:
         spec = self.spec
         noise = torch.zeros(len(self.generators), 2, spec.hint_size)
-        for own, stream in zip(noise, self.generators, strict=True):
+        for (hint_noise, head_noise), stream in zip(noise, self.generators, strict=True):
             if spec.cnt.conditional:
-                own[0] = draw(own[0].shape, spec.cnt.noise, stream)
+                hint_noise.copy_(draw(hint_noise.shape, spec.cnt.noise, stream))
             if spec.model.gaussian:
-                own[1].normal_(generator=stream)
+                head_noise.normal_(generator=stream)
         return noise
 
     def observe(self, observations: Nest, rewards: np.ndarray) -> Tensor:
-        """Take each game's observation and last raw reward. Return what the actor makes of them."""
-        seen = mapped(as_tensor, self.spec.spaces.observation.nest, observations)
-        inputs = seen, torch.tensor(rewards), self.last, self._noise()
-        sent = (mapped(lambda x: x.to(self.device), nest) for nest in inputs)
+        """Advance by one step. Return action probabilities (B, A) or continuous actions."""
+        observations = mapped(as_tensor, self.spec.spaces.observation.nest, observations)
+        inputs = observations, torch.tensor(rewards), self.last, self._noise()
+        on_device = (mapped(lambda x: x.to(self.device), nest) for nest in inputs)
         with self._without_gradients(), computing(self.compute, self.device):
-            found, self.state = self.actor(self.state, *sent, mask=self.mask)
-        self.found, self.steps = found.cpu(), self.steps + 1
+            outputs, self.state = self.actor(self.state, *on_device, mask=self.mask)
+        self.found, self.steps = outputs.cpu(), self.steps + 1
         return self.found
 
     def sample(self, probabilities: Tensor) -> Tensor:
-        chance = torch.stack([torch.rand(1, generator=stream) for stream in self.generators])
-        reached = probabilities.double().cumsum(-1)  # whose last is not exactly 1
-        return (reached[:, :-1] <= chance * reached[:, -1:]).sum(-1)
+        uniform = torch.stack([torch.rand(1, generator=stream) for stream in self.generators])
+        cdf = probabilities.double().cumsum(-1)  # rounding keeps its last value from being 1
+        return (cdf[:, :-1] <= uniform * cdf[:, -1:]).sum(-1)
 
     def override(self, executed: Any) -> None:
-        """Take that as a single game's last action."""
+        """Replace the last action of a single episode by the one that was really executed."""
         if not self.steps:
-            raise UserError(
-                "executed= is the action of the step before, and a game's first has none."
-            )
+            raise UserError("executed= is the previous action, so the first step cannot take it.")
         space = self.spec.spaces.action
         taken = as_tensor(space, space.checked(np.array([executed]), "The executed actions"))
         self.last = taken if space.n else taken.reshape(1, -1)
 
-    def remaining(self, game: int) -> float:
-        return float(self.state["remaining"][game])
+    def remaining(self, episode: int) -> float:  # its return-to-go
+        return float(self.state["remaining"][episode])
 
     def act(self, observations: Nest, rewards: np.ndarray) -> list[Any]:
-        found, space = self.observe(observations, rewards), self.spec.spaces.action
-        if not found.isfinite().all():
+        outputs, space = self.observe(observations, rewards), self.spec.spaces.action
+        if not outputs.isfinite().all():
             self.spec.spaces.observation.checked(observations, "The environment's observations")
             if self.spec.spaces.has_mask and not observations[MASK].any(-1).all():
                 raise UserError("An action mask forbids every action.")
-            raise UserError("The model gave NaN or infinite outputs in play.")
+            raise UserError("The model gave NaN or infinite outputs during a rollout.")
         if self.spec.continuous:
-            self.last = found
-            actions = found.numpy() + space.origin if space.origin else found.numpy().copy()
+            self.last = outputs
+            actions = outputs.numpy() + space.origin if space.origin else outputs.numpy().copy()
             return list(actions.reshape(-1, *space.shape))
-        self.last = self.sample(found)
+        self.last = self.sample(outputs)
         return list(map(space.choice, self.last.tolist()))
 
 
@@ -117,24 +115,24 @@ def play_generator(seed: int) -> torch.Generator:
 
 
 class Policy:
-    """An agent for your own loop: `reset` before each game, then `act` once a step."""
+    """An agent for your own environment loop. Call `reset` before each episode, then `act`."""
 
-    def __init__(self, agent: Agent, rules: EvalConfig) -> None:
-        self._agent, self._rules = agent, rules
+    def __init__(self, agent: Agent, config: EvalConfig) -> None:
+        self._agent, self._rules = agent, config
         self._generator = play_generator(0)
         self._histories: Histories | None = None
         self.game, self.model = getattr(agent.card.environment, "game", ""), agent.model
-        self.default_target = rules.default_target or 0.0
+        self.default_target = config.default_target or 0.0
 
     @property
     def probabilities(self) -> np.ndarray:
         """The distribution that the last discrete action was drawn from."""
         if self._histories is None or not self._histories.steps or self._histories.spec.continuous:
-            raise UserError("There are probabilities only after act(), and for discrete actions.")
+            raise UserError("Probabilities exist only for discrete actions, after a call of act().")
         return self._histories.found[0].numpy().copy()
 
     def reset(self, target_return: float | None = None, *, seed: int | None = None) -> None:
-        """Start a game. As in Gymnasium, the random stream goes on unless a seed is given."""
+        """Start an episode. As in Gymnasium, the generator is reseeded only if `seed` is given."""
         target = self.default_target if target_return is None else target_return
         if not math.isfinite(target):
             raise UserError(f"The target return must be a finite number, not {target}.")
@@ -146,19 +144,16 @@ class Policy:
         """Return an action for an observation, given the raw reward of the last action.
 
         On Atari the observation is one 84x84 uint8 frame. A continuous action is a NumPy array.
-        A policy of logs takes a dict with their columns' names, and None or NaN where a value is
-        missing, if the logs lacked that value at times.
-        `executed` is what was really done at the step before, if not what this returned.
-        `mask` has a 1 for each discrete action that is allowed now.
+        A policy that was trained on a table takes a dict with the table's column names. A column
+        that had missing values in training may be None or NaN. Pass `executed` if the previous
+        action was not the one that `act` returned. `mask` has a 1 for each allowed discrete action.
         """
         if self._histories is None:
             raise UserError("Call reset(target_return) before act().")
         spaces, self._histories.mask = self._agent.card.spaces, None
         if mask is not None:
             if np.shape(mask) != (spaces.action.n,) or not np.any(mask):
-                raise UserError(
-                    f"mask= needs a 0 or 1 for each of {spaces.action}, and one 1 at least."
-                )
+                raise UserError(f"mask= needs 0 or 1 for each of {spaces.action}, one 1 at least.")
             self._histories.mask = torch.tensor(np.array([mask]) != 0, device=self._agent.device)
             if spaces.has_mask and isinstance(frame, Mapping):
                 frame = {**frame, MASK: mask}
@@ -170,10 +165,10 @@ class Policy:
                 f"act() takes one 84x84 uint8 frame, not {np.asarray(frame).dtype} of shape "
                 f"{np.shape(frame)}. dt_cnt.make_env gives such frames."
             )
-        seen = space.checked(batch, "The observations that act() got")
+        checked = space.checked(batch, "The observations that act() got")
         if executed is not None:
             self._histories.override(executed)
-        return self._histories.act(seen, np.array([as_reward(reward, "The")]))[0]
+        return self._histories.act(checked, np.array([as_reward(reward, "The")]))[0]
 
 
 def load_policy(
@@ -193,10 +188,10 @@ def load_policy(
     """Load the agent of a run folder or model file.
 
     `model` is a module that receives the weights, or the factory that the run was trained with.
-    `policy` is the class of an own algorithm.
-    With `folded` the hint's noise is fixed at zero, as in an exported policy.
+    `encoder` and `policy` are the run's plugins, if it had any. `update` picks an earlier model
+    that the run kept. With `folded`, the hint's noise is fixed at zero, as in an exported policy.
     """
     agent = load_agent(run, choose_device(str(device)), model, encoder, update, policy)
-    asked = changes(protocol or agent.card.eval.protocol)
-    chosen = {"temperature": temperature, "sample_steps": sample_steps, "execute": execute}
-    return Policy(agent, eval_config_for(agent.card, asked, folded, **chosen))
+    overrides = changes(protocol or agent.card.eval.protocol)
+    settings = {"temperature": temperature, "sample_steps": sample_steps, "execute": execute}
+    return Policy(agent, eval_config_for(agent.card, overrides, folded, **settings))

@@ -1,4 +1,4 @@
-"""Playing whole games, and the report of their scores."""
+"""Rolling out whole episodes, and reporting their scores."""
 
 import itertools
 import math
@@ -21,126 +21,125 @@ from dt_cnt.progress import Progress, say
 from dt_cnt.runs import run_of
 from dt_cnt.settings.algorithms import IMITATION, facts_of
 
-DEFAULT_BATCH = 50
-SHOWN = 30  # scores in a printed line; the report has all
-ROUND_STEPS = 30  # between reports of progress
+DEFAULT_NUM_ENVS = 50
+MAX_PRINTED_SCORES = 30  # for each target return; the JSON report has them all
+ROUND_STEPS = 30  # environment steps between two updates of the progress bar
 
 
 @dataclass
-class Game:
-    target: float | None
+class Rollout:
+    """One evaluation episode, which may still be in progress."""
+
+    target: float | None  # the target return
     seed: int
-    score: float = 0.0  # raw
+    score: float = 0.0  # the sum of the raw rewards
     clipped_score: float = 0.0
     best_reward: float = -math.inf
     steps: int = 0
-    cut: bool = False  # play gave up before the task had ended
-    # If it is to be filmed: each action, and the remaining target that it was chosen for.
-    filmed: bool = False
+    hit_step_limit: bool = False  # the evaluation truncated it before the task's own end
+    recorded: bool = False  # if so, `moves` has each action and its return-to-go, for a video
     moves: list[tuple[Any, float]] = field(default_factory=list)
 
 
 class Controller(Protocol):
-    """Anything that plays, one game at a time."""
+    """Any object that chooses actions for one episode at a time, such as a scripted policy."""
 
     def reset(self, target_return: Any, *, seed: Any) -> Any: ...
 
     def act(self, observation: Any, reward: float, /) -> Any: ...
 
 
-class _Controlled:
-    """A controller's game, in the place of an agent's `Histories`."""
-
-    def __init__(self, controller: Controller, game: Game) -> None:
-        self.controller, self.game, self.steps = controller, game, 0
-        controller.reset(game.target, seed=game.seed)
-
-    def act(self, seen: list[Any], rewards: np.ndarray) -> list[Any]:
-        self.steps += 1
-        return [self.controller.act(seen[0], float(rewards[0]))]
-
-    def remaining(self, game: int) -> float:
-        return (self.game.target or 0) - self.game.score
-
-    def keep(self, games: list[int]) -> None:
-        pass
-
-
-class _Batched(Histories):
-    def act(self, seen: Any, rewards: np.ndarray) -> list[Any]:
-        return super().act(mapped(lambda *each: np.stack(each), *seen), rewards)
-
-
 Player = Agent | Controller
 
 
-def _start(player: Player, rules: EvalConfig, games: Sequence[Game]) -> _Batched | _Controlled:
-    if not isinstance(player, Agent):
-        return _Controlled(player, *games)
-    targets, generators = [g.target or 0 for g in games], [play_generator(g.seed) for g in games]
-    return _Batched(player, rules, targets, generators)
+class _ControllerBatch:
+    """Gives a controller the interface of `Histories`, for a batch of one episode."""
+
+    def __init__(self, controller: Controller, rollout: Rollout) -> None:
+        self.controller, self.rollout = controller, rollout
+        controller.reset(rollout.target, seed=rollout.seed)
+
+    def act(self, observations: list[Any], rewards: np.ndarray) -> list[Any]:
+        return [self.controller.act(observations[0], float(rewards[0]))]
+
+    def remaining(self, episode: int) -> float:
+        return (self.rollout.target or 0) - self.rollout.score
 
 
-def _play_share(player: Player, rules: EvalConfig, games: Sequence[Game]) -> Iterator[list[Game]]:
-    """Play the games in one batch. After each round, yield those that have ended in it."""
-    ended, cuts_at = [], rules.environment.cuts_at(rules.asked)
-    live = [(game, rules.make_env()) for game in games]
-    seen = [env.reset(seed=game.seed)[0] for game, env in live]
-    rewards, histories = np.zeros(len(live)), _start(player, rules, games)
+class _AgentBatch(Histories):
+    def act(self, observations: Any, rewards: np.ndarray) -> list[Any]:
+        return super().act(mapped(lambda *each: np.stack(each), *observations), rewards)
+
+
+def _run_batch(
+    player: Player, config: EvalConfig, rollouts: Sequence[Rollout]
+) -> Iterator[list[Rollout]]:
+    """Step the episodes in lockstep. Every ROUND_STEPS steps, yield those that have just ended."""
+    ended, step_limit = [], config.environment.cuts_at(config.overrides)
+    live = [(rollout, config.make_env()) for rollout in rollouts]
+    observations = [env.reset(seed=rollout.seed)[0] for rollout, env in live]
+    rewards = np.zeros(len(live))
+    batch: _AgentBatch | _ControllerBatch
+    if isinstance(player, Agent):
+        generators = [play_generator(rollout.seed) for rollout in rollouts]
+        batch = _AgentBatch(player, config, [r.target or 0 for r in rollouts], generators)
+    else:
+        batch = _ControllerBatch(player, *rollouts)
     while live:
-        going = []
-        for i, action in enumerate(histories.act(seen, rewards)):
-            game, env = live[i]
-            seen[i], earned, over, cut, _ = env.step(action)
-            rewards[i] = reward = as_reward(earned, "The environment's")
-            game.score += reward
-            game.clipped_score += max(-1, min(reward, 1))
-            game.best_reward = max(game.best_reward, reward)
-            game.steps += 1
-            game.cut = game.steps == cuts_at and not over
-            if game.filmed:
-                game.moves.append((action, histories.remaining(i)))
-            if over or cut:
-                ended.append(game)
+        continuing = []
+        for i, action in enumerate(batch.act(observations, rewards)):
+            rollout, env = live[i]
+            observations[i], reward, terminated, truncated, _ = env.step(action)
+            rewards[i] = reward = as_reward(reward, "The environment's")
+            rollout.score += reward
+            rollout.clipped_score += max(-1, min(reward, 1))
+            rollout.best_reward = max(rollout.best_reward, reward)
+            rollout.steps += 1
+            rollout.hit_step_limit = rollout.steps == step_limit and not terminated
+            if rollout.recorded:
+                rollout.moves.append((action, batch.remaining(i)))
+            if terminated or truncated:
+                ended.append(rollout)
                 env.close()
             else:
-                going.append(i)
-        if len(going) < len(live):
-            live, seen, rewards = [live[i] for i in going], [seen[i] for i in going], rewards[going]
-            histories.keep(going)
-        if not live or histories.steps % ROUND_STEPS == 0:
+                continuing.append(i)
+        if len(continuing) < len(live):
+            live, rewards = [live[i] for i in continuing], rewards[continuing]
+            observations = [observations[i] for i in continuing]
+            if isinstance(batch, Histories):
+                batch.keep(continuing)
+        if not live or rollout.steps % ROUND_STEPS == 0:
             yield ended
             ended = []
 
 
-def _play_together(
-    player: Player, rules: EvalConfig, games: list[Game], progress: Progress
-) -> Iterator[Game]:
-    shares = workers.shares(player, games) if isinstance(player, Agent) else [games]
-    jobs = [_play_share(player, rules, share) for share in shares]
-    with closing(workers.in_rounds(jobs)) as rounds:
-        for number, by_share in enumerate(rounds, 1):
+def _run_in_workers(
+    player: Player, config: EvalConfig, rollouts: list[Rollout], progress: Progress
+) -> Iterator[Rollout]:
+    batches = workers.split(player, rollouts) if isinstance(player, Agent) else [rollouts]
+    with closing(workers.in_rounds([_run_batch(player, config, b) for b in batches])) as rounds:
+        for number, ended_by_worker in enumerate(rounds, 1):
             progress.note = f"step {number * ROUND_STEPS:,}"
-            progress.advance(sum(map(len, by_share)))
-            yield from itertools.chain(*by_share)
+            progress.advance(sum(map(len, ended_by_worker)))
+            yield from itertools.chain(*ended_by_worker)
 
 
-def _summarise(rules: EvalConfig, games: list[Game]) -> dict[str, Any]:
-    scores = [game.best_reward if rules.score == "max" else game.score for game in games]
+def _summarise(config: EvalConfig, rollouts: list[Rollout]) -> dict[str, Any]:
+    scores = [r.best_reward if config.score == "max" else r.score for r in rollouts]
     mean = statistics.fmean(scores)
     return {
-        "target_return": games[0].target,
+        "target_return": rollouts[0].target,
         "returns": scores,
         "mean": mean,
         "std": statistics.stdev(scores) if len(scores) > 1 else 0.0,
-        **(rules.environment.normalised(mean) if rules.score == "sum" else {}),
-        "clipped_returns": [game.clipped_score for game in games],
-        "steps": [game.steps for game in games],
-        "cut": [game.cut for game in games],
+        **(config.environment.normalised(mean) if config.score == "sum" else {}),
+        "clipped_returns": [rollout.clipped_score for rollout in rollouts],
+        "steps": [rollout.steps for rollout in rollouts],
+        "cut": [rollout.hit_step_limit for rollout in rollouts],
     }
 
 
-def _about(player: Player, rules: EvalConfig) -> dict[str, Any]:
+def _describe_player(player: Player, config: EvalConfig) -> dict[str, Any]:
     if not isinstance(player, Agent):
         return {"policy": type(player).__name__}
     return {
@@ -148,70 +147,71 @@ def _about(player: Player, rules: EvalConfig) -> dict[str, Any]:
         "method": player.card.cnt.method,
         "source": player.card.source,
         "update": player.card.update,
-        "temperature": rules.options.temperature,
-        "sample_steps": rules.options.sample_steps,
-        "execute": rules.options.execute,
+        "temperature": config.options.temperature,
+        "sample_steps": config.options.sample_steps,
+        "execute": config.options.execute,
     }
 
 
-def play(
+def roll_out(
     player: Player,
-    rules: EvalConfig,
+    config: EvalConfig,
     seeds: Sequence[int],
     targets: Sequence[float | None] = (),
     num_envs: int | None = None,
-) -> tuple[dict[str, Any], list[Game]]:
-    """Play one game for each target and seed. Return the report, and each target's first game."""
-    targets = targets or [rules.default_target]
-    games = [Game(target, seed, filmed=seed == seeds[0]) for target in targets for seed in seeds]
-    size, played = (num_envs or DEFAULT_BATCH) if isinstance(player, Agent) else 1, {}
-    with Progress("Playing", len(games), "games") as progress:
-        for first in range(0, len(games), size):
-            for game in _play_together(player, rules, games[first : first + size], progress):
-                played[game.target, game.seed] = game
-    by_target = [[played[target, seed] for seed in seeds] for target in targets]
+) -> tuple[dict[str, Any], list[Rollout]]:
+    """Run an episode for each target and seed. Return the report and each target's first one."""
+    targets = targets or [config.default_target]
+    todo = [Rollout(t, seed, recorded=seed == seeds[0]) for t in targets for seed in seeds]
+    size, finished = (num_envs or DEFAULT_NUM_ENVS) if isinstance(player, Agent) else 1, {}
+    with Progress("Evaluating", len(todo), "episodes") as progress:
+        for first in range(0, len(todo), size):
+            for rollout in _run_in_workers(player, config, todo[first : first + size], progress):
+                finished[rollout.target, rollout.seed] = rollout
+    by_target = [[finished[target, seed] for seed in seeds] for target in targets]
     report = {
-        **rules.environment.described(rules.asked),
-        **_about(player, rules),
-        "protocol": rules.asked.protocol,
-        "target_unit": "clipped" if rules.options.clip_rewards else "raw",
-        "scored_by": rules.score,
+        **config.environment.described(config.overrides),
+        **_describe_player(player, config),
+        "protocol": config.overrides.protocol,
+        "target_unit": "clipped" if config.options.clip_rewards else "raw",
+        "scored_by": config.score,
         "seeds": list(seeds),
-        "targets": [_summarise(rules, group) for group in by_target],
+        "targets": [_summarise(config, rollouts) for rollouts in by_target],
     }
-    return report, [group[0] for group in by_target]
+    return report, [rollouts[0] for rollouts in by_target]
 
 
 def keep_report(model: Path, report: dict[str, Any], kind: str = "rollout") -> None:
-    """Add the report to the run's evaluations. A model file outside a run has no such place."""
+    """Save the report in the run folder's `evals`, if the model file belongs to a run."""
     if run := run_of(model):
         try:
             run.write(run.evals / f"{kind}-{report['update']:09d}-{time.time_ns()}.json", report)
         except OSError as error:
-            say(f"The scores are not saved in {run.evals}: {error.strerror}.")
+            say(f"The scores could not be saved in {run.evals}: {error.strerror}.")
 
 
 def format_report(report: dict[str, Any]) -> str:
-    seeds, steps = report["seeds"], report["sample_steps"]
-    how = [f"protocol {report['protocol']}"] if "game" in report else []
-    how += [f"{steps} sampling steps"] if steps > 1 else []
-    how += [f"{report['execute']} actions a plan"] if report["execute"] > 1 else []
-    how += ["each score is the best reward"] if report["scored_by"] == "max" else []
-    key, scale = ("human_normalised", "human %") if "game" in report else ("normalised", "expert %")
-    what = report["method"] if report["policy"] in IMITATION else facts_of(report["policy"]).title
+    seeds, steps, atari = report["seeds"], report["sample_steps"], "game" in report
+    notes = [f"protocol {report['protocol']}"] if atari else []
+    notes += [f"{steps} sampling steps"] if steps > 1 else []
+    notes += [f"{report['execute']} actions per chunk"] if report["execute"] > 1 else []
+    notes += ["each score is the episode's highest reward"] if report["scored_by"] == "max" else []
+    key, heading = ("human_normalised", "human %") if atari else ("normalised", "expert %")
+    name = report["method"] if report["policy"] in IMITATION else facts_of(report["policy"]).title
     lines = [
-        f"{report.get('game') or report['env']}, {what}, trained on {report['source']} data for "
-        f"{report['update']:,} updates; {', '.join([*how, f'seeds {seeds[0]}-{seeds[-1]}'])}",
-        f"{'target':>9} {'mean':>9} {'std':>9} {scale:>8} {'cut':>4}  raw scores",
+        f"{report.get('game') or report['env']}, {name}, trained on {report['source']} data for "
+        f"{report['update']:,} updates; {', '.join([*notes, f'seeds {seeds[0]}-{seeds[-1]}'])}",
+        f"{'target':>9} {'mean':>9} {'std':>9} {heading:>8} {'cut':>4}  raw scores",
     ]
     for row in report["targets"]:
-        share = "-" if row.get(key) is None else f"{row[key]:.1f}"
-        small = max(map(abs, row["returns"])) < 10 and "game" not in report
-        mean, std = (format(row[name], ">9.2f" if small else ">9.1f") for name in ("mean", "std"))
+        normalised = "-" if row.get(key) is None else f"{row[key]:.1f}"
+        small = max(map(abs, row["returns"])) < 10 and not atari
+        mean, std = (format(row[k], ">9.2f" if small else ">9.1f") for k in ("mean", "std"))
         scores = [format(score, ".2g" if small else ".0f") for score in row["returns"]]
+        scores[MAX_PRINTED_SCORES:] = ["..."] if len(scores) > MAX_PRINTED_SCORES else []
         target = "-" if row["target_return"] is None else f"{row['target_return']:g}"
-        figures = f"{target:>9} {mean} {std} {share:>8} {sum(row['cut']):>4}"
-        lines.append(f"{figures}  {' '.join(scores[:SHOWN])}{' ...' if scores[SHOWN:] else ''}")
+        figures = f"{target:>9} {mean} {std} {normalised:>8} {sum(row['cut']):>4}"
+        lines.append(f"{figures}  {' '.join(scores)}")
     if report["target_unit"] == "clipped":
-        lines.append("Targets count clipped rewards, as the data does.")
+        lines.append("Target returns count clipped rewards, as the training data does.")
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""Playing a saved run, a loaded policy or any controller, as `dt-cnt eval-rollout` does."""
+"""`evaluate`, which is `dt-cnt eval-rollout` in Python, and evaluation during training."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ from dt_cnt.runtime.devices import choose_device
 from dt_cnt.settings.rl import MAX_GAMES, EvalSettings
 
 
-def _rules_for_controller(controller: object, asked: EnvOverrides) -> EvalConfig:
+def _config_for_controller(controller: object, overrides: EnvOverrides) -> EvalConfig:
     from dt_cnt.envs.gym.make import described, make, spaces_of
 
     if not all(callable(getattr(controller, name, None)) for name in ("reset", "act")):
@@ -32,13 +32,13 @@ def _rules_for_controller(controller: object, asked: EnvOverrides) -> EvalConfig
             "evaluate takes a run, or an object with reset(target_return, seed=) and "
             f"act(observation, reward), not a {type(controller).__name__}."
         )
-    if asked.env is None:
-        raise UserError("A controller names no environment. Pass env=.")
-    if asked.env in NUM_ACTIONS:  # a game, played as agents play it; not Gymnasium's ALE/Game-v5
-        on_atari = replace(asked, env=None)
-        return EvalConfig(AtariEnvSpec(game=asked.env).changed(on_atari), on_atari)
-    with make(env := described(asked.env, None, asked.env_args), True) as made:
-        return EvalConfig(GymEnvSpec(env=env, spaces=spaces_of(made)).changed(asked), asked)
+    if overrides.env is None:
+        raise UserError("To evaluate a controller, name its environment with env=.")
+    if overrides.env in NUM_ACTIONS:  # an Atari game, with our preprocessing and not Gymnasium's
+        on_atari = replace(overrides, env=None)
+        return EvalConfig(AtariEnvSpec(game=overrides.env).changed(on_atari), on_atari)
+    with make(env := described(overrides.env, None, overrides.env_args), True) as made:
+        return EvalConfig(GymEnvSpec(env=env, spaces=spaces_of(made)).changed(overrides), overrides)
 
 
 def evaluate(
@@ -64,73 +64,71 @@ def evaluate(
     policy: Factory | None = None,
     device: str = "auto",
 ) -> dict[str, Any]:
-    """Return what `eval-rollout --json` prints. The keywords are its flags.
+    """Roll out a policy, and return what `eval-rollout --json` prints. The keywords are its flags.
 
-    A run keeps the scores in its `evals`. A policy's are not kept: its weights may have changed.
-    Any other object with `reset(target_return, seed=)` and `act(observation, reward)` needs `env`.
+    `run` is a run folder or model file, a loaded policy, or, given `env`, any object that has
+    `reset(target_return, seed=)` and `act(observation, reward)`. Only a run saves its scores.
     """
     targets = np.atleast_1d(np.asarray(target_return, float)).tolist()
     if not (1 <= seeds <= MAX_GAMES and first_seed >= 0 and all(map(math.isfinite, targets))):
-        raise UserError(f"Play takes 1 to {MAX_GAMES:,} seeds from 0 up, and finite targets.")
+        raise UserError(f"Use 1 to {MAX_GAMES:,} seeds, none negative, and finite target returns.")
     if video:
-        from dt_cnt.evaluation import video as films
+        from dt_cnt.evaluation import video as videos
 
-        films.check_path(video := Path(video), len(targets))
-    chosen: dict[str, Any] = {"temperature": temperature, "sample_steps": sample_steps}
-    chosen["execute"] = execute
-    where = sticky, max_steps, env, env_args
+        videos.check_path(video := Path(video), len(targets))
+    given: dict[str, Any] = {"temperature": temperature, "sample_steps": sample_steps}
+    given["execute"] = execute
+    env_flags = sticky, max_steps, env, env_args
     player: rollout.Player
     if isinstance(run, str | Path):
         player = load_agent(run, choose_device(str(device)), model, encoder, update, policy)
-        asked = changes(protocol or player.card.eval.protocol, *where)
-        rules = eval_config_for(player.card, asked, **chosen)
-        say(f"Playing {run}.")
+        overrides = changes(protocol or player.card.eval.protocol, *env_flags)
+        config = eval_config_for(player.card, overrides, **given)
+        say(f"Evaluating {run}.")
     elif update is not None or model or encoder or policy:
-        raise UserError("A policy has its model already: pass update and model to load_policy.")
+        raise UserError("This policy is already loaded. Pass update and model to load_policy.")
     elif isinstance(run, Policy):
-        player, own = run._agent, run._rules
-        chosen = {k: getattr(own.options, k) if v is None else v for k, v in chosen.items()}
-        asked = changes(protocol or own.asked.protocol, *where)
-        rules = eval_config_for(player.card, asked, own.options.folded, **chosen)
-    elif any(value is not None for value in chosen.values()):
-        raise UserError(
-            "A controller chooses its own actions, so it takes no temperature or steps."
-        )
+        player, loaded = run._agent, run._rules
+        given = {k: getattr(loaded.options, k) if v is None else v for k, v in given.items()}
+        overrides = changes(protocol or loaded.overrides.protocol, *env_flags)
+        config = eval_config_for(player.card, overrides, loaded.options.folded, **given)
+    elif any(value is not None for value in given.values()):
+        raise UserError("A controller takes no temperature, sample_steps or execute.")
     else:
-        player, rules = run, _rules_for_controller(run, changes(protocol or "data", *where))
+        player, config = run, _config_for_controller(run, changes(protocol or "data", *env_flags))
     if score is not None:
-        rules = replace(rules, score=build(EvalSettings, {"score": score}).score)
+        config = replace(config, score=build(EvalSettings, {"score": score}).score)
     if video:
-        films.check_rendering(rules)
-    games = range(first_seed, first_seed + seeds)
-    report, firsts = rollout.play(player, rules, games, targets, num_envs)
+        videos.check_rendering(config)
+    episode_seeds = range(first_seed, first_seed + seeds)
+    report, recorded = rollout.roll_out(player, config, episode_seeds, targets, num_envs)
     if isinstance(run, str | Path):
         rollout.keep_report(model_file(run), report)
     if video:
-        films.write_video(Path(video), rules, firsts)
+        videos.write_video(Path(video), config, recorded)
         say(f"Wrote {video}.")
     return report
 
 
 def during_training(agent: Agent, run: Run, env: str | None) -> dict[str, Any]:
-    """Play as the run's settings say. Print the report, keep it, and hand it to the tracker."""
+    """Evaluate with the run's `eval` settings. Print the report, save it and log it."""
     s, update = agent.card.eval, agent.card.update
-    rules = eval_config_for(agent.card, changes(s.protocol, max_steps=s.max_steps, env=env))
+    config = eval_config_for(agent.card, changes(s.protocol, max_steps=s.max_steps, env=env))
     seeds = range(s.first_seed, s.first_seed + s.episodes)
-    report, firsts = rollout.play(agent, rules, seeds, s.targets)
+    report, recorded = rollout.roll_out(agent, config, seeds, s.targets)
     run.write(run.evals / f"train-{update:09d}.json", report)
     say(rollout.format_report(report))
 
-    def film(path: Path) -> None:
+    def save_video(path: Path) -> None:
         from dt_cnt.evaluation.video import write_video
 
-        write_video(path, rules, firsts)
+        write_video(path, config, recorded)
 
-    games = [
-        (row["target_return"], *game)
+    episodes = [
+        (row["target_return"], *episode)
         for row in report["targets"]
-        for game in zip(seeds, row["returns"], row["steps"], row["cut"], strict=True)
+        for episode in zip(seeds, row["returns"], row["steps"], row["cut"], strict=True)
     ]
-    tracker.table(update, ("target", "seed", "score", "steps", "cut"), games)
-    tracker.video(update, film)
+    tracker.table(update, ("target", "seed", "score", "steps", "cut"), episodes)
+    tracker.video(update, save_video)
     return report

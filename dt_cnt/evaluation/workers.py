@@ -1,7 +1,4 @@
-"""Sharing play among forked processes, one for each of torch's threads.
-
-Threads serve play badly: its products are small, and the emulator holds Python's lock.
-"""
+"""Rollouts in forked processes. Threads help little, because the emulator holds Python's GIL."""
 
 from collections.abc import Generator, Iterator, Sequence
 from typing import TypeVar
@@ -14,11 +11,11 @@ from dt_cnt.runtime import forks
 T = TypeVar("T")
 
 
-def shares(agent: Agent, games: Sequence[T]) -> list[Sequence[T]]:
-    """Deal the games out. They stay together where a fork is not known to be safe."""
+def split(agent: Agent, episodes: Sequence[T]) -> list[Sequence[T]]:
+    """Make a batch of episodes for each of torch's threads, or just one if forking is unsafe."""
     safe = forks.allowed() and agent.device.type == "cpu" and agent.stock
-    count = min(torch.get_num_threads(), len(games)) if safe else 1
-    return [games[first::count] for first in range(count)]
+    count = min(torch.get_num_threads(), len(episodes)) if safe else 1
+    return [episodes[first::count] for first in range(count)]
 
 
 def _on_one_thread(job: Iterator[T]) -> Iterator[T]:
@@ -27,7 +24,7 @@ def _on_one_thread(job: Iterator[T]) -> Iterator[T]:
 
 
 def in_rounds(jobs: Sequence[Iterator[T]]) -> Generator[list[T], None, None]:
-    """Do as `forks.in_rounds` does. A single job stays in this process, with all its threads."""
+    """Run each job in a process, and yield the next item of each. A single job is not forked."""
     if len(jobs) == 1:
         return ([item] for item in jobs[0])
     return forks.in_rounds([_on_one_thread(job) for job in jobs])

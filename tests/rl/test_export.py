@@ -37,8 +37,8 @@ def compare(cli, *flags, **style):
             first, action if np.ndim(action) else policy.probabilities, atol=1e-4, rtol=0
         )
         given |= dict(zip(pasts, state, strict=True))
-        seen, reward, over, cut, _ = env.step(action)
-        done, found = over or cut, [*found, first]
+        seen, reward, terminated, truncated, _ = env.step(action)
+        done, found = terminated or truncated, [*found, first]
     assert np.ptp(found, axis=0).max() > 0.01
     return len(found)
 

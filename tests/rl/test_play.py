@@ -79,23 +79,11 @@ def test_make_env_is_a_gymnasium_environment(trained):
 
 def test_the_protocols(agent):
     card = agent.card.model_copy(update={"source": "dqn-replay", "environment": CLIPPED})
-    data, published = (
-        eval_config_for(card, changes("data")),
-        eval_config_for(card, changes("published")),
-    )
-    assert (
-        data.environment.protocol.sticky,
-        data.environment.protocol.noop_max,
-        data.options.clip_rewards,
-    ) == (
-        0.25,
-        0,
-        True,
-    )
-    assert (published.environment.protocol.sticky, published.environment.protocol.noop_max) == (
-        0,
-        29,
-    )
+    data, published = (eval_config_for(card, changes(name)) for name in ("data", "published"))
+    assert (data.environment.protocol.sticky, data.environment.protocol.noop_max) == (0.25, 0)
+    assert data.options.clip_rewards
+    assert published.environment.protocol.sticky == 0
+    assert published.environment.protocol.noop_max == 29
     assert (published.default_target, published.options.clip_rewards) == (90, False)
     collected = eval_config_for(
         card.model_copy(update={"source": "collected"}), changes("published")
@@ -112,8 +100,8 @@ def test_the_target_falls_in_the_protocols_unit(clip, clamp, left, agent):
     chosen = agent.card.eval.model_copy(update={"clamp_target": clamp})
     agent.card = agent.card.model_copy(update={"eval": chosen})
     game = CLIPPED if clip else agent.card.environment
-    rules = eval_config_for(agent.card.model_copy(update={"environment": game}), changes("data"))
-    histories = Histories(agent, rules, [10], [play_generator(0)])
+    config = eval_config_for(agent.card.model_copy(update={"environment": game}), changes("data"))
+    histories = Histories(agent, config, [10], [play_generator(0)])
     for reward in (0.0, 25.0):
         histories.act(np.zeros((1, 84, 84), np.uint8), np.array([reward]))
     assert histories.state["returns"][:, -2:].tolist() == [[10, left]]
@@ -143,18 +131,17 @@ def test_seeds_differ_and_a_seeds_game_is_the_same_alone_in_a_batch_and_in_ones_
     assert games("--seeds", 2, "--first-seed", 2, "--num-envs", 1) == together[2:]
     policy, env = dt_cnt.load_policy(trained), dt_cnt.make_env(trained)
     policy.reset(seed=1)
-    frame, rewards, over = env.reset(seed=1)[0], [0], False
-    while not over:
-        frame, reward, over, _, _ = env.step(policy.act(frame, rewards[-1]))
+    frame, rewards, terminated = env.reset(seed=1)[0], [0], False
+    while not terminated:
+        frame, reward, terminated, _, _ = env.step(policy.act(frame, rewards[-1]))
         rewards.append(reward)
     assert (sum(rewards), len(rewards) - 1) == together[1]
 
 
 def test_a_policy_that_never_serves_is_cut_at_the_step_limit(agent):
     agent.model.head.register_forward_hook(lambda *call: call[2] + torch.tensor([1e6, 0, 0, 0]))
-    [row] = rollout.play(agent, eval_config_for(agent.card, changes("data", max_steps=300)), [0])[
-        0
-    ]["targets"]
+    config = eval_config_for(agent.card, changes("data", max_steps=300))
+    [row] = rollout.roll_out(agent, config, [0])[0]["targets"]
     assert (row["returns"], row["steps"], row["cut"]) == ([0], [300], [True])
 
 

@@ -15,13 +15,13 @@ from dt_cnt.evaluation.eval_config import changes, eval_config_for
 @pytest.mark.parametrize("protocol", ["data", "published"])
 def test_the_gif_shows_the_game_that_was_scored_in_its_own_colours(protocol, trained):
     agent = load_agent(trained, torch.device("cpu"))
-    rules = eval_config_for(agent.card, changes(protocol))
-    games = (rollout.play(agent, rules, [seed], [50])[1][0] for seed in range(1000, 1020))
+    config = eval_config_for(agent.card, changes(protocol))
+    games = (rollout.roll_out(agent, config, [seed], [50])[1][0] for seed in range(1000, 1020))
     game = next(game for game in games if game.score)
-    screens, scores, remaining = zip(*video.replay(rules, game), strict=True)
+    screens, scores, remaining = zip(*video.replay(config, game), strict=True)
     assert (len(screens), scores[-1]) == (game.steps + 1, game.score)
     assert np.add(scores, remaining).tolist() == [50] * len(screens)
-    video.write_video(Path("a.gif"), rules, [game])
+    video.write_video(Path("a.gif"), config, [game])
     with Image.open("a.gif") as gif:
         frames = np.stack([frame.convert("RGB") for frame in ImageSequence.Iterator(gif)])
     np.testing.assert_array_equal(frames[:, video.CAPTION_HEIGHT :], screens)

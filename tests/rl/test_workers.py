@@ -19,11 +19,11 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="play forks on L
 
 def test_shared_games_are_the_games_of_one_process(trained):
     agent = load_agent(trained, torch.device("cpu"))
-    rules = eval_config_for(agent.card, changes("data", max_steps=200))
-    alone = rollout.play(agent, rules, [3, 4, 5], [40, 2])
+    config = eval_config_for(agent.card, changes("data", max_steps=200))
+    alone = rollout.roll_out(agent, config, [3, 4, 5], [40, 2])
     with using_threads(2):
-        assert workers.shares(agent, [3, 4, 5]) == [[3, 5], [4]]
-        assert rollout.play(agent, rules, [3, 4, 5], [40, 2]) == alone
+        assert workers.split(agent, [3, 4, 5]) == [[3, 5], [4]]
+        assert rollout.roll_out(agent, config, [3, 4, 5], [40, 2]) == alone
     assert len(set(alone[0]["targets"][0]["steps"])) > 1
     assert not multiprocessing.active_children()
 
