@@ -9,11 +9,11 @@ class UserError(ValueError):
 
 
 class MissingDataError(UserError):
-    """The data is not there at all. A finished run can do without it."""
+    """The data does not exist. This is not an error for a run that has already finished."""
 
 
 class NoTaskError(UserError):
-    """The command names no game, environment or data, so it can only go on with a saved run."""
+    """The command names no game, environment or data, so it can only resume a saved run."""
 
 
 class DivergedError(RuntimeError):

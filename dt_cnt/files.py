@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Atomic writes, checked reads and file hashes."""
 
 import glob
 import hashlib
@@ -15,17 +15,17 @@ from dt_cnt.errors import UserError
 
 DATA = Path("data")
 CACHE = DATA / "cache"
-ABANDONED_SECONDS = 3600
+ABANDONED_SECONDS = 3600  # an older temporary file was left by a killed process
 MAX_TEXT_BYTES = 64 << 20
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a temporary path that becomes `path` if the block succeeds, and vanishes if not."""
+    """Yield a temporary path that is renamed to `path` if the block succeeds, or else deleted."""
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name a file to write.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.part"):  # of killed processes
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.part"):
         with suppress(FileNotFoundError):
             if time.time() - leftover.stat().st_mtime > ABANDONED_SECONDS:
                 leftover.unlink()
@@ -41,7 +41,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """The same for a new folder."""
+    """Like `atomic`, for a folder that is new or empty."""
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise UserError(f"{path} exists and is not an empty folder. Choose another --out.")
     path = path.resolve()
@@ -88,11 +88,11 @@ def file_hash(path: str | Path) -> str:
 def stamp(paths: Iterable[str | Path]) -> str:
     """Return a hash that changes when any of the files does, without reading them.
 
-    A program can set a file's modification time back, but not the time of its last change.
+    It includes ctime, because a program can set a file's mtime back but not its ctime.
     """
     digest = hashlib.sha256()
     for path in paths:
-        found = os.stat(path)
-        facts = os.path.abspath(path), found.st_size, found.st_mtime_ns, found.st_ctime_ns
+        stat = os.stat(path)
+        facts = os.path.abspath(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
         digest.update(ascii(facts).encode())
     return digest.hexdigest()

@@ -1,10 +1,9 @@
-"""Notices and progress: a bar on a terminal, an occasional line in a log."""
+"""Printing messages and progress: a bar on a terminal, or an occasional line in a log file."""
 
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import TracebackType
 
 from tqdm import tqdm
 
@@ -23,6 +22,7 @@ def silenced(silent: bool = True) -> Iterator[None]:
 
 
 def say(message: str) -> None:
+    """Print a message without breaking a progress bar."""
     if not _silent:
         tqdm.write(message, file=sys.stdout)
         sys.stdout.flush()
@@ -40,13 +40,9 @@ class Progress:
         self.note = ""
         self._first = self._done = done
         self._start = self._logged = time.monotonic()
+        off = _silent or None  # with None, tqdm draws the bar only on a terminal
         self._bar = tqdm(
-            desc=label,
-            total=total,
-            initial=done,
-            unit=f" {unit}",
-            leave=False,
-            disable=_silent or None,
+            desc=label, total=total, initial=done, unit=f" {unit}", leave=False, disable=off
         )
 
     def seconds_left(self) -> float:
@@ -68,7 +64,5 @@ class Progress:
     def __enter__(self) -> "Progress":
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._bar.close()

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM: both unwind the program, and neither lands in the middle of an update."""
+"""Handling Ctrl-C and SIGTERM, so that both run clean-up code and neither interrupts an update."""
 
 import os
 import signal
@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-ECHO_SECONDS = 1  # a terminal and a launcher may each pass one Ctrl-C on
-NOTICE = b"dt-cnt: Stopping after the work in hand. Another signal gives that up.\n"
+ECHO_SECONDS = 1  # signals this close are one Ctrl-C, passed on by a terminal and a launcher
+NOTICE = b"dt-cnt: Stopping after the current step. Send another signal to stop at once.\n"
 
 
 class Terminated(KeyboardInterrupt):
@@ -17,7 +17,7 @@ class Terminated(KeyboardInterrupt):
 
 
 class Abandoned(KeyboardInterrupt):
-    """A second signal arrived. The last checkpoint stands, as every file is written atomically."""
+    """A second signal arrived. The last checkpoint is intact, because writes are atomic."""
 
 
 def stop(number: int, frame: FrameType | None = None) -> None:
@@ -45,7 +45,7 @@ def stoppable() -> Iterator[None]:
 
 @contextmanager
 def uninterrupted() -> Iterator[list[int]]:
-    """Hold a signal back until the block has ended, but not a second. Yield those held."""
+    """Delay the first signal until the block ends; a second raises. Yield the delayed signals."""
     held: list[int] = []
     times: list[float] = []
 
@@ -59,7 +59,7 @@ def uninterrupted() -> Iterator[list[int]]:
 
     with _handled_by(hold):
         yield held
-    if held:  # it goes to the handler outside, which may hold it in turn
+    if held:  # pass it to the outer handler, which may delay it again
         outer = signal.getsignal(held[0])
         if callable(outer):
             outer(held[0], None)

@@ -1,1 +1,1 @@
-"""What runs many trainings or plays, and compares them."""
+"""Running a grid of training runs (`dt-cnt sweep`), listing runs, and comparing them."""

@@ -1,6 +1,6 @@
-"""A study's results file: JSON Lines, a line for each run that ended, with all that a report reads.
+"""A study's results file, which has one JSON line for each run that finished or diverged.
 
-It holds no path of the machine that wrote it, so it can be committed, and carried to another.
+A line holds all that a report needs, and no local path, so the file can be committed or moved.
 """
 
 import json
@@ -19,11 +19,11 @@ from dt_cnt.upgrade import FORMAT_VERSION, check_version
 NAME = "results.jsonl"  # in the study's folder, unless the user names another file
 MAX_BYTES = 1 << 30
 MAX_CURVE_POINTS = 100
-Entry = dict[str, Any]  # run, config, result, evals and metrics; and diverged, if it did
+Entry = dict[str, Any]  # one line; `read_folder` shows its keys
 
 
 def read_folder(run: Run) -> Entry:
-    """Return a run folder's JSON. The result is None until the run has finished."""
+    """Collect a run folder's JSON files. "result" is None until the run has finished."""
     diverged = None if run.result.exists() else run.diverged_by()
     return {
         "run": run.folder.name,
@@ -48,9 +48,9 @@ def _portable(entry: Entry) -> Entry:
         reads = saved["reads"].items()
         saved["reads"] = {Path(k).name if Path(k).is_absolute() else k: v for k, v in reads}
     evals = [e for e in entry["evals"] if any(result.get(key) != e[key] for key in e)]
-    plain = {"format_version", "update", "lr", "loss"}
-    lines = [line for line in entry["metrics"] if set(line) - plain] or entry["metrics"]
-    lines = lines[:: -(len(lines) // MAX_CURVE_POINTS + 1)][::-1]  # so that the last stays
+    always_logged = {"format_version", "update", "lr", "loss"}  # prefer lines with a validation
+    lines = [line for line in entry["metrics"] if set(line) - always_logged] or entry["metrics"]
+    lines = lines[:: -(len(lines) // MAX_CURVE_POINTS + 1)][::-1]  # thin out, keeping the last
     metrics = [{k: v for k, v in line.items() if k != "format_version"} for line in lines]
     return {"format_version": FORMAT_VERSION, **entry, "evals": evals, "metrics": metrics}
 
@@ -64,13 +64,13 @@ def parse(text: str, where: str) -> Entry:
     try:
         entry = json.loads(text)
     except (json.JSONDecodeError, RecursionError):
-        raise UserError(f"{where} is not valid JSON. Mend or remove that line.") from None
+        raise UserError(f"{where} is not valid JSON. Fix or remove that line.") from None
     fields = entry if isinstance(entry, dict) else {}
     if "format_version" in fields:  # first, since a later version may have other fields
         check_version(where, fields["format_version"])
-    kinds = {"format_version": int, "run": str, "config": dict, "evals": list, "metrics": list}
-    kinds |= {"diverged": int, "result": NoneType} if "diverged" in fields else {"result": dict}
-    if not all(name in fields and isinstance(fields[name], kinds[name]) for name in kinds):
+    types = {"format_version": int, "run": str, "config": dict, "evals": list, "metrics": list}
+    types |= {"diverged": int, "result": NoneType} if "diverged" in fields else {"result": dict}
+    if not all(name in fields and isinstance(fields[name], types[name]) for name in types):
         raise UserError(f"{where} is not a run's results, as `dt-cnt sweep` writes them.")
     saved = fields["config"]
     return fields | {"config": upgraded_config(saved, saved.get("format_version"), where)}
@@ -78,21 +78,21 @@ def parse(text: str, where: str) -> Entry:
 
 def read_results(path: Path) -> dict[str, Entry]:
     """Return finished runs by name. Where a name repeats, as after a merge, the first counts."""
-    held: dict[str, Entry] = {}
+    finished: dict[str, Entry] = {}
     for number, text in lines(path) if path.exists() else ():
         entry = parse(text, f"Line {number} of {path}")
         if entry["result"] is not None:
-            held.setdefault(entry["run"], entry)
-    return held
+            finished.setdefault(entry["run"], entry)
+    return finished
 
 
 def _outcome(entry: Entry) -> tuple[str, bool]:
-    """Rounding can decide whether a run diverges, so a luckier try must not erase that it did."""
+    """Identify a line. A retry that finishes gets a new one, so the divergence stays on record."""
     return entry["run"], "diverged" in entry
 
 
-def keep(path: Path, runs: Iterable[Run]) -> None:
-    """Add the runs that have ended, or bring their lines up to date. No score is ever replaced."""
+def record(path: Path, runs: Iterable[Run]) -> None:
+    """Add a line for each run that has ended, or update its line. A score is never replaced."""
     ended = (run for run in runs if run.result.exists() or run.diverged.exists())
     entries = [_portable(read_folder(run)) for run in ended]
     if not entries:
@@ -100,13 +100,13 @@ def keep(path: Path, runs: Iterable[Run]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")):
         texts = [text for _, text in lines(path)] if path.exists() else []
-        held = [parse(text, f"A line of {path}") for text in texts]
-        places = {_outcome(entry): place for place, entry in reversed(list(enumerate(held)))}
+        existing = [parse(text, f"A line of {path}") for text in texts]
+        indices = {_outcome(entry): index for index, entry in reversed(list(enumerate(existing)))}
         for entry in entries:
             text = json.dumps(entry, separators=(",", ":"))
-            if (place := places.get(_outcome(entry))) is None:
+            if (index := indices.get(_outcome(entry))) is None:
                 texts.append(text)
-            elif held[place]["result"] == entry["result"]:
-                texts[place] = text
+            elif existing[index]["result"] == entry["result"]:
+                texts[index] = text
         with atomic(path) as temporary:
             temporary.write_text("".join(f"{text}\n" for text in texts), encoding="utf-8")

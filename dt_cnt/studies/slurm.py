@@ -1,4 +1,4 @@
-"""A study as a Slurm job array, through submitit."""
+"""Running a study as a Slurm job array, through submitit."""
 
 import io
 import math
@@ -22,8 +22,8 @@ except ModuleNotFoundError:
 
 CLUSTER = "slurm"
 MAX_TIMEOUTS = 20  # a run is requeued this often at its time limit, and always when pre-empted
-GRACE_SECONDS = 60
-STOPPED = (143, -signal.SIGTERM, -signal.SIGUSR2)
+GRACE_SECONDS = 60  # the time that a run gets to save its checkpoint
+STOPPED = (143, -signal.SIGTERM, -signal.SIGUSR2)  # exit codes of a run that was told to stop
 
 
 class Job:
@@ -35,11 +35,11 @@ class Job:
         self.process = process
         while (code := process.poll()) is None:
             time.sleep(sweep.POLL_SECONDS)
-        if code in STOPPED:  # Slurm signals the run too, and may do so first
+        if code in STOPPED:  # Slurm may signal the run before submitit calls `checkpoint`
             time.sleep(GRACE_SECONDS)
-        results.keep(point.results, [point.run])
+        results.record(point.results, [point.run])
         if code:
-            raise RuntimeError(sweep.failure(point, code))
+            raise RuntimeError(sweep.failure_message(point, code))
 
     def checkpoint(self, point: Point) -> Any:
         """submitit calls this on pre-emption and at the time limit, and requeues the result."""
@@ -53,38 +53,35 @@ class Job:
 def check_folder(folder: Path) -> None:
     path = str(folder.resolve())
     if "%" in path or not path.isprintable():
-        raise UserError(
-            f"Slurm would misread the % or control character in {path!r}. Change --out."
-        )
+        raise UserError(f"Slurm would misread a % or control character in {path!r}. Change --out.")
 
 
 def executor(study: Study, jobs: int | None) -> submitit.Executor:
     if CLUSTER == "slurm" and not (shutil.which("sbatch") and shutil.which("srun")):
         raise UserError("--slurm needs sbatch and srun. Run it on the cluster, or leave it out.")
-    made = submitit.AutoExecutor(
-        study.folder / "slurm", CLUSTER, slurm_max_num_timeout=MAX_TIMEOUTS
-    )
+    logs = study.folder / "slurm"
+    auto = submitit.AutoExecutor(logs, CLUSTER, slurm_max_num_timeout=MAX_TIMEOUTS)
     options = study.slurm.model_dump(exclude={"time", "max_array_size"})
     arrays = max(math.ceil(len(study.unfinished) / study.slurm.max_array_size), 1)
-    made.update_parameters(
+    auto.update_parameters(
         name="dt-cnt",
         timeout_min=study.slurm.time,
         slurm_array_parallelism=max(jobs // arrays, 1) if jobs else len(study.points),
-        # From Slurm 22.05 on, srun may not inherit it from sbatch.
+        # From Slurm 22.05 on, srun may not inherit this option from sbatch.
         slurm_srun_args=[f"--cpus-per-task={study.slurm.cpus_per_task}"],
         slurm_additional_parameters={"requeue": True},
         **{f"slurm_{key}": value for key, value in options.items() if value},
     )
-    return made
+    return auto
 
 
-def submit(study: Study, through: submitit.Executor) -> list[submitit.Job[None]]:
+def submit(study: Study, executor: submitit.Executor) -> list[submitit.Job[None]]:
     waiting, size = study.unfinished, study.slurm.max_array_size
     jobs: list[submitit.Job[None]] = []
     for first in range(0, len(waiting), size):
         try:
             with redirect_stderr(io.StringIO()):  # submitit prints the reason, and raises it too
-                jobs += through.map_array(Job(), waiting[first : first + size])
+                jobs += executor.map_array(Job(), waiting[first : first + size])
         except (FailedJobError, FailedSubmissionError) as error:
             before = f" {len(jobs):,} runs were submitted before, as {_ids(jobs)}." if jobs else ""
             reason = " ".join(str(error).split()).rstrip(".")

@@ -30,24 +30,22 @@ Experiment = experiments.Experiment[Any]
 
 
 def _experiment(point: Point) -> Experiment:
+    """Resolve a run's settings, and check them against its line in the results file, if any."""
     kind = tasks.spec_of(point.task)
-    if point.held is not None:
-        # Its line stands for its folder, but names no path: the data is where this machine has it.
-        path = config.merged(point.overlays, point.held["settings"].get("preset")).get("data.path")
+    if point.recorded_config is not None:
+        # The results file has only the data file's name, so take its path from the study.
+        saved = copy.deepcopy(point.recorded_config)
+        path = config.merged(point.overlays, saved["settings"].get("preset")).get("data.path")
         path = path if path in (None, "builtin") else str(Path(str(path)).expanduser().resolve())
-        saved = copy.deepcopy(point.held)
         saved["settings"]["data"]["path"] = path or saved["settings"]["data"]["path"]
-        held = experiments.resume(kind, Run(point.results), saved, point.overlays, whole=True)
+        recorded = experiments.resume(kind, Run(point.results), saved, point.overlays, whole=True)
         if not point.run.result.exists():
-            return held
+            return recorded
     return experiments.find(kind, [*point.overlays, {"out": str(point.run.folder)}], whole=True)
 
 
 def _require_images(checked: list[Experiment]) -> None:
-    """Name every missing image set of the unfinished runs at once, without reading any.
-
-    The other tasks look for their data when their settings are resolved.
-    """
+    """Name all missing image data in one error. RL data is looked for with the settings."""
     waiting = (one.settings for one in checked if one.kind.name == "vision" and not one.finished)
     missing = []
     for settings in {(s.task, s.data.path): s for s in waiting}.values():
@@ -60,19 +58,19 @@ def _require_images(checked: list[Experiment]) -> None:
 
 
 def check(study: Study, here: bool) -> list[Experiment]:
-    """Check every point's settings, against those that it was started with too."""
-    found = []
+    """Check every run's settings, also against its saved ones. With `here`, check its device."""
+    checked = []
     for point in study.points:
         try:
             experiment = _experiment(point)
             life_cycle.check(experiment)
             if here and not experiment.finished:
                 choose_device(experiment.settings.train.device)
-            found.append(experiment)
+            checked.append(experiment)
         except UserError as error:
             raise UserError(f"In the run {point.name}: {error}") from None
-    _require_images(found)
-    return found
+    _require_images(checked)
+    return checked
 
 
 def listing(study: Study) -> str:
@@ -81,7 +79,7 @@ def listing(study: Study) -> str:
 
 
 def prepare(study: Study, checked: list[Experiment]) -> None:
-    """Read each data set once, check it against the runs started on it, and keep their results."""
+    """Prepare each data set once, check it against started runs, and record finished runs."""
     say(f"{study.folder}: {len(study.points):,} runs, {len(study.unfinished):,} of them to do.")
     by_data = defaultdict(list)
     for experiment in checked:
@@ -91,18 +89,18 @@ def prepare(study: Study, checked: list[Experiment]) -> None:
     for experiment in checked:
         if experiment.run.result.exists():
             life_cycle.rename(experiment)
-    results.keep(study.results, [point.run for point in study.points])
+    results.record(study.results, [point.run for point in study.points])
 
 
 def start(point: Point, environment: dict[str, str]) -> Process | None:
-    """Start a run, unless an earlier sweep's process is still at it.
+    """Start a run's process. Return None if one from an earlier sweep is still training it.
 
-    The process inherits the lock on its log, so it lasts even if the sweep is killed.
+    The process inherits a lock on its log file, so the lock is held even if the sweep is killed.
     """
     point.run.folder.mkdir(parents=True, exist_ok=True)
-    # The run imports this very package, also from a checkout that is not installed.
+    # The run must import this copy of dt_cnt, even if it is a checkout that is not installed.
     paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    if any(":" in str(device) for device in point.devices):  # it has chosen its own GPU
+    if any(":" in str(device) for device in point.devices):  # the study names a GPU
         environment = {k: v for k, v in environment.items() if k != "CUDA_VISIBLE_DEVICES"}
     group = {"WANDB_RUN_GROUP": point.run.folder.parent.resolve().name}
     environment = group | dict(os.environ) | environment | {"PYTHONPATH": os.pathsep.join(paths)}
@@ -116,14 +114,14 @@ def start(point: Point, environment: dict[str, str]) -> Process | None:
         )
 
 
-def failure(point: Point, code: int) -> str:
+def failure_message(point: Point, code: int) -> str:
     last = point.log.read_text(errors="replace").strip().rpartition("\n")[2]
     cause = f"killed by signal {-code}." if code < 0 else last.removeprefix("dt-cnt: ")
     return f"{point.name} failed: {cause} See {point.log}."
 
 
 def shares(jobs: int) -> list[dict[str, str]]:
-    """Divide the cores, memory and GPUs: return each job's environment."""
+    """Divide the cores, memory and GPUs among the jobs. Return each job's environment variables."""
     threads = max(torch.get_num_threads() // jobs, 1)
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     count = torch.cuda.device_count()
@@ -137,7 +135,7 @@ def shares(jobs: int) -> list[dict[str, str]]:
 
 
 def _stop(processes: list[Process]) -> None:
-    """Have each save a checkpoint. A Ctrl-C has reached them too, so first give that time."""
+    """Make each run save a checkpoint and exit. A Ctrl-C has reached them too, so wait first."""
     time.sleep(1)
     for process in processes:
         process.terminate()
@@ -147,20 +145,18 @@ def _stop(processes: list[Process]) -> None:
 
 
 def run_here(study: Study, jobs: int) -> list[str]:
-    """Run what is unfinished, `jobs` at a time. Return a line for each run that failed."""
+    """Train the unfinished runs, `jobs` at a time. Return a message for each run that failed."""
     waiting, environments, failures = deque(study.unfinished), shares(jobs), []
-    points: dict[int, Point] = {}  # by job
+    points: dict[int, Point] = {}  # the run in each job slot
     processes: dict[int, Process] = {}
     with Progress("Study", len(study.points), "runs", len(study.points) - len(waiting)) as progress:
         try:
             while waiting or points:
                 for job in range(jobs):
                     if job not in points and waiting:
-                        points[job] = waiting.popleft()
-                        verb = "Starting" if points[job].state == "new" else "Resuming"
-                        say(
-                            f"{verb} {points[job].name}; its output goes to {points[job].log.name}."
-                        )
+                        point = points[job] = waiting.popleft()
+                        verb = "Starting" if point.state == "new" else "Resuming"
+                        say(f"{verb} {point.name}; its output goes to {point.log.name}.")
                     if job not in points:
                         continue
                     if job not in processes:
@@ -168,8 +164,8 @@ def run_here(study: Study, jobs: int) -> list[str]:
                             processes[job] = process
                     elif (code := processes[job].poll()) is not None:
                         point, _ = points.pop(job), processes.pop(job)
-                        results.keep(point.results, [point.run])
-                        failures += [failure(point, code)] if code else []
+                        results.record(point.results, [point.run])
+                        failures += [failure_message(point, code)] if code else []
                         say(failures[-1] if code else f"Finished {point.name}.")
                         progress.advance()
                 time.sleep(POLL_SECONDS)

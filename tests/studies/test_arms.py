@@ -60,7 +60,7 @@ def test_arms_at_a_ceiling_are_not_called_equal_or_short_of_seeds(report):
     arm([500] * 3, "slow", **{"optim.lr": 1e-4})
     arm([500] * 3, "fast", **{"optim.lr": 1e-2})
     assert "with scores that vary" in report("--control=slow")
-    assert table("comparisons")[0]["verdict"] == "no spread between seeds to test against"
+    assert table("comparisons")[0]["verdict"] == "cannot be tested: no score varies between seeds"
 
 
 def test_a_setting_is_a_control_for_each_method(report):
@@ -184,7 +184,7 @@ def test_equal_arms_are_called_different_in_about_one_study_in_twenty(control, s
             for seed, score in enumerate(rng.normal(gain * (method == "cnt"), 1, seeds))
         ]
         return any(
-            test.found.detected for test in verdicts.run_tests(pool(records, control), control)
+            test.result.detected for test in verdicts.run_tests(pool(records, control), control)
         )
 
     assert np.mean([claims(0) for _ in range(600)]) <= 0.065  # 5%, and 1.7 standard errors

@@ -13,7 +13,7 @@ import torch
 import dt_cnt
 from dt_cnt import config, tasks
 from dt_cnt.studies import slurm, sweep
-from dt_cnt.studies.study import STUDIES, SlurmSettings, read_study
+from dt_cnt.studies.study import SlurmSettings, built_in_studies, read_study
 from dt_cnt.vision import presets
 from tests.helpers import ROOT, TINY, assert_same_run, lines, make_episodes, wait_until
 from tests.vision import writers
@@ -182,7 +182,7 @@ def test_a_run_that_names_its_gpu_sees_them_all(device, seen, monkeypatch):
     assert sweep.start(point, {"CUDA_VISIBLE_DEVICES": "7"})["CUDA_VISIBLE_DEVICES"] == seen
 
 
-@pytest.mark.parametrize("path", sorted(STUDIES.glob("*.toml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", built_in_studies().values(), ids=lambda path: path.stem)
 def test_each_point_of_our_studies_is_another_valid_run(path):
     points, preset = read_study(path).points, "paper" if path.stem.startswith("paper") else "quick"
     resolved, preset = set(), "demos" if path.stem == "pusht" else preset
@@ -278,8 +278,8 @@ def test_either_spelling_replaces_an_axis(grid, given, study):
         ("seed = [1, 2]", {"quick.seed": 3}, []),
     ],
 )
-def test_nothing_overrules_an_axis_in_silence(grid, settings, given, study, refused):
-    assert "would overrule" in refused("sweep", study(grid, **settings), *given)
+def test_no_setting_silently_overrides_an_axis(grid, settings, given, study, refused):
+    assert "would override" in refused("sweep", study(grid, **settings), *given)
 
 
 def test_a_study_goes_on_from_its_results_file_alone(study, store_path, cli, refused):

@@ -1,1 +1,1 @@
-"""From run folders to tables, verdicts and figures."""
+"""`dt-cnt report`: tables, significance tests and figures. Start reading at `write`."""

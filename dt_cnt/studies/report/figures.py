@@ -14,14 +14,14 @@ from matplotlib.figure import Figure
 
 from dt_cnt.cnt.recipe import METHODS
 from dt_cnt.runs import score_name
-from dt_cnt.studies.report.pooling import Arm, Group, split
+from dt_cnt.studies.report.pooling import Arm, Group, group_by
 from dt_cnt.studies.report.records import Record
 from dt_cnt.studies.report.stats import Estimate
-from dt_cnt.studies.report.tables import shown
+from dt_cnt.studies.report.tables import cell_text
 from dt_cnt.studies.report.trends import Trend
 from dt_cnt.studies.report.verdicts import Test
 
-COLUMNS, PANELS = 3, 12  # of one picture
+COLUMNS, PANELS = 3, 12  # the most that one picture has
 LEGEND_WIDTH = 60  # characters
 COLOURS = ("#0072B2", "#999999", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 STYLE = {
@@ -49,27 +49,21 @@ def _curves(arm: Arm, key: str, factor: float = 1) -> list[Curve]:
 
 
 def _draw(axes: Axes, curves: list[Curve], label: str, colour: object, faint: bool = True) -> None:
-    """Draw each seed faintly, and their mean where all that have a curve have a value."""
+    """Draw a faint line for each seed, and their mean at the x values that all of them have."""
     curves, values = list(filter(None, curves)), defaultdict(list)
     for curve in curves:
         if faint:
-            axes.plot(
-                *zip(*sorted(curve.items()), strict=True),
-                ".-",
-                color=colour,
-                alpha=0.25,
-                lw=0.7,
-                ms=3,
-            )
+            xs, ys = zip(*sorted(curve.items()), strict=True)
+            axes.plot(xs, ys, ".-", color=colour, alpha=0.25, lw=0.7, ms=3)
         for x, y in curve.items():
             values[x].append(y)
     if shared := sorted(x for x in values if len(values[x]) == len(curves)):
         means = [np.mean(values[x]) for x in shared]
-        axes.plot(shared, means, ".-", color=colour, label=shown(label))
+        axes.plot(shared, means, ".-", color=colour, label=cell_text(label))
 
 
 def _colours(arms: Iterable[Arm]) -> dict[str, str]:
-    """A plain method has the same colour everywhere."""
+    """Assign colours to arms. An arm that is named after a method always gets the same one."""
     names = list(dict.fromkeys([*METHODS, *(arm.name for arm in arms)]))
     return {name: COLOURS[place % len(COLOURS)] for place, name in enumerate(names)}
 
@@ -85,19 +79,19 @@ def _bars(estimates: Sequence[Estimate]) -> np.ndarray:
 
 
 def _differences(tests: Sequence[Test]) -> Iterator[Panel]:
-    def draw(own: list[Test], axes: Axes) -> None:
-        colours = _colours(own[0].group.arms)
-        for place, test in enumerate(own):
-            gap, colour = test.found.difference, colours[test.arm.name]
-            fill = colour if test.found.detected else "white"
+    def draw(members: list[Test], axes: Axes) -> None:
+        colours = _colours(members[0].group.arms)
+        for place, test in enumerate(members):
+            gap, colour = test.result.difference, colours[test.arm.name]
+            fill = colour if test.result.detected else "white"
             axes.errorbar(gap.value, -place, xerr=_bars([gap]), fmt="o", color=colour, mfc=fill)
-        labels = [shown(f"{test.arm.name} vs {test.control.name}")[:60] for test in own]
-        axes.set_yticks(range(0, -len(own), -1), labels, fontsize=7)
+        labels = [cell_text(f"{test.arm.name} vs {test.control.name}")[:60] for test in members]
+        axes.set_yticks(range(0, -len(members), -1), labels, fontsize=7)
         axes.axvline(0, color="black", lw=0.7)
-        axes.set(xlabel=f"difference in {_unit(own[0].group)}", ylim=(0.5 - len(own), 0.5))
+        axes.set(xlabel=f"difference in {_unit(members[0].group)}", ylim=(0.5 - len(members), 0.5))
 
-    for own in split(tests, lambda test: test.group):
-        yield own[0].group.name, partial(draw, own)
+    for members in group_by(tests, lambda test: test.group):
+        yield members[0].group.name, partial(draw, members)
 
 
 def _trends(trends: Iterable[Trend]) -> Iterator[Panel]:
@@ -107,7 +101,7 @@ def _trends(trends: Iterable[Trend]) -> Iterator[Panel]:
             points = {x: y for x, p in line.items() if (y := p.gain if gains else p.score)}
             if ys := list(points.values()):
                 curve, colour = (list(points), [y.value for y in ys]), colours[arm.name]
-                axes.errorbar(*curve, _bars(ys), fmt=".-", color=colour, label=shown(arm.name))
+                axes.errorbar(*curve, _bars(ys), fmt=".-", color=colour, label=cell_text(arm.name))
         xs = sorted({x for line in trend.lines.values() for x in line})
         if xs[0] > 0 and xs[-1] >= 4 * xs[0]:
             axes.set_xscale("log")
@@ -116,7 +110,7 @@ def _trends(trends: Iterable[Trend]) -> Iterator[Panel]:
         axes.set(xlabel=trend.key, ylabel=_unit(trend.group))
         if gains and trend.reference:
             axes.axhline(0, color="black", lw=0.7)
-            axes.set_ylabel(shown(f"gain over {trend.reference.name}"))
+            axes.set_ylabel(cell_text(f"gain over {trend.reference.name}"))
 
     for trend in trends:
         yield trend.group.name, partial(draw, trend, False)
@@ -125,27 +119,29 @@ def _trends(trends: Iterable[Trend]) -> Iterator[Panel]:
 
 
 def _unfinished(records: Iterable[Record]) -> Iterator[Panel]:
-    def draw(own: list[Record], key: str, axes: Axes) -> None:
-        for place, record in enumerate(own):
+    def draw(members: list[Record], key: str, axes: Axes) -> None:
+        for place, record in enumerate(members):
             curves = _curves(Arm([record]), key)
             _draw(axes, curves, record.run[-LEGEND_WIDTH:], COLOURS[place % len(COLOURS)], False)
         axes.set(xlabel="updates", ylabel=key)
 
-    for own in split(records, lambda record: record.subject):
+    for members in group_by(records, lambda record: record.subject):
         for key in ("loss", "heldout_loss", "sample_accuracy"):
-            if any(key in line for record in own for line in record.metrics):
-                yield own[0].subject, partial(draw, own, key)
+            if any(key in line for record in members for line in record.metrics):
+                yield members[0].subject, partial(draw, members, key)
 
 
-def _by_arm(group: Group, of: Callable[[Arm], list[Curve]], x: str, y: str, axes: Axes) -> None:
+def _by_arm(
+    group: Group, curves_of: Callable[[Arm], list[Curve]], x: str, y: str, axes: Axes
+) -> None:
     colours = _colours(group.arms)
     for arm in group.arms:
-        _draw(axes, of(arm), arm.name, colours[arm.name])
+        _draw(axes, curves_of(arm), arm.name, colours[arm.name])
     axes.set(xlabel=x, ylabel=y)
 
 
-def _has_line(group: Group, of: Callable[[Arm], list[Curve]]) -> bool:
-    return any(len(curve) > 1 for arm in group.arms for curve in of(arm))
+def _has_line(group: Group, curves_of: Callable[[Arm], list[Curve]]) -> bool:
+    return any(len(curve) > 1 for arm in group.arms for curve in curves_of(arm))
 
 
 def _scores(arm: Arm) -> list[Curve]:
@@ -161,23 +157,24 @@ def _learning(groups: Iterable[Group]) -> Iterator[Panel]:
                 "held-out loss": partial(_curves, key="heldout_loss"),
                 "score in training": _scores,
             }
-        for label, of in measures.items():
-            if _has_line(group, of):
-                yield group.name, partial(_by_arm, group, of, "updates", label)
+        for label, curves_of in measures.items():
+            if _has_line(group, curves_of):
+                yield group.name, partial(_by_arm, group, curves_of, "updates", label)
 
 
 def _targets(groups: Iterable[Group]) -> Iterator[Panel]:
-    def of(arm: Arm) -> list[Curve]:
+    def curves_of(arm: Arm) -> list[Curve]:
         return [record.by_target for record in arm.records if None not in record.by_target]
 
     def draw(group: Group, axes: Axes) -> None:
         unit = group.conditions["target unit"]
-        _by_arm(group, of, f"target return, {unit}", "raw score", axes)
+        _by_arm(group, curves_of, f"target return, {unit}", "raw score", axes)
         if unit == "raw":
-            ends = [f(x for arm in group.arms for c in of(arm) for x in c) for f in (min, max)]
+            targets = [x for arm in group.arms for curve in curves_of(arm) for x in curve]
+            ends = [min(targets), max(targets)]
             axes.plot(ends, ends, "k:", lw=1, label="the target")
 
-    return ((group.name, partial(draw, group)) for group in groups if _has_line(group, of))
+    return ((group.name, partial(draw, group)) for group in groups if _has_line(group, curves_of))
 
 
 def _levels(groups: Iterable[Group]) -> Iterator[Panel]:
@@ -197,7 +194,7 @@ def _levels(groups: Iterable[Group]) -> Iterator[Panel]:
 
 
 def _legend(axes: Axes) -> None:
-    """Put it below the panel, where it covers no curve, in as many columns as fit."""
+    """Put the legend below the panel, where it covers no curve, in as many columns as fit."""
     if labels := axes.get_legend_handles_labels()[1]:
         columns = max(LEGEND_WIDTH // (max(map(len, labels)) + 8), 1)
         axes.legend(
@@ -214,10 +211,10 @@ def _render(panels: Sequence[Panel]) -> tuple[bytes, bytes]:
         for place, (title, draw) in enumerate(panels, 1):
             axes = figure.add_subplot(rows, columns, place)
             draw(axes)
-            axes.set_title(textwrap.fill(shown(title), 36, max_lines=4), fontsize=9)
+            axes.set_title(textwrap.fill(cell_text(title), 36, max_lines=4), fontsize=9)
             _legend(axes)
         figure.draw_without_rendering()
-        figure.set_layout_engine("none")  # keep that layout, which takes most of the time
+        figure.set_layout_engine("none")  # reuse the layout, which is slow to compute
         figure.savefig(png, format="png", dpi=110, bbox_inches="tight", metadata={"Software": None})
         figure.savefig(pdf, format="pdf", bbox_inches="tight", metadata={"CreationDate": None})
     return png.getvalue(), pdf.getvalue()
@@ -229,30 +226,23 @@ def draw_all(
     trends: Sequence[Trend],
     unfinished: Sequence[Record],
 ) -> Iterator[Picture]:
-    seeds = "Faint lines are seeds, and bold ones their mean."
-    measured = "Measured with no hint. Accuracy is on a sample, so it can differ from the table's."
-    filled = "Bars are 95% intervals. A filled point is a difference that survives the correction."
+    seeds = "Faint lines are single seeds, and bold lines are their mean."
+    learning = f"No label is shown to the model. Accuracy is on a sample of the test set. {seeds}"
+    filled = "Bars are 95% intervals. A filled point is significant after Holm's correction."
+    levels = (
+        "Means over seeds, on a sample of the test set. A hint is made from the label, so only the "
+        "black line is a real test accuracy."
+    )
     kinds = [
         ("differences", "Differences", filled, _differences(tests)),
-        ("by", "By setting", "Means, and gains, with 95% intervals.", _trends(trends)),
-        ("learning", "Learning curves", f"{measured} {seeds}", _learning(groups)),
-        (
-            "targets",
-            "Achieved against target return",
-            f"The final models. {seeds}",
-            _targets(groups),
-        ),
-        (
-            "noise-levels",
-            "Accuracy by noise level",
-            "Means over seeds, on a sample of the test set. A hint is made from the label, so only "
-            "the black line is a result.",
-            _levels(groups),
-        ),
-        ("unfinished", "Unfinished runs", "They count in no table.", _unfinished(unfinished)),
+        ("by", "By setting", "Means and gains, with 95% intervals.", _trends(trends)),
+        ("learning", "Learning curves", learning, _learning(groups)),
+        ("targets", "Achieved against target return", f"Final models. {seeds}", _targets(groups)),
+        ("noise-levels", "Accuracy by noise level", levels, _levels(groups)),
+        ("unfinished", "Unfinished runs", "No table includes these runs.", _unfinished(unfinished)),
     ]
-    for name, title, caption, found in kinds:
-        panels = list(found)
+    for name, title, caption, lazy_panels in kinds:
+        panels = list(lazy_panels)
         for page, first in enumerate(range(0, len(panels), PANELS), 1):
             files = _render(panels[first : first + PANELS])
             yield Picture(f"{name}-{page}" if first else name, title, caption, *files)

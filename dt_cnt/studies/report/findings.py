@@ -1,4 +1,4 @@
-"""What the runs show, as tables."""
+"""The report's tables of scores."""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,33 +15,33 @@ from dt_cnt.vision.settings import SHAPES
 
 SUMMARY = ["seeds", "mean", "std", *INTERVAL]
 SENSITIVITY = "noise sensitivity %"
-UNIT = "The unit is the training seed, and the interval is Student's."
+UNIT = "Means and 95% Student's t intervals are over training seeds."
 
 
 def _summary(scores: Sequence[float], style: str) -> list[Cell]:
     mean, low, high = stats.mean(scores)
-    return [len(scores), *numbers([mean, stats.deviation(scores), low, high], style)]
+    return [len(scores), *numbers([mean, stats.std(scores), low, high], style)]
 
 
 def _sensitivity(arm: Arm) -> list[Cell]:
-    found = [record.sensitivity for record in arm.records if record.sensitivity is not None]
-    return numbers([stats.mean(found).value if found else None], ".2f")
+    values = [record.sensitivity for record in arm.records if record.sensitivity is not None]
+    return numbers([stats.mean(values).value if values else None], ".2f")
 
 
 def by_arm(groups: Sequence[Group]) -> Table:
     """Return the table for a paper: a row for each task, and a column for each arm."""
     caption = (
-        "Mean and standard deviation over training seeds: raw score in a game, and accuracy in "
-        "percent otherwise. Bold is the highest mean of its row, be that detectable or not."
+        "Mean and standard deviation over training seeds, of an agent's raw score or a classifier's"
+        " accuracy in percent. Bold marks a row's highest mean, which may not be significant."
     )
-    arms = sorted((arm for group in groups for arm in group.arms), key=lambda arm: arm.rank)
+    arms = sorted((arm for group in groups for arm in group.arms), key=lambda arm: arm.sort_key)
     names = list(dict.fromkeys(arm.name for arm in arms))
     table = Table("summary", "Summary", caption, ["task", "seeds", *names])
     for group in groups:
         means = {arm: stats.mean(arm.scores).value for arm in group.arms}
         best = max(means.values()) if len(means) > 1 else None
         cells = {
-            arm.name: Score(mean, stats.deviation(arm.scores), group.style, mean == best)
+            arm.name: Score(mean, stats.std(arm.scores), group.style, mean == best)
             for arm, mean in means.items()
         }
         fewest, most = (f(len(arm.records) for arm in group.arms) for f in (min, max))
@@ -56,17 +56,15 @@ def _published(group: Group, arm: Arm) -> float | None:
     wanted = {"source": "dqn-replay", "protocol": "published", "sticky": 0, "max_steps": STEP_LIMIT}
     if any(c.get(key) != value for key, value in wanted.items()) or c["data.top_fraction"] < 1:
         return None
-    if (
-        "model" in c or "parts" in c or c["model.policy"] not in published.SCORES
-    ):  # no such run is published
-        return None
+    if "model" in c or "parts" in c or c["model.policy"] not in published.SCORES:
+        return None  # a user's model, a plugin or an algorithm that the paper did not run
     if c["model.policy"] == "dt" and c["target"] != published.TARGETS.get(group.subject):
         return None
     return published.SCORES[c["model.policy"]].get(group.subject)
 
 
 def atari_scores(groups: Sequence[Group]) -> Table:
-    caption = f"A run's score is its final model's mean raw score over the games played. {UNIT}"
+    caption = f"A run's score is its final model's mean raw score per episode. {UNIT}"
     columns = ["game", "data", "protocol", "target", "method", *SUMMARY, "human %", "published"]
     table = Table("atari", "Atari scores", caption, [*columns, SENSITIVITY])
     for group in (group for group in groups if "game" in group.conditions):
@@ -74,34 +72,34 @@ def atari_scores(groups: Sequence[Group]) -> Table:
         for arm in group.arms:
             target = Number(c["target"], ",g") if arm.settings["model.policy"] == "dt" else None
             human = published.human_normalised(group.subject, stats.mean(arm.scores).value)
-            about: list[Cell] = [group.name, c["source"], c["protocol"], target, arm.name]
+            labels: list[Cell] = [group.name, c["source"], c["protocol"], target, arm.name]
             others = numbers([human, _published(group, arm)], ",.1f") + _sensitivity(arm)
-            table.rows.append(about + _summary(arm.scores, group.style) + others)
+            table.rows.append(labels + _summary(arm.scores, group.style) + others)
     if any(row[-2] for row in table.rows):
         table.caption += " Published scores are those of Chen et al. 2021, without CNT."
     return table
 
 
 def gym_scores(groups: Sequence[Group]) -> Table:
-    caption = f"The final model's mean score over the episodes played, at each target. {UNIT}"
+    caption = f"The final model's mean score per episode, at each target return. {UNIT}"
     columns = ["environment", "data", "target", "method", *SUMMARY, "normalised", SENSITIVITY]
     table = Table("gym", "Gymnasium returns", caption, columns)
     for group in (group for group in groups if "env" in group.conditions):
         for target in dict.fromkeys(x for a in group.arms for r in a.records for x in r.by_target):
-            about: list[Cell] = [group.name, group.conditions["source"], *numbers([target], ",g")]
+            labels: list[Cell] = [group.name, group.conditions["source"], *numbers([target], ",g")]
             for arm in group.arms:
                 if scores := [r.by_target[target] for r in arm.records if target in r.by_target]:
                     scaled = [r.normalised[target] for r in arm.records if target in r.normalised]
                     mean = numbers([stats.mean(scaled).value if scaled else None], ".1f")
                     cells = _summary(scores, group.style) + mean + _sensitivity(arm)
-                    table.rows.append([*about, arm.name, *cells])
+                    table.rows.append([*labels, arm.name, *cells])
     return table
 
 
 def estimates(groups: Sequence[Group]) -> Table:
     caption = (
-        "The means over an arm's runs of each estimate and of its interval. Runs share their logs, "
-        "so more seeds do not narrow it. The other tables hold only the spread between seeds."
+        "Estimates and their intervals, averaged over an arm's runs. The runs share their logs, so "
+        "more seeds do not narrow an interval. Other tables show only the variation between seeds."
     )
     table = Table("estimates", "Estimates from logs", caption, ["on", "method", "mean", *INTERVAL])
     for group in groups:
@@ -112,21 +110,21 @@ def estimates(groups: Sequence[Group]) -> Table:
 
 
 def vision_scores(groups: Sequence[Group]) -> Table:
-    caption = f"The final model's accuracy in percent, with no hint. {UNIT}"
+    caption = f"The final model's accuracy in percent. No label is shown to the model. {UNIT}"
     columns = ["task", "split", "accuracy", "method", *SUMMARY, "question only"]
     table = Table("vision", "Vision accuracies", caption, [*columns, SENSITIVITY])
     for group in (group for group in groups if not group.game):
-        about: list[Cell] = [group.name, group.conditions["split"]]
+        labels: list[Cell] = [group.name, group.conditions["split"]]
         headline = "equal sides" if group.subject in SHAPES else "overall"
         for arm in group.arms:
             cells = [*_summary(arm.scores, ".2f"), None, *_sensitivity(arm)]
-            table.rows.append([*about, headline, arm.name, *cells])
-        for part, (_, guess) in group.arms[0].records[0].parts.items():
+            table.rows.append([*labels, headline, arm.name, *cells])
+        for part, (_, guess) in group.arms[0].records[0].breakdown.items():
             for arm in group.arms:
-                scores = [r.parts[part][0] for r in arm.records if part in r.parts]
+                scores = [r.breakdown[part][0] for r in arm.records if part in r.breakdown]
                 cells = _summary(scores, ".2f") + numbers([guess, None], ".2f")
                 label = "number of sides" if part == "sides" else part
-                table.rows.append([*about, label, arm.name, *cells])
+                table.rows.append([*labels, label, arm.name, *cells])
     return table
 
 
@@ -138,7 +136,7 @@ def _normalised(group: Group, arm: Arm, seeds: int) -> list[float]:
 def _aggregates(
     suite: list[Group], control: str | None
 ) -> Iterator[tuple[str, int, Estimate, str]]:
-    """Yield the measures of each method that has at least two seeds in every game."""
+    """Yield (measure, seeds, estimate, format) for arms with two or more seeds in every game."""
     by_name: dict[str, tuple[list[Arm], int]] = {}
     for first in suite[0].arms:
         arms = [arm for group in suite for arm in group.arms if arm.name == first.name]
@@ -158,37 +156,26 @@ def _aggregates(
 
 def across_games(groups: Sequence[Group], control: str | None) -> Table:
     caption = (
-        "Seeds is the fewest that a game has. IQM is the interquartile mean of human-normalised "
-        "scores, over that many from each game. P is the probability of improvement in a random "
-        "game, over all seeds. The intervals come from a stratified bootstrap, which is far too "
-        "narrow with few seeds, so no verdict rests on them."
+        "IQM is the interquartile mean of human-normalised scores. It takes from each game the "
+        "number of seeds shown, which is the fewest that any game has. P is the probability of "
+        "improvement in a random game, over all seeds. The intervals come from a stratified "
+        "bootstrap, which is far too narrow with few seeds, so no verdict rests on them."
     )
-    columns = [
-        "games",
-        "data",
-        "protocol",
-        "measure",
-        "seeds",
-        "value",
-        *INTERVAL,
-        "games differ in",
-    ]
-    table = Table("across-games", "Across games", caption, columns)
+    columns = ["games", "data", "protocol", "measure", "seeds", "value", *INTERVAL]
+    table = Table("across-games", "Across games", caption, [*columns, "games differ in"])
     for suite in suites(groups):
         c = suite[0].conditions
-        about: list[Cell] = ["; ".join(group.name for group in suite), c["source"], c["protocol"]]
+        labels: list[Cell] = ["; ".join(group.name for group in suite), c["source"], c["protocol"]]
         networks = [group.arms[0].network for group in suite]
-        differ = ", ".join(
-            key for key in networks[0] if len({repr(n.get(key)) for n in networks}) > 1
-        )
+        differ = ", ".join(k for k in networks[0] if len({repr(n.get(k)) for n in networks}) > 1)
         for measure, seeds, estimate, style in _aggregates(suite, control):
-            table.rows.append([*about, measure, seeds, *numbers(estimate, style), differ or None])
+            table.rows.append([*labels, measure, seeds, *numbers(estimate, style), differ or None])
     return table
 
 
 def runs(groups: Sequence[Group]) -> Table:
     columns = ["run", "on", "method", "seed", "score", "estimate's low", "estimate's high"]
-    table = Table("runs", "Runs", "Every score above.", columns)
+    table = Table("runs", "Runs", "The score of every run in the tables above.", columns)
     for group in groups:
         for arm in group.arms:
             table.rows += [
@@ -199,12 +186,12 @@ def runs(groups: Sequence[Group]) -> Table:
 
 
 def curves(groups: Sequence[Group], unfinished: Sequence[Record]) -> Table:
-    """Return every logged figure, a row each. Only the CSV file has this table."""
+    """Return one row for every logged metric value. This table is written only as CSV."""
     columns = ["run", "on", "method", "seed", "finished", "update", "measure", "value"]
     table = Table("curves", "Curves", "", columns)
-    found = [(r, g.name, arm.name, "yes") for g in groups for arm in g.arms for r in arm.records]
-    found += [(r, r.subject, ", ".join(r.names) or Arm([r]).kind, "no") for r in unfinished]
-    for record, on, arm, finished in found:
+    labelled = [(r, g.name, arm.name, "yes") for g in groups for arm in g.arms for r in arm.records]
+    labelled += [(r, r.subject, ", ".join(r.names) or Arm([r]).kind, "no") for r in unfinished]
+    for record, on, arm, finished in labelled:
         table.rows += [
             [record.run, on, arm, record.seed, finished, line["update"], key, Number(value, "g")]
             for line in record.metrics

@@ -1,7 +1,7 @@
-"""Which runs belong together, what to call them, and which to compare.
+"""Grouping runs, naming the groups, and choosing which to compare.
 
-Runs that differ only in their seed are an *arm*. Arms that stand side by side are a *group*, which
-is a row of the tables. A group has one task: the same data, scored in the same way.
+Runs that differ only in their seed are an *arm*. Arms that can be compared form a *group*, which is
+one row of the summary table. All arms of a group have the same data and the same evaluation.
 """
 
 from collections import defaultdict
@@ -16,18 +16,18 @@ from dt_cnt.errors import UserError, suggestion
 from dt_cnt.settings.algorithms import IMITATION, facts_of
 from dt_cnt.studies.report.records import Record
 
-# What names a difference best comes first. The data's fingerprint comes last.
-TELLING = ("source", "protocol", "preset", "model.name", "model.policy", "model.channels", "split")
-OF_THE_GAME = ("game", "data", "target")
-DRAWING = ("model.gaussian", "eval.sample_steps")  # an arm's kind names these
+# To tell arms or groups apart in a label, these keys are tried first.
+SALIENT = ("source", "protocol", "preset", "model.name", "model.policy", "model.channels", "split")
+PER_GAME = ("game", "data", "target")  # what may differ between the games of one suite
+SAMPLING = ("model.gaussian", "eval.sample_steps")  # how continuous actions are sampled
 T = TypeVar("T")
 
 
 @dataclass(eq=False)
 class Arm:
-    records: list[Record]  # by seed
+    records: list[Record]  # sorted by seed
     name: str = ""
-    is_control: bool = False  # the user named it as that
+    is_control: bool = False  # --control selects it
 
     @property
     def settings(self) -> Overlay:
@@ -43,11 +43,12 @@ class Arm:
 
     @property
     def imitates(self) -> bool:
-        return self.settings.get("model.policy", "dt") in IMITATION
+        """Say whether it is trained by supervised learning alone. Vision runs have no policy."""
+        return "model.policy" not in self.settings or self.settings["model.policy"] in IMITATION
 
     @property
     def kind(self) -> str:
-        """Return what to call it if it has no name."""
+        """Return the arm's default label, such as "cnt, Laplace", "IQL" or "10%BC"."""
         share, policy = self.settings.get("data.top_fraction", 1), self.settings.get("model.policy")
         parts = [] if self.imitates else [facts_of(str(policy)).title]
         clones = self.imitates and not facts_of(str(policy)).reads_target
@@ -66,17 +67,16 @@ class Arm:
 
     @property
     def network(self) -> Overlay:
-        """Return its settings without those of CNT, and of drawing continuous actions."""
-        return {k: v for k, v in self.settings.items() if k[:4] != "cnt." and k not in DRAWING}
+        """Return the settings that a CNT arm must share with the baseline it is tested against."""
+        return {k: v for k, v in self.settings.items() if k[:4] != "cnt." and k not in SAMPLING}
 
     @property
     def recipe(self) -> Overlay:
-        """Return those of CNT. An own model's size, which differs between games, is not one."""
+        """Return CNT's settings, without the size of a user's model, which differs by game."""
         return {k: v for k, v in self.settings.items() if k[:4] == "cnt." and k != "cnt.model"}
 
     @property
-    def rank(self) -> tuple[int, bool, str]:
-        """Return its place in a table."""
+    def sort_key(self) -> tuple[int, bool, str]:
         return METHODS.index(self.method), self.name != self.method, self.name
 
     @property
@@ -88,7 +88,7 @@ class Arm:
 class Group:
     arms: list[Arm]
     name: str = ""
-    names: list[str] = field(default_factory=list)  # those that all of its arms share
+    names: list[str] = field(default_factory=list)  # the parts of --name that all its arms share
 
     @property
     def conditions(self) -> Overlay:
@@ -99,7 +99,7 @@ class Group:
 
     @property
     def game(self) -> str | None:
-        """Return its game or its environment. A vision task has none."""
+        """Return the Atari game or Gymnasium environment, or None for a vision task."""
         task = self.arms[0].records[0].task
         return task.get("game") or task.get("env")
 
@@ -109,12 +109,12 @@ class Group:
 
     @property
     def style(self) -> str:
-        """Return the format of its scores."""
+        """Return the format specification for the group's scores."""
         small = "env" in self.conditions and all(abs(x) < 10 for a in self.arms for x in a.scores)
         return ",.1f" if self.game and not small else ".2f"
 
 
-def split(things: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+def group_by(things: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     by_key = defaultdict(list)
     for thing in things:
         by_key[key(thing)].append(thing)
@@ -125,18 +125,18 @@ def _key(overlay: Overlay, without: Collection[str] = ()) -> str:
     return repr(sorted(item for item in overlay.items() if item[0] not in without))
 
 
-def _telling_keys(overlays: Sequence[Overlay], first: Sequence[str] = ()) -> list[str]:
-    """Return few keys whose values tell the overlays apart as well as all would."""
+def _distinguishing_keys(overlays: Sequence[Overlay], first: Sequence[str] = ()) -> list[str]:
+    """Greedily pick a few keys that tell the overlays apart. The data's hash is the last resort."""
     keys = {key for overlay in overlays for key in overlay}
-    kept: list[str] = []
-    for key in dict.fromkeys([*first, *TELLING, *sorted(keys - {"data"}), "data"]):
+    picked: list[str] = []
+    for key in dict.fromkeys([*first, *SALIENT, *sorted(keys - {"data"}), "data"]):
         before, after = (
             {repr([overlay.get(k) for k in some]) for overlay in overlays}
-            for some in (kept, [*kept, key])
+            for some in (picked, [*picked, key])
         )
         if len(after) > len(before):
-            kept.append(key)
-    return kept
+            picked.append(key)
+    return picked
 
 
 def _assignment(key: str, value: object) -> str:
@@ -145,19 +145,19 @@ def _assignment(key: str, value: object) -> str:
     return f"{key}={str(value)[:8] if key == 'data' else value}"
 
 
-def _name_all(
+def _disambiguate(
     things: Sequence[Arm | Group], overlays: Sequence[Overlay], first: Sequence[str]
 ) -> None:
-    """Add to equal names the values that tell them apart."""
-    for alike in split(zip(things, overlays, strict=True), lambda pair: pair[0].name):
-        if keys := _telling_keys([overlay for _, overlay in alike], first):
+    """Where names are equal, append the settings that differ, as in "cnt (optim.lr=0.01)"."""
+    for alike in group_by(zip(things, overlays, strict=True), lambda pair: pair[0].name):
+        if keys := _distinguishing_keys([overlay for _, overlay in alike], first):
             for thing, overlay in alike:
                 thing.name += f" ({', '.join(_assignment(k, overlay.get(k)) for k in keys)})"
 
 
 def without_repeats(records: Iterable[Record]) -> tuple[list[Record], list[tuple[str, str]]]:
-    """Return the records, and each run that only repeats another, with the reason."""
-    alike = split(records, lambda r: (_key(r.task), _key(r.settings), r.names, r.seed))
+    """Drop each run that repeats another's settings and seed. Also return those, with reasons."""
+    alike = group_by(records, lambda r: (_key(r.task), _key(r.settings), r.names, r.seed))
     repeats = {
         other.run: f"the same settings and seed as {first.run}"
         for first, *others in alike
@@ -182,28 +182,26 @@ def _matches(arm: Arm, control: str) -> bool:
 
 
 def _controls(arms: list[Arm], control: str | None) -> list[Arm]:
-    """Return the arms that the user means. A name of their own outranks a method's."""
+    """Return the arms that --control selects. A match by --name takes precedence over others."""
     matching = [arm for arm in arms if control is not None and _matches(arm, control)]
     return [arm for arm in matching if control in arm.names] or matching
 
 
 def _groups(arms: list[Arm], control: str | None, first: Sequence[str]) -> Iterator[Group]:
-    """Divide one task's arms, so that no name or method stands twice in a group.
-
-    With a control, divide them only so that each group has one of it.
-    """
+    """Group one task's arms. A group has each label once, or with --control, one control."""
     if controls := _controls(arms, control):
         for arm in controls:
             arm.is_control = True
-        # `optim.lr=0.1` is a control for each method; `cnt` is one for each network alone.
+        # `optim.lr=0.1` gives each method its own group, and `cnt` gives each network one.
         overlays = [arm.settings if "=" in str(control) else arm.network for arm in controls]
-        axes = _telling_keys(overlays, [*first, "cnt.method"])
+        axes = _distinguishing_keys(overlays, [*first, "cnt.method"])
     else:
-        # A name that covers several methods is a regime's, and no arm's.
+        # A name that several methods share labels a group, not an arm.
         kinds = {n: {a.kind for a in arms if n in a.names} for arm in arms for n in arm.names}
-        alike = split(arms, lambda a: (a.kind, *(n for n in a.names if len(kinds[n]) == 1)))
-        axes = [key for same in alike for key in _telling_keys([a.network for a in same], first)]
-    return map(Group, split(arms, lambda arm: repr([arm.settings.get(key) for key in axes])))
+        alike = group_by(arms, lambda a: (a.kind, *(n for n in a.names if len(kinds[n]) == 1)))
+        networks = ([arm.network for arm in same] for same in alike)
+        axes = [key for overlays in networks for key in _distinguishing_keys(overlays, first)]
+    return map(Group, group_by(arms, lambda arm: repr([arm.settings.get(key) for key in axes])))
 
 
 def _name_arms(group: Group, first: Sequence[str]) -> None:
@@ -211,46 +209,46 @@ def _name_arms(group: Group, first: Sequence[str]) -> None:
     if len(arms) > 1:
         group.names = [name for name in arms[0].names if all(name in a.names for a in arms)]
     for arm in arms:
-        own = [name for name in arm.names if name not in group.names]
-        peers = [a for a in arms if own and all(name in a.names for name in own)]
-        arm.name = ", ".join(own if len({a.kind for a in peers}) == 1 else [*own, arm.kind])
-    _name_all(arms, [arm.settings for arm in arms], first)
-    # A bare method must not hide that its arm was trained in another way than its neighbours.
+        unshared = [name for name in arm.names if name not in group.names]
+        peers = [a for a in arms if unshared and all(name in a.names for name in unshared)]
+        name_is_enough = len({a.kind for a in peers}) == 1
+        arm.name = ", ".join(unshared if name_is_enough else [*unshared, arm.kind])
+    _disambiguate(arms, [arm.settings for arm in arms], first)
+    # An arm that is labelled only by its method must still show where its other settings differ.
     bare = [arm for arm in arms if arm.name == arm.kind and arm.imitates]
-    shown = ("model.policy", "data.top_fraction")
-    overlays = [{k: v for k, v in arm.network.items() if k not in shown} for arm in bare]
-    if keys := _telling_keys(overlays, first):
+    in_label = ("model.policy", "data.top_fraction")
+    overlays = [{k: v for k, v in arm.network.items() if k not in in_label} for arm in bare]
+    if keys := _distinguishing_keys(overlays, first):
         for arm in bare:
             arm.name += f" ({', '.join(_assignment(k, arm.settings.get(k)) for k in keys)})"
-    arms.sort(key=lambda arm: arm.rank)
+    arms.sort(key=lambda arm: arm.sort_key)
 
 
-def beside_targets(records: Sequence[Record]) -> list[Record]:
-    """Let a run that takes no target return stand with those that were asked for the most."""
-    found = []
-    for alike in split(records, lambda r: _key(r.task, ["target"])):
+def align_targets(records: Sequence[Record]) -> list[Record]:
+    """Give a run that takes no target return its task's highest one, so that it can be compared."""
+    aligned = []
+    for alike in group_by(records, lambda r: _key(r.task, ["target"])):
         targets = [r.task["target"] for r in alike if r.task.get("target") is not None]
         for record in alike:
-            joins = targets and record.task["target"] is None
-            found.append(
-                replace(record, task=record.task | {"target": max(targets)}) if joins else record
-            )
-    return found
+            if targets and record.task["target"] is None:
+                record = replace(record, task=record.task | {"target": max(targets)})
+            aligned.append(record)
+    return aligned
 
 
 def pool(
     records: Iterable[Record], control: str | None = None, first: Sequence[str] = ()
 ) -> list[Group]:
-    """Arrange the records. To name a difference, the settings in `first` are tried first."""
+    """Sort records into labelled arms and groups. Labels prefer the settings in `first`."""
     groups: list[Group] = []
-    for task in split(sorted(records, key=lambda r: r.seed), lambda r: _key(r.task)):
-        arms = [Arm(same) for same in split(task, lambda r: (_key(r.settings), r.names))]
+    for task in group_by(sorted(records, key=lambda r: r.seed), lambda r: _key(r.task)):
+        arms = [Arm(same) for same in group_by(task, lambda r: (_key(r.settings), r.names))]
         groups += _groups(arms, control, first)
     for group in groups:
         _name_arms(group, first)
         names = ", ".join(name for name in group.names if name != group.subject)
         group.name = f"{group.subject}: {names}" if names else group.subject
-    _name_all(groups, [group.conditions for group in groups], first)
+    _disambiguate(groups, [group.conditions for group in groups], first)
     return sorted(groups, key=lambda group: (not group.game, group.name))
 
 
@@ -276,7 +274,7 @@ def check_control(groups: Sequence[Group], control: str | None) -> None:
 def contrasts(group: Group, control: str | None = None) -> Iterator[tuple[Arm, Arm]]:
     """Pair every other arm with the control.
 
-    Without one, pair each CNT arm with the baseline and with the only-noise arm of its network.
+    Without a control, pair each CNT arm with the baseline and only-noise arms of the same network.
     """
     if control is not None:
         for named in (arm for arm in group.arms if arm.is_control):
@@ -286,29 +284,29 @@ def contrasts(group: Group, control: str | None = None) -> Iterator[tuple[Arm, A
         peers = [other for other in group.arms if other.network == arm.network]
         yield from ((arm, other) for other in peers if other.method == "baseline")
         peers = [other for other in peers if other.method == "only-noise"]
-        for key in ("cnt.width", "cnt.features"):  # it must have as many parameters
+        for key in ("cnt.width", "cnt.features"):  # the control needs as many parameters
             peers = [other for other in peers if other.settings[key] == arm.settings[key]]
-        for key in sorted(arm.settings, key=lambda key: key != "cnt.noise"):  # and is the nearest
+        for key in sorted(arm.settings, key=lambda key: key != "cnt.noise"):  # the closest match
             peers = [p for p in peers if p.settings.get(key) == arm.settings[key]] or peers
         yield from ((arm, other) for other in peers)
 
 
 def suites(groups: Sequence[Group]) -> list[list[Group]]:
-    """Return the sets of games with human scores whose settings are equal, or were asked for alike.
+    """Return the sets of Atari games whose human-normalised scores may be aggregated.
 
-    Games were asked for alike if all that differs came from their presets and their own files.
+    Their settings must be equal, or differ only by their presets and the games' config files.
     """
 
-    def asked(group: Group) -> str:
+    def user_settings(group: Group) -> str:
         first = group.arms[0].records[0]
         chosen = {"preset", *first.chosen, *first.task}
-        return _key({k: v for k, v in group.conditions.items() if k in chosen}, OF_THE_GAME)
+        return _key({k: v for k, v in group.conditions.items() if k in chosen}, PER_GAME)
 
     games = [group for group in groups if group.game in RANDOM_AND_HUMAN]
-    alike = split(games, asked) + split(games, lambda g: _key(g.conditions, OF_THE_GAME))
-    found = {
+    alike = group_by(games, user_settings) + group_by(games, lambda g: _key(g.conditions, PER_GAME))
+    unique = {
         frozenset(suite): suite
         for suite in alike
         if len({group.game for group in suite}) == len(suite) > 1
     }
-    return [suite for members, suite in found.items() if not any(members < m for m in found)]
+    return [suite for members, suite in unique.items() if not any(members < m for m in unique)]

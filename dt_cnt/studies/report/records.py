@@ -1,10 +1,9 @@
-"""Reading run folders and results files. Only JSON is needed: no weights, no data and no torch."""
+"""Reading the JSON in run folders and results files into records, one for each score."""
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from dt_cnt.studies import results
 from dt_cnt.studies.results import Entry
 
 ESTIMATED = " (estimated)"  # ends the name of a task whose scores are estimates from logs
-# What leaves a score's meaning the same. The games played are compared as facts.
+# Settings that do not separate arms. How a run was evaluated is read from the evaluation itself.
 INCIDENTAL = {
     *("train.seed", "train.micro_batch"),
     *(f"eval.{key}" for key in ("episodes", "every", "first_seed", "targets", "protocol")),
@@ -30,14 +29,14 @@ INCIDENTAL = {
 
 
 class _DeclinedError(UserError):
-    pass
+    """The run's only score would be an estimate, and the estimator declined to give one."""
 
 
 class _Checked(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
 
-class _Target(_Checked):
+class _TargetScore(_Checked):
     target_return: float | None
     mean: float
     normalised: float | None = None
@@ -57,7 +56,7 @@ class _Evaluation(_Checked):
     env_wrappers: list[Any] | None = None
     env_code: str | None = None
     seeds: list[int] = Field(min_length=1)
-    targets: list[_Target] = Field(min_length=1)
+    targets: list[_TargetScore] = Field(min_length=1)
 
 
 class _Estimate(_Checked):
@@ -74,10 +73,7 @@ class _Estimate(_Checked):
 
 class _Result(_Checked):
     noise_sensitivity: float | None = None
-
-
-class _Accuracy(_Checked):
-    accuracy: float
+    accuracy: float | None = None  # vision only
 
 
 @dataclass(frozen=True)
@@ -86,20 +82,20 @@ class Record:
 
     run: str
     seed: int
-    task: Overlay  # the data, and how the score was taken
-    settings: Overlay  # all else that it takes to be the same experiment, but for the seed
-    names: tuple[str, ...] = ()  # the parts of its name
+    task: Overlay  # the data, and how the run was evaluated
+    settings: Overlay  # the other settings that define the experiment, without the seed
+    names: tuple[str, ...] = ()  # its --name, split at commas; a study adds one part for each axis
     score: float = 0.0
     metrics: list[dict[str, Any]] = field(default_factory=list)
     chosen: frozenset[str] = frozenset()  # the settings that came from the user, not a preset
-    sizes: Overlay = field(default_factory=dict)  # what settings that were left unset came to
-    sensitivity: float | None = None  # in percent
-    by_target: dict[Any, float] = field(default_factory=dict)  # offline RL
-    normalised: dict[Any, float] = field(default_factory=dict)  # by target, where there is a scale
-    # Vision: further accuracies, each with its guess.
-    parts: dict[str, tuple[float, float | None]] = field(default_factory=dict)
-    interval: tuple[float | None, float | None] = None, None  # of a score that is an estimate
-    data_name: str = ""  # of its file
+    sizes: Overlay = field(default_factory=dict)  # the actual steps and data size, for --by
+    sensitivity: float | None = None  # noise sensitivity, in percent
+    by_target: dict[Any, float] = field(default_factory=dict)  # RL: the score at each target return
+    normalised: dict[Any, float] = field(default_factory=dict)  # likewise, if the task has a scale
+    # Vision: the accuracy on each head or question type, and that of guessing from the question.
+    breakdown: dict[str, tuple[float, float | None]] = field(default_factory=dict)
+    interval: tuple[float | None, float | None] = None, None  # if the score is an estimate
+    data_name: str = ""  # the name of the data file
 
     @property
     def subject(self) -> str:
@@ -108,27 +104,27 @@ class Record:
 
 
 @dataclass
-class Found:
-    records: list[Record] = field(default_factory=list)
-    unfinished: list[Record] = field(default_factory=list)  # they have curves, and no score
-    diverged: list[Record] = field(default_factory=list)  # some of those
-    declined: list[Record] = field(default_factory=list)  # finished, and their estimate is none
-    left_out: list[tuple[str, str]] = field(default_factory=list)  # each with the reason
+class RunCollection:
+    records: list[Record] = field(default_factory=list)  # the runs that have a score
+    unfinished: list[Record] = field(default_factory=list)  # these have curves, but no score
+    diverged: list[Record] = field(default_factory=list)  # a subset of the unfinished runs
+    declined: list[Record] = field(default_factory=list)  # finished, but no estimate was given
+    left_out: list[tuple[str, str]] = field(default_factory=list)  # each run's label and the reason
 
 
-def places(top: Path, seen: set[str]) -> Iterator[Path]:
+def find_sources(top: Path, seen: set[str]) -> Iterator[Path]:
     """Yield the run folders at or under `top`, and then the results files."""
     if not top.is_dir() and not (top.is_file() and top.suffix == ".jsonl"):
         raise UserError(
             f"{top} is not a folder or a .jsonl results file. Name a run, a study or their parent."
         )
     files = [top] if top.is_file() else []
-    for folder, inner, names in os.walk(top, followlinks=True):
-        inner[:] = sorted(name for name in inner if not name.startswith("."))
+    for folder, subfolders, names in os.walk(top, followlinks=True):
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         if (real := os.path.realpath(folder)) in seen:
-            inner.clear()
+            subfolders.clear()
         elif {"config.json", "result.json", "output.log"} & set(names):
-            inner[:] = [name for name in inner if name not in ("wandb", "evals")]
+            subfolders[:] = [name for name in subfolders if name not in ("wandb", "evals")]
             yield Path(folder)
         else:
             files += sorted(Path(folder).glob("[!.]*.jsonl"))
@@ -139,57 +135,53 @@ def places(top: Path, seen: set[str]) -> Iterator[Path]:
             yield file
 
 
-def _played(
+def _evaluations(
     entry: Entry, settings: Overlay
-) -> Iterator[tuple[Overlay, Overlay, dict[Any, _Target]]]:
-    """Yield each way in which the final model was played: its rules, style and scores by target.
+) -> Iterable[tuple[Overlay, Overlay, dict[Any, _TargetScore]]]:
+    """Return (conditions, action settings, scores) for each way the final model was evaluated.
 
-    A target's first evaluation counts, so that playing again cannot pick a luckier one.
+    Only the first evaluation of a target return counts, so repeating one cannot raise the score.
     """
     result = entry["result"]
     reports = [result, *entry["evals"]] if "targets" in result else entry["evals"]
-    found: dict[str, tuple[Overlay, Overlay, dict[Any, _Target]]] = {}
-    for one in (_Evaluation.model_validate(x) for x in reports if "estimate" not in x):
-        if one.update == result["update"]:
-            how = {"protocol": one.protocol, **one.emulator.model_dump()}
-            if one.env:
-                how = {
-                    "protocol": one.protocol,
-                    "env": one.env,
-                    "max_steps": one.emulator.max_steps,
-                }
-                task = one.model_dump(include={"env_options", "env_wrappers", "env_code"})
-                how |= {key: str(value) for key, value in task.items() if value}
-            chosen = {"eval.temperature": one.temperature, "eval.sample_steps": one.sample_steps}
-            chosen["eval.execute"] = one.execute if settings["model.chunk"] != 1 else None
-            how |= {} if one.scored_by == "sum" else {"score": one.scored_by}
-            style = {key: settings[key] if x is None else x for key, x in chosen.items()}
-            how |= {"target unit": one.target_unit, "games": f"{one.seeds[0]}-{one.seeds[-1]}"}
-            *_, scores = found.setdefault(repr((how, style)), (how, style, {}))
-            for row in one.targets:
-                scores.setdefault(row.target_return, row)
-    yield from found.values()
+    distinct: dict[str, tuple[Overlay, Overlay, dict[Any, _TargetScore]]] = {}
+    for e in (_Evaluation.model_validate(x) for x in reports if "estimate" not in x):
+        if e.update != result["update"]:
+            continue
+        conditions = {"protocol": e.protocol, **e.emulator.model_dump()}
+        if e.env:
+            conditions = {"protocol": e.protocol, "env": e.env, "max_steps": e.emulator.max_steps}
+            variant = e.model_dump(include={"env_options", "env_wrappers", "env_code"})
+            conditions |= {key: str(value) for key, value in variant.items() if value}
+        conditions |= {} if e.scored_by == "sum" else {"score": e.scored_by}
+        conditions |= {"target unit": e.target_unit, "games": f"{e.seeds[0]}-{e.seeds[-1]}"}
+        acting = {"eval.temperature": e.temperature, "eval.sample_steps": e.sample_steps}
+        acting["eval.execute"] = e.execute if settings["model.chunk"] != 1 else None
+        acting = {key: settings[key] if x is None else x for key, x in acting.items()}
+        *_, scores = distinct.setdefault(repr((conditions, acting)), (conditions, acting, {}))
+        for row in e.targets:
+            scores.setdefault(row.target_return, row)
+    return distinct.values()
 
 
 def _unscored(entry: Entry, label: str) -> Record:
+    """Split a run's saved settings into those that define its task and those of its arm."""
     saved, metrics = entry["config"], entry["metrics"]
     if saved["task"] not in tasks.TASKS:
         raise UserError(f"it is a {saved['task']} run")
-    if not all(
-        "update" in line and all(isinstance(v, int | float) for v in line.values())
-        for line in metrics
-    ):
+    numeric = all(isinstance(value, int | float) for line in metrics for value in line.values())
+    if not numeric or any("update" not in line for line in metrics):
         raise UserError("metrics.jsonl is damaged")
-    about = tasks.settings_of(saved["task"])
-    identity, data = Identity.of(saved, about.SCHEMA), saved["data"]
+    task_module = tasks.settings_of(saved["task"])
+    identity, data = Identity.of(saved, task_module.SCHEMA), saved["data"]
     settings = {key: value for key, value in identity.settings.items() if key not in INCIDENTAL}
-    task = {key: settings.pop(key) for key in about.OF_THE_DATA}
+    task = {key: settings.pop(key) for key in task_module.OF_THE_DATA}
     task |= {key: str(data[key]) for key in ("source", "split") if key in data}
     task |= {key: settings.pop(key) for key in list(settings) if key.startswith("env_args.")}
     task["data"] = str(data["fingerprint"])
-    if settings["cnt.method"] == "baseline":  # which the other settings of CNT do not touch
+    if settings["cnt.method"] == "baseline":  # the other cnt.* settings have no effect on it
         settings = {k: v for k, v in settings.items() if k == "cnt.method" or k[:4] != "cnt."}
-    if identity.model:
+    if identity.model:  # a user's model: pair CNT with the baseline by the network without CNT
         kind, whole = identity.model.partition(",")[0], saved.get("model_fingerprint", "")
         settings["model"] = f"{kind} {saved.get('backbone_fingerprint', '')[:8]}".strip()
         settings["cnt.model"] = f"{identity.model} {whole[:8]}".strip()
@@ -198,8 +190,8 @@ def _unscored(entry: Entry, label: str) -> Record:
         settings["parts"] = hashlib.sha256("".join(code).encode()).hexdigest()[:8]
     if "init_from" in saved:
         settings["init_from"] = str(saved["init_from"]["label"])
-    others = set(algorithms.SECTIONS) - {algorithms.section_of(settings.get("model.policy", ""))}
-    settings = {key: value for key, value in settings.items() if key.split(".")[0] not in others}
+    unused = set(algorithms.SECTIONS) - {algorithms.section_of(settings.get("model.policy", ""))}
+    settings = {key: value for key, value in settings.items() if key.split(".")[0] not in unused}
     name = saved["settings"].get("name")
     sizes = {"train.steps": saved["updates"], "data.transitions": data.get("steps")}
     return Record(
@@ -217,92 +209,86 @@ def _unscored(entry: Entry, label: str) -> Record:
 
 
 def _scored(record: Record, entry: Entry) -> list[Record]:
-    result = entry["result"]
-    if (sensitivity := _Result.model_validate(result).noise_sensitivity) is not None:
-        record = replace(record, sensitivity=100 * sensitivity)
+    """Add a finished run's score. An agent gets one record for each way it was evaluated."""
+    result, checked = entry["result"], _Result.model_validate(entry["result"])
+    if checked.noise_sensitivity is not None:
+        record = replace(record, sensitivity=100 * checked.noise_sensitivity)
     if "task" in record.task:  # vision
         guesses = {key: 100 * value for key, value in result.get("question_only", {}).items()}
-        parts = {
+        breakdown = {
             key.removeprefix("accuracy_"): (100 * float(value), guesses.get(key))
             for key, value in result.items()
             if key.startswith("accuracy_")
         }
-        return [replace(record, score=100 * _Accuracy.model_validate(result).accuracy, parts=parts)]
+        return [replace(record, score=100 * float(result["accuracy"]), breakdown=breakdown)]
     records: list[Record] = []
-    for how, style, rows in _played(entry, record.settings):
+    for conditions, acting, rows in _evaluations(entry, record.settings):
         scores = {target: row.mean for target, row in rows.items()}
         scaled = {target: x for target, row in rows.items() if (x := row.normalised) is not None}
-        target, score = next(iter(scores.items()))  # the first asked for, not the best
-        task = record.task | how | {"target": target}
-        curves = [] if records else record.metrics  # training played under the first rules alone
-        played = replace(record, task=task, settings=record.settings | style, metrics=curves)
-        records.append(replace(played, score=score, by_target=scores, normalised=scaled))
+        target, score = next(iter(scores.items()))  # the first target return, not the best one
+        task = record.task | conditions | {"target": target}
+        curves = [] if records else record.metrics  # training evaluated only in the first way
+        evaluated = replace(record, task=task, settings=record.settings | acting, metrics=curves)
+        records.append(replace(evaluated, score=score, by_target=scores, normalised=scaled))
     return records or [_estimated(record, entry)]
 
 
 def _estimated(record: Record, entry: Entry) -> Record:
-    """Score a run that was never played by the newest simulator's first estimate."""
+    """Score a run that has no rollouts by its first estimate from the newest simulator version."""
     result = entry["result"]
     reports = [*result.get("estimates", ()), *(x for x in entry["evals"] if "estimate" in x)]
-    found = [x for x in map(_Estimate.model_validate, reports) if x.update == result["update"]]
-    if not found:
-        raise UserError("its final model has not been played; `dt-cnt eval-rollout` does that")
-    found = [x for x in found if x.simulator == max(other.simulator for other in found)]
-    if (first := found[0]).estimate is None:
+    final = [x for x in map(_Estimate.model_validate, reports) if x.update == result["update"]]
+    if not final:
+        raise UserError("its final model has not been evaluated; `dt-cnt eval-rollout` does that")
+    newest = [x for x in final if x.simulator == max(other.simulator for other in final)]
+    if (first := newest[0]).estimate is None:
         raise _DeclinedError(f"it has no estimate. {first.declined}")
     scores: dict[Any, float] = {}
-    for one in found:
-        if one.estimate is not None and (one.logs, one.steps) == (first.logs, first.steps):
-            scores.setdefault(one.target_return, one.estimate)
-    name = record.subject
-    how: Overlay = {"env": f"{name}{ESTIMATED}", "logs": first.logs[:8], "max_steps": first.steps}
-    how |= {"target": first.target_return, "simulator": first.simulator}
-    record = replace(record, interval=(first.low, first.high))
-    return replace(record, task=record.task | how, score=first.estimate, by_target=scores)
+    for x in newest:
+        if x.estimate is not None and (x.logs, x.steps) == (first.logs, first.steps):
+            scores.setdefault(x.target_return, x.estimate)
+    task = record.task | {"env": f"{record.subject}{ESTIMATED}", "logs": first.logs[:8]}
+    task |= {"max_steps": first.steps, "target": first.target_return, "simulator": first.simulator}
+    interval = first.low, first.high
+    return replace(record, task=task, score=first.estimate, by_target=scores, interval=interval)
 
 
-def _folder_entry(folder: Path) -> Entry:
-    if not Run(folder).config.exists():
-        raise UserError("it has no config.json, so it may have failed to start")
-    return results.read_folder(Run(folder))
+def _runs_in(source: Path, label: str) -> list[tuple[str, str | None]]:
+    """Return each run's label, and its line if the source is a results file."""
+    if source.is_dir():
+        return [(label, None)]
+    return [(f"{label}:{number}", text) for number, text in results.lines(source)]
 
 
-def _entries(place: Path, label: str) -> Iterator[tuple[str, Callable[[], Entry]]]:
-    if place.is_dir():
-        yield label, partial(_folder_entry, place)
-    else:
-        for number, text in results.lines(place):
-            yield f"{label}:{number}", partial(results.parse, text, "it")
-
-
-def read_runs(tops: Iterable[Path]) -> Found:
-    """Read every run. None is labelled by an absolute path, since reports are passed on."""
-    found, seen = Found(), set[str]()
-    located = [(place, top) for top in tops for place in places(top, seen)]
-    read: set[str] = set()
-    for place, top in sorted(located, key=lambda pair: pair[0].is_file()):
-        shown = place.relative_to(top.parent) if top.is_absolute() else place
-        for label, load in _entries(place, shown.as_posix()):
+def read_runs(tops: Iterable[Path]) -> RunCollection:
+    """Read every run under these paths. Labels are relative paths, because reports get shared."""
+    runs, visited, already_read = RunCollection(), set[str](), set[str]()
+    sources = [(source, top) for top in tops for source in find_sources(top, visited)]
+    for source, top in sorted(sources, key=lambda pair: pair[0].is_file()):
+        relative = source.relative_to(top.parent) if top.is_absolute() else source
+        for label, line in _runs_in(source, relative.as_posix()):
             try:
-                entry = load()
-                key = repr((entry["run"], entry["config"].get("versions"), entry["result"]))
+                if not (line or Run(source).config.exists()):
+                    raise UserError("it has no config.json, so it may have failed to start")
+                entry = results.parse(line, "it") if line else results.read_folder(Run(source))
                 record = _unscored(entry, label)
+                key = repr((entry["run"], entry["config"].get("versions"), entry["result"]))
                 key += repr((record.task, record.settings, record.seed))
-                if place.is_file() and key in read:
-                    continue  # the line of a run whose folder is here too
-                read.add(key)
+                if line and key in already_read:
+                    continue  # this run was read from its folder
+                already_read.add(key)
                 if entry["result"] is None:
-                    found.unfinished.append(record)
+                    runs.unfinished.append(record)
                     done = record.metrics[-1]["update"] if record.metrics else 0
                     total = entry["config"]["updates"]
-                    if by := entry.get("diverged"):
-                        found.diverged.append(record)
-                        raise UserError(f"seed {record.seed} diverged by update {by:,}")
+                    if update := entry.get("diverged"):
+                        runs.diverged.append(record)
+                        raise UserError(f"seed {record.seed} diverged by update {update:,}")
                     raise UserError(f"unfinished, at update {done:,} of {total:,}")
-                found.records += _scored(record, entry)
+                runs.records += _scored(record, entry)
             except UserError as error:
-                found.declined += [record] if isinstance(error, _DeclinedError) else []
-                found.left_out.append((label, str(error).replace(f"{place}{os.sep}", "")))
+                runs.declined += [record] if isinstance(error, _DeclinedError) else []
+                runs.left_out.append((label, str(error).replace(f"{source}{os.sep}", "")))
             except (KeyError, TypeError, ValueError, AttributeError, ValidationError):
-                found.left_out.append((label, "its JSON is damaged"))
-    return found
+                runs.left_out.append((label, "its JSON is damaged"))
+    return runs

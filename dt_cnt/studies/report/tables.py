@@ -1,4 +1,4 @@
-"""A table, and its Markdown, CSV and LaTeX. In each, text stays text."""
+"""A report's table, written as Markdown, CSV or LaTeX, with its text escaped for each."""
 
 import csv
 import io
@@ -8,35 +8,27 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 INTERVAL = ["95% low", "95% high"]
-PAGE_ROWS = 45  # of a LaTeX table, which cannot break across pages
+PAGE_ROWS = 45  # a LaTeX table cannot break across pages, so a longer one is split
 RULES = r"\toprule", r"\midrule", r"\bottomrule"
+_LATEX_NAMES = "backslash", "asciitilde", "asciicircum", "less", "greater", "bar"
 _LATEX = str.maketrans(
     {char: "\\" + char for char in "&%$#_{}"}
-    | {char: f"{{{char}}}" for char in "[]*-`'"}  # no option of the \\ before, and no ligature
-    | {
-        char: f"\\text{name}{{}}"
-        for char, name in {
-            "\\": "backslash",
-            "~": "asciitilde",
-            "^": "asciicircum",
-            "<": "less",
-            ">": "greater",
-            "|": "bar",
-        }.items()
-    }
+    # In braces, these form no ligature and are not read as an option of the \\ before them.
+    | {char: f"{{{char}}}" for char in "[]*-`'"}
+    | {char: f"\\text{name}{{}}" for char, name in zip("\\~^<>|", _LATEX_NAMES, strict=True)}
 )
 
 
 class Number(NamedTuple):
     value: float
-    style: str  # how people see it; CSV has every digit
+    style: str  # a format specification; CSV ignores it and has every digit
 
 
 class Score(NamedTuple):
     mean: float
-    deviation: float | None
+    std: float | None
     style: str
-    best: bool  # of its row, and so in bold
+    best: bool  # the highest in its row, which is printed in bold
 
 
 Cell = str | int | Number | Score | None
@@ -50,7 +42,7 @@ def is_best(cell: Cell) -> bool:
     return isinstance(cell, Score) and cell.best
 
 
-def shown(cell: Cell) -> str:
+def cell_text(cell: Cell) -> str:
     if isinstance(cell, Score):
         return " ± ".join(format(part, cell.style) for part in cell[:2] if part is not None)
     if isinstance(cell, Number):
@@ -60,16 +52,16 @@ def shown(cell: Cell) -> str:
 
 
 def markdown_text(cell: Cell) -> str:
-    text = re.sub(r"[\\`*_\[\]<>|~&$#]", r"\\\g<0>", shown(cell))
+    text = re.sub(r"[\\`*_\[\]<>|~&$#]", r"\\\g<0>", cell_text(cell))
     return f"**{text}**" if is_best(cell) else text
 
 
 def _csv_cell(cell: Cell) -> object:
     if isinstance(cell, Number):
         return cell.value
-    text = shown(cell)
+    text = cell_text(cell)
     formula = isinstance(cell, str) and text.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{text}" if formula else text
+    return f"'{text}" if formula else text  # so that a spreadsheet does not run it
 
 
 @dataclass
@@ -106,9 +98,9 @@ class Table:
     def latex(self) -> str:
         def text(cell: Cell) -> str:
             if isinstance(cell, Number | Score):
-                digits = shown(cell).replace("-", "$-$").replace("±", r"$\pm$")
+                digits = cell_text(cell).replace("-", "$-$").replace("±", r"$\pm$")
                 return rf"\textbf{{{digits}}}" if is_best(cell) else digits
-            return shown(cell).translate(_LATEX)
+            return cell_text(cell).translate(_LATEX)
 
         visible = self.visible()
         columns = [[text(name), *map(text, cells)] for name, _, cells in visible]

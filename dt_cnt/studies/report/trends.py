@@ -1,4 +1,4 @@
-"""The score against a numeric setting: what `--by` shows."""
+"""`dt-cnt report --by`: the score as a function of a numeric setting."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,28 +7,28 @@ from typing import NamedTuple
 from dt_cnt import config, tasks
 from dt_cnt.errors import UserError
 from dt_cnt.studies.report import stats
-from dt_cnt.studies.report.pooling import Arm, Group, pool, split
+from dt_cnt.studies.report.pooling import Arm, Group, group_by, pool
 from dt_cnt.studies.report.records import Record
 from dt_cnt.studies.report.stats import Estimate
 from dt_cnt.studies.report.tables import INTERVAL, Cell, Number, Table, numbers
 
-FOLLOW_THE_DATA = ("data", "target")  # these change with the data's size
+FOLLOW_THE_DATA = ("data", "target")  # these task entries change with the amount of data
 
 
-class Point(NamedTuple):
+class TrendPoint(NamedTuple):
     seeds: int
     score: Estimate
-    gain: Estimate | None  # over the reference at the same value
+    gain: Estimate | None  # over the reference arm, at the same value of the setting
 
 
 class Trend(NamedTuple):
     key: str
     group: Group
     reference: Arm | None  # the control, or else the baseline
-    lines: dict[Arm, dict[float, Point]]
+    lines: dict[Arm, dict[float, TrendPoint]]
 
 
-def setting(given: str, records: Sequence[Record]) -> str:
+def setting_key(given: str, records: Sequence[Record]) -> str:
     """Return the dotted key of a setting or a flag."""
     aliases = {k: v for task in tasks.TASKS for k, v in tasks.settings_of(task).ALIASES.items()}
     key = given.removeprefix("--").replace("-", "_")
@@ -45,17 +45,17 @@ def _value(record: Record, key: str) -> float | None:
 
 
 def _without(key: str, records: Sequence[Record]) -> list[tuple[Record, float]]:
-    """Take the setting out of each record, and with it the names that stand for one value."""
+    """Remove the setting from each record, with any name that belongs to just one of its values."""
     valued = [(record, x) for record in records if (x := _value(record, key)) is not None]
     names = {name for record, _ in valued for name in record.names}
-    kept = {name for name in names if len({x for r, x in valued if name in r.names}) > 1}
+    shared_names = {name for name in names if len({x for r, x in valued if name in r.names}) > 1}
     pairs = []
     for record, x in valued:
-        gone = (key, *FOLLOW_THE_DATA) if key in record.task else (key,)
-        task = {k: "any" if k in gone else v for k, v in record.task.items()}
+        ignored = (key, *FOLLOW_THE_DATA) if key in record.task else (key,)
+        task = {k: "any" if k in ignored else v for k, v in record.task.items()}
         settings = {k: v for k, v in record.settings.items() if k != key}
-        own = tuple(name for name in record.names if name in kept)
-        pairs.append((replace(record, task=task, settings=settings, names=own), x))
+        its_names = tuple(name for name in record.names if name in shared_names)
+        pairs.append((replace(record, task=task, settings=settings, names=its_names), x))
     return pairs
 
 
@@ -64,37 +64,37 @@ def trends(key: str, records: Sequence[Record], control: str | None) -> list[Tre
     values = {id(record): x for record, x in pairs}
 
     def scores(arm: Arm) -> dict[float, list[float]]:
-        alike = split(arm.records, lambda record: values[id(record)])
+        alike = group_by(arm.records, lambda record: values[id(record)])
         return {values[id(same[0])]: [record.score for record in same] for same in alike}
 
-    found = []
+    results = []
     for group in pool([record for record, _ in pairs], control):
         controls = [arm for arm in group.arms if arm.is_control]
         baselines = [arm for arm in group.arms if arm.kind == "baseline"]
         reference = next(iter(controls or baselines[: len(baselines) == 1]), None)
         against = scores(reference) if reference else {}
-        lines: dict[Arm, dict[float, Point]] = {arm: {} for arm in group.arms}
+        lines: dict[Arm, dict[float, TrendPoint]] = {arm: {} for arm in group.arms}
         for arm in group.arms:
             for x, sample in sorted(scores(arm).items()):
                 paired = arm is not reference and x in against
-                gain = stats.difference(sample, against[x]) if paired else None
-                lines[arm][x] = Point(len(sample), stats.mean(sample), gain)
+                gain = stats.welch(sample, against[x])[0] if paired else None
+                lines[arm][x] = TrendPoint(len(sample), stats.mean(sample), gain)
         if any(len(line) > 1 for line in lines.values()):
-            found.append(Trend(key, group, reference, lines))
-    if records and not found:
+            results.append(Trend(key, group, reference, lines))
+    if records and not results:
         raise UserError(f"--by {key}: no arm was run with two numeric values of that setting.")
-    return found
+    return results
 
 
-def table(found: Sequence[Trend]) -> Table:
-    caption = "The gain is over the control, or else the baseline, with Welch's 95% interval."
+def table(results: Sequence[Trend]) -> Table:
+    caption = "Gain is the difference from the control or baseline, with Welch's 95% interval."
     columns = ["on", "setting", "value", "method", "seeds", "mean", *INTERVAL]
-    made = Table("by", "By setting", caption, [*columns, "gain", "gain low", "gain high"])
-    for trend in found:
+    rows = []
+    for trend in results:
         style = trend.group.style
         for arm, line in trend.lines.items():
             for x, point in line.items():
-                about: list[Cell] = [trend.group.name, trend.key, Number(x, ",g"), arm.name]
+                labels: list[Cell] = [trend.group.name, trend.key, Number(x, ",g"), arm.name]
                 gain = numbers(point.gain or [None] * 3, f"+{style}")
-                made.rows.append([*about, point.seeds, *numbers(point.score, style), *gain])
-    return made
+                rows.append([*labels, point.seeds, *numbers(point.score, style), *gain])
+    return Table("by", "By setting", caption, [*columns, "gain", "gain low", "gain high"], rows)
