@@ -1,1 +1,1 @@
-"""The benchmark, its peers and the plain oracle. Only the commands that run them import this."""
+"""Benchmarks and slow reference models. Training and evaluation never import this package."""

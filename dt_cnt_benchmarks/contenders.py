@@ -1,4 +1,4 @@
-"""The things that the benchmark times. Each is a function that does one piece of work."""
+"""The Atari workloads that the benchmark times. Each is a function of no arguments, a `Work`."""
 
 import base64
 import itertools
@@ -31,9 +31,9 @@ from dt_cnt_benchmarks.oracle import oracle_logits
 
 Work = Callable[[], object]
 Act = Callable[[np.ndarray, np.ndarray], list[int]]
-GAMES, PLAY_STEPS = 10, ROUND_STEPS  # a round of play
+GAMES, PLAY_STEPS = 10, ROUND_STEPS  # episodes, and steps of each, in one timed round
 MATRIX_SIDE = 2048
-PEER_STEPS = 20_000  # of the data; d3rlpy's speed does not depend on more
+PEER_STEPS = 20_000  # transitions that d3rlpy gets; more would not change its speed
 
 
 def update(task: Trainer, settings: TrainSettings) -> Work:
@@ -48,7 +48,7 @@ def gather(task: RlTrainer) -> Work:
 
 
 def oracle_update(task: RlTrainer) -> Work:
-    """The oracle, on the same weights. It has no dropout, which favours it."""
+    """An update of the reference model, on the same weights. Having no dropout favours it."""
     updates = itertools.count()
 
     def work() -> None:
@@ -70,7 +70,7 @@ def matrix_product(device: torch.device) -> Work:
 
 
 def play(store: Store, act: Act, games: Sequence[int] = range(GAMES)) -> Work:
-    """Step the emulators. They are loaded beforehand, and a game that ends starts again."""
+    """Step emulators that were loaded beforehand. An episode that ends is restarted."""
     envs = [AtariEnv(store.game, store.protocol) for _ in games]
     frames = np.stack([env.reset(seed=1000 + i)[0] for i, env in zip(games, envs, strict=True)])
     rewards = np.zeros(len(games))
@@ -78,8 +78,8 @@ def play(store: Store, act: Act, games: Sequence[int] = range(GAMES)) -> Work:
     def work() -> None:
         for _ in range(PLAY_STEPS):
             for i, action in enumerate(act(frames, rewards)):
-                frames[i], rewards[i], over, cut, _ = envs[i].step(action)
-                if over or cut:
+                frames[i], rewards[i], terminated, truncated, _ = envs[i].step(action)
+                if terminated or truncated:
                     frames[i] = envs[i].reset()[0]
 
     return work
@@ -87,14 +87,12 @@ def play(store: Store, act: Act, games: Sequence[int] = range(GAMES)) -> Work:
 
 @contextmanager
 def our_play(task: RlTrainer, store: Store) -> Iterator[Work]:
-    """The games are shared among processes as in `rollout`, but never end."""
+    """Our rollouts, divided among processes as in `evaluation.rollout`, but without an end."""
 
     def endless(games: Sequence[int]) -> Iterator[None]:
-        rules, generators = (
-            eval_config_for(task.agent.card, EnvOverrides()),
-            list(map(play_generator, games)),
-        )
-        steps = play(store, Histories(task.agent, rules, [90] * len(games), generators).act, games)
+        config = eval_config_for(task.agent.card, EnvOverrides())
+        generators = list(map(play_generator, games))
+        steps = play(store, Histories(task.agent, config, [90] * len(games), generators).act, games)
         while True:
             with evaluating(task.model, task.device):
                 steps()
@@ -106,7 +104,7 @@ def our_play(task: RlTrainer, store: Store) -> Iterator[Work]:
 
 
 class Peer:
-    """One of d3rlpy's algorithms, in a process of its own."""
+    """One of d3rlpy's algorithms, running in another process. `ask` exchanges a line of JSON."""
 
     version = ""
 

@@ -1,6 +1,6 @@
-"""Trying and timing every CUDA setting and every algorithm.
+"""`dt-cnt gpu-check`: running and timing every CUDA setting and every algorithm.
 
-The data is made up, which changes no time on a GPU.
+The data is random, because on a GPU the time of an update does not depend on the data's values.
 """
 
 import statistics
@@ -48,7 +48,7 @@ COMPARED_UPDATES, ROUNDS, ROUND_UPDATES = 5, 5, 20
 class Case(NamedTuple):
     data: Literal["frames", "choices", "vectors"]  # Atari, or vectors with either kind of action
     chosen: Overlay
-    graphs: bool = True  # which need an algorithm with one optimiser
+    graphs: bool = True  # whether to try CUDA graphs, which need a single optimiser
 
 
 NO_SEARCH = {f"fqi.{name}": 1 for name in Lookback._fields}
@@ -68,7 +68,7 @@ ALGORITHMS = {
 
 
 def _store(path: Path) -> Store:
-    """Return the data that the file's stem names."""
+    """Open or make a small random store. The file's stem is a `Case.data`."""
     if path.exists():
         return open_store(path)
     rng, steps = np.random.default_rng(0), 100
@@ -88,7 +88,7 @@ def _store(path: Path) -> Store:
 
 
 def made_up_task(folder: Path, algorithm: str, changes: Overlay, device: torch.device) -> RlTrainer:
-    """Return one of `ALGORITHMS`, with its data in that folder."""
+    """Return a trainer for one of `ALGORITHMS`, with random data that is kept in `folder`."""
     case = ALGORITHMS[algorithm]
     store, chosen = _store(folder / f"{case.data}.h5"), {"steps": 1000} | case.chosen | changes
     preset = str(chosen.pop("preset", "quick"))
@@ -124,7 +124,7 @@ def _measure(make: Callable[[], RlTrainer], device: torch.device) -> dict[str, A
 
 
 def gpu_check(device: torch.device, preset: str) -> dict[str, Any]:
-    """The transformer tries each setting under that preset. The others have their quick ones."""
+    """Run the Decision Transformer's `preset` with each setting, and the others' quick presets."""
     rows, cases = [], [("dt", row) for row in ROWS]
     for name, case in ALGORITHMS.items():
         if name != "dt":
@@ -132,9 +132,9 @@ def gpu_check(device: torch.device, preset: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder, Progress("Checking", len(cases), "rows") as bar:
         for name, row in cases:
             changes = row | ({"preset": preset} if name == "dt" else {})
-            found = _measure(partial(made_up_task, Path(folder), name, changes, device), device)
-            said = " ".join(f"{key}={str(value).lower()}" for key, value in row.items())
-            rows.append({"algorithm": name, "settings": said} | found)
+            measured = _measure(partial(made_up_task, Path(folder), name, changes, device), device)
+            label = " ".join(f"{key}={str(value).lower()}" for key, value in row.items())
+            rows.append({"algorithm": name, "settings": label} | measured)
             bar.advance()
     return describe_machine(device) | {"preset": preset, "rows": rows}
 
@@ -144,7 +144,7 @@ def format_check(figures: dict[str, Any]) -> str:
         f"{figures['hardware']['device']}, torch {figures['versions']['torch']}: dt has the "
         f"{figures['preset']} preset",
         "",
-        f"| algorithm | settings | ms an update | range | loss over {COMPARED_UPDATES} | "
+        f"| algorithm | settings | ms per update | range | loss over {COMPARED_UPDATES} | "
         "repeats exactly |",
         "|---|---|---|---|---|---|",
     ]

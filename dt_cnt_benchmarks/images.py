@@ -1,4 +1,4 @@
-"""The vision contenders: updates of the `paper` preset's ResNets, on random pixels."""
+"""The vision workloads: updates of the `paper` preset's ResNets, on random pixels."""
 
 import numpy as np
 import torch

@@ -1,4 +1,7 @@
-"""A plain, slow Decision Transformer, written from its description, on the fast model's weights."""
+"""The oracle: a plain, slow Decision Transformer that the real one is tested and timed against.
+
+It is written from the method's description, and reads the real model's weights by name.
+"""
 
 import math
 from typing import Any
@@ -54,18 +57,18 @@ def _one_window(
         x = (x - w["encoder.mean_frame"]) / w.get("encoder.spread_frame", 32)
     for layer, stride in [("conv1", 4), ("conv2", 2), ("conv3", 1)]:
         x = F.relu(F.conv2d(x, w[f"encoder.{layer}.weight"], w[f"encoder.{layer}.bias"], stride))
-    seen = linear("encoder.linear", x.permute(0, 2, 3, 1).flatten(1))
+    state_features = linear("encoder.linear", x.permute(0, 2, 3, 1).flatten(1))
 
     tokens: list[Tensor] = []
     steps: list[int] = []
-    state_places = []
+    state_positions = []
     for k in range(len(actions)):
         if settings.policy == "dt":
             r = returns[k].item()
             r = math.copysign(math.log(1 + abs(r)), r) if settings.returns == "log" else r
             tokens.append(linear("return_layer", torch.tensor([r])))
-        state_places.append(len(tokens))
-        tokens += [seen[k], w["action_table"][actions[k]]]
+        state_positions.append(len(tokens))
+        tokens += [state_features[k], w["action_table"][actions[k]]]
         steps += [k] * (len(tokens) - len(steps))
     time = w["times"][min(int(first_step), len(w["times"]) - 1)]
     x = torch.stack(tokens).tanh() + w["slots"][: len(tokens)] + time
@@ -94,4 +97,4 @@ def _one_window(
         x = x + linear(f"{block}.attention_out", torch.cat(heads, 1))
         h = linear(f"{block}.mlp_in", norm(f"{block}.mlp_norm", x))
         x = x + linear(f"{block}.mlp_out", F.gelu(h))
-    return linear("head", norm("transformer.norm", x))[state_places]
+    return linear("head", norm("transformer.norm", x))[state_positions]

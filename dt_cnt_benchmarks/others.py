@@ -1,4 +1,4 @@
-"""The contenders beyond Atari's transformer: vectors, critics, sampling and the exported policy."""
+"""The other RL workloads: vector observations, critics, denoising and the exported policy."""
 
 import copy
 from collections.abc import Callable
@@ -24,8 +24,8 @@ from dt_cnt.training.gym import settings as gym
 from dt_cnt.training.trainer import RlTrainer
 from dt_cnt_benchmarks.contenders import Work
 
-REPEATS = 10  # of a piece of work that is too short to time once
-OBSERVED, ACTED, EPISODE = 11, 3, 1000  # Hopper's sizes
+REPEATS = 10  # calls in one timing, for a workload that is too short to time alone
+OBSERVED, ACTED, EPISODE = 11, 3, 1000  # Hopper's observation size, action size and episode length
 PUSH_T = 18, 2
 
 
@@ -34,7 +34,7 @@ def repeated(work: Work) -> Work:
 
 
 def vector_store(scratch: Path, observed: int = OBSERVED, acted: int = ACTED) -> Store:
-    """Random numbers, which change no time."""
+    """Return a store of random vectors. Their values do not affect the timings."""
     rng = np.random.default_rng(0)
     shapes = (EPISODE, observed), (EPISODE, acted), EPISODE
     episodes = [tuple(rng.uniform(-1, 1, s).astype(np.float32) for s in shapes) for _ in range(20)]
@@ -49,12 +49,10 @@ def vector_task(
 
 
 def deciding(task: RlTrainer, seen: np.ndarray, sample_steps: int = 1) -> Work:
-    """A step of play for `len(seen)` games, with full windows and no environment."""
-    rules, games = (
-        eval_config_for(task.agent.card, EnvOverrides(), sample_steps=sample_steps),
-        range(len(seen)),
-    )
-    histories = Histories(task.agent, rules, [90] * len(seen), list(map(play_generator, games)))
+    """Choose an action for each of `len(seen)` episodes, with full windows and no environment."""
+    config = eval_config_for(task.agent.card, EnvOverrides(), sample_steps=sample_steps)
+    generators = [play_generator(seed) for seed in range(len(seen))]
+    histories = Histories(task.agent, config, [90] * len(seen), generators)
 
     def steps(count: int) -> None:
         with evaluating(task.model, task.device):
@@ -73,7 +71,7 @@ def _session(task: RlTrainer, scratch: Path) -> tuple[Any, dict[str, np.ndarray]
     export_policy(agent, eval_config_for(agent.card, EnvOverrides()), scratch / "policy.onnx")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    # Or its threads would go on spinning while the next contender is timed.
+    # Otherwise its threads would keep spinning while the next workload is timed.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(scratch / "policy.onnx", options)
     kind: Callable[[str], Any] = {"tensor(float)": "float32"}.get
@@ -88,7 +86,7 @@ def exported(task: RlTrainer, frame: np.ndarray, scratch: Path) -> Work:
 
 @using_threads(1)
 def planning(scratch: Path, chosen: Overlay, onnx: bool) -> dict[str, Work]:
-    """The demos preset at Push-T's sizes, on one core: an `act` that plans, and any other."""
+    """Time `act` for the demos preset on one core, with and without predicting a new chunk."""
     store = vector_store(scratch, *PUSH_T)
     task, seen = vector_task(store, chosen, torch.device("cpu"), "demos"), store[0].frames[0]
     task.model.eval()

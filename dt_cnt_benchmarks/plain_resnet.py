@@ -1,6 +1,6 @@
 """The `paper` preset's ResNet9 in plain PyTorch, as a reference for results and for speed.
 
-It is made of torch's stock layers alone, and shares no code with dt_cnt.
+It is made of torch's standard layers alone, and shares no code with dt_cnt.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Timing the contenders in turns, so that a busy moment slows all of them alike."""
+"""`dt-cnt benchmark`. The workloads are timed in turns, so a busy machine slows all alike."""
 
 import os
 import statistics
@@ -34,7 +34,7 @@ from dt_cnt_benchmarks import contenders, images, others
 from dt_cnt_benchmarks.contenders import Work
 
 IMPORT_STEPS = 20_000
-# Each is the first's time over the second's, within a round.
+# Each ratio is the first workload's time divided by the second's, within one round.
 RATIOS = {
     "update, times as fast as d3rlpy": ("d3rlpy update", "CNT update"),
     "update, times as fast as the oracle": ("oracle update", "CNT update"),
@@ -72,7 +72,7 @@ def _importing(store: Store, scratch: Path) -> tuple[Work, int]:
 
 
 def _in_turns(works: dict[str, Work], rounds: int, device: torch.device) -> dict[str, list[float]]:
-    """Return each one's seconds in each round, after a round that warms up."""
+    """Return each workload's seconds in each round, after one warm-up round."""
     seconds: dict[str, list[float]] = {name: [] for name in works}
     with Progress("Timing", rounds + 1, "rounds") as bar:
         for number in range(rounds + 1):
@@ -88,7 +88,7 @@ def _in_turns(works: dict[str, Work], rounds: int, device: torch.device) -> dict
     return seconds
 
 
-def spread(values: list[float]) -> dict[str, float]:
+def _summary(values: list[float]) -> dict[str, float]:
     return {"median": statistics.median(values), "min": min(values), "max": max(values)}
 
 
@@ -101,14 +101,14 @@ def summarise(seconds: dict[str, list[float]], imported: int) -> dict[str, Any]:
         "matrix product": ("matrix product, GFLOP/s", 2 * contenders.MATRIX_SIDE**3 / 1e9),
     }
     return {
-        "seconds": {name: spread(s) for name, s in seconds.items() if name not in amounts},
+        "seconds": {name: _summary(s) for name, s in seconds.items() if name not in amounts},
         "rates": {
-            label: spread([amount / s for s in seconds[name]])
+            label: _summary([amount / s for s in seconds[name]])
             for name, (label, amount) in amounts.items()
             if name in seconds
         },
         "ratios": {
-            label: spread([x / y for x, y in zip(seconds[a], seconds[b], strict=True)])
+            label: _summary([x / y for x, y in zip(seconds[a], seconds[b], strict=True)])
             for label, (a, b) in RATIOS.items()
             if a in seconds and b in seconds
         },
@@ -117,7 +117,7 @@ def summarise(seconds: dict[str, list[float]], imported: int) -> dict[str, Any]:
 
 @dataclass
 class Bench:
-    """What the contenders share. `python` has d3rlpy, if given."""
+    """What the workloads share. `python` is an interpreter that has d3rlpy, or None."""
 
     store: Store
     chosen: config.Overlay  # changes to the `paper` presets
@@ -163,7 +163,7 @@ def _atari(bench: Bench) -> dict[str, Work]:
 
 
 def _others(bench: Bench) -> dict[str, Work]:
-    """Each of these is done `others.REPEATS` times."""
+    """Return workloads that each do their work `others.REPEATS` times."""
     vectors, works = others.vector_store(bench.scratch), {}
 
     def on_vectors(key: str, value: str) -> RlTrainer:
@@ -195,7 +195,7 @@ def _others(bench: Bench) -> dict[str, Work]:
 
 
 def _vision(train: TrainSettings, device: torch.device) -> dict[str, Work]:
-    """Each of these is done `others.REPEATS` times."""
+    """Return workloads that each do their work `others.REPEATS` times."""
     works = {}
     for method, name in ("baseline", "ResNet9 update"), ("cnt", "ResNet9 CNT update"):
         task = images.paper_task(images.NARROW_RESNET9, method, train, device)

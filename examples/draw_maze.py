@@ -1,4 +1,4 @@
-"""Draw a maze's data, and the paths of an agent with a critic over its value of standing still.
+"""Draw a maze's data, and an actor-critic's paths over its Q-value of standing still.
 
 python examples/draw_maze.py runs/NAME data/Maze2D-umaze-v0-scripted-v2-1000000-seed0.h5 maze.png
 """
@@ -12,7 +12,8 @@ import torch
 
 import dt_cnt
 
-EPISODES, POINTS = 12, 20  # the second for each cell
+EPISODES = 12
+POINTS = 20  # grid points along each side of a maze cell, at which the Q-value is drawn
 
 
 @torch.no_grad()
@@ -25,14 +26,14 @@ def draw(run: str, data: str, out: str) -> None:
         left.plot(episode.observations[:, 1], episode.observations[:, 0], linewidth=0.6)
     for seed in range(EPISODES):
         policy.reset(seed=seed)
-        path, cut = [env.reset(seed=seed)[0]], False
-        while not cut:
-            seen, _, _, cut, _ = env.step(policy.act(path[-1]))
-            path.append(seen)
+        path, truncated = [env.reset(seed=seed)[0]], False
+        while not truncated:
+            observation, _, _, truncated, _ = env.step(policy.act(path[-1]))
+            path.append(observation)
         right.plot(*np.array(path)[:, 1::-1].T, color="white", linewidth=0.9)
         right.plot(*path[0][1::-1], "wo", markersize=3)
-    places = np.mgrid[: POINTS * walls.shape[0], : POINTS * walls.shape[1]] / POINTS - 0.7
-    states = torch.tensor(np.dstack([*places, *(0 * places)]), dtype=torch.float32)
+    positions = np.mgrid[: POINTS * walls.shape[0], : POINTS * walls.shape[1]] / POINTS - 0.7
+    states = torch.tensor(np.dstack([*positions, *(0 * positions)]), dtype=torch.float32)
     critics = policy.model.get_submodule("critics")
     still = torch.zeros(*states.shape[:2], critics.get_parameter("action_weight").shape[1])
     values = np.ma.array(

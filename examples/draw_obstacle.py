@@ -27,10 +27,10 @@ def draw(study: Path, out: Path) -> None:
         policy, env = dt_cnt.load_policy(run), dt_cnt.make_env(run)
         for seed in range(EPISODES):
             policy.reset(seed=seed)
-            path, reward, over = [env.reset(seed=seed)[0]], 0.0, False
-            while not over:
-                seen, reward, over, _, _ = env.step(policy.act(path[-1], reward))
-                path.append(seen)
+            path, reward, terminated = [env.reset(seed=seed)[0]], 0.0, False
+            while not terminated:
+                observation, reward, terminated, _, _ = env.step(policy.act(path[-1], reward))
+                path.append(observation)
             arrived += reward
             panel.plot(
                 *zip(*path, strict=True), color="#0072b2" if reward else "#d55e00", alpha=0.2

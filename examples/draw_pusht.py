@@ -1,4 +1,4 @@
-"""Draw the first few starts of a Push-T agent: its path, and the block as time goes on.
+"""Draw a Push-T agent's first few episodes: the agent's path, and the block's poses along it.
 
 python examples/draw_pusht.py runs/pusht pusht.png
 """
@@ -19,10 +19,10 @@ def draw(run: str, out: str) -> None:
     figure, panels = plt.subplots(1, STARTS, figsize=(9, 2.6), layout="constrained")
     for seed, panel in enumerate(panels):
         policy.reset(seed=seed)
-        steps, best, over, cut = [env.reset(seed=seed)[0]], 0.0, False, False
-        while not (over or cut):
-            seen, reward, over, cut, _ = env.step(policy.act(steps[-1]))
-            steps.append(seen)
+        steps, best, terminated, truncated = [env.reset(seed=seed)[0]], 0.0, False, False
+        while not (terminated or truncated):
+            observation, reward, terminated, truncated, _ = env.step(policy.act(steps[-1]))
+            steps.append(observation)
             best = max(best, reward)
         # The x and the y of each of the T's two rectangles.
         blocks = [np.vstack(step["environment_state"].reshape(2, 4, 2).mT) for step in steps]

@@ -11,17 +11,17 @@ WORDS, LENGTH = 10, 8
 
 
 def train(steps: int = 200) -> Any:
-    """Learn to count, from random weights."""
+    """Train the model from random weights to count modulo WORDS."""
     sizes = {"vocab_size": WORDS, "n_positions": 16, "n_embd": 32, "n_layer": 1, "n_head": 2}
     net = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=None, eos_token_id=None))
     model = dt_cnt.add_cnt(net, num_targets=WORDS, method="cnt-plus", width=8)
     optimiser = torch.optim.Adam(model.parameters(), 3e-3)
     for step in range(steps):
         text = (torch.randint(WORDS, (32, 1)) + torch.arange(LENGTH + 1)) % WORDS
-        given, following = text[:, :-1], text[:, 1:]  # a token's hint is the one that it predicts
+        inputs, targets = text[:, :-1], text[:, 1:]  # each token's hint is a noisy next token
         model.set_progress(step / steps)
-        logits = model(given, target=following).logits
-        torch.nn.functional.cross_entropy(logits.mT, following).backward()
+        logits = model(inputs, target=targets).logits
+        torch.nn.functional.cross_entropy(logits.mT, targets).backward()
         optimiser.step()
         optimiser.zero_grad()
     return model.eval()

@@ -1,4 +1,4 @@
-"""A vision network of one's own. With --cnt, its LayerNorms become conditional.
+"""A vision network as a plugin. With --cnt, its LayerNorms become conditional.
 
 dt-cnt train-vision --task fashion-mnist --model examples.mixer:Mixer --method cnt-plus
 """

@@ -1,6 +1,6 @@
-"""An algorithm with a critic: one step of policy improvement (Brandfonbrener et al. 2021).
+"""An algorithm as a plugin: one step of policy improvement (Brandfonbrener et al. 2021).
 
-It learns what the data's own policy is worth, and copies the actions that did better than that.
+It fits the behaviour policy's value V, and clones actions with weights exp(greed * advantage).
 
 dt-cnt train-gym --env Pendulum-v1 --policy examples.one_step:OneStep --set algorithm.greed=2
 """
@@ -22,7 +22,7 @@ class Networks(nn.Module):
         self.target = dt_cnt.frozen_copy(self.value)
 
     def forward(self, states: Any) -> Tensor:
-        """Play calls this, for logits or a continuous action."""
+        """Return logits or a continuous action. Rollouts call this."""
         return self.actor(states)
 
 
@@ -30,7 +30,7 @@ class OneStep(dt_cnt.Algorithm):
     @dataclass
     class Settings:
         discount: float = 0.95
-        greed: float = 3.0
+        greed: float = 3.0  # the inverse temperature of the advantage weights
 
     presets = {"quick": {"steps": 4000}}
 

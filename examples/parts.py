@@ -1,4 +1,4 @@
-"""A subclass of the Decision Transformer, an encoder, an optimiser and a loss."""
+"""Four plugins: a subclass of the Decision Transformer, an encoder, an optimiser and a loss."""
 
 import math
 from typing import Any

@@ -1,7 +1,7 @@
 """Make a store of Diffusion Policy's Push-T data, observed as gym-pusht's keypoints.
 
-Its Zarr has nine points on the block, and the simulator gives eight others. Both follow from the
-block's place and angle.
+The Zarr file has nine keypoints on the block, but the simulator reports eight different ones. This
+script computes the simulator's keypoints from the block's position and angle.
 
 python examples/pusht_keypoints.py pusht_cchi_v7_replay.zarr data/pusht.h5
 """

@@ -1,4 +1,4 @@
-"""Record 100,000 steps of random play, which a critic can improve on and a copy cannot.
+"""Record 100,000 steps of a random policy: data that a critic can improve on, and cloning cannot.
 
 python examples/record_random.py Pendulum-v1 data/random-pendulum.h5
 """
@@ -16,14 +16,15 @@ def record(name: str, out: str, steps: int = 100_000) -> None:
     env.action_space.seed(0)
     episodes: list[dt_cnt.Episode] = []
     while steps > 0:
-        seen, actions, rewards = [env.reset(seed=10**6 + len(episodes))[0]], [], []
-        over = cut = False
-        while not (over or cut):
+        observations, actions, rewards = [env.reset(seed=10**6 + len(episodes))[0]], [], []
+        terminated = truncated = False
+        while not (terminated or truncated):
             actions.append(env.action_space.sample())
-            following, reward, over, cut, _ = env.step(actions[-1])
-            seen.append(following)
+            observation, reward, terminated, truncated, _ = env.step(actions[-1])
+            observations.append(observation)
             rewards.append(reward)
-        episodes.append(dt_cnt.Episode(np.array(seen), np.array(actions), np.array(rewards), over))
+        arrays = np.array(observations), np.array(actions), np.array(rewards)
+        episodes.append(dt_cnt.Episode(*arrays, terminated))
         steps -= len(actions)
     print(dt_cnt.write_store(out, episodes, env=env))
 

@@ -13,7 +13,7 @@ class Recurrent(nn.Module):
     def __init__(self, spec: Any, hidden: int = 64) -> None:
         super().__init__()
         width = spec.model.width
-        self.encoder = spec.encoder()  # the stock one, for whatever the observations are
+        self.encoder = spec.encoder()  # the built-in encoder for the task's observations
         self.returns = nn.Linear(1, width)
         self.actions = nn.Embedding(spec.num_actions, width)
         self.gru = nn.GRU(width, hidden, batch_first=True)
