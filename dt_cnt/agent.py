@@ -1,4 +1,4 @@
-"""A trained agent: its network, and the card that says how to play with it."""
+"""A trained agent: its network, and the model card that says how to rebuild and run it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -31,16 +31,16 @@ Factory = str | Callable[..., Any]  # `package.module:object`, or that object
 
 
 class Card(Section):
-    """All that playing needs beside the weights. It is saved in the model file."""
+    """The metadata in a model file. With the weights, it is all that a rollout needs."""
 
     task: Literal["atari", "gym"] = "atari"
     environment: EnvSpec
     update: int = 0
-    custom_model: bool  # it was given as an object
-    parts: dict[str, str] = {}  # the fingerprint of each that a setting names
+    custom_model: bool  # the model was passed as a Python object
+    parts: dict[str, str] = {}  # the fingerprint of each plugin, by the setting that names it
     model: ModelSettings
     cnt: Recipe
-    algorithm: Args = {}  # its own settings
+    algorithm: Args = {}  # the algorithm's own settings
     eval: EvalSettings
     compute: Compute = Compute()
     # Facts about the training data.
@@ -48,7 +48,7 @@ class Card(Section):
     columns: ColumnUse | None = None
     max_timestep: int = Field(ge=0, le=MAX_EPISODE_STEPS)
     default_target: float | None  # None: the data had no rewards
-    target_steps: int | None = None  # that it is for, if a longer episode would earn more of it
+    target_steps: int | None = None  # the episode length for that target, if length limits it
     # What the first observation adds to that target: a constant, then a weight for each value.
     start_shift: tuple[float, ...] = ()
     lowest_target: float = 0.0
@@ -67,7 +67,7 @@ class Card(Section):
         moments: Mapping[str, Moments] | None = None,
         loss: Loss | None = None,
     ) -> Algorithm:
-        """An own `policy` must be given: a file never causes an import."""
+        """A plugin algorithm must be passed as `policy`, since a file never causes an import."""
         assert policy or ":" not in self.model.policy
         kind = registry.algorithm_class(policy or self.model.policy)
         args = self.model.encoder_args

@@ -1,4 +1,4 @@
-"""A run folder, and the files in it that do not need torch."""
+"""A run folder: the names of its files, and reading and writing those that need no torch."""
 
 import json
 import os

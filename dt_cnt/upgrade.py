@@ -180,6 +180,11 @@ STEPS: dict[int, Callable[[Kind, Content], None]] = {
 }
 
 
+def has_checksum(version: int) -> bool:
+    """Say whether a model file of this version has a checksum."""
+    return version > 1
+
+
 def check_version(where: Path | str, found: object, newest: int = FORMAT_VERSION) -> int:
     """Refuse a file whose format this release does not know."""
     if not isinstance(found, int) or found < 1:

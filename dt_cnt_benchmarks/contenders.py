@@ -15,8 +15,9 @@ from torch.nn import functional as F
 
 from dt_cnt.cnt.noise import Hint
 from dt_cnt.data.store import Store
-from dt_cnt.engine.loop import Loop, Trainer, evaluating
+from dt_cnt.engine.loop import Loop
 from dt_cnt.engine.runner import micro_batches
+from dt_cnt.engine.trainer import Trainer, evaluating
 from dt_cnt.envs.atari.emulator import AtariEnv
 from dt_cnt.envs.spec import EnvOverrides
 from dt_cnt.errors import UserError
@@ -43,8 +44,8 @@ def update(task: Trainer, settings: TrainSettings) -> Work:
 
 def gather(task: RlTrainer) -> Work:
     updates = itertools.count(10**6)
-    parts = micro_batches(task.feed.share, task.micro_batch)
-    return lambda: list(task.feed.parts(next(updates), parts))
+    parts = micro_batches(task.loader.share, task.micro_batch)
+    return lambda: list(task.loader.micro_batches(next(updates), parts))
 
 
 def oracle_update(task: RlTrainer) -> Work:
@@ -52,7 +53,7 @@ def oracle_update(task: RlTrainer) -> Work:
     updates = itertools.count()
 
     def work() -> None:
-        [(batch, hint, _)] = task.feed.parts(next(updates), [slice(None)])
+        [(batch, hint, _)] = task.loader.micro_batches(next(updates), [slice(None)])
         hint = None if hint is None else Hint(*(part.to(task.device) for part in hint))
         with task.device:
             inputs: list[Any] = [*batch[:4], hint]

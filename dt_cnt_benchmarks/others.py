@@ -13,7 +13,7 @@ import torch
 from dt_cnt.config import Overlay
 from dt_cnt.data.recordings import write_store
 from dt_cnt.data.store import Store
-from dt_cnt.engine.loop import evaluating
+from dt_cnt.engine.trainer import evaluating
 from dt_cnt.envs.spec import EnvOverrides, GymEnvSpec
 from dt_cnt.evaluation.eval_config import eval_config_for
 from dt_cnt.evaluation.export import export_policy

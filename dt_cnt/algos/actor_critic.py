@@ -1,7 +1,11 @@
-"""--critic: a policy that copies the data, and a critic that pushes its every output uphill.
+"""--critic: an actor-critic over action chunks, regularised by behaviour cloning as in TD3+BC.
 
-The critic values a state and a whole chunk, so its target spans H steps of reward without bias.
-With CNT the push comes at every noise level, where the noisy hint keeps the output near the data.
+    actor loss  = bc_weight * BC loss - Q(s, actor(s)) / mean |Q|
+    TD target   = the next H discounted rewards + discount^H Q'(s', actor(s'))
+    critic loss = (Q(s, the next H actions) - TD target)^2
+
+The critic values a whole chunk, so its H-step target needs no off-policy correction. With CNT, the
+actor loss applies at every noise level. docs/critic.md gives the reasons and the results.
 """
 
 import math
@@ -29,32 +33,82 @@ from dt_cnt.models.critics import Critics, follow, frozen_copy
 from dt_cnt.models.spec import Spec
 from dt_cnt.settings.common import Section
 
-LARGEST_VALUE = 10  # rewards are scaled so that this is what the largest would earn for ever
-# The weight of copying a choice, and a single value. With n values it is n squared times as much,
-# or more in short chunks, since the data then tries ever less of what could be done.
-CLONING = 0.05, 0.025
-# Drawing plans frees a policy that has come to rest beside its goal. Draws of shorter chunks only
-# bring the data's noise back.
-SAMPLE_STEPS = 3
-STRAY_SHARE, STRAY_SPREADS = 0.25, 2.0  # of a batch; how far from the data
-CHECK_EVERY = 500  # updates
+MAX_VALUE = 10  # rewards are scaled so that max |r| / (1 - discount) equals this
+DISCRETE_BC_WEIGHT, CONTINUOUS_BC_WEIGHT = 0.05, 0.025  # the second is for one action dimension
+OOD_SHARE, OOD_STDS = 0.25, 2.0  # out-of-distribution states: their share of a batch, and distance
+CHECK_EVERY = 500  # updates between checks that the critic has not diverged
 
 
-def newest(states: Nest) -> Nest:
-    return mapped(lambda steps: steps[:, -1], states)
+class CriticSettings(Section):
+    # The weight of the behaviour-cloning loss in the actor's loss. Unset, it is 0.05 for discrete
+    # actions, and otherwise grows with the number of action dimensions.
+    cloning: float | None = Field(default=None, ge=0)
+    # The discount for one step. Unset, it follows from `reach` and `most_targets`.
+    discount: float | None = Field(default=None, ge=0, lt=1)
+    # The horizon 1 / (1 - discount) of an unset discount, as a share of an episode's length.
+    reach: float = Field(default=0.25, ge=0.1)
+    # The most chunks that this horizon may span, since the errors of successive TD targets add up.
+    most_targets: int = Field(default=100, ge=2)
+    # With chunks of under 4 steps, an unset behaviour-cloning weight grows with this power of the
+    # number of action dimensions. With longer chunks the power is 2.
+    short_power: float = Field(default=2.5, ge=0, le=4)
+    # An unset chunk lasts until the state has moved by this many standard deviations.
+    chunk_change: float = Field(default=0.5, gt=0)
+    # An unset chunk that would be shorter than this becomes a single action.
+    shortest_chunk: int = Field(default=4, ge=1)
+    # Keep an unset chunk no longer than the data's actions take to react to a sudden change.
+    reacts: bool = True
+    # The weight of the loss that gives out-of-distribution states the lowest possible value.
+    pessimism: float = Field(default=0.005, ge=0)
+    # How a TD target combines the critics: 0 takes their mean and 1 their minimum. Unset, it is 0
+    # with chunks of 4 steps or more, and otherwise 1.
+    caution: float | None = Field(default=None, ge=0, le=1)
+    # The number of critics in the ensemble.
+    critics: int = Field(default=2, ge=1, le=100)
+    # The number of hidden layers in each critic.
+    layers: int = Field(default=2, ge=1, le=96)
+    # The rate of the target networks' soft update. Unset, it is 0.16 for continuous chunks of under
+    # 4 steps, and otherwise 0.08.
+    target_rate: float | None = Field(default=None, gt=0, le=1)
+    # The standard deviation of the noise on the next chunk in a TD target (target smoothing).
+    noise: float = Field(default=0.1, ge=0)
+    # The weight of the actor's Q term rises linearly from 0 over this many updates.
+    ramp: int = Field(default=2400, ge=1)
+    # How many chunks a sampling policy draws at each decision. It takes the one with the highest Q.
+    candidates: int = Field(default=16, ge=1, le=1024)
+    # Clip rewards to between -1 and 1 for the critics.
+    clip_rewards: bool = False
 
 
-def _without_images(window: ChunkBatch) -> ChunkBatch:
-    def emptied(steps: Tensor) -> Tensor:
-        return steps[:, :, :0].clone() if steps.dtype == torch.uint8 else steps
-
-    return window._replace(states=mapped(emptied, window.states))
+def defaults_from_data(
+    s: CriticSettings, store: Store, episode_steps: int | None, chunk: int
+) -> dict[str, Any]:
+    """Return values for the settings that are unset. These rules were found by experiment."""
+    action = store.spaces.action
+    if not chunk and not action.n:
+        chunk = timescales.steps_to_move(store, s.chunk_change)
+        chunk = timescales.steps_to_react(store, chunk) if s.reacts else chunk
+        chunk = chunk if chunk >= s.shortest_chunk else 1
+    chunk, length = chunk or 1, np.clip(episode_steps or store.lengths.max(), 20, 1000)
+    # With short chunks a reward passes through many more TD targets, whose errors add up. So the
+    # actor stays nearer to the data, and the targets are more pessimistic and move faster.
+    short = chunk < timescales.LONG_CHUNK
+    # The more dimensions an action has, the smaller the share of all actions that the data tries.
+    bc_weight = CONTINUOUS_BC_WEIGHT * action.size ** (s.short_power if short else 2)
+    return {
+        "chunk": chunk,
+        "discount": float(1 - 1 / min(s.reach * length, s.most_targets * chunk)),
+        "cloning": DISCRETE_BC_WEIGHT if action.n else bc_weight,
+        "caution": 1.0 if short else 0.0,
+        "target_rate": 0.16 if short and not action.n else 0.08,
+        "sample_steps": 1 if short else 3,  # sampling single actions only brings back data noise
+    }
 
 
 class Networks(nn.Module):
     updates: Tensor
-    mean_value: Tensor
-    offsets: Tensor  # that turn one draw of noise into a draw for each candidate
+    mean_value: Tensor  # the critics' mean Q on the last batch
+    offsets: Tensor  # fixed noise, which turns one draw of noise into one for each candidate
 
     def __init__(self, spec: Spec, policy: nn.Module) -> None:
         super().__init__()
@@ -68,30 +122,7 @@ class Networks(nn.Module):
 
 
 class ActorCritic(ChunkedDt):
-    class Settings(Section):
-        # The weight of copying, beside Q over its mean size. What is unset suits the data.
-        cloning: float | None = Field(default=None, ge=0)
-        discount: float | None = Field(default=None, ge=0, lt=1)
-        reach: float = Field(default=0.25, ge=0.1)  # of an unset discount, in episodes
-        most_targets: int = Field(default=100, ge=2)  # within that reach, since their errors add up
-        short_power: float = Field(default=2.5, ge=0, le=4)  # of n in CLONING, for short chunks
-        # An unset chunk lasts until the state has moved by that many spreads.
-        chunk_change: float = Field(default=0.5, gt=0)
-        shortest_chunk: int = Field(default=4, ge=1)  # a shorter one becomes single actions
-        reacts: bool = True  # an unset chunk is no longer than the data takes to answer a switch
-        pessimism: float = Field(default=0.005, ge=0)  # the weight of states that the data lacks
-        # Targets take the critics' mean at 0, and their least at 1. Unset: 0 with long chunks, else
-        # 1, since errors then add up over many more targets.
-        caution: float | None = Field(default=None, ge=0, le=1)
-        critics: int = Field(default=2, ge=1, le=100)
-        layers: int = Field(default=2, ge=1, le=96)  # of each critic
-        # Unset: 0.08, or 0.16 with short continuous chunks, where a value has more targets to pass.
-        target_rate: float | None = Field(default=None, gt=0, le=1)
-        noise: float = Field(default=0.1, ge=0)  # on the next chunk
-        ramp: int = Field(default=2400, ge=1)  # updates over which the critic's say grows
-        candidates: int = Field(default=16, ge=1, le=1024)  # that a sampler draws in play
-        clip_rewards: bool = False
-
+    Settings = CriticSettings
     takes_models = has_default_target = False
     usual = Algorithm.usual
     presets = {
@@ -132,41 +163,25 @@ class ActorCritic(ChunkedDt):
         },
     }
 
-    @classmethod
-    def infer_from_data(
-        cls, settings: Any, store: Store, steps: int | None, chunk: int
-    ) -> dict[str, Any]:
-        action = store.spaces.action
-        if not chunk and not action.n:
-            chunk = timescales.steps_to_move(store, settings.chunk_change)
-            chunk = timescales.steps_to_react(store, chunk) if settings.reacts else chunk
-            chunk = chunk if chunk >= settings.shortest_chunk else 1
-        chunk, length = chunk or 1, np.clip(steps or store.lengths.max(), 20, 1000)
-        long = chunk >= timescales.LONG_CHUNK
-        power = 2 if long else settings.short_power
-        return {
-            "chunk": chunk,
-            "discount": float(1 - 1 / min(settings.reach * length, settings.most_targets * chunk)),
-            "cloning": CLONING[0] if action.n else CLONING[1] * action.size**power,
-            "caution": 0.0 if long else 1.0,
-            "target_rate": 0.08 if long or action.n else 0.16,
-            "sample_steps": SAMPLE_STEPS if long else 1,
-        }
-
     def __init__(self, spec: Spec, loss: Any = None) -> None:
         super().__init__(spec, loss)
         if spec.model.guess or (spec.model.chunk > 1 and not spec.continuous):
             raise UserError(
-                "--critic takes no model.guess, and chunks of continuous actions alone."
+                "--critic cannot use model.guess, and takes chunks of continuous actions only."
             )
-        rewards = (
-            np.clip(spec.reward_range, -1, 1) if self.settings.clip_rewards else spec.reward_range
-        )
+        clip = self.settings.clip_rewards
+        rewards = np.clip(spec.reward_range, -1, 1) if clip else spec.reward_range
         largest = float(np.abs(rewards).max()) or 1
-        self.unit = LARGEST_VALUE * (1 - self.settings.discount) / largest
-        self.least = LARGEST_VALUE * min(float(rewards[0]), 0) / largest
-        self.most = LARGEST_VALUE * max(float(rewards[1]), 0) / largest
+        self.reward_scale = MAX_VALUE * (1 - self.settings.discount) / largest
+        self.min_q = MAX_VALUE * min(float(rewards[0]), 0) / largest
+        self.max_q = MAX_VALUE * max(float(rewards[1]), 0) / largest
         self.has_vectors = bool(timescales.vector_paths(spec.spaces))
+
+    @classmethod
+    def infer_from_data(
+        cls, settings: Any, store: Store, steps: int | None, chunk: int
+    ) -> dict[str, Any]:
+        return defaults_from_data(settings, store, steps, chunk)
 
     def build(self) -> nn.Module:
         return Networks(self.spec, super().build())
@@ -181,87 +196,85 @@ class ActorCritic(ChunkedDt):
         if self.has_vectors:
             pairs = [[_without_images(window) for window in batch[:2]] for batch in batches]
             super().fit(model, (now for now, _ in pairs))
-            timescales.fit_waves(
-                model, self.spec, [(newest(a.states), newest(b.states)) for a, b in pairs]
-            )
+            states = [(newest(now.states), newest(later.states)) for now, later in pairs]
+            timescales.scale_fourier_features(model, self.spec, states)
 
     def optimisers(self, model: Networks) -> dict[str, nn.Module]:
         return {"critic": model.critics, "actor": model.policy}
 
     def phases(self, update: int) -> list[str]:
-        return ["critic"] if update % 2 else ["critic", "actor"]
-
-    def _worth(self, critics: Critics, states: Nest, outputs: Tensor) -> Tensor:
-        """Return Q (count, B) of the policy's outputs (B, H, ...)."""
-        if self.spec.continuous:
-            return critics(newest(states), self.spec.target.choose(outputs).clamp(-1, 1).flatten(1))
-        chances = self.spec.masked(outputs[:, 0], newest(states)).softmax(-1)
-        return (critics.of_each(newest(states)) * chances).sum(-1)
+        return ["critic"] if update % 2 else ["critic", "actor"]  # delayed actor updates
 
     def losses(self, phase: str, model: Any, batch: Any, hint: Hint | None) -> Losses:
         if phase == "actor":
             return self._actor_losses(model, batch.now, hint)
-        return self._critic_losses(model, batch.now, self._goal(model, batch, hint))
+        return self._critic_losses(model, batch.now, self._td_target(model, batch, hint))
+
+    def _q_value(self, critics: Critics, states: Nest, outputs: Tensor) -> Tensor:
+        """Return each critic's Q (critics, B) of the policy's outputs (B, H, ...)."""
+        if self.spec.continuous:
+            return critics(newest(states), self.spec.target.choose(outputs).clamp(-1, 1).flatten(1))
+        probabilities = self.spec.masked(outputs[:, 0], newest(states)).softmax(-1)
+        return (critics.of_each(newest(states)) * probabilities).sum(-1)
 
     def _actor_losses(self, model: Any, now: ChunkBatch, hint: Hint | None) -> Losses:
         s, spec, chunks = self.settings, self.spec, now.targets[:, 0]
-        seen = self.jittered(now.states) if spec.model.input_noise else now.states
-        outputs = chunk_outputs(model.policy, spec, (now[0], seen, now[2], now[3]), hint)
+        states = self.jittered(now.states) if spec.model.input_noise else now.states
+        outputs = chunk_outputs(model.policy, spec, (now[0], states, now[2], now[3]), hint)
         outputs = spec.masked(outputs, mapped(lambda steps: steps[:, -1:], now.states))
-        cloning = self.loss(outputs.flatten(0, 1), chunks.flatten(0, 1)).view(len(chunks), -1)
-        value = self._worth(model.critics, now.states, outputs).mean(0)
-        say = (model.updates / s.ramp).clamp(max=1) / (value.detach().abs().mean() + 1e-6)
-        return {"cloning": s.cloning * cloning.mean(1, True), "actor": -say * value[:, None]}
+        bc_loss = self.loss(outputs.flatten(0, 1), chunks.flatten(0, 1)).view(len(chunks), -1)
+        q = self._q_value(model.critics, now.states, outputs).mean(0)
+        q_weight = (model.updates / s.ramp).clamp(max=1) / (q.detach().abs().mean() + 1e-6)
+        return {"cloning": s.cloning * bc_loss.mean(1, True), "actor": -q_weight * q[:, None]}
 
     @torch.no_grad()
-    def _goal(self, model: Any, batch: ChunkTransitionBatch, hint: Hint | None) -> Tensor:
-        """Return what each chunk should be worth (B,): its rewards, then the policy's own play."""
+    def _td_target(self, model: Any, batch: ChunkTransitionBatch, hint: Hint | None) -> Tensor:
         s, spec = self.settings, self.spec
-        blank = hint and pure_noise(hint.y.shape, spec.cnt.noise, device=hint.y.device)
-        outputs = chunk_outputs(model.policy, spec, batch.later[:4], blank)
+        no_hint = hint and pure_noise(hint.y.shape, spec.cnt.noise, device=hint.y.device)
+        outputs = chunk_outputs(model.policy, spec, batch.later[:4], no_hint)
         if spec.continuous:
             noise = (s.noise * torch.randn_like(outputs)).clamp(-2.5 * s.noise, 2.5 * s.noise)
             outputs = outputs.clamp(-1, 1) + noise
         else:
-            outputs = outputs * 1e4  # the likeliest action, as play takes it
-        values = self._worth(model.target_critics, batch.later.states, outputs)
-        value = values.mean(0).lerp(values.amin(0), s.caution).clamp(self.least, self.most)
-        return self.unit * batch.rewards[:, 0] + batch.discounts[:, 0] * value
+            outputs = outputs * 1e4  # the softmax then picks the greedy action, as a rollout does
+        qs = self._q_value(model.target_critics, batch.later.states, outputs)
+        next_q = qs.mean(0).lerp(qs.amin(0), s.caution).clamp(self.min_q, self.max_q)
+        return self.reward_scale * batch.rewards[:, 0] + batch.discounts[:, 0] * next_q
 
-    def _critic_losses(self, model: Any, now: ChunkBatch, goal: Tensor) -> Losses:
-        """Beside the data's states, the critics see some far around them, as worth the least.
+    def _critic_losses(self, model: Any, now: ChunkBatch, td_target: Tensor) -> Losses:
+        """Add to the TD loss a term that gives out-of-distribution (OOD) states the lowest value.
 
-        Their weight is so small that it counts only where there is no data. Otherwise a critic is
-        free to make up values there, and the policy goes and parks on the highest.
+        Its weight is so small that it matters only where there is no data. Without it, the critics
+        can invent high values there, and the policy goes and stays at the highest.
         """
-        s, spec, size = self.settings, self.spec, len(goal)
+        s, spec, size = self.settings, self.spec, len(td_target)
         states, chunks = now.states, now.targets[:, 0].flatten(1)
-        if strays := math.ceil(STRAY_SHARE * size) if s.pessimism and self.has_vectors else 0:
-            some = mapped(lambda steps: steps[:strays], states)
-            far = self.displaced(some, goal.new_full((strays,), STRAY_SPREADS))
-            states = mapped(lambda *both: torch.cat(both), states, far)
-            chunks = torch.cat([chunks, chunks[:strays]])
-        values = model.critics(newest(states), chunks if spec.continuous else chunks[:, 0])
+        ood_count = math.ceil(OOD_SHARE * size) if s.pessimism and self.has_vectors else 0
+        if ood_count:
+            some = mapped(lambda steps: steps[:ood_count], states)
+            ood_states = self.displaced(some, td_target.new_full((ood_count,), OOD_STDS))
+            states = mapped(lambda *both: torch.cat(both), states, ood_states)
+            chunks = torch.cat([chunks, chunks[:ood_count]])
+        qs = model.critics(newest(states), chunks if spec.continuous else chunks[:, 0])
         if model.training:
-            model.mean_value.copy_(values[:, :size].detach().mean())
-        errors = (values - F.pad(goal, (0, strays), value=self.least)).square().sum(0)[:, None]
-        if not strays:
+            model.mean_value.copy_(qs[:, :size].detach().mean())
+        errors = (qs - F.pad(td_target, (0, ood_count), value=self.min_q)).square().sum(0)[:, None]
+        if not ood_count:
             return {"critic": errors}
-        # A bias adds up over the targets within the discount's reach, so it is shared among them.
+        # The term's bias adds up over the TD targets within the horizon, so divide by their number.
         weight = s.pessimism * (1 - s.discount**spec.model.chunk)
-        return {"critic": errors[:size], "stray": (weight * errors[size:].mean()).expand(size, 1)}
+        return {"critic": errors[:size], "ood": (weight * errors[size:].mean()).expand(size, 1)}
 
     def after_update(self, model: Networks, update: int) -> None:
         model.updates += 1
         if "actor" in self.phases(update):
             follow(model.target_critics, model.critics, self.settings.target_rate)
         if (update + 1) % CHECK_EVERY == 0:
-            value = model.mean_value.item()
-            if not self.least - LARGEST_VALUE / 2 < value < self.most + LARGEST_VALUE / 2:
+            q, scale = model.mean_value.item(), self.reward_scale
+            if not self.min_q - MAX_VALUE / 2 < q < self.max_q + MAX_VALUE / 2:
                 raise DivergedError(
-                    f"By update {update + 1:,} the critic values the data at "
-                    f"{value / self.unit:.4g}, but its rewards allow only "
-                    f"{self.least / self.unit:.4g} to {self.most / self.unit:.4g}. "
+                    f"By update {update + 1:,} the critic's mean Q is {q / scale:.4g}, but the "
+                    f"rewards allow only {self.min_q / scale:.4g} to {self.max_q / scale:.4g}. "
                     "Try a lower optim.lr in a new run."
                 )
 
@@ -269,28 +282,36 @@ class ActorCritic(ChunkedDt):
         return self.predict(model.policy, batch.now, hint)
 
     def check(self, model: nn.Module, batch: Any) -> None:
-        pass
+        """There is nothing to check, since the policy network is always a built-in one."""
 
     def actor(self, model: Any, options: PlayOptions) -> Actor:
         return BestOfNActor(model, self.spec, options)
 
 
 class BestOfNActor(ChunkActor):
-    """A sampler draws several plans, and carries out the one that the critics like best."""
+    """Samples several chunks, and carries out the one with the highest Q."""
 
     def __init__(self, model: Networks, spec: Spec, options: PlayOptions) -> None:
         super().__init__(model.policy, spec, options)
         self.networks = model
 
     def plan(self, window: Window, noise: Tensor) -> Tensor:
-        games, count = len(noise), len(offsets := self.networks.offsets)
+        episodes, count = len(noise), len(offsets := self.networks.offsets)
         if self.options.sample_steps == 1 or count == 1:
             return super().plan(window, noise)
-        many: Any = [mapped(lambda x: x.repeat_interleave(count, 0), part) for part in window]
-        noises = (noise[:, None] + offsets[:, None]).flatten(0, 1) / 2**0.5
-        plans = super().plan(many, noises)
-        values = self.networks.critics(newest(many[1]), plans.clamp(-1, 1).flatten(1)).amin(0)
-        best = values.view(games, count).argmax(1) + count * torch.arange(
-            games, device=noise.device
-        )
-        return plans[best]
+        copies: Any = [mapped(lambda x: x.repeat_interleave(count, 0), part) for part in window]
+        chunks = super().plan(copies, (noise[:, None] + offsets[:, None]).flatten(0, 1) / 2**0.5)
+        q = self.networks.critics(newest(copies[1]), chunks.clamp(-1, 1).flatten(1)).amin(0)
+        first_candidates = count * torch.arange(episodes, device=noise.device)
+        return chunks[first_candidates + q.view(episodes, count).argmax(1)]
+
+
+def newest(states: Nest) -> Nest:
+    return mapped(lambda steps: steps[:, -1], states)
+
+
+def _without_images(window: ChunkBatch) -> ChunkBatch:
+    def emptied(steps: Tensor) -> Tensor:
+        return steps[:, :, :0].clone() if steps.dtype == torch.uint8 else steps
+
+    return window._replace(states=mapped(emptied, window.states))

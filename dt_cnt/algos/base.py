@@ -1,4 +1,4 @@
-"""What an algorithm declares. Subclass this, and name the class with --policy."""
+"""The base class of every algorithm. To add one, subclass it and name the class with --policy."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,12 +15,12 @@ from dt_cnt.data.spaces import Nest
 from dt_cnt.data.store import Store
 from dt_cnt.data.transitions import Transitions
 from dt_cnt.data.windows import Windows
-from dt_cnt.engine.loop import evaluating
+from dt_cnt.engine.trainer import evaluating
 from dt_cnt.models.spec import Spec
 from dt_cnt.settings.common import Section
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # outputs (N, A) and targets (N, ...) to losses (N,)
-Losses = dict[str, Tensor]  # by name, each (B, K)
+Losses = dict[str, Tensor]  # each loss has a value for every step of the batch: (B, K)
 # Settings for "all" runs, a preset, "atari" or "gym", a pair such as "gym quick", or such a pair
 # and the --model that is asked for.
 Presets = dict[str, Overlay]
@@ -31,11 +31,11 @@ class Algorithm(ABC):
     actions: ClassVar[tuple[str, ...]] = "discrete", "continuous"
     needs_rewards: ClassVar[bool] = True
     takes_hints: ClassVar[bool] = False  # whether CNT applies
-    takes_models: ClassVar[bool] = False  # whether --model can stand in for `build`
+    takes_models: ClassVar[bool] = False  # whether a --model plugin can replace `build`
     takes_init_from: ClassVar[bool] = True
     has_default_target: ClassVar[bool] = True  # its scores are reported under a target return
     reports_action_error: ClassVar[bool] = True  # against the held-out episodes' actions
-    update_range: ClassVar[tuple[int, int]] = 1, 10**12  # of a run whose length is in epochs
+    update_range: ClassVar[tuple[int, int]] = 1, 10**12  # limits a length that is set in epochs
     presets: ClassVar[Presets] = {}
     # What lies under `presets`: the sizes that are usual for an actor and a critic.
     usual: ClassVar[Presets] = {
@@ -81,19 +81,22 @@ class Algorithm(ABC):
     def infer_from_data(
         cls, settings: Any, store: Store, steps: int | None, chunk: int
     ) -> dict[str, Any]:
-        """Return values by the data: for unset own settings and those of play, a chunk of 0."""
+        """Return values for settings that were left unset: its own, `eval`'s and the chunk."""
         return {}
 
     @abstractmethod
     def build(self) -> nn.Module:
-        """Return one module that holds every network, target networks too."""
+        """Return one module that holds every network, including any target networks."""
 
     def optimisers(self, model: Any) -> Mapping[str, nn.Module | torch.optim.Optimizer]:
-        """Name each phase. Give the module that the run's optimiser trains in it, or your own."""
+        """Map each optimiser's name to the module that it trains, or to a ready optimiser."""
         return {"model": model}
 
     def phases(self, update: int) -> Sequence[str] | None:
-        """Return those of this update, in order. None stands for all, and "a+b" steps both."""
+        """Return the names of the optimisers that step in this update, in order, or None for all.
+
+        Each phase has its own call of `losses`. The phase "a+b" steps two on the same losses.
+        """
         return None
 
     def rate(self, phase: str, progress: float) -> float:
@@ -102,31 +105,31 @@ class Algorithm(ABC):
 
     @abstractmethod
     def losses(self, phase: str, model: Any, batch: Any, hint: Hint | None) -> Losses:
-        """The phase minimises the sum of their means, and each is logged."""
+        """Return named losses. The phase minimises the sum of their means, and logs each."""
 
     def after_update(self, model: Any, update: int) -> None:  # noqa: B027
-        """Change the model in any way but by its gradients, as by moving its targets."""
+        """Make any change that is not a gradient step, such as updating target networks."""
 
     def act(self, model: Any, states: Nest) -> Tensor:
         """Return logits (..., A), or continuous actions (..., A) from -1 to 1."""
         return model(states)
 
-    # The rest suits any algorithm that learns from transitions, and acts on the newest state.
+    # The defaults below suit any algorithm that learns from transitions and has a Markov policy.
 
     def batches(self, store: Store, episodes: Sequence[int], **options: Any) -> Windows:
-        """The settings `discount`, `horizon` and `clip_rewards` apply, if there are such."""
-        usual = {"horizon": 1, "discount": 0.99, "clip_rewards": False}
-        looking: list[Any] = [getattr(self.settings, name, x) for name, x in usual.items()]
-        return Transitions(store, self.spec.model.context, episodes, *looking, **options)
+        """Return the source of batches. Settings with the three names below shape them."""
+        defaults = {"horizon": 1, "discount": 0.99, "clip_rewards": False}
+        values: list[Any] = [getattr(self.settings, name, x) for name, x in defaults.items()]
+        return Transitions(store, self.spec.model.context, episodes, *values, **options)
 
     def prepare(self, model: Any, training: Any, held_out: Any) -> None:  # noqa: B027
-        """Let a new model and the two results of `batches` suit each other, on the CPU."""
+        """Do any set-up that needs both the new model and all the data. It runs on the CPU."""
 
     def fit(self, model: nn.Module, batches: Iterable[Any]) -> None:  # noqa: B027
-        """Set what a new model takes from the data, given a sample of it."""
+        """Set a new model's statistics, such as input scales, from a sample of batches."""
 
     def check(self, model: nn.Module, batch: Any) -> None:
-        """Refuse a model that holds the user's own parts, if it cannot be right."""
+        """Before training, refuse a model with plugins whose outputs cannot be right."""
         if type(self).actor is Algorithm.actor:
             with evaluating(model, batch.mask.device):
                 outputs = self.act(model, batch.states)
@@ -144,5 +147,5 @@ class Algorithm(ABC):
         return outputs if self.spec.continuous else outputs.argmax(-1), total
 
     def actor(self, model: nn.Module, options: PlayOptions) -> Actor:
-        """Return what plays with the model, in rollouts, `load_policy` and the export."""
+        """Return the actor that runs the model in rollouts, `load_policy` and the export."""
         return MarkovActor(model, self.spec, options, self.act)

@@ -24,7 +24,7 @@ from dt_cnt.cnt.noise import Hint, retargeted
 from dt_cnt.data.chunks import ChunkBatch, Chunks
 from dt_cnt.data.spaces import MASK, Nest, leaves, mapped
 from dt_cnt.data.store import Store
-from dt_cnt.engine.loop import evaluating
+from dt_cnt.engine.trainer import evaluating
 from dt_cnt.models.mlp import LinearPrior, Mlp, fit_to_data
 from dt_cnt.models.spec import Spec
 

@@ -13,23 +13,31 @@ from dt_cnt.models.critics import Dqn, state_network, taken, td_target
 from dt_cnt.settings.common import Section
 
 
-def _error(values: Tensor, goals: Tensor) -> Tensor:
+def _td_loss(values: Tensor, targets: Tensor) -> Tensor:
     """Huber's loss (...) for (..., 1), or quantile regression's (Dabney et al. 2018) for more."""
     if (count := values.shape[-1]) == 1:
-        return F.huber_loss(values, goals, reduction="none").squeeze(-1)
-    gaps = goals.unsqueeze(-1) - values.unsqueeze(-2)  # (..., goal, quantile)
+        return F.huber_loss(values, targets, reduction="none").squeeze(-1)
+    errors = targets.unsqueeze(-1) - values.unsqueeze(
+        -2
+    )  # (..., target quantile, predicted quantile)
     levels = (torch.arange(count, device=values.device) + 0.5) / count
-    huber = F.huber_loss(gaps, torch.zeros_like(gaps), reduction="none")
-    return (torch.where(gaps < 0, 1 - levels, levels) * huber).sum(-1).mean(-1)
+    huber = F.huber_loss(errors, torch.zeros_like(errors), reduction="none")
+    return (torch.where(errors < 0, 1 - levels, levels) * huber).sum(-1).mean(-1)
 
 
 class Cql(Algorithm):
     class Settings(Section):
-        alpha: float = Field(default=4.0, ge=0)  # weight of the conservative term
-        quantiles: int = Field(default=200, ge=1, le=1000)  # 1: plain values, with Huber's loss
+        # The weight of the conservative term in the loss.
+        alpha: float = Field(default=4.0, ge=0)
+        # The number of quantiles of each action's return. With 1 it learns plain Q-values.
+        quantiles: int = Field(default=200, ge=1, le=1000)
+        # The discount for one step.
         discount: float = Field(default=0.99, ge=0, le=1)
-        horizon: int = Field(default=1, ge=1, le=50)  # steps of reward in a target
-        target_period: int = Field(default=2000, ge=1)  # updates between copies to the target
+        # The n of the n-step TD target.
+        horizon: int = Field(default=1, ge=1, le=50)
+        # The number of updates between copies to the target network.
+        target_period: int = Field(default=2000, ge=1)
+        # Clip rewards to between -1 and 1.
         clip_rewards: bool = True
 
     actions = ("discrete",)
@@ -70,17 +78,17 @@ class Cql(Algorithm):
     def losses(self, phase: str, model: Dqn, batch: TransitionBatch, hint: Hint | None) -> Losses:
         s, now = self.settings, self._quantiles(model.online, batch.states)  # (B, K, A, Q)
         with torch.no_grad():
-            # The online network has seen most of the next states already, as states.
+            # Steps are consecutive, so most next states are among the states already computed.
             unseen = mapped(lambda walk: walk[:, max(now.shape[1], s.horizon) :], batch.walk)
-            picker = torch.cat([now[:, s.horizon :], self._quantiles(model.online, unseen)], 1)
+            next_online = torch.cat([now[:, s.horizon :], self._quantiles(model.online, unseen)], 1)
             next_values = self._quantiles(model.target, batch.next_states)
-            picker = self.spec.masked(picker.mean(-1), batch.next_states).unsqueeze(-1)
-        goals = td_target(batch.rewards, batch.discounts, next_values, picker)
-        # By default cross-entropy, which is the logsumexp of Q less the Q of the data's action.
+            next_online = self.spec.masked(next_online.mean(-1), batch.next_states).unsqueeze(-1)
+        targets = td_target(batch.rewards, batch.discounts, next_values, next_online)
+        # By default cross-entropy, which equals logsumexp(Q) - Q(the data's action).
         values = self.spec.masked(now.mean(-1), batch.states)
         penalty = self.loss(values.flatten(0, 1), batch.actions.flatten())
         return {
-            "td": _error(taken(now, batch.actions), goals),
+            "td": _td_loss(taken(now, batch.actions), targets),
             "conservative": s.alpha * penalty.view(batch.mask.shape),
         }
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dt_cnt.engine.loop import Loop, Trainer
+from dt_cnt.engine.loop import Loop
+from dt_cnt.engine.trainer import Trainer
 from dt_cnt.models.critics import Linears
 from dt_cnt.runs import Run
 from dt_cnt.settings.common import TrainSettings

@@ -1,4 +1,4 @@
-"""Implicit Q-learning (Kostrikov et al. 2021). It never asks the value of an action not taken."""
+"""Implicit Q-learning (Kostrikov et al. 2021). It values only the data's own actions."""
 
 import math
 
@@ -15,15 +15,16 @@ from dt_cnt.models.critics import Critics, follow, frozen_copy, state_network
 from dt_cnt.models.spec import Spec
 from dt_cnt.settings.common import Section
 
-LOG_SPREAD = -5.0, 2.0  # its range
+LOG_STD_RANGE = -5.0, 2.0
 
 
 class Policy(nn.Module):
-    """Logits, or the mean of a Gaussian whose spread is the same in every state."""
+    """Logits, or the mean of a Gaussian whose std is the same in every state."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         self.network, self.masked = state_network(spec, spec.num_actions), spec.masked
+        # The log of the std, under the name that saved models use.
         self.log_spread = nn.Parameter(torch.zeros(spec.num_actions)) if spec.continuous else None
 
     def forward(self, states: Nest) -> Tensor:
@@ -33,8 +34,8 @@ class Policy(nn.Module):
     def log_prob(self, states: Nest, actions: Tensor) -> Tensor:
         if self.log_spread is None:
             return Categorical(logits=self(states), validate_args=False).log_prob(actions)
-        spread = self.log_spread.clamp(*LOG_SPREAD).exp()
-        return Normal(self(states), spread, validate_args=False).log_prob(actions).sum(-1)
+        std = self.log_spread.clamp(*LOG_STD_RANGE).exp()
+        return Normal(self(states), std, validate_args=False).log_prob(actions).sum(-1)
 
 
 class Networks(nn.Module):
@@ -49,13 +50,20 @@ class Networks(nn.Module):
 
 class Iql(Algorithm):
     class Settings(Section):
+        # The expectile of Q that the value function learns. Higher values are more optimistic.
         expectile: float = Field(default=0.7, gt=0, lt=1)
-        temperature: float = Field(default=3.0, ge=0)  # higher is greedier
+        # The inverse temperature of the advantage weights. Higher values are greedier.
+        temperature: float = Field(default=3.0, ge=0)
+        # The largest advantage weight.
         max_weight: float = Field(default=100.0, gt=0)
+        # The discount for one step.
         discount: float = Field(default=0.99, ge=0, le=1)
+        # The rate of the target networks' soft update.
         target_rate: float = Field(default=0.005, gt=0, le=1)
-        # Unset: the longest episode's steps over the range of the returns, as on locomotion.
+        # Rewards are multiplied by this. Unset, it is the longest episode's length divided by the
+        # range of the returns, as in the paper's locomotion tasks.
         reward_scale: float | None = Field(default=None, gt=0)
+        # This is added to each reward after the scaling.
         reward_shift: float = 0.0
 
     # A short run's values are rough, so the actor trusts them less.
@@ -97,13 +105,13 @@ class Iql(Algorithm):
         with torch.no_grad():
             scale = s.reward_scale or (spec.max_timestep + 1) / spec.return_range
             next_value = model.value(batch.next_states).squeeze(-1)
-            goal = scale * batch.rewards + s.reward_shift + batch.discounts * next_value
+            td_target = scale * batch.rewards + s.reward_shift + batch.discounts * next_value
         target_q = model.target_critics(batch.states, batch.actions).amin(0)
         advantage = target_q - model.value(batch.states).squeeze(-1)
         weight = (s.temperature * advantage.detach()).exp().clamp(max=s.max_weight)
         return {
             "value": torch.where(advantage > 0, s.expectile, 1 - s.expectile) * advantage.square(),
-            "critic": (model.critics(batch.states, batch.actions) - goal).square().sum(0),
+            "critic": (model.critics(batch.states, batch.actions) - td_target).square().sum(0),
             "actor": -weight * model.policy.log_prob(batch.states, batch.actions),
         }
 

@@ -1,4 +1,4 @@
-"""Checks of a policy of one's own, before it trains."""
+"""Checks of a user's sequence model before training: its signature, and that it is causal."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -20,11 +20,12 @@ from dt_cnt.models.spec import Spec
 from dt_cnt.progress import say
 from dt_cnt.runtime.seeds import seeded
 
+RETURNS, STATES, ACTIONS, NOISY_ACTIONS = 0, 1, 2, 5  # positions among a model's inputs
 TOLERANCE = 1e-4  # of the largest logit; rounding stays well below it
 
 
 def check_signature(model: nn.Module, cnt: Recipe) -> None:
-    """Refuse a model that cannot be called as the task will call it."""
+    """Refuse a model that cannot be called as the trainer will call it."""
     hint = {"hint": None} if cnt.conditional else {}
     try:
         inspect.signature(unwrapped(model).forward).bind(None, None, None, None, **hint)
@@ -43,14 +44,14 @@ def check_signature(model: nn.Module, cnt: Recipe) -> None:
 
 @contextmanager
 def _as_if_trained(model: nn.Module) -> Iterator[None]:
-    """Fill the weights that start at zero, which would hide a path. Then put all back."""
+    """Randomise for a while the weights that start at zero, since they would hide a leak."""
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     modes = [(module, module.training) for module in model.modules()]
     try:
         for parameter in model.parameters():
             if parameter.is_floating_point() and parameter.requires_grad and not parameter.any():
                 parameter.normal_(std=0.1)
-        for module, _ in modes:  # BatchNorm's statistics mix the steps, but pass no answer on
+        for module, _ in modes:  # BatchNorm's batch statistics would look like a leak
             module.training = not mixes_examples(module) or any(module.children())
         yield
     finally:
@@ -63,7 +64,7 @@ def _altered(steps: Tensor, first: int, change: Callable[[Tensor], Tensor]) -> T
     return torch.cat([steps[:, :first], change(steps[:, first:])], 1)
 
 
-def _other(steps: Tensor, choices: int) -> Tensor:
+def _different(steps: Tensor, choices: int) -> Tensor:
     if steps.dtype == torch.uint8:
         return torch.randint_like(steps, 256)
     if steps.is_floating_point():
@@ -73,7 +74,11 @@ def _other(steps: Tensor, choices: int) -> Tensor:
 
 @torch.no_grad()
 def check_leaks(model: nn.Module, spec: Spec, batch: Batch) -> None:
-    """Refuse logits that see their own action, or a later step. That would look like a triumph."""
+    """Refuse a model whose logits depend on their own action or on a later step.
+
+    Such a model gets a very low loss, and then acts badly. Each input is changed from some step
+    onwards, and the earlier logits must stay the same.
+    """
     model, device, (count, length) = unwrapped(model), batch.mask.device, batch.mask.shape
 
     def logits(inputs: list[Nest]) -> Tensor:
@@ -81,14 +86,14 @@ def check_leaks(model: nn.Module, spec: Spec, batch: Batch) -> None:
         with seeded(device, "the same dropout"):
             return call_model(model, spec, *inputs[:4], hint=hint)
 
-    def changed(place: int, first: int) -> list[Nest]:
-        space = spec.spaces.observation if place == 1 else spec.spaces.action
+    def changed(which: int, first: int) -> list[Nest]:
+        space = spec.spaces.observation if which == STATES else spec.spaces.action
 
         def change(steps: Tensor, choices: int) -> Tensor:
-            return _altered(steps, first, lambda later: _other(later, choices))
+            return _altered(steps, first, lambda later: _different(later, choices))
 
-        nest = mapped(lambda steps, part: change(steps, part.n), inputs[place], space.nest)
-        return [nest if index == place else one for index, one in enumerate(inputs)]
+        nest = mapped(lambda steps, part: change(steps, part.n), inputs[which], space.nest)
+        return [nest if index == which else one for index, one in enumerate(inputs)]
 
     with seeded(device, "leaks"):
         levels = torch.full((count, length), 0.1, device=device)
@@ -96,21 +101,26 @@ def check_leaks(model: nn.Module, spec: Spec, batch: Batch) -> None:
         if any(map(nn.parameter.is_lazy, model.parameters())):
             logits(inputs)  # which gives them their shapes
         with _as_if_trained(model):
-            usual = logits(inputs)
+            unchanged = logits(inputs)
 
-            def moves(place: int, first: int, upto: int) -> bool:
-                gap = (logits(changed(place, first)) - usual)[:, : upto + 1].abs().max()
-                return bool(gap > TOLERANCE * usual.abs().max())
+            def moves(which: int, first: int, upto: int) -> bool:
+                gap = (logits(changed(which, first)) - unchanged)[:, : upto + 1].abs().max()
+                return bool(gap > TOLERANCE * unchanged.abs().max())
 
-            if spec.cnt.conditional and torch.equal(logits(changed(5, 0)), usual):
+            if spec.cnt.conditional and torch.equal(logits(changed(NOISY_ACTIONS, 0)), unchanged):
                 say("The model's logits do not depend on its hint, so this run trains without CNT.")
-            if moves(0, length, length):
+            if moves(RETURNS, length, length):
                 say("The model's logits differ between equal calls, so leaks cannot be checked.")
                 return
-            later = {0: "a later return-to-go", 1: "a later state", 5: "a later step's hint"}
+            forbidden = {
+                ACTIONS: "its own action, or a later one",
+                RETURNS: "a later return-to-go",
+                STATES: "a later state",
+                NOISY_ACTIONS: "a later step's hint",
+            }
             for step in sorted({0, length // 2, max(length - 2, 0), length - 1}):
-                for place, what in ({2: "its own action, or a later one"} | later).items():
-                    if moves(place, step if place == 2 else step + 1, step):
+                for which, what in forbidden.items():
+                    if moves(which, step if which == ACTIONS else step + 1, step):
                         raise UserError(
                             f"The model leaks: logit {step} or an earlier one sees {what}. Logit k "
                             "may read returns and states up to step k, and actions before it."

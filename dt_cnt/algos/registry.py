@@ -33,19 +33,19 @@ CLASSES: dict[str, type[Algorithm]] = {
 
 def algorithm_class(policy: Any) -> type[Algorithm]:
     """Take a built-in name, a plugin's MODULE:CLASS, or the class itself."""
-    found = policy
+    algorithm = policy
     if isinstance(policy, str):
-        found = CLASSES.get(policy) or plugins.find(policy)
-    if not (isinstance(found, type) and issubclass(found, Algorithm)):
+        algorithm = CLASSES.get(policy) or plugins.find(policy)
+    if not (isinstance(algorithm, type) and issubclass(algorithm, Algorithm)):
         raise UserError(f"--policy {policy} is no subclass of dt_cnt.Algorithm.")
-    if missing := sorted(found.__abstractmethods__):
+    if missing := sorted(algorithm.__abstractmethods__):
         raise UserError(f"--policy {policy} must define {'() and '.join(missing)}().")
-    return found
+    return algorithm
 
 
-def own_settings(kind: type[Algorithm], policy: str, values: dict[str, Any]) -> Any:
+def own_settings(algorithm_type: type[Algorithm], policy: str, values: dict[str, Any]) -> Any:
     """Return the algorithm's `Settings`, or refuse the values."""
-    section, schema = algorithms.section_of(policy), kind.Settings
+    section, schema = algorithms.section_of(policy), algorithm_type.Settings
     known = [f.name for f in fields(schema)] if is_dataclass(schema) else schema.model_fields
     config.check_names((f"{section}.{k}" for k in values), (f"{section}.{k}" for k in known))
     with config.naming_bad_values(section):

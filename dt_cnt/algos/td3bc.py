@@ -26,12 +26,18 @@ class Networks(nn.Module):
 
 class Td3Bc(Algorithm):
     class Settings(Section):
-        alpha: float = Field(default=2.5, ge=0)  # weight of Q, over its mean size
+        # The weight of the actor's Q term, after Q is divided by its mean absolute value.
+        alpha: float = Field(default=2.5, ge=0)
+        # The discount for one step.
         discount: float = Field(default=0.99, ge=0, le=1)
+        # The rate of the target networks' soft update.
         target_rate: float = Field(default=0.005, gt=0, le=1)
-        noise: float = Field(default=0.2, ge=0)  # on the next action
+        # The standard deviation of the noise on the next action in a TD target.
+        noise: float = Field(default=0.2, ge=0)
+        # The noise on the next action is clipped to this size.
         noise_clip: float = Field(default=0.5, ge=0)
-        delay: int = Field(default=2, ge=1)  # updates for each of the actor and the targets
+        # The actor and the target networks are updated once in this many updates of the critics.
+        delay: int = Field(default=2, ge=1)
 
     actions = ("continuous",)
     # A short run's values are rough, so the actor trusts them less. Their targets move faster.
@@ -55,13 +61,12 @@ class Td3Bc(Algorithm):
         s = self.settings
         if phase == "critic":
             with torch.no_grad():
-                noise = (s.noise * torch.randn_like(batch.actions)).clamp(
-                    -s.noise_clip, s.noise_clip
-                )
+                noise = s.noise * torch.randn_like(batch.actions)
+                noise = noise.clamp(-s.noise_clip, s.noise_clip)
                 next_actions = (model.target_actor(batch.next_states) + noise).clamp(-1, 1)
                 next_value = model.target_critics(batch.next_states, next_actions).amin(0)
-                goal = batch.rewards + batch.discounts * next_value
-            return {"critic": (model.critics(batch.states, batch.actions) - goal).square().sum(0)}
+                target = batch.rewards + batch.discounts * next_value
+            return {"critic": (model.critics(batch.states, batch.actions) - target).square().sum(0)}
         actions = model.actor(batch.states)
         [value] = model.critics(batch.states, actions, count=1)
         weight = s.alpha / value.detach().abs().mean()

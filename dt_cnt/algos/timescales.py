@@ -1,4 +1,4 @@
-"""How fast the data's states move, which sets how long a plan lasts, and a critic's waves."""
+"""How fast the data's states change. That sets a chunk's length, and the Fourier frequencies."""
 
 from collections.abc import Sequence
 
@@ -12,10 +12,10 @@ from dt_cnt.data.store import Store
 from dt_cnt.models.encoders import VectorEncoder
 from dt_cnt.models.spec import Spec
 
-LONG_CHUNK, MAX_CHUNK, MAX_SHORTENING = 4, 16, 4
-EPISODES = 200  # that are looked at
-JUMP = 0.75  # standard deviations by which a value moves, when it does, to count as a switch
-MIN_SWITCHES, CLEAR_ERRORS = 5, 4  # the evidence that actions answer one
+LONG_CHUNK, MAX_CHUNK, MAX_FREQUENCY_FACTOR = 4, 16, 4
+EPISODES = 200  # at most this many episodes are examined
+JUMP = 0.75  # a value changes suddenly if, whenever it moves, it moves by this many stds
+MIN_CHANGES, CLEAR_ERRORS = 5, 4  # the changes, and the standard errors, that show a reaction
 
 
 def vector_paths(spaces: Spaces) -> list[str]:
@@ -27,7 +27,7 @@ def _sample(store: Store) -> list[Episode]:
     return list(store.episodes(np.unique(np.linspace(0, len(store) - 1, EPISODES, dtype=int))))
 
 
-def _switches(space: Space, steps: list[np.ndarray]) -> np.ndarray:
+def _sudden_changes(space: Space, steps: list[np.ndarray]) -> np.ndarray:
     """Mark the steps (N, values) at which a category changes, or a value that moves only in jumps.
 
     `steps` has an array for each episode, whose first step is never marked.
@@ -37,12 +37,12 @@ def _switches(space: Space, steps: list[np.ndarray]) -> np.ndarray:
     moved = np.nan_to_num(changes) != 0
     if space.n:
         return moved
-    usual = np.sqrt(np.nansum(changes**2, 0) / moved.sum(0).clip(min=1))
-    return np.asarray(moved[:, usual > JUMP * np.nanstd(np.concatenate(rows), 0)])
+    typical = np.sqrt(np.nansum(changes**2, 0) / moved.sum(0).clip(min=1))
+    return np.asarray(moved[:, typical > JUMP * np.nanstd(np.concatenate(rows), 0)])
 
 
 def steps_to_react(store: Store, longest: int) -> int:
-    """Return how long a plan can last, up to `longest`, and still answer a switch as the data does.
+    """Return the longest chunk, up to `longest`, that reacts to sudden changes as the data does.
 
     That is 1 where the action changes with a traffic light, and 3 where it does two steps later.
     """
@@ -51,7 +51,7 @@ def steps_to_react(store: Store, longest: int) -> int:
     sample, switches = _sample(store), []
     for path, part in leaves(store.spaces.observation.nest):
         if part.kind != "image":
-            switches.append(_switches(part, [dict(leaves(e.frames))[path] for e in sample]))
+            switches.append(_sudden_changes(part, [dict(leaves(e.frames))[path] for e in sample]))
     actions = np.concatenate([e.actions.reshape(len(e), -1) for e in sample]).astype(float)
     times = np.concatenate([np.arange(len(e)) for e in sample])
     for lag in range(longest - 1 if switches else 0):
@@ -64,42 +64,44 @@ def steps_to_react(store: Store, longest: int) -> int:
         after, otherwise = totals / counts.clip(min=1)  # (values, action dimensions)
         error = change.std(0) / np.sqrt(counts[0].clip(min=1)) if len(rows) else 0
         clear = after > np.maximum(2 * otherwise, otherwise + CLEAR_ERRORS * error)
-        if (clear & (counts.min(0) >= MIN_SWITCHES)).any():
+        if (clear & (counts.min(0) >= MIN_CHANGES)).any():
             return lag + 1
     return longest
 
 
-def steps_to_move(store: Store, spreads: float) -> int:
-    """Return the most steps over which the state moves by at most so many spreads."""
+def steps_to_move(store: Store, stds: float) -> int:
+    """Return the most steps over which the state moves by at most `stds` standard deviations."""
     if not (paths := vector_paths(store.spaces)):
         return 0
     parts = (dict(leaves(episode.frames)) for episode in _sample(store))
     rows = [np.hstack([x[p].reshape(len(x[p]), -1) for p in paths]).astype(float) for x in parts]
-    spread = np.nanstd(np.concatenate(rows), 0)
-    longest = min(MAX_CHUNK, max(map(len, rows)) - 1) if spread.any() else 0
+    std = np.nanstd(np.concatenate(rows), 0)
+    longest = min(MAX_CHUNK, max(map(len, rows)) - 1) if std.any() else 0
     for lag in range(1, longest + 1):
-        moves = np.concatenate([x[lag:] - x[:-lag] for x in rows])[:, spread > 0]
-        if np.sqrt(np.nanmean((moves / spread[spread > 0]) ** 2)) > spreads:
+        moves = np.concatenate([x[lag:] - x[:-lag] for x in rows])[:, std > 0]
+        if np.sqrt(np.nanmean((moves / std[std > 0]) ** 2)) > stds:
             return lag - 1
     return longest
 
 
-def fit_waves(model: nn.Module, spec: Spec, pairs: Sequence[tuple[Nest, Nest]]) -> None:
-    """Give values that move slowly shorter waves, by states (B, ...) before and after a chunk.
+def scale_fourier_features(
+    model: nn.Module, spec: Spec, pairs: Sequence[tuple[Nest, Nest]]
+) -> None:
+    """Raise the frequencies for values that change slowly, given states before and after a chunk.
 
-    Otherwise a critic cannot tell apart two places that are near in spreads and far in time, as on
-    the two sides of a wall. Where the state moves fast, all waves are long instead: there a policy
-    has to act beyond the data, and short waves say nothing of that.
+    Otherwise a critic cannot tell apart two states that are close in value but many steps apart, as
+    on the two sides of a wall. With short chunks all frequencies are lowered instead: the policy
+    must then act beyond the data, where high frequencies do not generalise.
     """
     moves, long = {}, spec.model.chunk >= LONG_CHUNK
     for path in vector_paths(spec.spaces):
         steps = torch.cat([dict(leaves(b))[path] - dict(leaves(a))[path] for a, b in pairs])
-        spread = spec.moments[path][1].to(steps.device)
-        moves[path] = (steps / spread).square().mean(0).sqrt().flatten()
+        std = spec.moments[path][1].to(steps.device)
+        moves[path] = (steps / std).square().mean(0).sqrt().flatten()
     if not (every := torch.cat(list(moves.values()))).any():
         return
-    usual = every[every > 0].square().mean().sqrt()
+    typical = every[every > 0].square().mean().sqrt()
     for part in model.modules():
         if isinstance(part, VectorEncoder) and part.frequencies is not None and part.path in moves:
-            shorter = (usual / moves[part.path]).clamp(max=MAX_SHORTENING)[:, None]
-            part.frequencies *= shorter if long else 1 / MAX_SHORTENING
+            factor = (typical / moves[part.path]).clamp(max=MAX_FREQUENCY_FACTOR)[:, None]
+            part.frequencies *= factor if long else 1 / MAX_FREQUENCY_FACTOR

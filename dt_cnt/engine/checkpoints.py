@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from dt_cnt.errors import UserError
 from dt_cnt.files import atomic
-from dt_cnt.upgrade import FORMAT_VERSION, check_version, upgraded
+from dt_cnt.upgrade import FORMAT_VERSION, check_version, has_checksum, upgraded
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -49,7 +49,7 @@ def checksum(weights: dict[str, Tensor], card: str) -> str:
 
 
 def save_model(path: Path, model: nn.Module, card: dict[str, Any]) -> None:
-    """Save the weights with `card`, which says all else that using them takes."""
+    """Save the weights, with the model card in the header and a checksum of both."""
     weights = {
         name: tensor.detach().to("cpu", copy=True).contiguous()
         for name, tensor in unwrapped(model).state_dict().items()
@@ -69,8 +69,7 @@ def load_model(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
             version = check_version(path, int(text) if text.isdecimal() else None)
             names = file.keys()
             weights = {name: file.get_tensor(name) for name in names}
-        # Format 1 has no checksum.
-        if version > 1 and header["sha256"] != checksum(weights, header["card"]):
+        if has_checksum(version) and header["sha256"] != checksum(weights, header["card"]):
             raise UserError(
                 f"{path} is damaged: its checksum does not match. Copy it again, or repeat the "
                 "training command, which writes it from the checkpoint."
@@ -101,7 +100,7 @@ def restore(
             model = build()
         load_weights(model, weights, path)
         return model.to(device).eval()
-    with torch.device("meta"):  # draws nothing, and allocates nothing on a damaged card's word
+    with torch.device("meta"):  # so a damaged card cannot make this allocate a huge model
         model = build()
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     if shapes != {name: tensor.shape for name, tensor in weights.items()}:

@@ -13,9 +13,9 @@ from dt_cnt import config
 from dt_cnt.config import Overlay
 from dt_cnt.engine import identity, plugins, source_files
 from dt_cnt.engine.identity import ADJUSTABLE, Identity
-from dt_cnt.engine.init_from import Start
-from dt_cnt.engine.loop import Trainer
+from dt_cnt.engine.init_from import InitialWeights
 from dt_cnt.engine.model_fingerprint import describe_model
+from dt_cnt.engine.trainer import Trainer
 from dt_cnt.errors import MissingDataError, NoTaskError, UserError
 from dt_cnt.files import file_hash
 from dt_cnt.runs import RUNS, Run
@@ -23,6 +23,7 @@ from dt_cnt.settings.common import PLUGIN_FLAGS, RunSettings
 from dt_cnt.settings.layers import Resolved
 
 S = TypeVar("S", bound=RunSettings)
+PLUGIN_ARGUMENT = re.compile(r"(args|^algorithm)\.")
 PATHS = "data.path", "train.init_from"
 
 
@@ -68,10 +69,14 @@ class Experiment(Generic[S]):
     def identity(self) -> Identity:
         return Identity.of(self.described(), self.kind.schema)
 
-    def own_names(self) -> list[str]:
-        """Return the names of the user's parts and environment, as they were imported by."""
-        env = [getattr(self.settings, "env", "")] if "env" in self.about.get("parts", ()) else []
-        return [*self.settings.plugins().values(), *env]
+    def input_files(self) -> dict[str, Any]:
+        """Return what config.json records of the files that the user's code reads."""
+        modules = [plugins.module_of(name) for name in self.settings.plugins().values()]
+        if "env" in self.about.get("parts", ()):
+            modules += self.kind.task_modules(self.settings, self.given) or []
+        values = config.flatten(self.settings.model_dump(mode="json"))
+        arguments = [str(value) for key, value in values.items() if PLUGIN_ARGUMENT.search(key)]
+        return source_files.input_files(modules, arguments)
 
 
 def saved_identity(kind: TaskSpec[S], saved: dict[str, Any], where: object) -> Identity:
@@ -100,7 +105,7 @@ def _new(
     settings, title, chosen, *_ = kind.resolve(overlays)
     about: dict[str, Any] = {}
     if settings.train.init_from:
-        start = Start(settings.train.init_from, kind.name)
+        start = InitialWeights(settings.train.init_from, kind.name)
         settings, title, *_ = kind.resolve([start.overlay(), *overlays])
         start.check(settings)
         about["init_from"] = start.described()
@@ -164,6 +169,12 @@ def _require_same_files(experiment: Experiment[S], saved: dict[str, Any]) -> Non
         ended = (run.result if run.folder.is_dir() else run.folder).stat().st_mtime
         modules = map(plugins.module_of, experiment.settings.plugins().values())
         edited += ["Your own code"] if source_files.last_edit(modules) > ended else []
+    if experiment.finished and (readers := saved.get("unnamed_reads")):
+        raise UserError(
+            f"{run.folder} has finished, but {readers[0]} reads a file that may have changed "
+            "since. Choose another --out. To have that file checked in future, write its name in "
+            "the source, or pass it as an argument."
+        )
     if edited:
         raise UserError(f"{edited[0]} has changed since {run.folder} began. Choose another --out.")
 
@@ -188,7 +199,7 @@ def resume(
     for key, name in settings.plugins().items():
         if key not in given:
             raise UserError(
-                f"{run.folder} has a part of your own, and a run folder never causes an import. "
+                f"{run.folder} was trained with a plugin, and a run folder never causes an import. "
                 f"Pass {PLUGIN_FLAGS[key]} {name} again."
             )
     if whole or _describes_an_experiment(given, saved):
@@ -202,7 +213,7 @@ def resume(
         about |= {key: saved[key] for key in ("parts", "model_fingerprint") if key in saved}
     source = given.get("train.init_from")
     if source and (Path(source).expanduser().exists() or "init_from" not in saved):
-        found = Start(source, kind.name).described()
+        found = InitialWeights(source, kind.name).described()
         about["init_from"] = saved.get("init_from", found) | {"sha256": found["sha256"]}
     elif "init_from" in saved:  # once it has a checkpoint, it can do without them
         about["init_from"] = saved["init_from"]

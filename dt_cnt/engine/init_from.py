@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from dt_cnt import config
 from dt_cnt.cnt.adapter import CntModel
@@ -18,11 +18,11 @@ from dt_cnt.progress import say
 from dt_cnt.runs import model_file
 from dt_cnt.settings.common import PLUGIN_FLAGS, RunSettings
 
-FREE = "model.dropout", "model.input_noise", "model.units"  # these shape no weight
-SHAPING = ("width", "features", "norms")  # of CNT's settings
+MAY_DIFFER = "model.dropout", "model.input_noise", "model.units"  # they change no weight's shape
+CNT_SIZES = ("width", "features", "norms")  # the CNT settings that do
 
 
-class Start:
+class InitialWeights:
     """The model that --init-from names."""
 
     def __init__(self, source: str, task: str) -> None:
@@ -33,11 +33,11 @@ class Start:
         self.conditional = self.card["cnt"].get("method") != "baseline"
 
     def _settings(self) -> Overlay:
-        cnt = {key: self.card["cnt"][key] for key in SHAPING if key in self.card["cnt"]}
+        cnt = {key: self.card["cnt"][key] for key in CNT_SIZES if key in self.card["cnt"]}
         return config.flatten({"model": self.card["model"], "cnt": cnt if self.conditional else {}})
 
     def overlay(self) -> Overlay:
-        """Return the settings that the new run inherits. It must name any own part itself."""
+        """Return the settings that the new run inherits. The user must name plugins again."""
         settings = {key: value for key, value in self._settings().items() if key != "model.units"}
         return {k: v for k, v in settings.items() if k not in PLUGIN_FLAGS or ":" not in str(v)}
 
@@ -49,9 +49,9 @@ class Start:
             own = key in PLUGIN_FLAGS and ":" in str(value)
             if own and key not in settings.plugins():
                 raise UserError(
-                    f"{self.path} has a part of your own. Pass {PLUGIN_FLAGS[key]} too."
+                    f"{self.path} was trained with a plugin. Pass {PLUGIN_FLAGS[key]} too."
                 )
-            if asked.get(key) != value and not own and key not in FREE:
+            if asked.get(key) != value and not own and key not in MAY_DIFFER:
                 raise UserError(
                     f"{self.path} has {key} = {value}, not {asked.get(key)}. Leave that setting "
                     "out, or --init-from."
@@ -67,8 +67,8 @@ class Start:
 
     @torch.no_grad()
     def load_into(self, model: nn.Module) -> None:
-        """Conditioning that the source lacks starts at zero, so the outputs are the source's."""
-        model, left, fresh = checkpoints.unwrapped(model), dict(self.weights), []
+        """Copy the weights. CNT layers that the source lacks start at zero, and change nothing."""
+        model, unused, fresh = checkpoints.unwrapped(model), dict(self.weights), []
         modules = dict(model.named_modules(remove_duplicate=False))
         of_cnt = [f"{n}." for n, m in modules.items() if isinstance(m, HintEmbedding | Modulation)]
         wrappers = [
@@ -80,35 +80,33 @@ class Start:
             name: {key: x.clone() for key, x in m.named_buffers()} for name, m in scaling.items()
         }
         for key, tensor in model.state_dict().items():
-            bare = (
+            unwrapped_names = (
                 w + key.removeprefix(f"{w}net.") for w in wrappers if key.startswith(f"{w}net.")
             )
-            old = next((left.pop(name) for name in (key, *bare) if name in left), None)
-            if isinstance(modules[key.rpartition(".")[0]], Modulation):
+            old = next(
+                (unused.pop(name) for name in (key, *unwrapped_names) if name in unused), None
+            )
+            owner, _, name = key.rpartition(".")
+            resize = getattr(modules[owner], "resized_weight", lambda name, old: old)
+            if isinstance(modules[owner], Modulation):
                 tensor.zero_()
                 if old is not None:  # a question's columns follow the hint's
                     tensor[:, -old.shape[1] :] = old
             elif old is None:
                 if not key.startswith(tuple(of_cnt)):
                     raise UserError(f"{self.path} does not fit this model: it has no {key}.")
-            elif (fitted := _fitted(key, old, tensor)) is not None:
-                tensor.copy_(fitted)
+            elif (old := resize(name, old)).shape == tensor.shape:
+                tensor.copy_(old)
             else:
                 fresh.append(key)
-        if left:
+        if unused:
             raise UserError(
-                f"{self.path} does not fit this model, which has no {next(iter(left))}."
+                f"{self.path} does not fit this model, which has no {next(iter(unused))}."
             )
         say(f"Starting from the weights of {self.path}.")
         if refitted := [name for name, m in scaling.items() if m.refit(**measured[name])]:
-            say(f"This data lies elsewhere, so these are scaled anew: {', '.join(refitted)}.")
+            say(f"This data has other statistics, so these are rescaled: {', '.join(refitted)}.")
         if fresh:
             say(
                 f"These have another shape for this data, so they start afresh: {', '.join(fresh)}."
             )
-
-
-def _fitted(key: str, old: Tensor, new: Tensor) -> Tensor | None:
-    if key.rpartition(".")[2] == "times" and old.shape[1:] == new.shape[1:]:
-        return old[torch.arange(len(new)).clamp(max=len(old) - 1)]  # as play reads past its end
-    return old if old.shape == new.shape else None

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from dt_cnt.config import Overlay
-from dt_cnt.engine import checkpoints, source_files, tensorboard
+from dt_cnt.engine import checkpoints, tensorboard
 from dt_cnt.engine.experiment import (
     Data,
     Experiment,
@@ -19,10 +19,11 @@ from dt_cnt.engine.experiment import (
     require_data,
     saved_identity,
 )
-from dt_cnt.engine.init_from import Start
-from dt_cnt.engine.loop import Loop, Trainer
+from dt_cnt.engine.init_from import InitialWeights
+from dt_cnt.engine.loop import Loop
 from dt_cnt.engine.model_fingerprint import resumable
 from dt_cnt.engine.tracking import tracked
+from dt_cnt.engine.trainer import Trainer
 from dt_cnt.errors import DivergedError, UserError
 from dt_cnt.progress import say
 from dt_cnt.runs import Run
@@ -41,9 +42,11 @@ def check(experiment: Experiment[S], model: nn.Module | None = None) -> None:
 
 def _start(experiment: Experiment[S], task: Trainer) -> None:
     if "init_from" in experiment.about and not experiment.run.checkpoint.exists():
-        start = Start(str(experiment.settings.train.init_from), experiment.kind.name)
+        start = InitialWeights(str(experiment.settings.train.init_from), experiment.kind.name)
         if start.described()["sha256"] != experiment.about["init_from"]["sha256"]:
-            raise UserError(f"{start.path} has changed. Start from a finished run or a kept model.")
+            raise UserError(
+                f"{start.path} has changed. InitialWeights from a finished run or a kept model."
+            )
         start.load_into(task.model)
 
 
@@ -86,8 +89,7 @@ def _record(experiment: Experiment[S], data: Data, task: Trainer) -> None:
     machine = describe_machine(task.device)
     machine["hardware"]["processes"] = world().size
     facts: dict[str, Any] = {"data": data.facts, "updates": task.updates}
-    if reads := source_files.reads(experiment.own_names()):
-        facts["reads"] = reads
+    facts |= experiment.input_files()
     run.write(run.config, experiment.described() | facts | machine)
 
 

@@ -1,14 +1,20 @@
-"""Telling one model of the user's own from another."""
+"""Fingerprints of a model that the user passes as a Python object, as in `train_atari(c, model)`.
+
+Such a model is known by its layers, their attributes, its first weights and its source files. A
+model whose code has no file, as in a notebook, gets a random fingerprint, and so a new run.
+"""
 
 import hashlib
 import inspect
+import os
 import sys
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import is_dataclass
 from enum import Enum
 from functools import partial
-from types import CodeType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,26 +27,25 @@ from dt_cnt.cnt.norms import Modulation
 from dt_cnt.engine import source_files
 from dt_cnt.engine.checkpoints import checksum, unwrapped
 
-LIBRARIES = ("torch", "dt_cnt", "builtins")  # whose upgrade must strand no run
+LIBRARIES = ("torch", "dt_cnt", "builtins")  # left out, so that runs can resume after an upgrade
 MAX_DEPTH = 8
-# What their layers' `extra_repr` leaves out. Their other attributes change between releases.
-_SHAPING = {
+# Options of the libraries' layers that `extra_repr` omits. Other attributes vary between releases.
+LAYER_OPTIONS = {
     *("num_heads", "dropout", "activation", "batch_first", "norm_first"),
     *("gate", "betas", "scale", "groups", "method", "noise"),
 }
-_MACHINERY = frozenset(vars(nn.Module()))  # hooks, the mode, the tables of parameters
+MODULE_INTERNALS = frozenset(vars(nn.Module()))  # hooks, the mode, the tables of parameters
 # For a model whose training was stopped: the weights that it was left with, and its first ones.
 _stopped: WeakKeyDictionary[nn.Module, tuple[str, str]] = WeakKeyDictionary()
+_random_ids: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
+
+
+def _file_of(thing: Any) -> str:
+    return getattr(sys.modules.get(thing.__module__), "__file__", None) or ""
 
 
 def _of_a_library(thing: Any) -> bool:
     return str(thing.__module__).partition(".")[0] in LIBRARIES
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        yield from _names(inner) if isinstance(inner, CodeType) else ()
 
 
 class _Description:
@@ -48,24 +53,21 @@ class _Description:
 
     def __init__(self) -> None:
         self.modules: set[str] = set()  # whose files hold its code
-        self.tensors: list[Tensor] = []  # beside the weights
+        self.tensors: list[Tensor] = []  # those in attributes, which are not among the weights
         self.seen: set[int] = set()
+        self.lacks_source = False
 
     def code(self, thing: Any, depth: int) -> object:
-        """A class or function is known by its file. In a notebook, by its bytecode and names."""
+        """Describe a class or function by its name, and note the module that holds its source."""
         if _of_a_library(thing) or id(thing) in self.seen:
             return thing.__name__
         self.seen.add(id(thing))
         self.modules.add(thing.__module__)
-        filed, inner = hasattr(sys.modules.get(thing.__module__), "__file__"), list[Any]()
+        self.lacks_source |= not os.path.isfile(_file_of(thing))
         if inspect.isclass(thing):
-            members = (v for k, v in vars(thing).items() if callable(v) or k[0] != "_")
-            inner += [*thing.__bases__, *(() if filed else members)]
-        else:
-            inner += [thing.__defaults__, *(cell.cell_contents for cell in thing.__closure__ or ())]
-            if not filed:
-                named = sorted(set(_names(thing.__code__)) & set(thing.__globals__))
-                inner += [thing.__code__, *map(thing.__globals__.get, named)]
+            inner = list(thing.__bases__)
+        else:  # the source does not show the values that a function was made with
+            inner = [thing.__defaults__, *(cell.cell_contents for cell in thing.__closure__ or ())]
         return thing.__qualname__, [self.plain(value, depth) for value in inner]
 
     def plain(self, value: Any, depth: int = 0) -> object:
@@ -81,8 +83,6 @@ class _Description:
             return self.code(value, depth)
         if inspect.ismodule(value):
             self.modules.add(value.__name__)
-        elif isinstance(value, CodeType):
-            return value.co_code.hex(), value.co_names, [inner(c) for c in value.co_consts]
         elif depth < MAX_DEPTH and not isinstance(value, nn.Module):
             if isinstance(value, list | tuple):
                 return [inner(item) for item in value]
@@ -102,9 +102,11 @@ class _Description:
         tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
         shaped = [(name, x) for name, x in tensors if not nn.parameter.is_lazy(x)]
         shapes = [(name, tuple(x.shape), x.requires_grad) for name, x in shaped]
-        given = {k: v for k, v in vars(module).items() if k not in _MACHINERY and v is not None}
+        given = {
+            k: v for k, v in vars(module).items() if k not in MODULE_INTERNALS and v is not None
+        }
         library = _of_a_library(type(module))
-        kept = {k: v for k, v in given.items() if k in _SHAPING or not library}
+        kept = {k: v for k, v in given.items() if k in LAYER_OPTIONS or not library}
         hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
         own_hooks = [hook for hook in hooks if not _of_a_library(getattr(hook, "func", hook))]
         return self.plain([type(module), kept, own_hooks]), shapes, module.extra_repr()
@@ -118,7 +120,7 @@ def _weights(model: nn.Module, more: list[Tensor]) -> str:
 
 @contextmanager
 def resumable(model: nn.Module | None, about: dict[str, Any]) -> Iterator[None]:
-    """If training is stopped, let the same call go on, though the model's weights have moved."""
+    """If training is interrupted, let the same call resume it, though the weights have changed."""
     try:
         yield
     except KeyboardInterrupt:
@@ -128,7 +130,7 @@ def resumable(model: nn.Module | None, about: dict[str, Any]) -> Iterator[None]:
 
 
 def describe_model(model: nn.Module | None) -> dict[str, Any]:
-    """Return what config.json says of it.
+    """Return what config.json records of the model.
 
     The fingerprint covers its layers' classes, shapes and attributes, and the files of its code.
     The backbone's leaves out CNT's parts, so that a report can pair a CNT model with its baseline.
@@ -141,6 +143,9 @@ def describe_model(model: nn.Module | None) -> dict[str, Any]:
     layers = {module: (name, found.layer(module)) for name, module in model.named_modules()}
     backbone = [layer for module, layer in layers.items() if module not in left_out]
     code = source_files.fingerprint(found.modules, named=False)
+    if found.lacks_source:  # only an interrupted run of this very object can be resumed
+        stopped = model in _stopped and _stopped[model][0] == _weights(model, [])
+        code = _random_ids[model] = _random_ids[model] if stopped else uuid.uuid4().hex
     size = sum(x.numel() for x in model.parameters() if not nn.parameter.is_lazy(x))
     left_with, first = _stopped.get(model, (None, None))
     return {

@@ -1,4 +1,4 @@
-"""How training calls a model: in parts, in bf16, compiled or as graphs."""
+"""How training runs a model: in micro-batches, in bf16, compiled, or as CUDA graphs."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,7 +16,7 @@ from dt_cnt.settings.common import TrainSettings
 
 
 class Runner:
-    """Calls `function`, which runs the model. Only updates come through here."""
+    """Wraps a training step's forward pass, `function`, in whatever the settings ask for."""
 
     def __init__(
         self,

@@ -1,14 +1,14 @@
-"""Fingerprints of the user's own code: the syntax of its source files, and the files it reads."""
+"""Fingerprints of the user's source files, which tell whether a saved run had the same code."""
 
 import ast
+import glob
 import hashlib
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from functools import cache
+from contextlib import suppress
 from importlib import invalidate_caches
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
@@ -20,17 +20,18 @@ import torch
 from dt_cnt.files import file_hash
 from dt_cnt.settings.common import PLUGIN_NAME
 
-NEVER_OWN = "dt_cnt", "torch", "gymnasium"  # whose upgrade must strand no run
-SYSTEM = "/proc/", "/sys/", "/dev/", "/etc/", "/usr/"
+LIBRARIES = "dt_cnt", "torch", "gymnasium"  # left out, so that runs can resume after an upgrade
+READERS = re.compile(
+    r"\b(open|(torch|np|numpy)\.load|load_file|loadtxt|imread|read_(text|bytes|csv|parquet))$"
+)
+WRITERS = re.compile(r"\b(write|save|dump|to_csv)\w*$")
 DOCUMENTED = ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef
 
-_first_seen: dict[str, tuple[ModuleSpec, str]] = {}
-_read: dict[str, set[str]] = {}  # by the name that was being imported or built
-_watched: ContextVar[set[str] | None] = ContextVar("watched", default=None)
+_first_seen: dict[str, tuple[ModuleSpec, str]] = {}  # each module's source when it was imported
 
 
 def library_folders() -> tuple[str, ...]:
-    """Python's own, each one that pip installs into, and torch's, which may be a source build."""
+    """Return the folders of the standard library, of pip's packages and of torch."""
     installs = [path for path in sys.path if path and any(Path(path).glob("*.dist-info"))]
     folders = sysconfig.get_path("stdlib"), os.path.dirname(torch.__file__), *installs
     return tuple(os.path.join(folder, "") for folder in folders if folder != os.getcwd())
@@ -71,10 +72,10 @@ def _imported(tree: ast.Module, package: str, file: Path) -> Iterator[str]:
 
 
 def _parsed(file: Path) -> ast.Module:
-    """Comments, layout and docstrings are left out."""
+    """Return a file's syntax tree, so that comments, layout and docstrings do not count."""
     try:
         tree = ast.parse(source := file.read_bytes())
-    except (SyntaxError, ValueError):  # compiled, or broken: its bytes must do
+    except (SyntaxError, ValueError):  # a compiled or broken file is known by its bytes
         return ast.parse(repr(hashlib.sha256(source).digest()))
     for node in ast.walk(tree):
         if isinstance(node, DOCUMENTED) and ast.get_docstring(node) is not None:
@@ -82,17 +83,18 @@ def _parsed(file: Path) -> ast.Module:
     return tree
 
 
-def _reached(modules: Iterable[str], named: bool) -> dict[str, tuple[Path, str]]:
-    """Return the file and syntax of each own module that these import, directly or not.
+def _user_modules(modules: Iterable[str], named: bool) -> dict[str, tuple[Path, str]]:
+    """Return the file and source of each user's module that `modules` import, directly or not.
 
-    Own is what pip has not installed. With `named`, so is all of these modules' own packages.
+    A module is the user's if pip did not install it. With `named`, the packages of `modules` count
+    as the user's even if pip did.
     """
     waiting, libraries, seen, found = list(modules), library_folders(), set(), {}
     packages = {name.partition(".")[0] for name in waiting if named}
     while waiting:
         name = waiting.pop()
         top, parent = name.partition(".")[0], name.rpartition(".")[0]
-        if name in seen or top in NEVER_OWN or not (spec := _spec(name)):
+        if name in seen or top in LIBRARIES or not (spec := _spec(name)):
             continue
         seen.add(name)
         waiting.append(parent)
@@ -102,52 +104,72 @@ def _reached(modules: Iterable[str], named: bool) -> dict[str, tuple[Path, str]]
             syntax = ast.unparse(tree)
             if _first_seen.get(name, (None,))[0] is not spec:
                 _first_seen[name] = spec, syntax
-            # A module that was edited and not reloaded runs as it was, and may import more.
+            # A module that was edited but not reloaded still runs its old code, so both count.
             found[name] = file, "\n".join(dict.fromkeys([_first_seen[name][1], syntax]))
             waiting += _imported(tree, name if spec.submodule_search_locations else parent, file)
     return found
 
 
 def fingerprint(modules: Iterable[str], named: bool = True) -> str | None:
-    texts = [(name, syntax) for name, (_, syntax) in sorted(_reached(modules, named).items())]
+    texts = [(name, syntax) for name, (_, syntax) in sorted(_user_modules(modules, named).items())]
     return hashlib.sha256(repr(texts).encode()).hexdigest() if texts else None
 
 
 def last_edit(modules: Iterable[str]) -> float:
-    return max((file.stat().st_mtime for file, _ in _reached(modules, True).values()), default=0)
+    return max(
+        (file.stat().st_mtime for file, _ in _user_modules(modules, True).values()), default=0
+    )
 
 
-def _note_read(event: str, args: tuple[Any, ...]) -> None:
-    if event == "open" and (files := _watched.get()) is not None:
-        path, _, flags = args
-        if not isinstance(path, int) and not flags & (os.O_WRONLY | os.O_RDWR):
-            files.add(os.path.abspath(os.fsdecode(path)))
+def _named_paths(node: ast.AST) -> Iterator[str]:
+    """Yield the string literals that may name an input file, with `*` for an f-string's fields."""
+    if isinstance(node, ast.JoinedStr):
+        yield "".join(str(x.value) if isinstance(x, ast.Constant) else "*" for x in node.values)
+    elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+        yield node.value
+    elif not _writes(node):
+        for child in ast.iter_child_nodes(node):
+            yield from _named_paths(child)
 
 
-@cache
-def _listen() -> None:
-    sys.addaudithook(_note_read)
+def _called(node: ast.AST) -> str:
+    """Return the dotted name that a node calls, or "" if it is no call."""
+    return ast.unparse(node.func) if isinstance(node, ast.Call) else ""
 
 
-@contextmanager
-def watching(name: str) -> Iterator[None]:
-    """Note the files that are read while a part or an environment is imported or built."""
-    _listen()
-    token = _watched.set(_read.setdefault(name, set()))
-    try:
-        yield
-    finally:
-        _watched.reset(token)
+def _writes(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call) and _called(node).endswith("open"):
+        arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+        return any(re.fullmatch("[wax]b?", str(getattr(x, "value", ""))) for x in arguments)
+    return bool(WRITERS.search(_called(node)))
 
 
-def reads(names: Iterable[str]) -> dict[str, str]:
-    """Return a hash of each file of the user's that those have read, such as weights or a map."""
-    others, here = (*library_folders(), *SYSTEM), os.path.join(os.getcwd(), "")
-    files = sorted({path for name in names for path in _read.get(name, ())})
-    return {
-        path.removeprefix(here): file_hash(path)
-        for path in files
-        if os.path.isfile(path) and ".py" not in Path(path).suffix and "/.cache/" not in path
-        if path.startswith(here) or not path.startswith(others)
-        if not path.startswith(library_folders())
-    }
+def _matching_files(names: Iterable[str], folders: set[Path]) -> set[Path]:
+    """Find the names in the folders, and in any folder that is itself named, as by a join."""
+    names = {os.path.expanduser(name) for name in names if name.isprintable()}
+    folders = folders | {f / name for f in folders for name in names if os.path.isdir(f / name)}
+    files = {folder / name for folder in folders for name in names}
+    for pattern in (name for name in names if re.search(r"\*.*\.\w+$", name)):
+        files |= {f / match for f in folders for match in glob.glob(pattern, root_dir=f)}
+    return {path for path in files if os.path.isfile(path) and ".py" not in path.suffix}
+
+
+def input_files(modules: Iterable[str], arguments: Iterable[str]) -> dict[str, Any]:
+    """Return what config.json records of the files that the user's code reads, such as a map.
+
+    "reads" has a hash of each file that the source or its arguments name. "unnamed_reads" lists the
+    source files that read something although no such file was found.
+    """
+    sources = {file: _parsed(file) for file, _ in _user_modules(modules, True).values()}
+    names = [*arguments, *(name for tree in sources.values() for name in _named_paths(tree))]
+    folders = {Path.cwd(), *(file.parent for file in sources)}
+    files = sorted(map(os.path.abspath, _matching_files(names, folders))) if sources else []
+    here = os.path.join(os.getcwd(), "")
+    if files:
+        return {"reads": {path.removeprefix(here): file_hash(path) for path in files}}
+    readers = [
+        file.name
+        for file, tree in sources.items()
+        if any(READERS.search(_called(node)) and not _writes(node) for node in ast.walk(tree))
+    ]
+    return {"unnamed_reads": readers} if readers else {}

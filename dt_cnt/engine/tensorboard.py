@@ -16,7 +16,7 @@ def require() -> None:
 
 @contextmanager
 def board(run: Run, wanted: bool) -> Iterator[Any]:
-    """Yield a function that logs a line. The events start afresh from the metrics that are kept."""
+    """Yield a function that logs a line of metrics. Old events are rebuilt from metrics.jsonl."""
     if not wanted:
         yield lambda line: None
         return

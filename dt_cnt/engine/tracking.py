@@ -1,4 +1,4 @@
-"""A copy of a run's figures in Weights & Biases. Whatever goes wrong here, training goes on."""
+"""Logging to Weights & Biases. If anything goes wrong here, training goes on without it."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Networks of values, and their targets. Every algorithm with a critic builds from these."""
+"""Q-networks and target networks, which every algorithm with a critic builds on."""
 
 import copy
 from typing import TypeVar
@@ -26,7 +26,7 @@ def state_network(spec: Spec, outputs: int) -> nn.Sequential:
 
 
 class Linears(nn.Module):
-    """Several linear layers in one product, from (count, N, inputs). Fewer take the first ones."""
+    """An ensemble of linear layers. Inputs (n, N, inputs) go through its first n layers."""
 
     def __init__(self, count: int, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -41,7 +41,7 @@ class Linears(nn.Module):
 
 
 class Critics(nn.Module):
-    """Several that learn side by side. They give Q (count, ...) of states and actions."""
+    """An ensemble of Q-networks. It maps states and actions to Q (count, ...)."""
 
     def __init__(self, spec: Spec, count: int = 2, norm: bool = False) -> None:
         """With `norm`, LayerNorm bounds the values of actions that the data lacks."""
@@ -66,7 +66,7 @@ class Critics(nn.Module):
         return self.layers(x.flatten(1, -2)).view(*x.shape[:-1], -1)
 
     def forward(self, states: Nest, actions: Tensor, count: int | None = None) -> Tensor:
-        """With a `count`, only that many answer."""
+        """With a `count`, compute only the first so many of the networks."""
         if self.action_weight is None:
             values = self.of_each(states, count)
             return torch.take_along_dim(values, actions[None, ..., None], -1).squeeze(-1)
@@ -81,14 +81,14 @@ def frozen_copy(network: M) -> M:
 
 
 def follow(target: nn.Module, network: nn.Module, rate: float) -> None:
-    """Move a target network that share of the way to the one that learns."""
+    """The soft (Polyak) update: target = (1 - rate) * target + rate * network."""
     torch._foreach_lerp_(list(target.parameters()), list(network.parameters()), rate)
     if buffers := list(target.buffers()):
         torch._foreach_copy_(buffers, list(network.buffers()))
 
 
 class Dqn(nn.Module):
-    """A value for each discrete action, and its target network."""
+    """A network with a Q-value for each discrete action, and its target network."""
 
     def __init__(self, online: nn.Sequential) -> None:
         super().__init__()
@@ -112,9 +112,9 @@ def taken(values: Tensor, actions: Tensor) -> Tensor:
 
 @torch.no_grad()
 def td_target(rewards: Tensor, discounts: Tensor, next_values: Tensor, picker: Tensor) -> Tensor:
-    """Return what the taken action should be worth (..., Q), by the next state's (..., A, Q).
+    """Return the TD target (..., Q), given the next state's values or quantiles (..., A, Q).
 
-    The best action of `picker` counts there: the same values in DQN, the online ones in double DQN.
+    `picker` selects the next action: the same values in DQN, and the online ones in double DQN.
     """
     best = picker.mean(-1).argmax(-1)
     return rewards[..., None] + discounts[..., None] * taken(next_values, best)

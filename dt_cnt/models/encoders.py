@@ -1,4 +1,4 @@
-"""From an observation to the features of its token."""
+"""Encoders, which turn an observation into the feature vector of its state token."""
 
 import math
 from typing import Any
@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from dt_cnt.data.atari.emulation import FRAME_SHAPE, FRAME_STACK
 from dt_cnt.models.fast import changed_pixels, linear
 
-WAVE_NUMBER = 1.4  # radians over a vector's spread
-PLUGIN_NAME = 256  # stacks that are convolved at a time on a CPU, which takes less memory than all
+FOURIER_SCALE = 1.4  # the frequencies' typical size, in radians for one std of the input
+STACKS_AT_A_TIME = 256  # on a CPU, convolving a batch in parts saves memory
 
 
 class FrameEncoder(nn.Module):
     """DQN's convolutions. They map uint8 stacks (..., 4, 84, 84) to features (..., width)."""
 
     mean_frame: Tensor
-    spread_frame: Tensor | None  # with it, each pixel has a scale of its own
+    spread_frame: Tensor | None  # each pixel's std, under the name that saved models use
 
     def __init__(
         self,
@@ -40,18 +40,18 @@ class FrameEncoder(nn.Module):
     def convolve(self, stacks: Tensor) -> Tensor:
         """Map stacks (B, K, 4, 84, 84) to the values of their feature maps, channels last."""
         convs, kernel = (self.conv1, self.conv2, self.conv3), self.conv1.weight
-        mean, spread = self.mean_frame if self.standardise else None, self.spread_frame
-        if spread is None:  # this spares dividing every pixel
+        mean, std = self.mean_frame if self.standardise else None, self.spread_frame
+        if std is None:  # scaling the kernel is cheaper than scaling every pixel
             kernel = kernel / (32.0 if self.standardise else 255.0)
 
-        def plainly(part: Tensor) -> Tensor:
+        def convolve_all(part: Tensor) -> Tensor:
             # Channels last, in which convolutions run twice as fast.
             pixels = torch.stack([frames.flatten(-2) for frames in part.unbind(2)], dim=-1)
             x = pixels.flatten().to(kernel.dtype).view(-1, *FRAME_SHAPE, FRAME_STACK)
             if mean is not None:
                 x = x - mean.unsqueeze(-1).repeat(1, 1, FRAME_STACK)
-            if spread is not None:
-                x = x / spread.unsqueeze(-1).repeat(1, 1, FRAME_STACK)
+            if std is not None:
+                x = x / std.unsqueeze(-1).repeat(1, 1, FRAME_STACK)
             x = self.activation(
                 convs[0]._conv_forward(x.permute(0, 3, 1, 2), kernel, convs[0].bias)
             )
@@ -59,22 +59,26 @@ class FrameEncoder(nn.Module):
                 x = self.activation(conv(x))
             return x.permute(0, 2, 3, 1)
 
-        if self.fast:  # the same, where the picture has changed and nowhere else
-            x = changed_pixels.convolve(stacks, mean, spread, kernel, convs, self.activation)
+        if self.fast:  # the same result, computed only where the picture has changed
+            x = changed_pixels.convolve(stacks, mean, std, kernel, convs, self.activation)
             if x is not None:
                 return x
-        parts = stacks.split(max(PLUGIN_NAME // stacks.shape[1], 1)) if stacks.is_cpu else [stacks]
-        return plainly(stacks) if len(parts) == 1 else torch.cat(list(map(plainly, parts)))
+        parts = (
+            stacks.split(max(STACKS_AT_A_TIME // stacks.shape[1], 1)) if stacks.is_cpu else [stacks]
+        )
+        return (
+            convolve_all(stacks) if len(parts) == 1 else torch.cat(list(map(convolve_all, parts)))
+        )
 
     def forward(self, states: Tensor) -> Tensor:
         stacks = states if states.ndim == 5 else states.reshape(1, -1, *states.shape[-3:])
         return self.linear(self.convolve(stacks).reshape(*states.shape[:-3], -1))
 
     def refit(self, mean_frame: Tensor, spread_frame: Tensor | None = None) -> bool:
-        """Take this data's statistics in place of inherited ones, if those are another game's."""
-        if another := bool((mean_frame - self.mean_frame).abs().mean() > 8):
+        """For --init-from: use the new data's statistics if the old ones are another game's."""
+        if other_game := bool((mean_frame - self.mean_frame).abs().mean() > 8):
             self.mean_frame, self.spread_frame = mean_frame, spread_frame
-        return another
+        return other_game
 
 
 class Standardise(nn.Module):
@@ -91,7 +95,7 @@ class Standardise(nn.Module):
         return (x - self.mean) / self.std
 
     def refit(self, mean: Tensor, std: Tensor) -> bool:
-        """Take this data's statistics where inherited ones would leave it far from 0 and 1."""
+        """For --init-from: use the new data's statistics where the old ones do not fit it."""
         ratio = torch.where(std.isinf(), 1, std / self.std)
         far = ((mean - self.mean).abs() > 3 * self.std) | (ratio < 0.1) | (ratio > 4)
         self.mean, self.std = mean.where(far, self.mean), std.where(far, self.std)
@@ -99,7 +103,7 @@ class Standardise(nn.Module):
 
 
 class VectorEncoder(nn.Module):
-    """With `waves`, it also reads their sines and cosines, which tell near places apart."""
+    """A linear layer. It can also read random Fourier features, which tell close states apart."""
 
     frequencies: Tensor | None
 
@@ -108,15 +112,17 @@ class VectorEncoder(nn.Module):
         shape: tuple[int, ...],
         width: int,
         moments: tuple[Tensor, Tensor] | None,
-        waves: int = 0,
+        fourier: int = 0,
         path: str = "",
     ) -> None:
         super().__init__()
         self.path = path  # of the part of the observation that it reads
         self.axes, self.standardise = len(shape), Standardise(shape, moments)
         size = math.prod(shape)
-        self.linear = nn.Linear(size + 2 * waves, width)
-        frequencies = torch.randn(size, waves) * WAVE_NUMBER / math.sqrt(size) if waves else None
+        self.linear = nn.Linear(size + 2 * fourier, width)
+        frequencies = (
+            torch.randn(size, fourier) * FOURIER_SCALE / math.sqrt(size) if fourier else None
+        )
         self.register_buffer("frequencies", frequencies)
 
     def forward(self, states: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Ridge regression that notices when it overfits, as it does with more inputs than steps."""
+"""Ridge regression, which falls back on cross-validation where a light penalty overfits."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 RIDGE = 4e-3  # for inputs with a variance of 1
 STRONGER_RIDGES = 0.04, 0.4, 4.0, 40.0, 4e4
 FOLDS, CHECKED_ROWS = 5, 2000
-OVERFIT = 2.0  # a held-out squared error of so many times the training error
+OVERFIT = 2.0  # the ratio of held-out to training squared error that counts as overfitting
 
 
 def _solved(x: Tensor, y: Tensor, ridge: float) -> Tensor:
@@ -19,7 +19,7 @@ def _solved(x: Tensor, y: Tensor, ridge: float) -> Tensor:
 
 
 def _held_out_errors(x: Tensor, y: Tensor, ridge: float) -> Tensor:
-    """Return each output's mean squared error. A fold is a run of rows, as neighbours are alike."""
+    """Return each output's mean squared error. Folds are contiguous: near rows are alike."""
     folds, total = torch.arange(len(x), device=x.device) * FOLDS // len(x), y.new_zeros(y.shape[1])
     for held in (folds == fold for fold in range(FOLDS)):
         x_mean, y_mean = x[~held].mean(0), y[~held].mean(0)

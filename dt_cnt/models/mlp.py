@@ -1,4 +1,4 @@
-"""A small residual MLP that plans from the newest steps, and a linear guess at any model's plan."""
+"""A residual MLP that predicts action chunks, and a linear prior for any chunked model."""
 
 import math
 from collections.abc import Iterable
@@ -17,8 +17,8 @@ from dt_cnt.models.gpt import ACTIVATIONS
 from dt_cnt.models.spec import Spec
 
 
-class Motion(nn.Module):
-    """The newest step's vectors, and their changes from step to step, standardised: (B, size)."""
+class StateFeatures(nn.Module):
+    """The newest step's vectors and the window's step-to-step differences, standardised."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
@@ -44,19 +44,19 @@ class Motion(nn.Module):
 
 
 class LinearPrior(nn.Module):
-    """A least-squares map from the motion to the chunk. The model learns what that leaves.
+    """A ridge regression from the state to the chunk. The network learns the residual.
 
-    Where an action is a place to go to, most of it is "about where you are". Without that part,
-    the hint's noise is on the scale of what matters.
+    Where an action is a position to move to, it is mostly explained by the current position. With
+    that part removed, the hint's noise is on the scale of the part that matters.
     """
 
     weight: Tensor
     bias: Tensor
-    spread: Tensor
+    spread: Tensor  # the residual's std, under the name that saved models use
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        self.motion, shape = Motion(spec), (spec.model.chunk, spec.num_actions)
+        self.motion, shape = StateFeatures(spec), (spec.model.chunk, spec.num_actions)
         self.register_buffer("weight", torch.zeros(self.motion.size, math.prod(shape)))
         self.register_buffer("bias", torch.zeros(shape))
         self.register_buffer("spread", torch.ones(shape))
@@ -64,9 +64,9 @@ class LinearPrior(nn.Module):
     def fit(self, raw: Tensor, chunks: Tensor) -> None:
         x, self.bias = self.motion.standardise(raw).double(), chunks.mean(0)
         y = (chunks - self.bias).flatten(1).double()
-        weight, left = linear_prior.fit(x, y, x.new_tensor(self.motion.part_sizes))
+        weight, residual_std = linear_prior.fit(x, y, x.new_tensor(self.motion.part_sizes))
         self.weight = weight.float().contiguous()
-        self.spread = left.float().clamp(min=1e-3).view_as(self.bias)
+        self.spread = residual_std.float().clamp(min=1e-3).view_as(self.bias)
 
     def forward(self, states: Nest) -> Tensor:
         return (self.motion(states) @ self.weight).unflatten(1, self.bias.shape) + self.bias
@@ -74,14 +74,14 @@ class LinearPrior(nn.Module):
 
 @torch.no_grad()
 def fit_to_data(model: nn.Module, samples: Iterable[tuple[Nest, Tensor]]) -> None:
-    """Set what the model's parts take from the data, by states (B, K, ...) and chunks (B, H, A)."""
-    if motions := [part for part in model.modules() if isinstance(part, Motion)]:
-        pairs = [(motions[0].raw(states), chunks) for states, chunks in samples]
+    """Fit the input scales and the linear prior to states (B, K, ...) and chunks (B, H, A)."""
+    if readers := [part for part in model.modules() if isinstance(part, StateFeatures)]:
+        pairs = [(readers[0].raw(states), chunks) for states, chunks in samples]
         raw, chunks = (torch.cat(column) for column in zip(*pairs, strict=True))
-        for motion in motions if raw.numel() else ():
-            motion.fit(raw)
-        for guess in (part for part in model.modules() if isinstance(part, LinearPrior)):
-            guess.fit(raw, chunks)
+        for reader in readers if raw.numel() else ():
+            reader.fit(raw)
+        for prior in (part for part in model.modules() if isinstance(part, LinearPrior)):
+            prior.fit(raw, chunks)
 
 
 class Block(nn.Module):
@@ -97,15 +97,15 @@ class Block(nn.Module):
 
 
 class Mlp(nn.Module):
-    """It is called as the Decision Transformer is, and answers for the newest step alone.
+    """It takes the Decision Transformer's arguments, and predicts for the newest step only.
 
-    It reads no past action, so it cannot learn to repeat itself.
+    It reads no past action, so it cannot learn simply to repeat its last one.
     """
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         s, cnt, self.hint_size = spec.model, spec.cnt, spec.hint_size
-        self.motion, self.noise = Motion(spec), cnt.noise
+        self.motion, self.noise = StateFeatures(spec), cnt.noise
         self.motion_layer = nn.Linear(self.motion.size, s.width) if self.motion.size else None
         plain = all(space.kind == "vector" for _, space in leaves(spec.spaces.observation.nest))
         self.encoder = None if plain and not (spec.own_encoder or s.fourier) else spec.encoder()

@@ -1,4 +1,4 @@
-"""All that building a model takes. A model of one's own is built from the same."""
+"""`Spec` holds everything that is needed to build a network, whether built in or a plugin."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -14,8 +14,8 @@ from dt_cnt.data.units import Moments, Range, bounds
 from dt_cnt.models import encoders
 from dt_cnt.settings.model import ModelSettings
 
-FORBIDDEN = -1e9  # finite, since padding forbids every action
-LEAST_SPREAD = 10  # grey levels added to a pixel's, so that one that never varies stays finite
+FORBIDDEN = -1e9  # the logit of a forbidden action; finite, since padding forbids every action
+PIXEL_STD_FLOOR = 10  # grey levels added to each pixel's std, since some pixels never vary
 
 
 @dataclass(frozen=True)
@@ -23,13 +23,13 @@ class Spec:
     spaces: Spaces
     model: ModelSettings
     cnt: Recipe
-    settings: Any = None  # the algorithm's own
+    settings: Any = None  # the algorithm's `Settings`
     fast: bool = True
-    max_timestep: int = 0  # of the longest episode that it trains on
-    return_range: float = 1.0  # from the worst episode's to the best's
-    reward_range: tuple[float, float] = 0.0, 1.0  # of single steps
+    max_timestep: int = 0  # the last step of the longest training episode
+    return_range: float = 1.0  # the best episode's return minus the worst's
+    reward_range: tuple[float, float] = 0.0, 1.0  # the lowest and the highest reward
     action_range: Range = ((), ())
-    # Means and spreads of the training data, for a new model. A saved one has them as buffers.
+    # The training data's means and stds, for a new model. A saved model has them as buffers.
     moments: Mapping[str, Moments] = field(default_factory=dict)
     own_encoder: Callable[["Spec"], nn.Module] | None = None
 
@@ -39,7 +39,7 @@ class Spec:
 
     @property
     def num_actions(self) -> int:
-        """The number of choices, or of a continuous action's values."""
+        """The number of discrete actions, or of a continuous action's dimensions."""
         return self.spaces.action.size
 
     @property
@@ -58,12 +58,13 @@ class Spec:
 
     @property
     def target(self) -> Target:
+        """The kind of target that the model predicts, which determines its loss."""
         if not self.continuous:
             return Classes(self.num_actions)
         return (Gaussian if self.model.gaussian else Real)(self.num_actions, self.model.squash)
 
     def masked(self, values: Tensor, states: Nest) -> Tensor:
-        """Return logits or values (..., n) with those of forbidden actions out of all reach."""
+        """Return logits or values (..., n) with the action mask of the states applied."""
         if not self.spaces.has_mask:
             return values
         return values.float().masked_fill(states[MASK] == 0, FORBIDDEN)
@@ -79,10 +80,10 @@ class Spec:
             s.channels, s.width, s.frames != "scaled", by_pixel, self.fast
         )
         if "frames" in self.moments:
-            mean, spread = self.moments["frames"]
+            mean, std = self.moments["frames"]
             encoder.mean_frame.copy_(mean)
             if encoder.spread_frame is not None:
-                encoder.spread_frame.copy_(spread + LEAST_SPREAD)
+                encoder.spread_frame.copy_(std + PIXEL_STD_FLOOR)
         return encoder
 
     def _encoder(self, space: Space, path: str) -> nn.Module:
@@ -103,7 +104,7 @@ class Spec:
 
 
 class ActionCoder(nn.Module):
-    """Between a continuous action's own units and a model's, which run from about -1 to 1."""
+    """Converts continuous actions between their own units and the model's, about -1 to 1."""
 
     centre: Tensor
     scale: Tensor
@@ -118,7 +119,7 @@ class ActionCoder(nn.Module):
             self.register_buffer(name, values)
 
     def encode(self, actions: Tensor) -> Tensor:
-        """Data may go past the bounds, and an environment clips that."""
+        """Logged actions may exceed the bounds. They are clipped, as the environment would do."""
         gap = actions.clamp(self.low, self.high) - self.centre
         return gap / self.scale.where(self.scale > 0, torch.inf)
 

@@ -29,7 +29,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def has_bf16() -> bool:
-    """Say whether the CPU has instructions for it: AVX512-BF16, AMX or Arm's."""
+    """Say whether the CPU has bfloat16 instructions: AVX512-BF16, AMX or Arm's."""
     return any(on for name, on in torch.cpu.get_capabilities().items() if "bf16" in name)
 
 

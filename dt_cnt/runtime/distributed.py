@@ -13,14 +13,14 @@ from torch import Tensor, distributed, nn
 from dt_cnt import progress
 from dt_cnt.errors import UserError
 
-PATIENCE = timedelta(hours=24)  # the others wait while the first imports data, or plays
+TIMEOUT = timedelta(hours=24)  # the other ranks wait while rank 0 imports data or evaluates
 
 
 @dataclass(frozen=True)
 class World:
     rank: int = 0
     size: int = 1
-    control: Any = None  # a group on the CPU, so that agreeing never waits for a GPU
+    control: Any = None  # a group on the CPU, so that control messages never wait for a GPU
 
     @property
     def first(self) -> bool:
@@ -29,11 +29,11 @@ class World:
 
     @property
     def key(self) -> tuple[int, ...]:
-        """Return what to add to a random stream's name, to make it this process's own."""
+        """Return the suffix that makes a random stream's key unique to this process."""
         return (self.rank,) if self.rank else ()
 
     def share(self, batch_size: int) -> slice:
-        """Return this process's places in the global batch."""
+        """Return this process's slice of the global batch."""
         if batch_size < self.size:
             raise UserError(f"--batch-size must be at least the number of processes, {self.size}.")
         return slice(*(batch_size * (self.rank + edge) // self.size for edge in (0, 1)))
@@ -49,14 +49,14 @@ class World:
         return int(shared)
 
     def share_weights(self, model: nn.Module) -> None:
-        """Give every process the first one's."""
+        """Broadcast rank 0's weights to every process."""
         for tensor in [*model.parameters(), *model.buffers()] if self.size > 1 else ():
             if not nn.parameter.is_lazy(tensor):
                 distributed.broadcast(shared := tensor.detach().cpu().contiguous(), 0, self.control)
                 tensor.detach().copy_(shared)
 
     def add_up(self, tensors: list[Tensor]) -> None:
-        """Replace each by its sum over the processes."""
+        """All-reduce: replace each tensor by its sum over the processes."""
         if self.size > 1 and tensors:
             distributed.all_reduce(flat := torch.cat([x.flatten() for x in tensors]))
             for x, total in zip(tensors, flat.split([x.numel() for x in tensors]), strict=True):
@@ -64,7 +64,7 @@ class World:
 
     @contextmanager
     def first_goes_first(self) -> Iterator[None]:
-        """Let the first process make the files that the others will then find."""
+        """Let rank 0 run the block first, so that the other ranks find the files that it made."""
         if not self.first:
             self.wait()
         yield
@@ -90,8 +90,8 @@ def joined() -> Iterator[World]:
     ours = not distributed.is_initialized()
     if ours:
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-        distributed.init_process_group(backend, timeout=PATIENCE)
-    control = distributed.new_group(backend="gloo", timeout=PATIENCE)
+        distributed.init_process_group(backend, timeout=TIMEOUT)
+    control = distributed.new_group(backend="gloo", timeout=TIMEOUT)
     _current = World(distributed.get_rank(), distributed.get_world_size(), control)
     try:
         with progress.silenced(not _current.first):

@@ -1,6 +1,6 @@
 """Sharing work among forked processes.
 
-Each has a pipe of its own, so any can be killed at any moment. Those of `multiprocessing.Pool`
+Each has its own pipe, so any can be killed at any moment. The workers of `multiprocessing.Pool`
 share a lock, and a pool that is ended while one of them sends a result never closes.
 """
 
@@ -66,7 +66,7 @@ def _ask(pipes: Sequence[Connection], *args: object) -> list[Any]:
             pipe.send(args)
         answers = [pipe.recv() for pipe in pipes]
     except (EOFError, OSError):  # the second, if it was in the middle of an answer
-        raise UserError("A process that plays was killed, perhaps for memory.") from None
+        raise UserError("A worker process was killed, perhaps for lack of memory.") from None
     for answer in answers:
         if isinstance(answer, Exception) and not isinstance(answer, StopIteration):
             raise answer

@@ -41,7 +41,7 @@ def _slurm_limits() -> Iterator[int]:
 
 
 def memory() -> float:
-    """Return this process's bytes: the tightest limit, divided among runs and their processes."""
+    """Return the bytes that this process may use: its share of the tightest limit."""
     limits: list[float] = [*_cgroup_limits(), *_slurm_limits(), math.inf]
     if hasattr(os, "sysconf"):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))

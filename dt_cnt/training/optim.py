@@ -13,7 +13,7 @@ from dt_cnt.settings.rl import OptimSettings
 MIN_MUON_SIDE = 16  # thinner matrices, such as a head, do better with AdamW
 
 
-def stock_optimiser(model: nn.Module, settings: OptimSettings) -> torch.optim.Optimizer:
+def built_in_optimiser(model: nn.Module, settings: OptimSettings) -> torch.optim.Optimizer:
     """AdamW or Muon, with weight decay on linear and convolution weights only."""
     decays = {id(m.weight) for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d)}
     trained = [p for p in model.parameters() if p.requires_grad]
@@ -24,8 +24,8 @@ def stock_optimiser(model: nn.Module, settings: OptimSettings) -> torch.optim.Op
         if muon and id(p) in decays and min(p.flatten(1).shape) >= MIN_MUON_SIDE
     }
 
-    def group(members: set[int], decay: float) -> dict[str, Any]:
-        return {"params": [p for p in trained if id(p) in members], "weight_decay": decay}
+    def group(ids: set[int], decay: float) -> dict[str, Any]:
+        return {"params": [p for p in trained if id(p) in ids], "weight_decay": decay}
 
     groups = [
         group(decays - hidden, settings.weight_decay),
@@ -42,7 +42,7 @@ def optimiser_for(
 ) -> torch.optim.Optimizer:
     if isinstance(trained, torch.optim.Optimizer):
         return plugins.scheduled(trained, settings.lr)
-    return plugins.build_optimiser(settings, trained) or stock_optimiser(trained, settings)
+    return plugins.build_optimiser(settings, trained) or built_in_optimiser(trained, settings)
 
 
 def cosine_rate(update: int, updates: int, targets_per_update: int, s: OptimSettings) -> float:

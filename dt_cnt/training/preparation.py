@@ -1,4 +1,4 @@
-"""From a store to what a run trains on: its episodes, their batches, and the card's facts."""
+"""Before training: split the episodes, take the data's statistics, and write the model card."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -28,8 +28,8 @@ class Prepared(NamedTuple):
     moments: dict[str, units.Moments]
 
 
-def _of_returns(store: Store, returns: Any, quantile: float, steps: int | None) -> dict[str, Any]:
-    """Return what the card says of them."""
+def _return_facts(store: Store, returns: Any, quantile: float, steps: int | None) -> dict[str, Any]:
+    """Return the default target return, and the episode length that it is meant for."""
     if returns is None:
         return {"default_target": None}
     target = np.nanquantile(returns, quantile).item()
@@ -42,7 +42,7 @@ def _of_returns(store: Store, returns: Any, quantile: float, steps: int | None) 
 
 
 def _reward_transform(store: Store, settings: RlSettings) -> RewardTransform | None:
-    """An algorithm's own `clip_rewards` or `reward_scale` refers to the rewards as they are."""
+    """Return the rewards' normalisation, unless the algorithm's own settings transform them."""
     raw = any(map(settings.of_algorithm.get, ("clip_rewards", "reward_scale", "reward_shift")))
     if raw or not (settings.data.normalise_rewards and store.has_rewards):
         return None
@@ -55,8 +55,8 @@ def _reward_transform(store: Store, settings: RlSettings) -> RewardTransform | N
     return None if found == RewardTransform() else found
 
 
-def _of_rewards(store: Store, transform: RewardTransform | None) -> dict[str, Any]:
-    """Return what the card says of the rewards that the algorithm will see."""
+def _reward_facts(store: Store, transform: RewardTransform | None) -> dict[str, Any]:
+    """Return the ranges of the rewards and returns that the algorithm will see."""
     if not store.has_rewards:
         return {}
     rewards, returns = store.rewards, store.returns
@@ -103,39 +103,43 @@ def prepare(
 
     `resumed` has the algorithm's settings as this run first took them from the data.
     """
-    named, steps = settings.plugins(), environment.episode_steps
+    plugin_names, steps = settings.plugins(), environment.episode_steps
     store, trained, held = split_store(store, settings.data, settings.train.seed, steps)
     returns = returns_in_play(store, steps) if store.has_rewards else None
     continuous = not environment.spaces.action.n
-    kind = algorithm_class(policy := settings.model.policy)
-    own = {name: resumed.get(name) if x is None else x for name, x in settings.of_algorithm.items()}
-    asked = own_settings(kind, policy, own)
-    suited = kind.infer_from_data(asked, store, steps, settings.model.chunk)
-    model = settings.model.model_copy(update={"chunk": settings.model.chunk or suited["chunk"]})
-    own = {name: suited.get(name) if x is None else x for name, x in own.items()}
+    algorithm_type = algorithm_class(policy := settings.model.policy)
+    algorithm_settings = {
+        name: resumed.get(name) if x is None else x for name, x in settings.of_algorithm.items()
+    }
+    asked = own_settings(algorithm_type, policy, algorithm_settings)
+    inferred = algorithm_type.infer_from_data(asked, store, steps, settings.model.chunk)
+    model = settings.model.model_copy(update={"chunk": settings.model.chunk or inferred["chunk"]})
+    algorithm_settings = {
+        name: inferred.get(name) if x is None else x for name, x in algorithm_settings.items()
+    }
     transform = _reward_transform(store, settings)
     card = Card.model_validate(
         {
             "model": model,
             "cnt": settings.cnt,
-            "eval": resolve_eval(settings.eval, model, settings.cnt, continuous, suited),
+            "eval": resolve_eval(settings.eval, model, settings.cnt, continuous, inferred),
             "task": environment.task,
             "environment": environment,
-            "algorithm": own,
+            "algorithm": algorithm_settings,
             "compute": settings.train.compute,
             "custom_model": custom_model,
-            "parts": {key: plugins.fingerprint(name) for key, name in named.items()},
+            "parts": {key: plugins.fingerprint(name) for key, name in plugin_names.items()},
             "source": store.source,
             "columns": getattr(store.provenance, "columns", None),
             "max_timestep": int(store.lengths[trained].max()) - 1,
         }
-        | _of_returns(store, returns, settings.eval.target_quantile, steps)
-        | _of_rewards(store, transform)
-        | ({} if kind.has_default_target else {"default_target": None})
+        | _return_facts(store, returns, settings.eval.target_quantile, steps)
+        | _reward_facts(store, transform)
+        | ({} if algorithm_type.has_default_target else {"default_target": None})
     )
     if settings.eval.expected_target and model.algorithm.reads_target and store.has_rewards:
         card = card.model_copy(update=expected_target(store, card.spaces))
-    algorithm = card.make_algorithm(named.get("model.policy"))
+    algorithm = card.make_algorithm(plugin_names.get("model.policy"))
     options: dict[str, Any] = {"spaces": card.spaces, "longest": steps}
     options |= {"transform": transform} if transform else {}
     on_disk = {"memory": False, "disk": True}.get(settings.data.kept_in)

@@ -1,4 +1,4 @@
-"""Offline RL as a task for the training loop: an algorithm, fed with batches and hints."""
+"""The trainer for offline RL. It feeds batches and hints to an algorithm, for the training loop."""
 
 import copy
 import math
@@ -18,8 +18,8 @@ from dt_cnt.cnt.noise import Hint
 from dt_cnt.cnt.norms import mixes_examples
 from dt_cnt.data.store import Store
 from dt_cnt.engine import plugins
-from dt_cnt.engine.loop import Trainer, evaluating
 from dt_cnt.engine.runner import Runner, micro_batches
+from dt_cnt.engine.trainer import Trainer, evaluating
 from dt_cnt.envs.spec import EnvSpec
 from dt_cnt.errors import UserError
 from dt_cnt.evaluation import scoring
@@ -35,12 +35,12 @@ from dt_cnt.training.optim import cosine_rate, optimiser_for
 from dt_cnt.training.preparation import prepare
 from dt_cnt.training.validation import Validator
 
-CPU_MICRO_BATCH_STEPS = 960  # of Atari's frames: more take more memory, and fewer more calls
-SAMPLED_STEPS = 50_000  # that a new model may take its scales from
+CPU_MICRO_BATCH_STEPS = 960  # Atari steps in a micro-batch on a CPU, which bounds the memory
+SAMPLED_STEPS = 50_000  # the sample from which a new model takes its input statistics
 
 
-def _first_derived(run: Run) -> dict[str, Any]:
-    """Return a started run's own settings. On another CPU, a search may end otherwise."""
+def _derived_before(run: Run) -> dict[str, Any]:
+    """Return the settings that a resumed run derived at its start. Another CPU might differ."""
     with suppress(UserError):
         return read_model(run.model)[1].algorithm if run.model.exists() else {}
     return {}
@@ -54,72 +54,69 @@ class RlTrainer(Trainer):
         environment: EnvSpec,
         run: Run,
         device: torch.device,
-        model: nn.Module | None = None,
-        env: str | None = None,
-        inherited: dict[str, Any] | None = None,
+        model: nn.Module | None = None,  # a user's module, in place of the algorithm's own
+        env: str | None = None,  # --env, if this command gave it
+        inherited: dict[str, Any] | None = None,  # the units of the --init-from model
     ) -> None:
-        """`env` is --env, and `inherited` has the units of --init-from."""
-        self.settings, self.run, self.device, self.env = settings, run, device, env
-        self.store = store
-        train, named = settings.train, settings.plugins()
+        self.settings, self.store, self.run = settings, store, run
+        self.device, self.env = device, env
+        train, plugin_names = settings.train, settings.plugins()
+
+        # The data: training and held-out episodes, and their statistics.
         card, self.windows, held_out, moments = prepare(
-            settings, store, environment, model is not None, inherited or {}, _first_derived(run)
+            settings, store, environment, model is not None, inherited or {}, _derived_before(run)
         )
-        make = partial(card.make_algorithm, named.get("model.policy"))
-        loss = plugins.build_loss(settings.loss, make().spec)
-        self.algorithm = make(named.get("model.encoder"), moments, loss)
+
+        # The algorithm that --policy names, and its model. For `dt`, both are in algos/dt.py.
+        make_algorithm = partial(card.make_algorithm, plugin_names.get("model.policy"))
+        loss = plugins.build_loss(settings.loss, make_algorithm().spec)
+        self.algorithm = make_algorithm(plugin_names.get("model.encoder"), moments, loss)
         self.spec = self.algorithm.spec
         with seeded(torch.device("cpu"), train.seed, "init"):
-            built = build_model(self.algorithm, named.get("model.name")) if model is None else model
-            self.algorithm.prepare(built, self.windows, held_out)
-        self.model = built.to(device)
+            if model is None:
+                model = build_model(self.algorithm, plugin_names.get("model.name"))
+            self.algorithm.prepare(model, self.windows, held_out)
+        self.model = model.to(device)
         self.agent = Agent(card, self.algorithm, self.model, device)
-        self._names: list[str] = []  # of the losses that were computed last
-        self.runner = Runner(self._summed_losses, self.model, train, device)
+
+        # The length of the run, and its batches.
         fewest, most = self.algorithm.update_range
         by_epochs = math.ceil(train.epochs * len(self.windows) / train.batch_size)
         self.updates = train.steps or min(max(by_epochs, fewest), most)
         self.grad_clip, self.evaluate_every = settings.optim.grad_clip, settings.eval.every
         share = world().share(train.batch_size)
-        self.feed = BatchLoader(self.windows, settings, self.spec, share, device, self.updates)
-        self.micro_batch = self._micro_batch()
-        self._parts = micro_batches(share, self.micro_batch)
-        self.held_out = Validator(self.agent, self.feed, held_out, self.micro_batch)
+        self.loader = BatchLoader(self.windows, settings, self.spec, share, device, self.updates)
+        self.micro_batch = self._micro_batch_size()
+        self._slices = micro_batches(share, self.micro_batch)
+        self.validator = Validator(self.agent, self.loader, held_out, self.micro_batch)
         if settings.eval.episodes and environment.unplayable:
             say(f"{environment.unplayable}, so the model will be saved but not played.")
-        self.algorithm.fit(self.model, self.feed.sample(SAMPLED_STEPS, self.micro_batch))
+        self.algorithm.fit(self.model, self.loader.sample(SAMPLED_STEPS, self.micro_batch))
         if not self.agent.stock:
-            middle = torch.tensor([1, 2], device=self.windows.device) * len(self.windows) // 3
-            batch = self.feed.batch(self.windows, self.windows.fields(middle))
-            self.algorithm.check(self.model, batch)  # which gives lazy layers their shapes
+            self._check_plugin_model()
+
+        # The optimisers.
         trained = self.algorithm.optimisers(self.model)
         contract.check_optimisers(trained)
-        self.optimisers = {
-            phase: optimiser_for(trained[phase], settings.optim) for phase in trained
-        }
+        self.optimisers = {name: optimiser_for(trained[name], settings.optim) for name in trained}
         if train.cuda_graphs and len(trained) > 1:
             raise UserError("train.cuda_graphs needs an algorithm with one optimiser.")
+        self._loss_names: list[str] = []  # those of the last phase that ran
+        self.runner = Runner(self._summed_losses, self.model, train, device)
         if ":" in settings.model.policy:
-            self._check_gradients()
+            self._check_plugin_gradients()
 
-    def _check_gradients(self) -> None:
-        batch, hint, _ = next(self.feed.parts(0, self._parts))
-        with evaluating(self.model, self.device), torch.enable_grad():
-            for phase in self.phases(0):
-                groups = (
-                    g for name in phase.split("+") for g in self.optimisers[name].param_groups
-                )
-                weights = [w for group in groups for w in group["params"] if w.requires_grad]
-                total = self._summed_losses(phase, batch, hint).sum()
-                contract.check_gradients(phase, total, weights)
+    def losses(self, update: int, phase: str) -> Iterator[dict[str, Tensor]]:
+        """Yield each micro-batch's share of the mean loss over the whole batch's real steps."""
+        for batch, hint, real_steps in self.loader.micro_batches(update, self._slices):
+            means = self.runner(phase, batch, hint) / real_steps  # this calls `_summed_losses`
+            yield dict(zip(self._loss_names, means, strict=True))
 
-    def _micro_batch(self) -> int:
-        train, large = self.settings.train, self.spec.spaces.stack > 1
-        if mixes_examples(self.model):
-            return train.batch_size
-        fitting = max(CPU_MICRO_BATCH_STEPS // self.settings.model.context, 1)
-        usual = fitting if large and self.device.type == "cpu" else train.batch_size
-        return train.micro_batch or usual
+    def _summed_losses(self, phase: str, batch: Any, hint: Hint | None) -> Tensor:
+        losses = self.algorithm.losses(phase, self.model, batch, hint)  # see Dt in algos/dt.py
+        contract.check_losses(losses, batch.mask.shape)
+        self._loss_names = list(losses)
+        return torch.stack(list(losses.values())).where(batch.mask, 0).sum((1, 2))
 
     def phases(self, update: int) -> Iterable[str]:
         phases = self.algorithm.phases(update) or self.optimisers
@@ -131,34 +128,24 @@ class RlTrainer(Trainer):
         scheduled = cosine_rate(update, self.updates, targets, self.settings.optim)
         return scheduled * self.algorithm.rate(phase, update / self.updates)
 
-    def _summed_losses(self, phase: str, batch: Any, hint: Hint | None) -> Tensor:
-        losses = self.algorithm.losses(phase, self.model, batch, hint)
-        contract.check_losses(losses, batch.mask.shape)
-        self._names = list(losses)
-        return torch.stack(list(losses.values())).where(batch.mask, 0).sum((1, 2))
-
-    def losses(self, update: int, phase: str) -> Iterator[dict[str, Tensor]]:
-        for batch, hint, count in self.feed.parts(update, self._parts):
-            means = self.runner(phase, batch, hint) / count
-            yield dict(zip(self._names, means, strict=True))
-
     def after_update(self, update: int) -> None:
         self.algorithm.after_update(self.model, update)
 
     def validate(self) -> dict[str, float]:
-        return self.held_out.figures()
+        return self.validator.figures()
 
     def card(self, update: int) -> dict[str, Any]:
         return self.agent.card.model_dump(mode="json") | {"update": update}
 
     def evaluate(self, update: int) -> tuple[dict[str, float], dict[str, Any]]:
+        """Score the agent in rollouts. Without an environment, estimate its score from the logs."""
         s, agent, figures = self.settings.eval, self.agent, {}
         if self.spec.cnt.conditional:
-            figures["noise_sensitivity"] = self.held_out.noise_sensitivity()
+            figures["noise_sensitivity"] = self.validator.noise_sensitivity()
         agent = replace(agent, card=agent.card.model_copy(update={"update": update}))
         if not s.episodes or agent.card.environment.unplayable:
             if self.algorithm.reports_action_error:
-                figures |= self._errors()
+                figures |= self._action_errors()
             if s.episodes and agent.card.task == "gym":
                 from dt_cnt.evaluation.estimation.command import during_training
 
@@ -172,11 +159,37 @@ class RlTrainer(Trainer):
         scores = {score_name(row["target_return"]): row["mean"] for row in report["targets"]}
         return scores | figures, report
 
-    def _errors(self) -> dict[str, float]:
+    def _micro_batch_size(self) -> int:
+        train, is_atari = self.settings.train, self.spec.spaces.stack > 1
+        if mixes_examples(self.model):  # splitting a batch would change BatchNorm's statistics
+            return train.batch_size
+        fitting = max(CPU_MICRO_BATCH_STEPS // self.settings.model.context, 1)
+        default = fitting if is_atari and self.device.type == "cpu" else train.batch_size
+        return train.micro_batch or default
+
+    def _check_plugin_model(self) -> None:
+        """Run the algorithm's checks on two windows. That also gives lazy layers their shapes."""
+        indices = torch.tensor([1, 2], device=self.windows.device) * len(self.windows) // 3
+        batch = self.loader.batch(self.windows, self.windows.fields(indices))
+        self.algorithm.check(self.model, batch)
+
+    def _check_plugin_gradients(self) -> None:
+        batch, hint, _ = next(self.loader.micro_batches(0, self._slices))
+        with evaluating(self.model, self.device), torch.enable_grad():
+            for phase in self.phases(0):
+                optimisers = [self.optimisers[name] for name in phase.split("+")]
+                groups = [group for optimiser in optimisers for group in optimiser.param_groups]
+                weights = [w for group in groups for w in group["params"] if w.requires_grad]
+                total = self._summed_losses(phase, batch, hint).sum()
+                contract.check_gradients(phase, total, weights)
+
+    def _action_errors(self) -> dict[str, float]:
         steps = self.agent.card.eval.execute or 1
-        if errors := self.held_out.errors(steps):
+        if errors := self.validator.errors(steps):
             what = "root mean square error" if self.spec.continuous else "share of wrong choices"
-            over = f", over the {steps} actions that a plan carries out," if steps > 1 else ""
+            over = (
+                f", over the {steps} actions of a chunk that are carried out," if steps > 1 else ""
+            )
             model, repeating = errors.values()
             say(
                 f"On held-out episodes its {what}{over} is {model:.3g}. Repeating the last action "

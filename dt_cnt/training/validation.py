@@ -1,4 +1,4 @@
-"""How well a model predicts episodes that it has not trained on. Hints are pure noise here."""
+"""Validation on held-out episodes. Hints are pure noise here, as they are in a rollout."""
 
 from typing import NamedTuple
 
@@ -11,8 +11,8 @@ from dt_cnt.data.windows import Windows
 from dt_cnt.runtime.seeds import generator
 from dt_cnt.training.batch_loader import BatchLoader
 
-STEPS = 8192
-NOTICEABLE = 0.1  # change in a continuous action, in units of half its range
+STEPS = 8192  # the most that are predicted
+NOTICEABLE = 0.1  # a continuous action differs if it moves by this share of half its range
 
 
 class Predictions(NamedTuple):
@@ -27,13 +27,13 @@ class Predictions(NamedTuple):
 
 class Validator:
     def __init__(
-        self, agent: Agent, feed: BatchLoader, windows: Windows | None, batch_size: int
+        self, agent: Agent, loader: BatchLoader, windows: Windows | None, batch_size: int
     ) -> None:
-        self.agent, self.feed, self.windows, self.batch_size = agent, feed, windows, batch_size
+        self.agent, self.loader, self.windows, self.batch_size = agent, loader, windows, batch_size
         self.spec = agent.algorithm.spec
 
     def _predict(self, windows: Windows, stream: str) -> Predictions:
-        """Take evenly spaced windows."""
+        """Predict evenly spaced windows, with the noise of the named random stream."""
         agent, spec, device = self.agent, self.spec, self.agent.device
         scored = 1 if spec.model.algorithm.chunked else spec.model.context
         count = max(min(STEPS, len(windows)) // scored, 1)
@@ -41,7 +41,7 @@ class Validator:
         noise = pure_noise((count, scored, spec.hint_size), spec.cnt.noise, generator(stream))
         for part in torch.arange(count).split(self.batch_size):
             chosen = indices[part].to(windows.device)
-            batch = self.feed.batch(windows, windows.fields(chosen))
+            batch = self.loader.batch(windows, windows.fields(chosen))
             hint = Hint(*(x[part].to(device) for x in noise)) if spec.cnt.conditional else None
             choices, losses = agent.algorithm.held_out(agent.model, batch, hint)
             previous, exists = (x.to(device) for x in windows.previous_actions(chosen))
@@ -49,7 +49,7 @@ class Validator:
                 x if spec.model.algorithm.chunked else x.unsqueeze(2)
                 for x in (choices, batch.targets)
             )
-            columns = *chunks, losses, self.feed.coded(previous, device).unsqueeze(2), exists
+            columns = *chunks, losses, self.loader.coded(previous, device).unsqueeze(2), exists
             found.append([column[batch.mask] for column in columns])
         return Predictions(*(torch.cat(pieces) for pieces in zip(*found, strict=True)))
 
@@ -81,7 +81,7 @@ class Validator:
 
     def noise_sensitivity(self) -> float:
         """Return the share of likeliest actions that differ between two draws of pure noise."""
-        windows = self.feed.windows if self.windows is None else self.windows
+        windows = self.loader.windows if self.windows is None else self.windows
         first, second = (self._predict(windows, name)[0] for name in ("held-out", "second draw"))
         gap = (first - second).abs()
         differ = gap.amax(-1) > NOTICEABLE if self.spec.continuous else gap > 0

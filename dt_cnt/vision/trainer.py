@@ -13,9 +13,9 @@ from dt_cnt.cnt.noise import Hint, hint_at, pure_noise, training_hint
 from dt_cnt.cnt.norms import mixes_examples
 from dt_cnt.cnt.targets import Classes, Labels
 from dt_cnt.engine import plugins
-from dt_cnt.engine.loop import Trainer
 from dt_cnt.engine.runner import Runner, micro_batches
 from dt_cnt.engine.tracking import tracker
+from dt_cnt.engine.trainer import Trainer
 from dt_cnt.errors import UserError
 from dt_cnt.models.fast.heap import keep_freed_memory
 from dt_cnt.progress import Progress, say

@@ -15,7 +15,7 @@ import dt_cnt
 from dt_cnt.cnt.noise import schedule, training_hint
 from dt_cnt.cnt.norms import ConditionalScaleShift
 from dt_cnt.cnt.recipe import CNT_PLUS, Recipe
-from dt_cnt.engine.loop import evaluating
+from dt_cnt.engine.trainer import evaluating
 from tests.helpers import TINY
 from tests.tasks import atari_task, loss_of, vision_settings, vision_task
 

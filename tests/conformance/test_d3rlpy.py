@@ -104,7 +104,7 @@ def test_an_actor_and_its_critics(policy):
     chosen = {"policy": policy, "model.width": 16, "data.holdout": 0}
     chosen |= {"iql.reward_scale": 1} if policy == "iql" else {}
     task = gym_task(dt_cnt.write_store("x.h5", episodes), chosen)
-    batch = task.feed.batch(task.windows, task.windows.fields(torch.arange(32)))
+    batch = task.loader.batch(task.windows, task.windows.fields(torch.arange(32)))
     critic = ["q_funcs", "value_func"] if policy == "iql" else ["q_funcs"]
     standardise = task.model.critics.encoders[0].standardise
     compare(task, batch, {"critic": critic, "actor": ["policy"]}, standardise)

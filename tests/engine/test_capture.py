@@ -65,7 +65,7 @@ def test_the_gpu_check_has_every_algorithm():
 def test_a_pass_stays_on_the_device(name, tmp_path, monkeypatch):
     monkeypatch.setattr("dt_cnt.algos.behaviour.UPDATES", 0)
     task = made_up_task(tmp_path, name, {"batch_size": 4}, torch.device("cpu"))
-    batch, hint, _ = next(task.feed.parts(0, [slice(None)]))
+    batch, hint, _ = next(task.loader.micro_batches(0, [slice(None)]))
     batch, hint = tree_map_only(torch.Tensor, lambda x: x.to(META), (batch, hint))
     task.model.to(META)
     for phase in task.phases(0):

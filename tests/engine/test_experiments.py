@@ -86,13 +86,27 @@ def test_an_edit_is_a_new_run_however_it_is_reached_and_a_comment_is_not(way, ow
     assert run(1.0) == run(1.0, "# a remark") != run(2.0)
 
 
-def test_a_file_that_own_code_reads_counts_too(own_code):
-    top = "G = float(open('gain.txt').readline())\ndef gain(): return G"
+@pytest.mark.parametrize(
+    "path", ["'maps/gain.txt'", "f'maps/{NAME}.txt'", "Path(__file__).parent / 'maps' / 'gain.txt'"]
+)
+def test_a_file_that_own_code_reads_counts_too_and_one_that_it_writes_does_not(path, own_code):
+    top = f"from pathlib import Path\nNAME = 'gain'\ndef gain(): return float(open({path}).read())"
+    own_code(net=NET.format(top=top, inside="open('net.log', 'a').write('called')"))
+    Path("maps").mkdir()
+    Path("maps/gain.txt").write_text("1")
+    result = dt_cnt.train_gym(config := TINY | CARTPOLE | {"model": "net:Net"})
+    assert dt_cnt.train_gym(config) == result
+    Path("maps/gain.txt").write_text("2")
+    with pytest.raises(dt_cnt.UserError, match=r"gain\.txt has changed"):
+        dt_cnt.train_gym(config)
+
+
+def test_an_old_result_is_not_returned_if_its_code_reads_an_unknown_file(own_code):
+    top = "def gain(): return float(open('gain' + '.txt').read())"
     own_code(net=NET.format(top=top, inside=""))
     Path("gain.txt").write_text("1")
     dt_cnt.train_gym(config := TINY | CARTPOLE | {"model": "net:Net"})
-    Path("gain.txt").write_text("2")
-    with pytest.raises(dt_cnt.UserError, match=r"gain\.txt has changed"):
+    with pytest.raises(dt_cnt.UserError, match=r"net\.py reads a file that may have changed"):
         dt_cnt.train_gym(config)
 
 

@@ -57,6 +57,16 @@ def test_another_model_is_another_run_or_is_refused(other, store_path):
     assert torch.equal(again.layer.weight, first.layer.weight)
 
 
+def test_a_model_without_a_source_file_is_never_taken_for_an_old_run(store_path):
+    notebook = {"Net": Net, "__name__": "notebook"}
+    exec("class Cell(Net): pass", notebook)
+    config = TINY | {"data": store_path}
+    run = dt_cnt.train_atari(config, notebook["Cell"]())["run"]
+    assert dt_cnt.train_atari(config, notebook["Cell"]())["run"] != run
+    with pytest.raises(dt_cnt.UserError, match="another model"):
+        dt_cnt.train_atari(config | {"out": run}, notebook["Cell"]())
+
+
 def test_a_models_fingerprint_is_the_same_in_another_process():
     code = "from tests.engine.test_identity import *; print(describe_model(Net()))"
     out = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)

@@ -95,7 +95,7 @@ def test_hints_are_drawn_on_the_cpu_wherever_the_frames_are(store_path, monkeypa
     tasks = [atari_task(open_store(store_path), {"cnt": True}) for _ in range(2)]
     tasks[1].windows.move(torch.device("meta"))
     monkeypatch.setattr(torch, "randn", lambda *a, **k: draws.append(randn(*a, **k)) or draws[-1])
-    assert [task.feed._draw(3)[2]["y"].device.type for task in tasks] == ["cpu", "meta"]
+    assert [task.loader._draw(3)[2]["y"].device.type for task in tasks] == ["cpu", "meta"]
     assert torch.equal(*draws)
 
 

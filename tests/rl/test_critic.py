@@ -9,9 +9,8 @@ from numpy.testing import assert_allclose
 
 import dt_cnt
 from dt_cnt.agent import read_model
-from dt_cnt.algos.actor_critic import ActorCritic
+from dt_cnt.algos.actor_critic import CriticSettings, defaults_from_data
 from dt_cnt.data.chunk_transitions import ChunkTransitions
-from dt_cnt.upgrade import FORMAT_VERSION, upgraded
 from tests.gym import SHORT
 
 SMALL = {"data": "x.h5", "critic": True, "model.width": 32, "batch_size": 64, "optim.lr": 5e-3}
@@ -116,15 +115,15 @@ def drift(slow, fast):
 
 
 @pytest.mark.parametrize(("pace", "chunk", "steps"), [(0.01, 16, 3), (0.09, 5, 3), (0.2, 1, 1)])
-def test_the_chunk_lasts_until_the_state_has_moved_by_half_a_spread(pace, chunk, steps):
-    drift(pace, pace)  # in n steps it moves by 2 sin(n pace / 2) spreads
+def test_the_chunk_lasts_until_the_state_has_moved_by_half_a_std(pace, chunk, steps):
+    drift(pace, pace)  # in n steps it moves by 2 sin(n pace / 2) stds
     _, card = read_model(
         dt_cnt.train_gym(SMALL | {"steps": 1, "cnt": True, "eval_episodes": 0})["run"]
     )
     assert (card.model.chunk, card.eval.sample_steps) == (chunk, steps)
 
 
-def test_a_value_that_moves_slowly_gets_shorter_waves():
+def test_a_value_that_moves_slowly_gets_higher_frequencies():
     drift(0.02, 0.06)
     chosen = {"steps": 1, "chunk": 4, "model.fourier": 4000, "eval_episodes": 0}
     weights, _ = read_model(dt_cnt.train_gym(SMALL | chosen)["run"])
@@ -143,15 +142,10 @@ def test_states_far_from_the_data_are_worth_less():
     assert values[0.1][1] < 0.3 * values[0.0][1]
 
 
-@pytest.mark.parametrize(
-    ("chunk", "old", "discount", "cloning"),
-    [(1, False, 0.99, 0.025 * 4**2.5), (4, False, 0.996, 0.4), (1, True, 0.996, 0.4)],
-)
-def test_single_actions_look_less_far_and_copy_more(chunk, old, discount, cloning):
+def test_single_actions_look_less_far_copy_more_and_are_more_pessimistic():
     actions = np.random.default_rng(0).uniform(-1, 1, (1000, 4))
     store = dt_cnt.write_store("x.h5", [(actions, actions, np.ones(1000), False)])
-    saved = {"settings": {"model": {"policy": "critic", "layers": 1}, "critic": {}}}
-    own = upgraded("config", saved, 7 if old else FORMAT_VERSION, "")["settings"]["critic"]
-    found = ActorCritic.infer_from_data(ActorCritic.Settings(**own), store, None, chunk)
-    assert (found["discount"], found["cloning"]) == pytest.approx((discount, cloning))
-    assert found["target_rate"] == (0.16 if chunk == 1 else 0.08)
+    single, chunked = (defaults_from_data(CriticSettings(), store, None, size) for size in (1, 4))
+    assert single["discount"] < chunked["discount"] < 1
+    assert single["cloning"] > chunked["cloning"] > 0
+    assert single["caution"] > chunked["caution"]

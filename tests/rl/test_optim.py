@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import dt_cnt
 from dt_cnt.engine.muon import orthogonalised
 from dt_cnt.settings.rl import OptimSettings
-from dt_cnt.training.optim import cosine_rate, stock_optimiser
+from dt_cnt.training.optim import built_in_optimiser, cosine_rate
 from tests.tasks import atari_task
 
 
@@ -22,7 +22,7 @@ def test_the_rate_warms_up_falls_and_stays_at_its_floor():
 
 def test_only_linear_and_convolution_weights_decay(store_path):
     model = atari_task(dt_cnt.open_store(store_path), {}).model
-    decayed, spared = stock_optimiser(model, OptimSettings()).param_groups
+    decayed, spared = built_in_optimiser(model, OptimSettings()).param_groups
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     assert (decayed["weight_decay"], spared["weight_decay"]) == (0.1, 0)
     expected = {n for n in names.values() if n.endswith(".weight") and "norm" not in n}
@@ -49,7 +49,7 @@ def test_muon_steps_as_torchs_does_and_leaves_the_rest_to_adamw():
     biases = [layer.bias for layer in theirs if isinstance(layer, nn.Linear)]
     groups = [{"params": [theirs[3].weight]}, {"params": biases, "weight_decay": 0}]
     optimisers = [
-        stock_optimiser(ours, settings),
+        built_in_optimiser(ours, settings),
         torch.optim.Muon(hidden, 0.01, 0.1, 0.9, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(groups, 0.01, settings.betas, weight_decay=0.1),
     ]
@@ -57,7 +57,7 @@ def test_muon_steps_as_torchs_does_and_leaves_the_rest_to_adamw():
         for one, other in zip(ours.parameters(), theirs.parameters(), strict=True):
             one.grad = other.grad = torch.randn_like(one)
         if step == 2:  # as resuming does
-            saved, optimisers[0] = optimisers[0].state_dict(), stock_optimiser(ours, settings)
+            saved, optimisers[0] = optimisers[0].state_dict(), built_in_optimiser(ours, settings)
             optimisers[0].load_state_dict(saved)
         for optimiser in optimisers:
             optimiser.step()

@@ -34,4 +34,9 @@ def test_every_algorithm_with_discrete_actions_is_far_above_chance_in_breakout(r
     assert min(result["targets"][0]["mean"] for result in results) > 5 * RANDOM_BREAKOUT
     # bc has dt's preset, and fqi reads no images.
     stock = {name for name, algorithm in CLASSES.items() if "discrete" in algorithm.actions}
-    assert {result["policy"] for result in results} == stock - {"bc", "fqi", "chunked-bc", "chunked-dt"}
+    assert {result["policy"] for result in results} == stock - {
+        "bc",
+        "fqi",
+        "chunked-bc",
+        "chunked-dt",
+    }

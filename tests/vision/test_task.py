@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from dt_cnt.cnt.noise import Hint
-from dt_cnt.engine.loop import evaluating
+from dt_cnt.engine.trainer import evaluating
 from dt_cnt.vision import augment
 from dt_cnt.vision.model import Card, VisionModel
 from dt_cnt.vision.splits import Resident

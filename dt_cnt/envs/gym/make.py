@@ -66,8 +66,7 @@ def make(env: Environment, may_import: bool, render: bool = False) -> Any:
     options: dict[str, Any] = dict(env.options) | ({"render_mode": "rgb_array"} if draws else {})
     try:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            with source_files.watching(env.id):
-                made = gymnasium.make(env.id, max_episode_steps=env.max_steps, **options)
+            made = gymnasium.make(env.id, max_episode_steps=env.max_steps, **options)
             registered = [wrapper.name for wrapper in _as_made(made).wrappers]
             for wrapper in env.wrappers:
                 if wrapper.name in registered:  # the id brings this one itself

@@ -17,8 +17,9 @@ from dt_cnt.cnt.noise import Hint, training_hint
 from dt_cnt.cnt.norms import ConditionalLayerNorm
 from dt_cnt.cnt.recipe import Recipe
 from dt_cnt.cnt.sampling import denoise
-from dt_cnt.engine.loop import Loop, Trainer
+from dt_cnt.engine.loop import Loop
 from dt_cnt.engine.muon import Muon
+from dt_cnt.engine.trainer import Trainer
 from dt_cnt.evaluation.estimation.logs import PERIODS, Logs, Units
 from dt_cnt.files import CACHE
 from dt_cnt.models.critics import Linears, frozen_copy

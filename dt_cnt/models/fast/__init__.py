@@ -1,4 +1,4 @@
-"""The accelerators, for the CPU. Each does what a plain call does, and a model calls it by name.
+"""Accelerators for the CPU. Each gives the result of a plain torch call, in less time.
 
-`train.fast=false` leaves them out. docs/performance.md has what each is worth.
+`train.fast=false` turns them off. docs/performance.md says how much each one gains.
 """

@@ -31,7 +31,7 @@ def _changed_cells(states: np.ndarray) -> np.ndarray:
     return np.asarray(by_place.any(axis=0))
 
 
-def _spread(changed: np.ndarray, kernel: int, stride: int) -> np.ndarray:
+def _affected(changed: np.ndarray, kernel: int, stride: int) -> np.ndarray:
     """Mark the outputs of a convolution that see a changed input."""
     reach = len(changed) - kernel + 1
     rows = reduce(np.logical_or, (changed[i : i + reach : stride] for i in range(kernel)))
@@ -53,8 +53,8 @@ def _patches(frame: Tensor) -> Tensor:
     return frame.unfold(0, 8, 4).unfold(1, 8, 4).reshape(-1, 1, 64)
 
 
-def _suits(stacks: Tensor, convs: Sequence[nn.Conv2d], *frames: Tensor | None) -> bool:
-    usual = all(
+def _applies(stacks: Tensor, convs: Sequence[nn.Conv2d], *frames: Tensor | None) -> bool:
+    plain = all(
         type(conv) is nn.Conv2d
         and (conv.padding, conv.dilation, conv.groups) == ((0, 0), (1, 1), 1)
         and len({*conv.kernel_size}) == len({*conv.stride}) == 1
@@ -64,25 +64,25 @@ def _suits(stacks: Tensor, convs: Sequence[nn.Conv2d], *frames: Tensor | None) -
     fixed = not any(frame is not None and frame.requires_grad for frame in frames)
     pixels = eager_cpu(stacks) and stacks.dtype == torch.uint8 and stacks.stride(-1) == 1
     first = convs[0].kernel_size, convs[0].stride
-    return pixels and usual and fixed and first == ((8, 8), (4, 4))
+    return pixels and plain and fixed and first == ((8, 8), (4, 4))
 
 
 def convolve(
     stacks: Tensor,
     mean: Tensor | None,
-    spread: Tensor | None,
+    std: Tensor | None,
     first_kernel: Tensor,
     convs: Sequence[nn.Conv2d],
     activation: Callable[[Tensor], Tensor],
 ) -> Tensor | None:
-    """Apply the layers to (stacks - mean) / spread. Return None where that is no quicker here.
+    """Apply the layers to (stacks - mean) / std. Return None where that is no quicker here.
 
     Stacks (B, K, 4, 84, 84) give rows (B * K * height * width, channels).
     """
-    if not _suits(stacks, convs, mean, spread) or stacks.shape[0] * stacks.shape[1] < MIN_STACKS:
+    if not _applies(stacks, convs, mean, std) or stacks.shape[0] * stacks.shape[1] < MIN_STACKS:
         return None
     places = _padded_places if linear.WORTHWHILE or in_bf16() else np.nonzero
-    changed = _spread(_changed_cells(stacks.numpy()), 2, 1)  # (20, 20, N): a patch is 2x2 cells
+    changed = _affected(_changed_cells(stacks.numpy()), 2, 1)  # (20, 20, N): a patch is 2x2 cells
     row, column, stack = places(changed)
     if len(stack) > MAX_CHANGED * changed.size:
         return None
@@ -91,14 +91,14 @@ def convolve(
     lines = patches.view(np.uint64)[window, step, :, row, column]  # eight pixels each
     pixels = torch.from_numpy(np.ascontiguousarray(lines).view(np.uint8)).flatten(2)  # (U, 4, 64)
     cells = torch.from_numpy(row * 20 + column)
-    means, spreads = (None if frame is None else _patches(frame) for frame in (mean, spread))
+    means, stds = (None if frame is None else _patches(frame) for frame in (mean, std))
 
     def scaled(pixels: Tensor, chosen: Tensor) -> Tensor:
         x = pixels.index_select(0, chosen).to(first_kernel.dtype)
         if means is not None:
             x -= means.index_select(0, cells[chosen])
-        if spreads is not None:
-            x /= spreads.index_select(0, cells[chosen])
+        if stds is not None:
+            x /= stds.index_select(0, cells[chosen])
         return x.flatten(1)
 
     every = torch.arange(len(pixels))
@@ -106,7 +106,7 @@ def convolve(
     for conv in convs[1:]:
         size, stride = conv.kernel_size[0], conv.stride[0]
         fields = sliding_window_view(_sources(changed), (size, size), axis=(0, 1))
-        changed = _spread(changed, size, stride)
+        changed = _affected(changed, size, stride)
         inputs = torch.from_numpy(fields[::stride, ::stride][places(changed)]).flatten(1)
         weight = conv.weight.permute(0, 2, 3, 1).flatten(1)
         x = activation(gathered.layer(x, inputs, weight, conv.bias))

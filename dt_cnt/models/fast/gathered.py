@@ -1,7 +1,7 @@
-"""A linear layer over gathered rows, which never holds them all.
+"""A linear layer over gathered rows, which never holds all of them in memory.
 
-A convolution's fields overlap, so they take many times the memory of its input. Here a few at a
-time are gathered and used while they are in the cache, and gathered again for the gradient.
+A convolution's receptive fields overlap, so together they take many times the memory of its input.
+Here a few at a time are gathered and used while in the cache, and gathered again for the gradient.
 """
 
 from collections.abc import Callable
@@ -13,8 +13,8 @@ from torch import Tensor
 from dt_cnt.models.fast import linear
 from dt_cnt.models.fast.tracing import ordinary
 
-PLUGIN_NAME = 2048  # fields
-MIN_VALUES = 1 << 22  # fewer stay in the cache as they are
+FIELDS_AT_A_TIME = 2048
+MIN_VALUES = 1 << 22  # a smaller layer fits in the cache whole
 Gather = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -28,23 +28,23 @@ class _InParts(torch.autograd.Function):
         ctx.gather = gather
         ctx.save_for_backward(x, sources, weights[0])
         return torch.cat(
-            [linear.product(gather(x, s), *weights) for s in sources.split(PLUGIN_NAME)]
+            [linear.product(gather(x, s), *weights) for s in sources.split(FIELDS_AT_A_TIME)]
         )
 
     @staticmethod
     @torch.autocast("cpu", enabled=False)
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, sources, weight), gradient = ctx.saved_tensors, gradient.contiguous()
-        of_x = gradient.new_zeros(x.shape) if ctx.needs_input_grad[1] else None
-        of_weight = gradient.new_zeros(weight.shape)
-        for part, of_out in zip(
-            sources.split(PLUGIN_NAME), gradient.split(PLUGIN_NAME), strict=True
+        grad_x = gradient.new_zeros(x.shape) if ctx.needs_input_grad[1] else None
+        grad_weight = gradient.new_zeros(weight.shape)
+        for part, grad_out in zip(
+            sources.split(FIELDS_AT_A_TIME), gradient.split(FIELDS_AT_A_TIME), strict=True
         ):
-            of_weight += linear.product(of_out.t(), ctx.gather(x, part).t())
-            if of_x is not None:
-                of_fields = linear.product(of_out, weight.t())
-                of_x.index_add_(0, part.flatten(), of_fields.view(-1, x.shape[1]))
-        return None, of_x, None, of_weight, gradient.sum(0) if ctx.needs_input_grad[4] else None
+            grad_weight += linear.product(grad_out.t(), ctx.gather(x, part).t())
+            if grad_x is not None:
+                grad_fields = linear.product(grad_out, weight.t())
+                grad_x.index_add_(0, part.flatten(), grad_fields.view(-1, x.shape[1]))
+        return None, grad_x, None, grad_weight, gradient.sum(0) if ctx.needs_input_grad[4] else None
 
 
 def layer(

@@ -16,7 +16,7 @@ MIN_PRODUCTS = 5_000_000  # in smaller layers, setting oneDNN up costs what it s
 
 
 def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """oneDNN's has no gradient, so it is not for one that is to be differentiated in its turn."""
+    """Compute rows @ weight.T + bias, by oneDNN unless the result needs a gradient."""
     if torch.is_grad_enabled() or not WORTHWHILE:
         return F.linear(rows, weight, bias)
     return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
@@ -31,14 +31,14 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (rows, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
-        gradient, of_weight = gradient.contiguous(), None
+        gradient, grad_weight = gradient.contiguous(), None
         # The first factor is copied, so that is the narrower one.
         if wanted[1] and gradient.shape[1] <= rows.shape[1]:
-            of_weight = product(gradient.t(), rows.t())
+            grad_weight = product(gradient.t(), rows.t())
         elif wanted[1]:
-            of_weight = product(rows.t(), gradient.t()).t()
-        of_rows = product(gradient, weight.t()) if wanted[0] else None
-        return of_rows, of_weight, gradient.sum(0) if wanted[2] else None
+            grad_weight = product(rows.t(), gradient.t()).t()
+        grad_rows = product(gradient, weight.t()) if wanted[0] else None
+        return grad_rows, grad_weight, gradient.sum(0) if wanted[2] else None
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def eager_cpu(x: Tensor) -> bool:
-    """Say whether x is on the CPU and no graph is being traced, which would freeze NumPy's part."""
+    """Say whether x is on the CPU and no graph is being traced, which would miss NumPy's work."""
     traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
     return x.is_cpu and not traced and not torch._C._are_functorch_transforms_active()
 
@@ -15,5 +15,5 @@ def in_bf16() -> bool:
 
 
 def ordinary(x: Tensor) -> bool:
-    """Say whether a pass over x is that, and in float32."""
+    """Say whether x is in float32 too, which the custom kernels need."""
     return eager_cpu(x) and x.dtype == torch.float32 and not in_bf16()

@@ -39,13 +39,13 @@ class Games:
 
     def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[Episode]]:
         """Return the raw rewards, which games ended, and their episodes. Those start afresh."""
-        frames, rewards, over, cut, _ = self._envs.step(actions)
-        ended, episodes = np.logical_or(over, cut), []
+        frames, rewards, terminated, truncated, _ = self._envs.step(actions)
+        ended, episodes = np.logical_or(terminated, truncated), []
         for i, steps in enumerate(self._so_far):
             steps.append((self.stacks[i, -1].copy(), actions[i], rewards[i]))
             if ended[i]:
-                seen, taken, earned = map(np.array, zip(*steps, strict=True))
-                episodes.append(Episode(seen, taken, earned, bool(over[i])))
+                observed, taken, earned = map(np.array, zip(*steps, strict=True))
+                episodes.append(Episode(observed, taken, earned, bool(terminated[i])))
                 steps.clear()
         self.stacks = np.concatenate([self.stacks[:, 1:], frames], axis=1)
         self.stacks[ended, :-1] = 0

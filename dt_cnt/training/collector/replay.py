@@ -1,4 +1,4 @@
-"""The DQN's memory: a ring of unstacked frames for each emulator."""
+"""The DQN's replay buffer: a ring of unstacked frames for each emulator, called a lane."""
 
 from typing import NamedTuple
 

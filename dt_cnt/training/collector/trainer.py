@@ -1,4 +1,4 @@
-"""DQN as a task for the training loop. One update is `update_period` steps and one minibatch."""
+"""An online DQN for the training loop. An update is `update_period` steps and one minibatch."""
 
 import math
 import statistics
@@ -18,7 +18,7 @@ from dt_cnt.data.episode import Episode
 from dt_cnt.data.provenance import Provenance
 from dt_cnt.data.store import open_store
 from dt_cnt.data.writer import save_episodes
-from dt_cnt.engine.loop import Trainer
+from dt_cnt.engine.trainer import Trainer
 from dt_cnt.models.critics import Dqn, mlp, taken, td_target
 from dt_cnt.models.encoders import FrameEncoder
 from dt_cnt.runtime.seeds import derive, seeded
@@ -77,12 +77,9 @@ class DqnTrainer(Trainer):
         return counters | {"scores": list(self.scores)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Refill the memory from the end of the log. Games that were under way are lost."""
-        self.steps, self.blocks, self.copied_at = (
-            state["steps"],
-            state["blocks"],
-            state["copied_at"],
-        )
+        """Refill the replay buffer from the end of the log. Unfinished episodes are lost."""
+        self.steps, self.blocks = state["steps"], state["blocks"]
+        self.copied_at = state["copied_at"]
         self.scores.extend(state["scores"])
         stores, room = [], self.settings.capacity
         for path in reversed(self.block_paths()):
