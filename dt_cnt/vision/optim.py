@@ -1,18 +1,22 @@
 """The vision recipes' optimisers and schedules."""
 
 import math
+from collections import defaultdict
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from dt_cnt.cnt.norms import ConditionalScaleShift
+from dt_cnt.cnt.embedding import HintEmbedding
+from dt_cnt.cnt.norms import ConditionalScaleShift, Modulation
 from dt_cnt.engine.muon import Muon
 from dt_cnt.errors import UserError
 from dt_cnt.vision.settings import OptimSettings
 
 DROPS = (0.5, 0.8)  # shares of the run at which the `steps` schedule divides the rate by 10
 MUON_SECOND_BETA = 0.95  # of the Adam that goes with Muon
+# The most classes, and the widest hint embedding, that Muon's Adam trains at its full rate.
+FULL_RATE_CLASSES, FULL_RATE_WIDTH = 10, 16
 
 
 def _sgd(model: nn.Module, s: OptimSettings) -> torch.optim.Optimizer:
@@ -38,14 +42,35 @@ def _sgd(model: nn.Module, s: OptimSettings) -> torch.optim.Optimizer:
     return sgd
 
 
+def _hint_rate_factors(model: nn.Module) -> dict[Tensor, float]:
+    """Return a factor on the learning rate for each weight matrix that carries the hint.
+
+    Adam moves every weight by about the rate, so one step moves a layer's output in proportion to
+    its number of inputs. At Muon's rate, a layer that reads 100 classes ends far below zero, where
+    Mish is flat, and the network never learns to read the hint. Biases keep the full rate.
+    """
+    factors: dict[Tensor, float] = {}
+    modulations = [layer.weight for layer in model.modules() if isinstance(layer, Modulation)]
+    for embedding in (layer for layer in model.modules() if isinstance(layer, HintEmbedding)):
+        label_weight = embedding.target.get_parameter("0.weight")
+        width, classes = label_weight.shape
+        matrices = [weight for weight in embedding.parameters() if weight.ndim == 2]
+        factors |= dict.fromkeys(matrices + modulations, FULL_RATE_WIDTH / width)
+        factors[label_weight] = FULL_RATE_CLASSES / classes
+    return factors
+
+
 def _muon(model: nn.Module, s: OptimSettings) -> torch.optim.Optimizer:
-    """Muon with weight decay for the convolutions' kernels, and Adam without it for the rest."""
+    """Use Muon with weight decay for convolution kernels, and Adam without it for the rest."""
     kernels = [p for p in model.parameters() if p.ndim == 4]
     if not kernels:
         raise UserError("--optimiser muon trains convolutions, and this model has none. Try adam.")
+    factors, by_factor = _hint_rate_factors(model), defaultdict(list)
+    for weight in (p for p in model.parameters() if p.ndim != 4):
+        by_factor[min(factors.get(weight, 1), 1)].append(weight)
     groups: list[dict[str, Any]] = [
         {"params": kernels, "weight_decay": s.weight_decay, "muon": True},
-        {"params": [p for p in model.parameters() if p.ndim != 4], "weight_decay": 0.0},
+        *({"params": by_factor[f], "weight_decay": 0.0, "lr_factor": f} for f in by_factor),
     ]
     return Muon(groups, s.lr, (s.momentum, MUON_SECOND_BETA), fused=True)
 

@@ -125,6 +125,8 @@ def resolve(overlays: list[Overlay]) -> VisionSettings:
     elif first.model.name == "fastnet":
         mirror = {"quick.eval.mirror": first.data.flip}
         recipe += [FASTNET, mirror, FASTNET_ON_TINY_IMAGENET if task == "tiny-imagenet" else {}]
+        if task != "cifar10":  # 16 outputs are too few to tell 100 noisy classes apart
+            recipe.append({"quick.cnt.width": 128})
     elif task == "sort-of-clevr":
         recipe.append({"model.activation": "relu"})
     if first.model.name in RESNETS:

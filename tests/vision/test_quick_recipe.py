@@ -9,6 +9,8 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import dt_cnt
+from dt_cnt.engine.loop import Loop
+from dt_cnt.runs import Run
 from dt_cnt.vision.fastnet import Whitening
 from dt_cnt.vision.splits import Resident
 from dt_cnt.vision.trainer import VisionTrainer
@@ -74,6 +76,19 @@ def test_a_model_trained_with_flips_gives_a_mirror_image_the_same_probabilities(
     classifier = dt_cnt.load_classifier(dt_cnt.train_vision(TINY | chosen | {"cnt": True})["run"])
     one, other = (classifier.classify(x).probabilities for x in (PHOTOS[0], PHOTOS[0, :, ::-1]))
     assert (one == other) == flip
+
+
+def test_the_layer_that_reads_the_noisy_label_stays_alive_with_many_classes():
+    classes = 1000
+    split = Resident.of(IMAGES, np.arange(6))
+    settings = vision_settings(task="imagenet", cnt=True, channels=2, steps=20, batch_size=16)
+    names = tuple(map(str, range(classes)))
+    task = VisionTrainer(settings, split, split, names, torch.device("cpu"))
+    loop = Loop(task, Run("run"), settings.train)
+    for _ in range(task.updates):
+        loop.update()
+    pre_activations = task.model.hint_embedding.target[0](2 * torch.eye(classes) - 1)
+    assert (pre_activations < -5).float().mean() < 0.05  # below that, Mish is flat
 
 
 def test_another_network_or_optimiser_does_not_get_muons_rate(refused):
