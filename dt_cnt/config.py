@@ -1,6 +1,7 @@
-"""Settings: the sections that every task shares, and how overlays of them combine.
+"""Reading, combining and validating settings. dt_cnt/settings/ defines the settings themselves.
 
-An overlay is a flat mapping such as {"optim.lr": 1e-3}. Later overlays win.
+An overlay is a flat mapping of dotted keys, such as {"optim.lr": 1e-3}. The user's layer of
+settings is a list of overlays (--config, each --set, the other flags), and later ones win.
 """
 
 import ast
@@ -12,16 +13,14 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import (
-    BaseModel,
-    ValidationError,
-)
+from pydantic import BaseModel, ValidationError
 
 from dt_cnt.cnt.recipe import CNT_PLUS
 from dt_cnt.errors import UserError, suggestion
 from dt_cnt.files import read_text
 
 PRESET_NAMES = ("quick", "paper", "demos")
+COMMAND_OPTIONS = ("out", "dry_run")  # they are given like settings, but a run does not keep them
 Overlay = dict[str, Any]
 S = TypeVar("S", bound=BaseModel)
 
@@ -45,13 +44,13 @@ def parse_value(text: str) -> Any:
     """Read a value as TOML or Python writes it. A bare word is a string, and `none` is None."""
     with suppress(tomllib.TOMLDecodeError):
         return tomllib.loads(f"value = {text}")["value"]
-    with suppress(ValueError, SyntaxError, TypeError):  # `False` as text would count as true
+    with suppress(ValueError, SyntaxError, TypeError):  # as a string, `False` would count as true
         return json.loads(json.dumps(ast.literal_eval(text)))
     return {"none": None, "true": True, "false": False}.get(text.lower(), text)
 
 
 def parse_assignment(text: str) -> Overlay:
-    """Read `section.key=value`. `none` unsets."""
+    """Read one `section.key=value` of --set."""
     key, equals, value = (part.strip() for part in text.partition("="))
     if not key or not equals:
         raise UserError(f"--set takes section.key=value, such as optim.lr=1e-3, not {text!r}.")
@@ -59,6 +58,7 @@ def parse_assignment(text: str) -> Overlay:
 
 
 def setting_names(schema: type[BaseModel]) -> list[str]:
+    """Return the schema's dotted keys. One that ends in `.*` stands for any key under it."""
     names = [f"{name}.*" for name in getattr(schema, "open_sections", ())]
     for name, field in schema.model_fields.items():
         inner = field.annotation
@@ -89,12 +89,14 @@ def normalise(
     Keys under a preset's name, such as `quick.`, keep that prefix, and apply only with that preset.
     """
     overlay: Overlay = {}
-    known = [*setting_names(schema), *aliases, "out", "policies", "critic"]
+    known = [*setting_names(schema), *aliases, *COMMAND_OPTIONS, "policies", "critic"]
     for full_key, value in flatten(given).items():
         preset, _, key = full_key.partition(".")
         prefix, key = (f"{preset}.", key) if preset in PRESET_NAMES and key else ("", full_key)
         if key == "cnt" and isinstance(value, bool):
             key, value = "method", "cnt" if value else "baseline"
+        if key == "dry_run" and not isinstance(value, bool):
+            raise UserError(f"dry_run takes true or false, not {value!r}.")
         check_names([key], known, where)
         key = prefix + aliases.get(key, key)
         if key in overlay and overlay[key] != value:
@@ -104,51 +106,52 @@ def normalise(
 
 
 def merged(overlays: Iterable[Overlay], preset: str | None) -> Overlay:
-    """Combine overlays: of each its general keys, overlaid with those for this preset."""
+    """Combine overlays. Within each, the keys under this preset's name override the plain ones."""
     result: Overlay = {}
     prefix = f"{preset}."
     for overlay in overlays:
         keys = {k: v for k, v in overlay.items() if k.split(".")[0] not in PRESET_NAMES}
         keys |= {k.removeprefix(prefix): v for k, v in overlay.items() if k.startswith(prefix)}
-        if "train.epochs" in keys:  # or an earlier overlay's number of updates would overrule it
+        if "train.epochs" in keys:  # otherwise an earlier number of updates would override it
             result.pop("train.steps", None)
         result |= keys
     return result
 
 
 def for_policy(overlays: list[Overlay]) -> list[Overlay]:
-    """Leave out those that say, in `policies`, that they are for others than the chosen one."""
-    chosen = merged(overlays, None)
-    policy = chosen.get("model.policy", "dt")
-    if policy in ("chunked-dt", "chunked-bc") and not chosen.get("critic"):
-        policy = policy.removeprefix("chunked-")  # a file for dt or bc is for its chunked form too
-    if chosen.get("critic"):  # either becomes the algorithm of that name
+    """Turn --critic into a policy, and drop each overlay whose `policies` omit the policy."""
+    user = merged(overlays, None)
+    policy = user.get("model.policy", "dt")
+    if user.get("critic"):
         if policy not in ("dt", "bc", "critic"):
             raise UserError(f"--critic is for --policy dt and bc, not {policy}.")
-        overlays = [*overlays, {"model.policy": (policy := "critic")}]
-    for listed in (overlay.get("policies", []) for overlay in overlays):
+        policy = "critic"
+        overlays = [*overlays, {"model.policy": policy}]
+    applicable = []
+    for overlay in overlays:
+        listed = overlay.get("policies", [policy])
         if not isinstance(listed, list | tuple):
             raise UserError(f'policies takes a list, such as ["dt", "bc"], not {listed!r}.')
-    kept = (overlay for overlay in overlays if policy in overlay.get("policies", [policy]))
-    return [
-        {key: value for key, value in one.items() if key not in ("policies", "critic")}
-        for one in kept
-    ]
+        # A file for dt or bc is for its chunked form too.
+        if policy in listed or str(policy).removeprefix("chunked-") in listed:
+            applicable.append({k: v for k, v in overlay.items() if k not in ("policies", "critic")})
+    return applicable
 
 
 def method_overlay(chosen: Overlay) -> Overlay:
-    """Return the settings that the chosen method stands for. They go under the user's own."""
-    bundle = CNT_PLUS if chosen.get("cnt.method") == "cnt-plus" else {}
-    return {f"cnt.{key}": value for key, value in bundle.items()}
+    """Return the settings that `--method cnt-plus` stands for, if the user chose it."""
+    return flatten({"cnt": CNT_PLUS}) if chosen.get("cnt.method") == "cnt-plus" else {}
 
 
-def _label(key: str, aliases: Mapping[str, str] | None) -> str:
+def label(key: str, aliases: Mapping[str, str] | None) -> str:
+    """Name a setting in a message, with its flag if it has one."""
     flags = [name.replace("_", "-") for name, target in (aliases or {}).items() if target == key]
     return f"{key} (--{flags[0]})" if flags else key
 
 
 @contextmanager
 def naming_bad_values(*section: str, aliases: Mapping[str, str] | None = None) -> Iterator[None]:
+    """Turn pydantic's report into one line that names the first bad setting."""
     try:
         yield
     except ValidationError as error:
@@ -156,11 +159,11 @@ def naming_bad_values(*section: str, aliases: Mapping[str, str] | None = None) -
         key = ".".join(part for part in (*section, *first["loc"]) if isinstance(part, str))
         reason = first["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
         value = "" if isinstance(first["input"], dict) else f" {first['input']!r}"
-        raise UserError(f"Bad value{value} for {_label(key, aliases)}: {reason}.") from None
+        raise UserError(f"Bad value{value} for {label(key, aliases)}: {reason}.") from None
 
 
 def build(schema: type[S], overlay: Overlay, aliases: Mapping[str, str] | None = None) -> S:
-    """Validate an overlay. An error names the setting, and its flag if `aliases` gives it one."""
+    """Validate an overlay, and return it as settings. Missing keys get their defaults."""
     nested: dict[str, Any] = {}
     for key, value in overlay.items():
         *sections, name = key.split(".")
@@ -172,6 +175,13 @@ def build(schema: type[S], overlay: Overlay, aliases: Mapping[str, str] | None =
         return schema.model_validate(nested)
 
 
+def build_some(
+    schema: type[S], overlay: Overlay, keys: Iterable[str], aliases: Mapping[str, str]
+) -> S:
+    """Validate only these keys, which are needed before the preset can be chosen."""
+    return build(schema, {key: overlay[key] for key in keys if key in overlay}, aliases)
+
+
 def resumed(
     schema: type[S],
     saved: Mapping[str, Any],
@@ -180,7 +190,7 @@ def resumed(
     free: frozenset[str] = frozenset(),
     aliases: Mapping[str, str] | None = None,
 ) -> S:
-    """Return a run's saved settings. The user may choose other values only for `free` ones."""
+    """Return a run's saved settings. The user may change only the `free` ones."""
     before = flatten(saved)
     check_names(before, setting_names(schema), f" in {folder / 'config.json'}")
     settings = build(schema, before | chosen, aliases)
@@ -188,7 +198,7 @@ def resumed(
     for key in chosen:
         if key not in free and old.get(key) != new.get(key):
             raise UserError(
-                f"{folder} was started with {_label(key, aliases)} = {old.get(key)}, not "
+                f"{folder} was started with {label(key, aliases)} = {old.get(key)}, not "
                 f"{new.get(key)}. Leave that out to resume it, or choose another --out."
             )
     return settings

@@ -1,19 +1,23 @@
-"""The one table of tasks. Each is a package with two modules.
+"""The kinds of training run, by name, for code that handles them all: studies and reports."""
 
-`settings` has SCHEMA, ALIASES, OF_THE_DATA, `normalise` and `read_config`, and needs no torch.
-`train` has KIND, which the life cycle takes.
-"""
-
-from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-TASKS = {"atari": "dt_cnt.training.atari", "gym": "dt_cnt.training.gym", "vision": "dt_cnt.vision"}
+from dt_cnt.envs.atari import settings as atari_settings
+from dt_cnt.envs.gym import settings as gym_settings
+from dt_cnt.vision import settings as vision_settings
+
+# Each module has SCHEMA, ALIASES, OF_THE_DATA, `normalise` and `read_config`, and needs no torch.
+TASKS = {"atari": atari_settings, "gym": gym_settings, "vision": vision_settings}
 
 
 def settings_of(task: str) -> ModuleType:
-    return import_module(f"{TASKS[task]}.settings")
+    return TASKS[task]
 
 
 def spec_of(task: str) -> Any:
-    return import_module(f"{TASKS[task]}.train").TASK_SPEC
+    """Return the `TaskSpec` that engine/life_cycle.py trains with. This imports torch."""
+    from dt_cnt.training.task import ATARI_TASK, GYM_TASK
+    from dt_cnt.vision.train import TASK_SPEC
+
+    return {"atari": ATARI_TASK, "gym": GYM_TASK, "vision": TASK_SPEC}[task]

@@ -1,4 +1,4 @@
-"""The same as `dt-cnt benchmark`."""
+"""The same as `dt-cnt benchmark`, whose code is in dt_cnt/cli/benchmark.py."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""The same as `dt-cnt classify`."""
+"""The same as `dt-cnt classify`, whose code is in dt_cnt/cli/classify.py."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""The same as `dt-cnt estimate`."""
+"""The same as `dt-cnt estimate`, whose code is in dt_cnt/cli/estimate.py."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""The same as `dt-cnt eval-rollout`."""
+"""The same as `dt-cnt eval-rollout`, whose code is in dt_cnt/cli/eval_rollout.py."""
 
 import sys
 

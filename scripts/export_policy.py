@@ -1,4 +1,4 @@
-"""The same as `dt-cnt export-policy`."""
+"""The same as `dt-cnt export-policy`, whose code is in dt_cnt/cli/export_policy.py."""
 
 import sys
 

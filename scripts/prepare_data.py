@@ -1,4 +1,4 @@
-"""The same as `dt-cnt prepare-data`."""
+"""The same as `dt-cnt prepare-data`, whose code is in dt_cnt/cli/prepare_data.py."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""The same as `dt-cnt report`."""
+"""The same as `dt-cnt report`, whose code is in dt_cnt/cli/report.py."""
 
 import sys
 

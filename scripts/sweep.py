@@ -1,4 +1,4 @@
-"""The same as `dt-cnt sweep`."""
+"""The same as `dt-cnt sweep`, whose code is in dt_cnt/cli/sweep.py."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""The same as `dt-cnt train-atari`."""
+"""The same as `dt-cnt train-atari`, whose code is in dt_cnt/cli/train_atari.py."""
 
 import sys
 

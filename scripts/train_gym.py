@@ -1,4 +1,4 @@
-"""The same as `dt-cnt train-gym`."""
+"""The same as `dt-cnt train-gym`, whose code is in dt_cnt/cli/train_gym.py."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""The same as `dt-cnt train-vision`."""
+"""The same as `dt-cnt train-vision`, whose code is in dt_cnt/cli/train_vision.py."""
 
 import sys
 

@@ -10,6 +10,7 @@ from dt_cnt.data.episode import Episode
 
 ROOT = Path(__file__).parents[1]
 TINY = {
+    "allow_unused": True,  # every algorithm is given these, and most ignore some of them
     "steps": 6,
     "batch_size": 4,
     "eval_episodes": 0,

@@ -2,10 +2,11 @@
 
 import torch
 
+from dt_cnt.envs.atari import settings as atari
+from dt_cnt.envs.gym import settings as gym
 from dt_cnt.envs.spec import AtariEnvSpec, GymEnvSpec
 from dt_cnt.runs import Run
-from dt_cnt.training.atari import settings as atari
-from dt_cnt.training.gym import settings as gym
+from dt_cnt.training.resolver import apply_preset
 from dt_cnt.training.trainer import RlTrainer
 from dt_cnt.vision import datasets, presets
 from dt_cnt.vision import settings as vision
@@ -15,12 +16,13 @@ from tests.vision import writers
 
 
 def atari_task(store, changes, model=None, device="cpu"):
-    chosen = atari.resolve("Breakout", "quick", atari.normalise(helpers.TINY | changes))
+    user = atari.normalise(helpers.TINY | changes | {"game": "Breakout"})
+    chosen, _ = apply_preset(atari.AtariSettings, "quick", user)
     return RlTrainer(chosen, store, AtariEnvSpec.of(store), Run("run"), torch.device(device), model)
 
 
 def gym_task(store, changes, preset="paper"):
-    chosen = gym.resolve(None, preset, gym.normalise(changes))
+    chosen, _ = apply_preset(gym.GymSettings, preset, gym.normalise(changes))
     return RlTrainer(
         chosen, store, GymEnvSpec(spaces=store.spaces), Run("run"), torch.device("cpu")
     )

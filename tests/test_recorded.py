@@ -17,6 +17,7 @@ from dt_cnt.progress import silenced
 
 RELEASED = Path(__file__).parent / "released"
 BOTH = {"steps": 5, "batch_size": 4, "cnt.width": 4, "train.log_every": 1, "train.threads": 1}
+BOTH["allow_unused"] = True
 ATARI = BOTH | {"data": RELEASED / "v1/store.h5", "eval_episodes": 0, "model.context": 5}
 ATARI |= {"model.width": 16, "model.channels": [4, 4, 4], "optim.warmup_targets": 0}
 QUICK = {"model.frames": "standardised", "optim.lr": 1.5e-3, "optim.weight_decay": 0.1}

@@ -1,1 +1,1 @@
-"""Flags in, messages and exit codes out. Heavy imports wait until a command runs."""
+"""The commands, a file for each. Torch is imported only once a command runs, so --help is quick."""

@@ -1,4 +1,4 @@
-"""Time training and play, side by side with d3rlpy and a plain implementation."""
+"""Time training and rollouts, side by side with d3rlpy and with a plain PyTorch implementation."""
 
 import argparse
 from pathlib import Path
@@ -11,17 +11,22 @@ PEER = Path(".venv-d3rlpy/bin/python")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--game", help="default: Breakout, or that of --data")
-    add("--data", default="builtin", metavar="PATH|builtin", help="default: builtin")
-    add("--transitions", type=flags.TRANSITIONS, default=100_000, metavar="N")
-    add("--rounds", type=flags.whole(1, 1000), default=5, metavar="N", help="default: 5")
-    parts = "vision: the narrow ResNet9; others: vectors, critics, sampling, ONNX"
-    add("--only", choices=("atari", "vision", "others"), help=parts)
-    add("--d3rlpy", type=flags.path, metavar="PYTHON", help=f"one that has it (default: {PEER})")
-    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    flags.add_set_flag(parser, "section.key=value")
-    add("--json", action="store_true")
+    add = flags.group(parser, "what to time")
+    parts = "time only one part; `others` is vector tasks, critics, sampling and ONNX"
+    add("--only", f"{parts} (default: all)", choices=("atari", "vision", "others"))
+    add("--game", "the Atari game (default: the one that --data names, or Breakout)", "GAME")
+    add(
+        "--data", "the Atari data, as for train-atari (default: builtin)", "PATH", default="builtin"
+    )
+    steps = "use about N steps of that data (default: 100,000)"
+    add("--transitions", steps, type=flags.TRANSITIONS, default=100_000)
+    flags.add_set(add, "change any setting of train-atari, as in --set train.bf16=true")
+    add = flags.group(parser, "how to time it")
+    add("--rounds", "repeat each timing N times (default: 5)", type=flags.whole(1, 1000), default=5)
+    peer = f"a Python that has d3rlpy installed (default: {PEER}, if it exists)"
+    add("--d3rlpy", peer, "PYTHON", type=flags.path)
+    flags.add_device(add)
+    flags.add_json(add)
     parser.set_defaults(command=execute)
 
 

@@ -7,19 +7,21 @@ from dt_cnt.cli.outcome import Outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("run", type=flags.path, metavar="RUN", help="a run folder, or its model.safetensors")
-    add("images", type=flags.path, nargs="+", metavar="IMAGE", help="files, or folders of them")
-    add("--question", metavar="TEXT", help='for Sort-of-CLEVR, such as "nearest red"')
-    add("--model", metavar="MODULE:FACTORY", help="the one that the run was trained with")
-    add("--seed", type=flags.SEED, default=0, metavar="N", help="picks the noise (default: 0)")
-    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    add("--json", action="store_true")
+    add = flags.group(parser, "input")
+    add("run", "a run folder, or its model.safetensors", "RUN", type=flags.path)
+    add("images", "image files, or folders of them", "IMAGE", type=flags.path, nargs="+")
+    add("--question", 'the question for a Sort-of-CLEVR model, such as "nearest red"', "TEXT")
+    add("--model", "name your own model again, if the run was trained with one", "MODULE:FACTORY")
+    add = flags.group(parser, "computation and output")
+    seed = "the seed of the noise that a CNT model is given (default: 0)"
+    add("--seed", seed, type=flags.SEED, default=0)
+    flags.add_device(add)
+    flags.add_json(add)
     parser.set_defaults(command=execute)
 
 
 def _shown(name: object) -> str:
-    """Keep a name with a line break or an escape code from passing for output of ours."""
+    """Quote a name that has a line break or an escape code, which would garble the output."""
     return str(name) if str(name).isprintable() else ascii(str(name))
 
 
@@ -27,15 +29,13 @@ def execute(args: argparse.Namespace) -> Outcome:
     from dt_cnt.progress import Progress
     from dt_cnt.vision.classifier import image_files, load_classifier
 
-    classifier, files = (
-        load_classifier(args.run, device=args.device, model=args.model),
-        image_files(args.images),
-    )
+    classifier = load_classifier(args.run, device=args.device, model=args.model)
+    files = image_files(args.images)
     rows, lines = [], []
     with Progress("Classifying", len(files), "images") as progress:
         for file in files:
-            found = classifier.classify(file, question=args.question, seed=args.seed)
-            rows.append({"image": str(file), **found._asdict()})
-            lines.append(f"{_shown(file)}: {_shown(found.label)} ({found.probability:.1%})")
+            answer = classifier.classify(file, question=args.question, seed=args.seed)
+            rows.append({"image": str(file), **answer._asdict()})
+            lines.append(f"{_shown(file)}: {_shown(answer.label)} ({answer.probability:.1%})")
             progress.advance()
     return Outcome("\n".join(lines), {"predictions": rows})

@@ -1,4 +1,4 @@
-"""Estimate what policies would score, from logs alone."""
+"""Estimate the returns of trained policies from logged data, without an environment."""
 
 import argparse
 
@@ -7,15 +7,19 @@ from dt_cnt.cli.outcome import Outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("runs", nargs="*", type=flags.path, metavar="RUN", help="default: the latest under ./runs")
-    add("--data", nargs="+", type=flags.path, default=[], metavar="PATH", help="default: the runs'")
-    flags.add_columns(parser)
-    add("--target-return", type=flags.number(), nargs="+", action="extend", default=[], metavar="X")
-    add("--max-steps", type=flags.COUNT, metavar="N", help="of an episode (default: the logs')")
-    add("--kept", action="store_true", help="also the models that --keep-every kept")
-    flags.add_own_parts(parser)
-    add("--json", action="store_true")
+    add = flags.group(parser, "policies")
+    runs = "run folders or model files (default: the latest run under ./runs)"
+    add("runs", runs, "RUN", type=flags.path, nargs="*")
+    add("--kept", "also estimate the models that --keep-every kept", default=False)
+    add("--target-return", flags.TARGETS, "X", type=flags.number(), **flags.REPEATED, default=[])
+    add = flags.group(parser, "logs and output")
+    data = "the logs to estimate from (default: the data that the runs were trained on)"
+    add("--data", data, "PATH", type=flags.path, nargs="+", default=[])
+    flags.add_columns(add)
+    length = "estimate episodes of N steps (default: the task's time limit, or as in the logs)"
+    add("--max-steps", length, type=flags.COUNT)
+    flags.add_json(add)
+    flags.add_plugins(parser)
     parser.set_defaults(command=execute)
 
 

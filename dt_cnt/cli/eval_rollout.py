@@ -1,4 +1,4 @@
-"""Play a trained agent."""
+"""Run a trained agent in its environment, and print its scores."""
 
 import argparse
 
@@ -7,20 +7,25 @@ from dt_cnt.cli.outcome import Outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    flags.add_agent_flags(parser)
-    add("--env", metavar="ID", help="outside Atari; default: the run's own")
-    flags.add_env_args(parser)
-    add("--seeds", type=flags.whole(1, 10_000), default=10, metavar="N", help="games (default: 10)")
-    add("--first-seed", type=flags.SEED, default=0, metavar="N", help="tune on 1000 and up")
-    add("--target-return", type=flags.number(), nargs="+", action="extend", default=[], metavar="X")
-    add("--score", choices=["sum", "max"], help="of an episode's rewards (default: the run's)")
-    add("--sticky", type=flags.number(0, 1), metavar="P", help="chance that an action sticks")
-    add("--max-steps", type=flags.COUNT, metavar="N", help="cut a game here (Atari: 27,000)")
-    add("--num-envs", type=flags.whole(1, 1000), metavar="N", help="games at a time")
-    add("--video", type=flags.path, metavar="FILE", help="film the first seed, as .mp4 or .gif")
-    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    add("--json", action="store_true")
+    add = flags.add_agent_flags(parser)
+    add("--target-return", flags.TARGETS, "X", type=flags.number(), **flags.REPEATED, default=[])
+    add = flags.group(parser, "episodes")
+    seeds = "run N episodes at each target return, each with its own seed (default: 10)"
+    add("--seeds", seeds, type=flags.whole(1, 10_000), default=10)
+    first = "the first episode's seed; when tuning, start at 1000 to leave the default seeds unseen"
+    add("--first-seed", f"{first} (default: 0)", type=flags.SEED, default=0)
+    flags.add_env(add, "the run's; not for Atari")
+    sticky = "on Atari, the probability of repeating the last action (default: the protocol's)"
+    add("--sticky", sticky, "P", type=flags.number(0, 1))
+    limit = "truncate episodes at N steps (default: the environment's limit; 27,000 on Atari)"
+    add("--max-steps", limit, type=flags.COUNT)
+    add("--score", f"{flags.SCORE} (default: the run's)", choices=["sum", "max"])
+    add = flags.group(parser, "computation and output")
+    add("--num-envs", "run N episodes side by side (default: 50)", type=flags.whole(1, 1000))
+    flags.add_device(add)
+    add("--video", "save the first seed's episodes as an .mp4 or .gif", "FILE", type=flags.path)
+    flags.add_json(add)
+    flags.add_plugins(parser)
     parser.set_defaults(command=execute)
 
 

@@ -1,4 +1,4 @@
-"""Write one step of a trained agent's play as ONNX."""
+"""Export a trained agent as an ONNX model that maps one observation to one action."""
 
 import argparse
 
@@ -7,8 +7,9 @@ from dt_cnt.cli.outcome import Outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_agent_flags(parser)
-    parser.add_argument("--out", type=flags.path, metavar="FILE.onnx", help="default: in the run")
+    add = flags.add_agent_flags(parser)
+    add("--out", "the file to write (default: beside the model)", "FILE.onnx", type=flags.path)
+    flags.add_plugins(parser)
     parser.set_defaults(command=execute)
 
 

@@ -1,4 +1,4 @@
-"""The parser, and the kinds of value that several commands take."""
+"""The parser, and the flags and types of value that several commands share."""
 
 import argparse
 import math
@@ -7,11 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from dt_cnt import tasks
-from dt_cnt.cli.outcome import Outcome
-from dt_cnt.cnt.recipe import MAX_SAMPLE_STEPS, METHODS
+from dt_cnt.cnt.recipe import MAX_SAMPLE_STEPS
+from dt_cnt.config import parse_value
 from dt_cnt.errors import UserError, suggestion
-from dt_cnt.settings.algorithms import ALGORITHMS
+
+Add = Callable[..., None]  # see `group`
+REPEATED: dict[str, Any] = {"action": "extend", "nargs": "+"}  # --flag A B, or --flag A --flag B
 
 
 class Parser(argparse.ArgumentParser):
@@ -77,119 +78,88 @@ SAMPLE_STEPS = whole(1, MAX_SAMPLE_STEPS)
 TRANSITIONS = whole(1, 100_000_000)
 
 
-def add_training_flags(parser: argparse.ArgumentParser, task: str) -> None:
-    parser.set_defaults(command=lambda args: train(task, args))
-    add = parser.add_argument
-    add("--cnt", action="store_true", default=None, help="short for --method cnt")
-    add("--method", choices=METHODS, help="default: baseline")
-    add("--noise", choices=["gaussian", "laplace"], help="default: gaussian")
-    presets = ["quick", "paper", "demos"] if task == "gym" else ["quick", "paper"]
-    add("--preset", choices=presets, help="minutes on a laptop, or the paper's recipe")
-    add("--config", type=path, metavar="FILE.toml", help="settings; flags override them")
-    add_set_flag(parser, "section.key=value")
-    add("--steps", type=COUNT, metavar="N", help="number of updates")
-    add("--batch-size", type=COUNT, metavar="N")
-    add("--seed", type=SEED, metavar="N", help="seeds the training, never the data (default: 0)")
-    add("--checkpoint-every", type=COUNT, metavar="N", help="updates (default: once a minute)")
-    add("--device", help="auto, cpu, cuda or cuda:N")
-    add("--optimiser", metavar="MODULE:FACTORY", help="your own")
-    add("--loss", metavar="MODULE:FACTORY", help="your own")
-    add("--init-from", metavar="RUN", help="start a new run from that one's weights")
-    add("--keep-every", type=COUNT, metavar="N", help="keep a model every N updates")
-    add("--tensorboard", action="store_true", default=None, help="also log for TensorBoard")
-    add("--name", metavar="TEXT", help="the run's label in reports")
-    add("--wandb", action="store_true", default=None, help="also log to Weights & Biases")
-    add("--out", type=path, metavar="DIR", help="the run folder; an existing run is resumed")
+# Help texts that several commands use, each with its own default.
+EXECUTE = "carry out N actions of each predicted chunk before predicting again"
+DENOISE = "sample each continuous action in N denoising steps, which needs CNT"
+SCORE = "score an episode by the sum of its rewards, or by the largest one"
+TARGETS = "the returns to ask the policy for (default: the run's default target return)"
 
 
-def add_rl_flags(parser: argparse.ArgumentParser, task: str) -> None:
-    add = parser.add_argument
-    add("--transitions", type=TRANSITIONS, metavar="N", help="how many steps of data")
-    add("--data-seed", type=SEED, metavar="N", help="picks the data (default: 0)")
-    usual = "fqi for a table of logs, else dt" if task == "gym" else "dt"
-    add("--policy", help=f"{', '.join(ALGORITHMS)} or your own as MODULE:CLASS (default: {usual})")
-    add("--model", metavar="MODULE:FACTORY", help="transformer, mlp or your own")
-    add(
-        "--critic", action="store_true", default=None, help="improve on the data by a learned value"
+def group(parser: argparse.ArgumentParser, title: str, about: str | None = None) -> Add:
+    """Return `add(flag, help, metavar, **options)`, which adds a flag under this title in --help.
+
+    A flag that has no metavar, type or choices is a switch, and is None unless it is given.
+    """
+    section = parser.add_argument_group(title, about)
+
+    def add(flag: str, help: str, metavar: str | None = None, **options: Any) -> None:
+        if metavar or "type" in options:
+            options["metavar"] = metavar or "N"
+        elif "choices" not in options:
+            options = {"action": "store_true", "default": None} | options
+        section.add_argument(flag, help=help, **options)
+
+    return add
+
+
+def add_device(add: Add, default: str | None = "auto") -> None:
+    about = "cpu, cuda, cuda:N, or auto, which takes a GPU if there is one (default: auto)"
+    add("--device", about, "DEVICE", default=default)
+
+
+def add_json(add: Add) -> None:
+    add("--json", "print only JSON on standard output")
+
+
+def add_set(add: Add, help: str) -> None:
+    add("--set", help, "KEY=VALUE", **REPEATED, default=[])
+
+
+def add_columns(add: Add) -> None:
+    about = (
+        "say which columns hold the observation, action, reward and so on, as in "
+        "observation=state,goal* action=price (default: go by the columns' names)"
     )
-    add("--chunk", type=COUNT, metavar="H", help="predict the next H actions")
-    add("--execute", type=COUNT, metavar="N", help="of those, carry out N (default: up to half)")
-    add("--score", choices=["sum", "max"], help="of an episode's rewards (default: sum)")
-    add("--train-episodes", type=COUNT, metavar="N", help="that --seed draws; holds out the rest")
-    add("--encoder", metavar="MODULE:FACTORY", help="your own")
-    add("--top-fraction", type=number(0, 1), metavar="X", help="train on the best episodes")
-    add("--eval-episodes", type=whole(0, 10_000), metavar="N", help="0 skips play")
-    add("--eval-every", type=COUNT, metavar="N", help="updates (default: only at the end)")
-    add("--eval-targets", type=number(), nargs="+", metavar="X", help="target returns")
-    add_training_flags(parser, task)
+    add("--columns", about, "ROLE=NAMES", **REPEATED)
 
 
-def add_columns(parser: argparse.ArgumentParser) -> None:
-    options: dict[str, Any] = {"action": "extend", "nargs": "+", "metavar": "ROLE=NAMES"}
-    parser.add_argument(
-        "--columns",
-        **options,
-        help="say what the data's columns hold, as in observation=state,goal* action=price",
+def add_env(add: Add, default: str) -> None:
+    about = "a Gymnasium environment; MODULE:ID imports your module first"
+    add("--env", f"{about} (default: {default})", "ID")
+    add("--env-args", "pass these keyword arguments to gymnasium.make", "KEY=VALUE", **REPEATED)
+
+
+def add_plugins(parser: argparse.ArgumentParser) -> None:
+    about = "A saved run never imports code. If it was trained with your own, name that again."
+    add = group(parser, "plugins", about)
+    add("--model", "the model that the run was trained with", "MODULE:FACTORY")
+    add("--encoder", "the encoder that the run was trained with", "MODULE:FACTORY")
+    add("--policy", "the algorithm that the run was trained with", "MODULE:CLASS")
+
+
+def add_agent_flags(parser: argparse.ArgumentParser) -> Add:
+    """Add the flags that pick a trained agent and say how it acts. Return their group's `add`."""
+    add = group(parser, "agent")
+    run = "a run folder or a model file (default: the latest run under ./runs)"
+    add("run", run, "RUN", type=path, nargs="?")
+    kept = "use the model that --keep-every kept at update N (default: the latest model)"
+    add("--update", kept, type=COUNT)
+    protocol = (
+        "on Atari, `data` sets the emulator as it was for the data, and `published` follows the "
+        "Decision Transformer's code (default: the run's)"
     )
-
-
-def add_own_parts(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--model", metavar="MODULE:FACTORY", help="the one that the run was trained with")
-    add("--encoder", metavar="MODULE:FACTORY", help="likewise")
-    add("--policy", metavar="MODULE:CLASS", help="likewise")
-
-
-def add_agent_flags(parser: argparse.ArgumentParser) -> None:
-    """Add those that pick a trained agent, and how it chooses its actions."""
-    add = parser.add_argument
-    add("run", nargs="?", type=path, metavar="RUN", help="default: the latest under ./runs")
-    add("--update", type=COUNT, metavar="N", help="a model that --keep-every kept")
-    add_own_parts(parser)
-    add("--protocol", choices=["data", "published"], help="default: the run's own")
-    add(
-        "--temperature",
-        type=number(0, 1e6),
-        metavar="X",
-        help="0 is greedy, but for eval.epsilon (default: the run's)",
+    add("--protocol", protocol, choices=["data", "published"])
+    temperature = (
+        "sample actions at this temperature; 0 is greedy, except for the random actions of the "
+        "run's eval.epsilon (default: the run's)"
     )
-    add("--sample-steps", type=SAMPLE_STEPS, metavar="N", help="denoise a continuous action")
-    add("--execute", type=COUNT, metavar="N", help="actions of a chunk to carry out")
-
-
-def train(task: str, args: argparse.Namespace) -> Outcome:
-    """Train with the settings of --config, of each --set and of the other flags, in that order."""
-    from dt_cnt.config import parse_assignment
-
-    settings = tasks.settings_of(task)
-    given = {name: value for name, value in vars(args).items() if value is not None}
-    del given["command"]
-    if "env_args" in given:
-        given["env_args"] = env_args(given["env_args"])
-    overlays = [settings.read_config(given.pop("config"))] if args.config else []
-    overlays += [settings.normalise(parse_assignment(text)) for text in given.pop("set")]
-    overlays.append(settings.normalise(given))
-
-    from dt_cnt.engine import life_cycle
-
-    life_cycle.train(tasks.spec_of(task), overlays)
-    return Outcome()
-
-
-def add_set_flag(parser: argparse.ArgumentParser, metavar: str) -> None:
-    parser.add_argument(
-        "--set", action="extend", nargs="+", default=[], metavar=metavar, help="any setting"
-    )
-
-
-def add_env_args(parser: argparse.ArgumentParser) -> None:
-    options: dict[str, Any] = {"action": "extend", "nargs": "+", "metavar": "KEY=VALUE"}
-    parser.add_argument("--env-args", **options, help="keywords for gymnasium.make")
+    add("--temperature", temperature, "X", type=number(0, 1e6))
+    add("--sample-steps", f"{DENOISE} (default: the run's)", type=SAMPLE_STEPS)
+    add("--execute", f"{EXECUTE} (default: the run's)", type=COUNT)
+    return add
 
 
 def env_args(texts: list[str] | None) -> dict[str, Any]:
-    from dt_cnt.config import parse_value
-
     pairs = [[part.strip() for part in text.partition("=")] for text in texts or ()]
     for key, equals, value in pairs:
         if not (key.isidentifier() and equals and value):

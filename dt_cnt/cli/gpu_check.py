@@ -1,15 +1,18 @@
-"""Try and time every CUDA setting, and print a table to paste into a report."""
+"""Try each setting that affects speed on a GPU, and print a table of the timings."""
 
 import argparse
 
+from dt_cnt.cli import flags
 from dt_cnt.cli.outcome import Outcome
 from dt_cnt.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", default="auto", help="cuda or cuda:N")
-    parser.add_argument("--preset", default="paper", choices=["quick", "paper"])
-    parser.add_argument("--json", action="store_true")
+    add = flags.group(parser, "what to time")
+    add("--device", "the GPU, as cuda or cuda:N (default: the first)", "DEVICE", default="auto")
+    presets = ["quick", "paper"]
+    add("--preset", "the recipe to time (default: paper)", choices=presets, default="paper")
+    flags.add_json(add)
     parser.set_defaults(command=execute)
 
 

@@ -41,11 +41,12 @@ COMMANDS = {
     "benchmark": benchmark,
     "gpu-check": gpu_check,
 }
-FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM
+OUT_OF_SPACE = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM
 
 
 def _run(arguments: Sequence[str]) -> int:
-    parser = Parser(prog="dt-cnt", description="Decision Transformers on Atari, with CNT.")
+    about = "Offline RL with Decision Transformers and Conditioning on Noisy Targets (CNT)."
+    parser = Parser(prog="dt-cnt", description=about, epilog="Each command has its own --help.")
     parser.add_argument("--version", action="version", version=f"dt-cnt {dt_cnt.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in COMMANDS.items():
@@ -78,11 +79,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if error.name not in ("ale_py", "gymnasium"):
             raise
         return _fail("This needs the emulator: pip install ale-py gymnasium.", 2)
-    except BrokenPipeError:  # as under `| head`, which is no mistake
+    except BrokenPipeError:  # as with `| head`, which is not a mistake
         return 141
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
-        return _fail(f"{where}{error.strerror or error}.", 1 if error.errno in FULL else 2)
+        return _fail(f"{where}{error.strerror or error}.", 1 if error.errno in OUT_OF_SPACE else 2)
     except (MemoryError, RuntimeError) as error:
         from dt_cnt.runtime.limits import ran_out
 

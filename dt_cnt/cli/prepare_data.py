@@ -1,4 +1,4 @@
-"""Get data, convert it, look at it and check it."""
+"""Make, inspect and export stores, which are our HDF5 files of episodes."""
 
 import argparse
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from dt_cnt.cli import flags
 from dt_cnt.cli.outcome import Outcome
+from dt_cnt.config import parse_assignment
 from dt_cnt.errors import UserError
 
 if TYPE_CHECKING:
@@ -19,84 +20,84 @@ VERIFY_EXIT_CODES = {"passed": 0, "failed": 1, "not verifiable": 3}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(
-        name: str, execute: Callable[[argparse.Namespace], Outcome]
-    ) -> argparse.ArgumentParser:
-        made = commands.add_parser(name, help=execute.__doc__, description=execute.__doc__)
-        made.set_defaults(command=execute)
-        return made
+    def command(name: str, execute: Callable[[argparse.Namespace], Outcome]) -> flags.Add:
+        subparser = commands.add_parser(name, help=execute.__doc__, description=execute.__doc__)
+        subparser.set_defaults(command=execute)
+        return flags.group(subparser, "arguments")
 
-    builtin, download = command("builtin", _builtin), command("download", _download)
-    importing, collect = command("import", _import), command("collect", _collect)
-    importing.add_argument(
-        "path", type=flags.path, metavar="PATH", help="a file, a folder or a Minari id"
-    )
-    for maker in (builtin, download, importing, collect):
-        add, size = maker.add_argument, BUILTIN_SIZE if maker is builtin else SIZE
-        subject = maker.add_mutually_exclusive_group(required=maker is not importing)
-        subject.add_argument("--game")
-        if maker in (builtin, importing):
-            subject.add_argument("--env", metavar="ID", help="for a task other than Atari")
-        add(
-            "--transitions",
-            type=flags.TRANSITIONS,
-            metavar="N",
-            help=f"on Atari, {size:,} by default",
-        )
-        add("--out", type=flags.path, metavar="FILE", help="default: under ./data")
-        add("--overwrite", action="store_true", help="replace other data at --out")
-    for maker in (builtin, importing, collect):
-        default = None if maker is collect else 0  # a resumed collector keeps its own
-        maker.add_argument("--seed", type=flags.SEED, default=default, metavar="N")
-    for maker in (download, importing):
-        add = maker.add_argument
-        add("--run", type=flags.whole(0, 10**6), metavar="N", help="which DQN run (default: 1)")
-        add("--checkpoints", type=flags.span, metavar="A-B", help="0-49 is novice to trained")
-        add(
-            "--reward-shift",
-            type=int,
-            choices=[0, 1],
-            default=1,
-            help="steps by which RL Unplugged and TFDS store rewards early (default: 1)",
-        )
+    add = command("builtin", _builtin)
+    add("--game", "the Atari game: Breakout, Pong, Qbert or Seaquest", "GAME")
+    add("--env", "in place of a game: CartPole-v1, Pendulum-v1 or a dt_cnt/ environment", "ID")
+    add("--seed", "the seed of the recording (default: 0)", type=flags.SEED, default=0)
+    _add_output(add, f"{BUILTIN_SIZE:,} on Atari; each environment has its own")
 
-    flags.add_env_args(importing)
-    flags.add_columns(importing)
-    add = importing.add_argument
-    add("--uniform", action="store_true", help="draw from all of each checkpoint, not its start")
-    add("--source", choices=["dqn-replay", "other"], help="say whether this is the published data")
-    add("--rewards", choices=["clipped", "raw"], help="say which, where the format does not")
+    add = command("download", _download)
+    add("--game", "the Atari game", "GAME", required=True)
+    _add_dqn_replay(add)
+    add("--base-url", "a mirror that holds the games' folders (default: RL Unplugged's)", "URL")
+    parallel = "download N files at a time (default: 8)"
+    add("--connections", parallel, type=flags.whole(1, 50), default=8)
+    patience = "retry a connection that has been silent for this long (default: 20)"
+    add("--timeout", patience, "SECONDS", type=flags.number(0.1, 3600), default=20)
+    _add_output(add, f"{SIZE:,}")
 
-    add = download.add_argument
-    add("--base-url", metavar="URL", help="the folder that holds the game folders")
-    add("--connections", type=flags.whole(1, 50), default=8, metavar="N", help="default: 8")
-    add(
-        "--timeout", type=flags.number(0.1, 3600), default=20, metavar="SECONDS", help="default: 20"
-    )
+    add = command("import", _import)
+    add("path", "the data: a file, a folder or a Minari id", "PATH", type=flags.path)
+    add("--seed", "the seed that samples the episodes (default: 0)", type=flags.SEED, default=0)
+    _add_output(add, f"{SIZE:,} on Atari, otherwise all")
+    flags.add_env(add, "the one that the data names, if any")
+    flags.add_columns(add)
+    add("--game", "the Atari game (default: the one that the data names)", "GAME")
+    _add_dqn_replay(add)
+    add("--uniform", "sample from all of each checkpoint, not only from its start", default=False)
+    source = "whether Atari data is the published DQN replay (default: as its format suggests)"
+    add("--source", source, choices=["dqn-replay", "other"])
+    rewards = "whether its rewards were clipped to [-1, 1] (default: as the data suggests)"
+    add("--rewards", rewards, choices=["clipped", "raw"])
 
-    add = collect.add_argument
-    add("--steps", type=flags.COUNT, default=1_000_000, metavar="N", help="default: 1,000,000")
-    add("--preset", choices=["dopamine", "quick"], help="default: dopamine")
-    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    flags.add_set_flag(collect, "key=value")
+    add = command("collect", _collect)
+    add("--game", "the Atari game", "GAME", required=True)
+    length = "train the DQN for N environment steps (default: 1,000,000)"
+    add("--steps", length, type=flags.COUNT, default=1_000_000)
+    preset = "Dopamine's DQN, or a smaller one that learns sooner (default: dopamine)"
+    add("--preset", preset, choices=["dopamine", "quick"])
+    flags.add_set(add, "change any of the DQN's settings, as in --set lr=1e-4")
+    add("--seed", "the DQN's seed (default: 0, or that of the run being resumed)", type=flags.SEED)
+    flags.add_device(add)
+    _add_output(add, f"{SIZE:,}")
 
-    info, verify, export = (
-        command("info", _info),
-        command("verify", _verify),
-        command("export", _export),
-    )
-    for reader in (info, verify, export):
-        reader.add_argument("file", type=flags.path, metavar="FILE", help="a store")
-    flags.add_columns(info)
-    for reader in (info, verify):
-        reader.add_argument("--json", action="store_true")
-    add = verify.add_argument
-    add("--episodes", type=flags.COUNT, default=10, metavar="N", help="to replay (default: 10)")
-    add("--max-steps", type=flags.COUNT, default=3000, metavar="N", help="of each (default: 3,000)")
-    add = export.add_argument
-    add("--to", choices=["dopamine", "minari"], required=True)
-    add("--out", type=flags.path, metavar="DIR", help="default: beside the store")
-    add("--capacity", type=flags.whole(16, 50_000_000), metavar="N", help="rows in each checkpoint")
+    add = command("info", _info)
+    add("file", "a store, or anything that `import` reads", "FILE", type=flags.path)
+    flags.add_columns(add)
+    flags.add_json(add)
+
+    add = command("verify", _verify)
+    add("file", "the store", "FILE", type=flags.path)
+    add("--episodes", "replay N episodes (default: 10)", type=flags.COUNT, default=10)
+    add("--max-steps", "replay N steps of each (default: 3,000)", type=flags.COUNT, default=3000)
+    flags.add_json(add)
+
+    add = command("export", _export)
+    add("file", "the store", "FILE", type=flags.path)
+    add("--to", "the format to write", choices=["dopamine", "minari"], required=True)
+    add("--out", "the folder to write (default: beside the store)", "DIR", type=flags.path)
+    capacity = "write Dopamine checkpoints of N rows each (default: one, just large enough)"
+    add("--capacity", capacity, type=flags.whole(16, 50_000_000))
+
+
+def _add_output(add: flags.Add, default_size: str) -> None:
+    size = f"put about N steps into the store (default: {default_size})"
+    add("--transitions", size, type=flags.TRANSITIONS)
+    add("--out", "the store to write (default: a file under ./data)", "FILE", type=flags.path)
+    add("--overwrite", "replace the file even if it holds other data", default=False)
+
+
+def _add_dqn_replay(add: flags.Add) -> None:
+    add("--run", "which of DQN replay's training runs (default: 1)", type=flags.whole(0, 10**6))
+    checkpoints = "that run's checkpoints to sample, from 0 (novice) to 49 (trained) (default: all)"
+    add("--checkpoints", checkpoints, "A-B", type=flags.span)
+    shift = "undo RL Unplugged's and TFDS's storing of each reward N steps early (default: 1)"
+    add("--reward-shift", shift, type=int, choices=[0, 1], default=1)
 
 
 def _written(store: "Store") -> Outcome:
@@ -104,13 +105,15 @@ def _written(store: "Store") -> Outcome:
 
 
 def _builtin(args: argparse.Namespace) -> Outcome:
-    """Record scripted play, from novice to good, with no download."""
+    """Record a scripted policy at several levels of skill. This needs no download."""
     from dt_cnt.data.atari.games import canonical_game
     from dt_cnt.data.writer import check_free
     from dt_cnt.envs.atari.builtin import builtin_name, builtin_provenance, record_builtin
     from dt_cnt.files import DATA
 
-    if args.env:
+    if (args.game is None) == (args.env is None):
+        raise UserError("Pass either --game or --env.")
+    if args.env is not None:
         from dt_cnt.envs.gym import builtin, make
 
         builtin.recording(name := make.described(args.env).id)
@@ -135,8 +138,8 @@ def _import(args: argparse.Namespace) -> Outcome:
         if args.game or args.run or args.checkpoints or args.source or args.rewards:
             raise UserError("--game, --run, --checkpoints, --source and --rewards are for Atari.")
         asked = datasets.Asked(args.env, flags.env_args(args.env_args), args.columns or ())
-        job = datasets.importer(args.path, asked, args.transitions, args.seed)
-        return _written(datasets.labelled(job, asked).to(args.out, args.overwrite))
+        job = datasets.import_job(args.path, asked, args.transitions, args.seed)
+        return _written(datasets.relabelled(job, asked).to(args.out, args.overwrite))
     request = Request(
         args.game, args.run, args.checkpoints, args.source, args.rewards, args.reward_shift
     )
@@ -145,7 +148,7 @@ def _import(args: argparse.Namespace) -> Outcome:
 
 
 def _download(args: argparse.Namespace) -> Outcome:
-    """Fetch a sample of DQN replay from RL Unplugged."""
+    """Download a sample of DQN replay, the standard offline Atari data, from RL Unplugged."""
     from dt_cnt.data.atari.download import download
     from dt_cnt.data.source import Request
 
@@ -155,8 +158,7 @@ def _download(args: argparse.Namespace) -> Outcome:
 
 
 def _collect(args: argparse.Namespace) -> Outcome:
-    """Train a DQN on any game, and sample a store from its replay."""
-    from dt_cnt.config import parse_assignment
+    """Train a DQN on any Atari game, and make a store from a sample of its experience."""
     from dt_cnt.data.atari.games import canonical_game
     from dt_cnt.files import DATA
 
@@ -179,16 +181,13 @@ def _info(args: argparse.Namespace) -> Outcome:
     from dt_cnt.data.summary import format_summary, summarise
 
     job = Import.of(args.file, Request(columns=parse_columns(args.columns or ())))
-    summary = summarise(
-        open_store(args.file)
-        if job.source.format == "store" and args.file.is_file()
-        else job.cached()
-    )
+    is_store = job.source.format == "store" and args.file.is_file()
+    summary = summarise(open_store(args.file) if is_store else job.cached())
     return Outcome(format_summary(summary), summary)
 
 
 def _verify(args: argparse.Namespace) -> Outcome:
-    """Check a store, and replay its episodes in the emulator."""
+    """Check an Atari store, and replay its episodes in the emulator to see that they match."""
     from dt_cnt.envs.atari.verify import format_verdict, verify
 
     verdict = verify(args.file, args.episodes, args.max_steps)

@@ -1,4 +1,4 @@
-"""Turn run folders into tables, verdicts and figures."""
+"""Compare runs: write tables of their scores, statistical tests and figures."""
 
 import argparse
 from pathlib import Path
@@ -8,22 +8,18 @@ from dt_cnt.cli.outcome import Outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "folders",
-        type=flags.path,
-        nargs="+",
-        metavar="DIR",
-        help="runs, results files, or folders of them",
+    add = flags.group(parser, "the report")
+    folders = "run folders, results files of studies, or folders that hold them"
+    add("folders", folders, "DIR", type=flags.path, nargs="+")
+    control = (
+        "compare all other runs with those that have this --name, method or KEY=VALUE "
+        "(default: compare CNT with its baseline)"
     )
-    add(
-        "--control",
-        metavar="NAME",
-        help="test every other arm against this name, method or KEY=VALUE",
-    )
-    add("--by", action="append", default=[], metavar="KEY", help="plot the score against a setting")
+    add("--control", control, "NAME")
+    by = "also plot the score against this setting, such as steps; it may be repeated"
+    add("--by", by, "KEY", action="append", default=[])
     out = Path("runs/report")
-    add("--out", type=flags.path, default=out, metavar="DIR", help=f"default: {out}")
+    add("--out", f"the folder to write (default: {out})", "DIR", type=flags.path, default=out)
     parser.set_defaults(command=execute)
 
 

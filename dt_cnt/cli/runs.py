@@ -7,8 +7,9 @@ from dt_cnt.cli.outcome import Outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", nargs="?", type=flags.path, metavar="DIR", help="default: runs")
-    parser.add_argument("--json", action="store_true")
+    add = flags.group(parser, "the list")
+    add("folder", "the folder to search (default: ./runs)", "DIR", type=flags.path, nargs="?")
+    flags.add_json(add)
     parser.set_defaults(command=execute)
 
 

@@ -1,4 +1,4 @@
-"""Run every point of a study file, here or on Slurm. The same command resumes it."""
+"""Train a study: one run for each point of a grid of settings. The same command resumes it."""
 
 import argparse
 
@@ -7,15 +7,20 @@ from dt_cnt.cli.outcome import Outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("study", type=flags.path, metavar="FILE.toml", help="or a name in atari_configs/studies")
-    add("--out", type=flags.path, metavar="DIR", help="default: runs/ and the file's name")
-    add("--results", type=flags.path, metavar="FILE.jsonl", help="default: results.jsonl in --out")
-    add("--jobs", type=flags.whole(1, 10_000), metavar="N", help="runs at a time (default: 1)")
-    add("--slurm", action="store_true", help="submit the runs as a job array, all at a time")
-    add("--dry-run", action="store_true", help="check and list the runs")
-    add("--wandb", action="store_true", help="log the runs to Weights & Biases, as a group")
-    flags.add_set_flag(parser, "key=value")
+    add = flags.group(parser, "the study")
+    study = "a TOML file of settings and a grid, or the name of a built-in one, such as quickstart"
+    add("study", study, "FILE.toml", type=flags.path)
+    flags.add_set(add, "replace the grid's values for a setting, or else set it for every run")
+    add("--dry-run", "check the runs and list them, but train nothing")
+    add = flags.group(parser, "running it")
+    jobs = "train N runs at a time (default: 1, or all of them with --slurm)"
+    add("--jobs", jobs, type=flags.whole(1, 10_000))
+    add("--slurm", "submit the runs to Slurm as a job array, instead of training them here")
+    add = flags.group(parser, "output")
+    add("--out", "the folder for the runs (default: runs/STUDY)", "DIR", type=flags.path)
+    results = "add a line to this file for each finished run (default: results.jsonl in --out)"
+    add("--results", results, "FILE.jsonl", type=flags.path)
+    add("--wandb", "also log the runs to Weights & Biases, as one group")
     parser.set_defaults(command=execute)
 
 

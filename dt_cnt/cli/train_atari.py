@@ -1,17 +1,34 @@
-"""Train a Decision Transformer on an Atari game."""
+"""Train a Decision Transformer, or another offline RL algorithm, on an Atari game."""
 
 import argparse
 
-from dt_cnt.cli import flags
+from dt_cnt.cli import flags, training_flags
+from dt_cnt.cli.outcome import Outcome
+from dt_cnt.envs.atari import settings as atari_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--game", help="Breakout, Pong, Qbert, Seaquest, or with --data any ALE game")
-    add(
-        "--data",
-        metavar="PATH|builtin",
-        help="a store, or anything that `import` reads (default: the game's DQN replay under "
-        "./data, or else the built-in data)",
+    add = flags.group(parser, "data")
+    games = "Breakout, Pong, Qbert or Seaquest, or with --data any ALE game"
+    add("--game", f"the game: {games} (default: the one that the data names)", "GAME")
+    data = (
+        "a store (our HDF5 file of episodes), anything that `prepare-data import` reads, or "
+        "`builtin` to record a scripted policy (default: the game's DQN replay store under ./data "
+        "if there is one, otherwise builtin)"
     )
-    flags.add_rl_flags(parser, "atari")
+    add("--data", data, "PATH")
+    training_flags.add_rl_data_flags(add, "all of a store; 100,000 for quick's built-in data")
+    training_flags.add_rl_flags(parser, "dt, or chunked-dt with --chunk or --model mlp")
+    training_flags.add_training_flags(parser, "paper for DQN replay data, otherwise quick")
+    parser.set_defaults(command=execute)
+
+
+def execute(args: argparse.Namespace) -> Outcome:
+    user_settings = training_flags.user_settings(args, atari_settings)
+
+    # These import torch, which --help and a mistyped flag need not wait for.
+    from dt_cnt.engine.life_cycle import train
+    from dt_cnt.training.task import ATARI_TASK
+
+    train(ATARI_TASK, user_settings)
+    return Outcome()

@@ -1,26 +1,38 @@
-"""Train a Decision Transformer on any Gymnasium task."""
+"""Train an offline RL algorithm on a Gymnasium task, on demonstrations, or on a table of logs."""
 
 import argparse
 
-from dt_cnt.cli import flags
+from dt_cnt.cli import flags, training_flags
+from dt_cnt.cli.outcome import Outcome
+from dt_cnt.envs.gym import settings as gym_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--env", metavar="ID", help="default: the one that the data names; MODULE:ID imports")
-    flags.add_env_args(parser)
-    add(
-        "--data",
-        nargs="+",
-        metavar="PATH|MINARI-ID|builtin",
-        help="tables; Minari, D4RL, d3rlpy, Zarr, LeRobot, robomimic or .npz data; or stores "
-        "(default: builtin, for CartPole-v1, Pendulum-v1 and dt_cnt's own tasks)",
+    add = flags.group(parser, "data")
+    flags.add_env(add, "the one that the data names, if any")
+    data = (
+        "tables such as CSV; Minari ids; D4RL, d3rlpy, Zarr, LeRobot, robomimic or .npz data; or "
+        "stores (our HDF5 files of episodes) (default: `builtin`, which records a scripted policy "
+        "for CartPole-v1, Pendulum-v1 and the dt_cnt/ environments)"
     )
-    flags.add_columns(parser)
-    add(
-        "--sample-steps",
-        type=flags.SAMPLE_STEPS,
-        metavar="N",
-        help="in play (default: the preset's)",
+    add("--data", data, "PATH", nargs="+")
+    flags.add_columns(add)
+    training_flags.add_rl_data_flags(add, "all of the data")
+    policy = (
+        "chunked-bc with the demos preset, chunked-dt with --chunk or --model mlp, fqi for a table "
+        "of logs with no environment, otherwise dt"
     )
-    flags.add_rl_flags(parser, "gym")
+    add = training_flags.add_rl_flags(parser, policy)
+    add("--sample-steps", f"{flags.DENOISE} (default: the preset's)", type=flags.SAMPLE_STEPS)
+    training_flags.add_training_flags(parser, "demos for data without rewards, otherwise quick")
+    parser.set_defaults(command=execute)
+
+
+def execute(args: argparse.Namespace) -> Outcome:
+    user_settings = training_flags.user_settings(args, gym_settings)
+
+    from dt_cnt.engine.life_cycle import train
+    from dt_cnt.training.task import GYM_TASK
+
+    train(GYM_TASK, user_settings)
+    return Outcome()

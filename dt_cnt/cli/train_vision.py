@@ -2,17 +2,37 @@
 
 import argparse
 
-from dt_cnt.cli import flags
+from dt_cnt.cli import flags, training_flags
+from dt_cnt.cli.outcome import Outcome
+from dt_cnt.vision import settings as vision_settings
 
 GENERATED = "shapes", "hard-shapes", "sort-of-clevr"
 ON_DISK = "cifar10", "cifar100", "tiny-imagenet", "imagenet", "fashion-mnist", "folder"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--task", choices=GENERATED + ON_DISK, help="default: shapes")
-    add("--model", help="resnet18, resnet9, fastnet, caffenet, vit, or your own as MODULE:FACTORY")
-    add("--channels", type=flags.whole(1, 512), metavar="N", help="of the first stage")
-    add("--data", metavar="PATH", help="where the task's files are (default: under ./data)")
-    add("--epochs", type=flags.number(0, 1e6), metavar="N", help="passes over the data")
-    flags.add_training_flags(parser, "vision")
+    add = flags.group(parser, "data and model")
+    tasks = (
+        f"the data set: {', '.join(GENERATED)} are generated; {', '.join(ON_DISK)} are read from "
+        "disk, and `folder` is your own images, in a subfolder for each class (default: shapes)"
+    )
+    add("--task", tasks, "TASK", choices=GENERATED + ON_DISK)
+    add("--data", "where the data set's files are (default: under ./data)", "PATH")
+    models = "resnet18, resnet9, fastnet, caffenet, vit, or your own as MODULE:FACTORY"
+    add("--model", f"the network: {models} (default: the preset's)", "NAME")
+    channels = "give a convolutional network's first stage N channels (default: the preset's)"
+    add("--channels", channels, type=flags.whole(1, 512))
+    add = training_flags.add_training_flags(parser, "quick")
+    epochs = "train for N passes over the data (default: the preset's length)"
+    add("--epochs", epochs, type=flags.number(0, 1e6))
+    parser.set_defaults(command=execute)
+
+
+def execute(args: argparse.Namespace) -> Outcome:
+    user_settings = training_flags.user_settings(args, vision_settings)
+
+    from dt_cnt.engine.life_cycle import train
+    from dt_cnt.vision.train import TASK_SPEC
+
+    train(TASK_SPEC, user_settings)
+    return Outcome()

@@ -20,7 +20,7 @@ from dt_cnt.errors import MissingDataError, NoTaskError, UserError
 from dt_cnt.files import file_hash
 from dt_cnt.runs import RUNS, Run
 from dt_cnt.settings.common import PLUGIN_FLAGS, RunSettings
-from dt_cnt.settings.layers import Resolved
+from dt_cnt.settings.layers import Origins, Resolved
 
 S = TypeVar("S", bound=RunSettings)
 PLUGIN_ARGUMENT = re.compile(r"(args|^algorithm)\.")
@@ -61,6 +61,7 @@ class Experiment(Generic[S]):
     saved: dict[str, Any] | None = None  # config.json, if it has been started
     finished: bool = False
     given: frozenset[str] = frozenset()  # the settings that this very command names
+    origins: Origins = field(default_factory=dict)  # of a new run: the layer that set each setting
 
     def described(self) -> dict[str, Any]:
         settings = self.settings.model_dump(mode="json")
@@ -102,18 +103,19 @@ def _new(
     kind: TaskSpec[S], overlays: list[Overlay], model: nn.Module | None, run: Run | None
 ) -> Experiment[S]:
     """Without a `run`, name it after what the user chose, so that the same command finds it."""
-    settings, title, chosen, *_ = kind.resolve(overlays)
+    settings, title, chosen, origins = Resolved(*kind.resolve(overlays))
+    given = frozenset(config.merged(overlays, settings.preset))
     about: dict[str, Any] = {}
     if settings.train.init_from:
         start = InitialWeights(settings.train.init_from, kind.name)
-        settings, title, *_ = kind.resolve([start.overlay(), *overlays])
+        settings, title, _, origins = Resolved(*kind.resolve([start.overlay(), *overlays]))
+        origins = origins | dict.fromkeys(start.overlay().keys() - given, "user (--init-from)")
         start.check(settings)
         about["init_from"] = start.described()
-    given = frozenset(config.merged(overlays, settings.preset))
     keys = sorted({"preset", "cnt.method", "train.seed", *chosen} - ADJUSTABLE)
     about |= _own_code(settings, kind.task_modules(settings, given) or [], model)
     about |= {"chosen": keys, "given": sorted(given)}
-    new = Experiment(kind, run or Run(RUNS), settings, about, given=given)
+    new = Experiment(kind, run or Run(RUNS), settings, about, given=given, origins=origins)
     data = settings.model_dump()["data"]
     digest = new.identity().digest(
         keys, data["path"] and "+".join([data["path"], *data.get("more", ())])
@@ -229,7 +231,10 @@ def find(
 ) -> Experiment[S]:
     """Return the run that the overlays ask for, new or saved. Nothing is written."""
     named = [overlay["out"] for overlay in overlays if overlay.get("out") is not None]
-    overlays = [{k: v for k, v in one.items() if k != "out"} for one in config.for_policy(overlays)]
+    overlays = [
+        {key: value for key, value in overlay.items() if key not in config.COMMAND_OPTIONS}
+        for overlay in config.for_policy(overlays)
+    ]
     run = Run(str(named[-1])) if named else None
     if run is None or not run.config.exists():
         new = _new(kind, overlays, model, run)

@@ -18,7 +18,7 @@ from dt_cnt.errors import UserError
 # Settings that a run may change when it resumes, since they leave the experiment the same.
 ADJUSTABLE = frozenset(
     {
-        "name",
+        *("name", "allow_unused"),
         *(f"train.{key}" for key in ("device", "threads", "compile", "cuda_graphs", "wandb")),
         *("train.fast", "train.tf32", "train.deterministic", "train.tensorboard", "eval.device"),
         *(f"train.{key}_every" for key in ("log", "validate", "checkpoint", "keep")),

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from dt_cnt import config
 from dt_cnt.config import Overlay
 from dt_cnt.engine import checkpoints, tensorboard
 from dt_cnt.engine.experiment import (
@@ -31,11 +32,14 @@ from dt_cnt.runtime import distributed
 from dt_cnt.runtime.devices import choose_device, computing, describe_machine, using_threads
 from dt_cnt.runtime.distributed import world
 from dt_cnt.runtime.limits import cores
+from dt_cnt.settings import layers
+from dt_cnt.settings.conditions import refuse_unused, unmet_condition
 
 
 def check(experiment: Experiment[S], model: nn.Module | None = None) -> None:
     """Refuse what can be refused without the data."""
     experiment.kind.check(experiment.settings, model)
+    refuse_unused(experiment.settings, experiment.origins)
     if experiment.settings.train.tensorboard:
         tensorboard.require()
 
@@ -66,10 +70,9 @@ def _announce(experiment: Experiment[S]) -> tuple[torch.device, int]:
     several = f", in each of {processes} processes" if processes > 1 else ""
     say(f"Device: {device}, {threads} thread{'' if threads == 1 else 's'}{several}")
     say(f"Run folder: {experiment.run.folder}")
-    chosen = experiment.about.get("chosen", ())
-    idle = [key for key in chosen if key.startswith("cnt.") and key != "cnt.method"]
-    if idle and not settings.cnt.conditional:
-        say(f"The method is baseline, so {idle[0]} has no effect. --cnt turns CNT on.")
+    for key in sorted(experiment.given):
+        if condition := unmet_condition(settings, key):
+            say(f"{key} has no effect: it applies only if {condition}.")
     return device, threads
 
 
@@ -135,6 +138,18 @@ def _trained(loop: Loop) -> dict[str, Any]:
         raise
 
 
+def _dry_run(experiment: Experiment[S]) -> dict[str, Any]:
+    """Print and return every setting, with the layer that set it."""
+    settings, folder, origins = experiment.settings, experiment.run.folder, experiment.origins
+    if experiment.saved:
+        origins = dict.fromkeys(config.flatten(settings.model_dump()), "the saved run")
+        origins |= dict.fromkeys(experiment.given, "user")
+    explained = layers.explain(settings, origins)
+    state = "finished" if experiment.finished else "to be resumed" if experiment.saved else "new"
+    say(f"{layers.format_explanation(explained)}\nRun folder: {folder} ({state})")
+    return {"run": str(folder), "settings": explained}
+
+
 def train(
     kind: TaskSpec[S], overlays: list[Overlay], model: nn.Module | None = None
 ) -> dict[str, Any]:
@@ -151,6 +166,8 @@ def train(
             experiment = find(kind, overlays, model)
             run, settings = experiment.run, experiment.settings
             check(experiment, model)
+            if config.merged(overlays, None).get("dry_run"):
+                return _dry_run(experiment)
             whole = experiment.finished and (_has_model(run) or not run.checkpoint.exists())
             device, threads = (torch.device("cpu"), 1) if whole else _announce(experiment)
             data = load([experiment])

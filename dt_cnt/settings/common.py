@@ -1,6 +1,7 @@
 """The settings that every task shares."""
 
 import re
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import (
@@ -17,10 +18,11 @@ from pydantic import (
 from dt_cnt.cnt.recipe import Recipe
 from dt_cnt.config import flatten
 from dt_cnt.errors import UserError
+from dt_cnt.settings.conditions import OnlyIf
 
 MAX_CNT_WIDTH = 8192
-PLUGIN_NAME = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")  # of the user's own, as package.module:object
-# The settings that can name one, and their flags.
+PLUGIN_NAME = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")  # package.module:object
+# The settings that can name a plugin, and their flags.
 PLUGIN_FLAGS = {
     "model.policy": "--policy",
     "model.name": "--model",
@@ -28,19 +30,22 @@ PLUGIN_FLAGS = {
     "optim.name": "--optimiser",
     "loss.name": "--loss",
 }
-Args = dict[str, JsonValue]  # what such a part is built with
+Args = dict[str, JsonValue]  # keyword arguments, as for a plugin
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1, max_length=200, coerce_numbers_to_str=True)]
 
 
 class Section(BaseModel):
-    open_sections: ClassVar[tuple[str, ...]] = ()  # whose keys are checked by whoever reads them
+    """A group of settings. The comment above each field is its entry in docs/settings.md."""
+
+    # The sections whose keys are checked elsewhere, each with the condition on which it applies.
+    open_sections: ClassVar[dict[str, OnlyIf]] = {}
     model_config = ConfigDict(
         frozen=True,
         extra="forbid",
         allow_inf_nan=False,
-        ser_json_inf_nan="constants",  # an argument for someone else's code may be infinite
+        ser_json_inf_nan="constants",  # a plugin's argument may be infinite
     )
 
     @field_validator("*", mode="before")
@@ -55,27 +60,34 @@ class Section(BaseModel):
         return None if int in allowed or float in allowed else value
 
 
-def stock_or_own(*stock: str) -> AfterValidator:
-    def check(name: str | None) -> str | None:
-        if name is not None and name not in stock and not PLUGIN_NAME.fullmatch(name):
-            raise ValueError(f"it should be {' or '.join([*stock, 'package.module:factory'])}")
-        return name
+def stock_or_own(*builtin: str) -> AfterValidator:
+    """Accept one of the built-in names, or a plugin's MODULE:OBJECT."""
+    return AfterValidator(partial(_check_choice, builtin))
 
-    return AfterValidator(check)
+
+def _check_choice(builtin: tuple[str, ...], name: str | None) -> str | None:
+    if name is not None and name not in builtin and not PLUGIN_NAME.fullmatch(name):
+        raise ValueError(f"it should be {' or '.join([*builtin, 'package.module:factory'])}")
+    return name
 
 
 class LossSettings(Section):
-    name: Annotated[str | None, stock_or_own()] = None  # unset: the target's usual loss
+    # A plugin loss. If unset, it is cross-entropy for classes and discrete actions, and the squared
+    # error for continuous actions.
+    name: Annotated[str | None, stock_or_own()] = None
+    # The keyword arguments for a plugin loss.
     args: Args = {}
 
 
 class Compute(Section):
-    """How a model is computed. A model file keeps these, so that it plays as it was trained."""
+    """How a model is computed. A model file keeps these, so that it runs as it did in training."""
 
-    fast: bool = True  # use the accelerators of nn/fast
-    # These two are for a GPU.
-    tf32: Literal["none", "convolutions", "all"] = "convolutions"  # products with 10-bit mantissas
-    deterministic: bool = False  # only kernels that repeat exactly, so that resuming does
+    # Whether to use the faster implementations of some layers, in dt_cnt/models/fast/.
+    fast: bool = True
+    # Which products a GPU may compute in TF32, which has a 10-bit mantissa.
+    tf32: Literal["none", "convolutions", "all"] = "convolutions"
+    # Whether a GPU uses only deterministic kernels, so that a resumed run matches an unbroken one.
+    deterministic: bool = False
 
     @property
     def compute(self) -> "Compute":
@@ -83,23 +95,44 @@ class Compute(Section):
 
 
 class TrainSettings(Compute):
+    # The seed of the initial weights, the batches and the noise. It never changes the data.
     seed: Seed = 0
-    steps: int | None = Field(default=None, ge=1, le=10**9)  # updates; unset, `epochs` decides
+    # The number of updates. If unset, `train.epochs` decides the run's length.
+    steps: int | None = Field(default=None, ge=1, le=10**9)
+    # The number of passes over the data, where `train.steps` is unset. Giving it unsets the
+    # preset's `train.steps`.
     epochs: float = Field(default=5.0, gt=0, le=10**6)
+    # The number of samples in an update, summed over all processes.
     batch_size: int = Field(default=128, ge=1, le=65_536)
-    micro_batch: int | None = Field(default=None, ge=1)  # unset: what suits the device
+    # The number of samples in one forward pass. Gradients are accumulated over the whole batch. If
+    # unset, it is chosen to suit the device.
+    micro_batch: int | None = Field(default=None, ge=1)
+    # The device to train on: `cpu`, `cuda`, `cuda:N`, or `auto`, which takes a GPU if there is one.
     device: str = "auto"
+    # The number of CPU threads. If unset, a new run takes torch's default, and a resumed run takes
+    # the number that it started with.
     threads: int | None = Field(default=None, ge=1, le=1024)
+    # Whether the forward pass runs in bfloat16, under autocast.
     bf16: bool = False
+    # Whether the forward pass is compiled with `torch.compile`.
     compile: bool = False
+    # Whether updates are replayed as CUDA graphs. This needs one process, and one optimiser.
     cuda_graphs: bool = False
-    init_from: str | None = Field(default=None, min_length=1)  # a run whose weights it starts from
+    # A run folder or a model file. The new run starts from its weights and its network's shape.
+    init_from: str | None = Field(default=None, min_length=1)
+    # Whether to also log to Weights & Biases.
     wandb: bool = False
+    # Whether to also log for TensorBoard, in the run folder.
     tensorboard: bool = False
-    keep_every: int | None = Field(default=None, ge=1)  # updates between the models that are kept
+    # The number of updates between the copies of the model that are kept in `models/`. If unset,
+    # only the latest model is kept.
+    keep_every: int | None = Field(default=None, ge=1)
+    # The number of updates between lines of `metrics.jsonl`.
     log_every: int = Field(default=50, ge=1)
+    # The number of updates between measurements on held-out data.
     validate_every: int = Field(default=500, ge=1)
-    checkpoint_every: int | None = Field(default=None, ge=1)  # updates; unset, once a minute
+    # The number of updates between checkpoints. If unset, one is written every minute.
+    checkpoint_every: int | None = Field(default=None, ge=1)
 
     @model_validator(mode="after")
     def _one_graph(self) -> Self:
@@ -108,25 +141,34 @@ class TrainSettings(Compute):
         return self
 
 
-class RunSettings(Section):
-    """What the settings of every task have."""
+WITH_CNT = OnlyIf("the method is not `baseline`", lambda s, _: s.cnt.conditional, ("method",))
 
-    name: Name | None = None  # the run's label in reports
+
+class RunSettings(Section):
+    """The settings that every task has."""
+
+    # The run's label in reports.
+    name: Name | None = None
+    # The preset: `quick` takes minutes on a CPU, and `paper` is the published recipe. If unset,
+    # it is `paper` for Atari's DQN replay data, and otherwise `quick`.
     preset: Literal["quick", "paper"] | None = None
-    cnt: Recipe = Recipe()
+    # Whether to accept settings that the run would ignore. A study always does, since its runs
+    # share their settings.
+    allow_unused: bool = False
+    cnt: Annotated[Recipe, WITH_CNT] = Recipe()
     train: TrainSettings = TrainSettings()
     loss: LossSettings = LossSettings()
 
     def plugins(self) -> dict[str, str]:
-        """Return the settings that name a part of the user's own."""
+        """Return the settings that name a plugin. Refuse arguments that have no plugin."""
         values = flatten(self.model_dump())
         named = {key: values[key] for key in PLUGIN_FLAGS if ":" in str(values.get(key))}
-        for owner, flag in PLUGIN_FLAGS.items():
-            prefix = (
-                f"{owner.removesuffix('name') if owner.endswith('.name') else owner + '_'}args."
-            )
-            if owner not in named and (given := [key for key in values if key.startswith(prefix)]):
-                raise UserError(f"{given[0]} is for a part of your own, but {flag} names none.")
+        for key, flag in PLUGIN_FLAGS.items():
+            # The arguments of `model.name` are `model.args`, and so on.
+            prefix = f"{key}_args.".replace(".name_", ".")
+            arguments = [name for name in values if name.startswith(prefix)]
+            if arguments and key not in named:
+                raise UserError(f"{arguments[0]} is for a plugin, but {flag} names none.")
         return named
 
     @field_validator("cnt")
@@ -137,7 +179,7 @@ class RunSettings(Section):
         return cnt
 
 
-# The names that flags, config files and Python callers may use for the commonest settings.
+# The flags' names for the commonest settings. Config files and Python calls may use them too.
 COMMON_ALIASES = {
     "method": "cnt.method",
     "noise": "cnt.noise",

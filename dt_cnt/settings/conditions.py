@@ -1,6 +1,6 @@
 """When a setting applies. A run refuses a setting that the user gave and that it would ignore.
 
-A field states its condition in its type, as in `heads: Annotated[int, TRANSFORMER]`. The same
+A field states its conditions in its type, as in `heads: Annotated[int, TRANSFORMER]`. The same
 conditions appear in --dry-run's output and in docs/settings.md.
 """
 
@@ -8,18 +8,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel
-
-from dt_cnt import config
+from dt_cnt.errors import UserError
 
 
 @dataclass(frozen=True)
 class OnlyIf:
-    """A condition on a field. On a section, it holds for all of the section's settings."""
+    """A condition on a field. On a section, it is a condition on all of the section's settings."""
 
     description: str  # completes the sentence "It applies only if ..."
-    # Takes the run's settings and the data's traits. A trait that is not known yet is missing, and
-    # the condition must then hold: a wrong refusal is worse than a missed one.
+    # Takes the run's settings and the data's traits, such as {"images": False}. The traits are
+    # empty until the data is read. In doubt, it must hold: a wrong refusal is worse than none.
     holds: Callable[[Any, Mapping[str, bool]], object]
     exempt: tuple[str, ...] = ()  # the settings of a section that apply regardless
 
@@ -35,11 +33,19 @@ def conditions_of(schema: Any, key: str) -> list[OnlyIf]:
     return [one for one in stated if rest not in one.exempt] + conditions_of(field.annotation, rest)
 
 
-def unused_settings(settings: BaseModel, data_traits: Mapping[str, bool]) -> dict[str, str]:
-    """Return the keys that this run ignores, each with the condition that it does not meet."""
-    unused: dict[str, str] = {}
-    for key in config.flatten(settings.model_dump()):
-        for condition in conditions_of(type(settings), key):
-            if not condition.holds(settings, data_traits):
-                unused.setdefault(key, condition.description)
-    return unused
+def unmet_condition(settings: Any, key: str, data: Mapping[str, bool] = {}) -> str | None:
+    """Describe why the run ignores this setting, or return None if the setting applies."""
+    conditions = conditions_of(type(settings), key)
+    return next((one.description for one in conditions if not one.holds(settings, data)), None)
+
+
+def refuse_unused(settings: Any, origins: Mapping[str, str], data: Mapping[str, bool] = {}) -> None:
+    """Refuse a setting that the run would ignore, if the user gave it directly."""
+    if settings.allow_unused:
+        return
+    for key, layer in origins.items():
+        if layer == "user" and (condition := unmet_condition(settings, key, data)):
+            raise UserError(
+                f"This run would ignore {key}, which applies only if {condition}. "
+                "Leave it out, or pass --allow-unused."
+            )

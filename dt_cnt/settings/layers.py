@@ -3,14 +3,15 @@
 Each layer overrides the ones before it. A preset is a flat TOML file under dt_cnt/presets/.
 """
 
+import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from dt_cnt import config
-from dt_cnt.cnt.recipe import CNT_PLUS
 from dt_cnt.config import Overlay
 from dt_cnt.settings.common import RunSettings
+from dt_cnt.settings.conditions import unmet_condition
 
 S = TypeVar("S", bound=RunSettings)
 PRESETS = Path(__file__).parents[1] / "presets"
@@ -24,8 +25,6 @@ class Resolved(NamedTuple, Generic[S]):
     title: str  # the start of the run folder's automatic name
     chosen: Collection[str]  # the keys whose values go into that name's digest
     origins: Origins = {}
-    # What is known of the data before it is read, such as {"images": False}. See conditions.py.
-    data_traits: Mapping[str, bool] = {}
 
 
 def apply_layers(
@@ -42,14 +41,35 @@ def apply_layers(
     `preset_additions` has settings that count as part of the preset, by where they come from.
     """
     preset = config.normalise(schema, config.read_toml(preset_file), aliases, f" in {preset_file}")
-    cnt_plus = config.flatten({"cnt": CNT_PLUS}) if user.get("cnt.method") == "cnt-plus" else {}
     layers = {
         "default": dict(defaults),
         f"preset {preset_file.parent.name}/{preset_file.name}": preset,
         **{f"preset ({source})": values for source, values in preset_additions.items()},
-        "user (--method cnt-plus)": cnt_plus,
+        "user (--method cnt-plus)": config.method_overlay(user),
         "user": user,
     }
     values = config.merged(layers.values(), None)
     origins = {key: name for name, layer in layers.items() for key in layer if key in values}
     return config.build(schema, values, aliases), origins
+
+
+def explain(settings: RunSettings, origins: Origins) -> dict[str, dict[str, Any]]:
+    """Return each setting's value, the layer that set it, and whether the run uses it."""
+    return {
+        key: {
+            "value": value,
+            "layer": origins.get(key, "default"),
+            "used": unmet_condition(settings, key) is None,
+        }
+        for key, value in config.flatten(settings.model_dump(mode="json")).items()
+    }
+
+
+def format_explanation(explained: dict[str, dict[str, Any]]) -> str:
+    """Return --dry-run's table. Values are written as --set reads them."""
+    lines = [f"{'setting':<26} {'value':<20} set by"]
+    for key, row in explained.items():
+        value = "none" if row["value"] is None else json.dumps(row["value"], ensure_ascii=False)
+        note = "" if row["used"] else " (unused in this run)"
+        lines.append(f"{key:<26} {value:<20} {row['layer']}{note}")
+    return "\n".join(lines)

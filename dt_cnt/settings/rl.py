@@ -1,7 +1,8 @@
 """The settings of offline RL. The defaults are Atari's `paper` preset."""
 
+import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, field_validator
 
@@ -12,12 +13,14 @@ from dt_cnt.settings.common import (
     COMMON_ALIASES,
     Args,
     Fraction,
+    LossSettings,
     RunSettings,
     Section,
     Seed,
     stock_or_own,
 )
-from dt_cnt.settings.model import ModelSettings
+from dt_cnt.settings.conditions import OnlyIf
+from dt_cnt.settings.model import ATARI, GYM, READS_TARGET, ModelSettings
 
 MAX_TRANSITIONS = 100_000_000
 MAX_GAMES = 10_000
@@ -25,58 +28,115 @@ SAMPLE_STEPS = 10
 ProtocolName = Literal["data", "published"]
 
 
+BUILTIN_OPTIMISER = OnlyIf("the optimiser is a built-in one", lambda s, _: ":" not in s.optim.name)
+HAS_CRITIC = OnlyIf("the algorithm has a critic", lambda s, _: not s.model.algorithm.imitates)
+HAS_TARGET = OnlyIf(READS_TARGET.description, lambda s, _: s.model.algorithm.reads_target)
+HAS_ACTION_LOSS = OnlyIf(
+    "the algorithm has a loss on the data's actions to replace, unlike `iql`, `td3bc` and `fqi`",
+    lambda s, _: s.model.policy not in ("iql", "td3bc", "fqi"),
+)
+
+
 class DataSettings(Section):
-    path: str | None = None  # "builtin", a store, or anything that `import` reads
-    more: tuple[str, ...] = ()  # further such paths, outside Atari
+    # The data: `builtin`, a store, or anything that `prepare-data import` reads. If unset, it is
+    # the game's DQN replay store under `./data` where there is one, and otherwise `builtin`.
+    path: str | None = None
+    # Further paths, whose episodes are added to those of `data.path`. `--data A B` sets both.
+    more: Annotated[tuple[str, ...], GYM] = ()
+    # The number of steps to record, or to sample from the data in whole episodes. If unset, a store
+    # is used whole, and any other data gives its usual amount.
     transitions: int | None = Field(default=None, ge=1, le=MAX_TRANSITIONS)
+    # The seed that records or samples the data, and that chooses the held-out episodes.
     seed: Seed = 0
-    recording: int = Field(default=1, ge=1, le=2)  # which of Atari's built-in ones a run was given
-    top_fraction: float = Field(default=1.0, gt=0, le=1)  # of the steps, from the best episodes
-    # Episodes to train on, which the training seed draws. All others are held out.
+    # The version of Atari's built-in data. A new run takes the newest; a saved run keeps its own.
+    recording: Annotated[int, ATARI] = Field(default=1, ge=1, le=2)
+    # The fraction of the data's steps to train on, from the episodes with the highest returns.
+    top_fraction: float = Field(default=1.0, gt=0, le=1)
+    # The number of episodes to train on, chosen by `train.seed`. All others are held out. If unset,
+    # `data.holdout` decides.
     episodes: int | None = Field(default=None, ge=1)
-    columns: tuple[str, ...] = ()  # ROLE=NAMES
-    # With no environment, the whole numbers between the logged actions are choices too.
-    unlogged_actions: bool = False
-    holdout: float = Field(default=0.02, ge=0, le=0.5)  # of the episodes
-    stretch: bool = True  # of a single episode, hold out that share of its last steps
-    normalise_rewards: bool = False  # for a critic: see data/rewards.py
-    # The observations. auto: on the GPU, or else in memory, if they take under half.
+    # What the data's columns hold, each as ROLE=NAMES, such as `action=price`.
+    columns: Annotated[tuple[str, ...], GYM] = ()
+    # Whether the whole numbers between the logged discrete actions are actions too, where the data
+    # has no environment to list them.
+    unlogged_actions: Annotated[bool, GYM] = False
+    # The fraction of the episodes that is held out for validation.
+    holdout: float = Field(default=0.02, ge=0, le=0.5)
+    # Whether, where the data is one long episode, the last `data.holdout` of its steps is held out.
+    stretch: bool = True
+    # Whether rewards of an unusual size or offset are rescaled, and isolated outliers are clipped.
+    normalise_rewards: Annotated[bool, HAS_CRITIC] = False
+    # Where the observations are kept in training. `auto` takes the GPU, or else main memory, if
+    # they need less than half of it, and otherwise reads them from disk.
     kept_in: Literal["auto", "memory", "disk", "device"] = "auto"
-    prefetch: bool = False  # gather the next batch in a thread, as a GPU always does
+    # Whether a thread gathers the next batch during an update. A GPU that does not hold the data
+    # always has this.
+    prefetch: bool = False
 
 
 class OptimSettings(Section):
+    # The optimiser. `muon` trains the hidden weight matrices with Muon, and the rest with AdamW.
     name: Annotated[str, stock_or_own("adamw", "muon")] = "adamw"
+    # The keyword arguments for a plugin optimiser.
     args: Args = {}
+    # The peak learning rate.
     lr: float = Field(default=6e-4, gt=0)
-    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
-    eps: float = Field(default=1e-8, gt=0)
-    weight_decay: float = Field(default=0.1, ge=0)
+    # AdamW's decay rates for its running means of the gradient and of its square.
+    betas: Annotated[tuple[Fraction, Fraction], BUILTIN_OPTIMISER] = (0.9, 0.95)
+    # The constant in AdamW's denominator.
+    eps: Annotated[float, BUILTIN_OPTIMISER] = Field(default=1e-8, gt=0)
+    # The decoupled weight decay on the weights of linear and convolutional layers.
+    weight_decay: Annotated[float, BUILTIN_OPTIMISER] = Field(default=0.1, ge=0)
+    # The largest norm of the gradient. If unset, gradients are not clipped.
     grad_clip: float | None = Field(default=1.0, gt=0)
-    warmup_targets: int = Field(default=10_240, ge=0)  # predictions, whatever the batch size
-    decay_span: float = Field(default=1.2, gt=0)  # length of the cosine, as a multiple of the run's
-    floor: float = Field(default=0.1, ge=0, le=1)  # lowest rate, as a share of lr
+    # The length of the learning rate's linear warm-up, in steps of data. An update counts as
+    # `train.batch_size` times `model.context` steps.
+    warmup_targets: int = Field(default=10_240, ge=0)
+    # Where the learning rate's cosine decay would reach zero, as a multiple of the run's length.
+    decay_span: float = Field(default=1.2, gt=0)
+    # The lowest learning rate after the warm-up, as a fraction of `optim.lr`. 1 keeps it constant.
+    floor: float = Field(default=0.1, ge=0, le=1)
 
 
 class EvalSettings(Section):
+    # The number of episodes in an evaluation, for each target return. 0 skips evaluation.
     episodes: int = Field(default=10, ge=0, le=MAX_GAMES)
-    every: int | None = Field(default=None, ge=1)  # updates; unset, only at the end
+    # The number of updates between evaluations. If unset, the run is evaluated only at its end.
+    every: int | None = Field(default=None, ge=1)
+    # The environment's seed in the first evaluation episode. Each later episode adds 1.
     first_seed: Seed = 0
-    targets: tuple[float, ...] = ()  # empty: the protocol's default
+    # The target returns to evaluate at. If there are none, the default target return is used.
+    targets: Annotated[tuple[float, ...], HAS_TARGET] = ()
+    # The evaluation protocol on Atari. `data` sets the emulator as it was for the data, and
+    # `published` follows the Decision Transformer's code. Other tasks have only `data`.
     protocol: ProtocolName = "published"
+    # The number of steps after which an evaluation episode is truncated. If unset, the environment
+    # or the protocol decides.
     max_steps: int | None = Field(default=None, ge=1)
-    target_quantile: float = Field(default=1.0, ge=0, le=1)  # of the data's returns: the default
-    expected_target: bool = False  # in its place, a high return that is no luck: for logs
-    clamp_target: bool = False  # keep the remaining target at or above the lowest in the data
-    temperature: float = Field(default=1.0, ge=0)  # 0 is greedy
-    # Divides the temperature of a choice at the default target, and less at lower ones.
+    # The quantile of the data's returns that becomes the default target return. 1 is the best one.
+    target_quantile: Annotated[float, HAS_TARGET] = Field(default=1.0, ge=0, le=1)
+    # Whether the default target return is instead a high return that the logged actions explain.
+    # This suits logs, whose best returns are mostly luck.
+    expected_target: Annotated[bool, HAS_TARGET] = False
+    # Whether the return-to-go in a rollout is kept at or above the lowest one in the data.
+    clamp_target: Annotated[bool, HAS_TARGET] = False
+    # The temperature at which actions are sampled. 0 is greedy.
+    temperature: float = Field(default=1.0, ge=0)
+    # A factor on the logits of discrete actions at the default target return. The factor falls
+    # linearly to 1 at the data's lowest return-to-go.
     sharpen: float = Field(default=1.0, ge=1, le=1000)
-    epsilon: float = Field(default=0.0, ge=0, le=1)  # chance of a random discrete action
-    # Of denoising an action. Unset: 1 for a model that cannot, else 10 or the algorithm's choice.
+    # The probability of taking a uniformly random discrete action.
+    epsilon: float = Field(default=0.0, ge=0, le=1)
+    # The number of denoising steps that sample a continuous action with CNT. If unset, it is 1 for
+    # a model that cannot denoise, and otherwise 10 or the algorithm's own choice.
     sample_steps: int | None = Field(default=1, ge=1, le=MAX_SAMPLE_STEPS)
-    execute: int | None = Field(default=None, ge=1)  # of a chunk; unset, half, or fewer by the data
-    score: Literal["sum", "max"] = "sum"  # of an episode's rewards
-    device: str | None = None  # to play on; unset, that of training
+    # The number of a chunk's actions that are carried out before the next chunk is predicted. If
+    # unset, it is half of the chunk, or fewer where the data's state changes quickly.
+    execute: int | None = Field(default=None, ge=1)
+    # Whether an episode's score is the sum of its rewards, or the largest of them.
+    score: Literal["sum", "max"] = "sum"
+    # The device to evaluate on. If unset, it is the training device.
+    device: str | None = None
 
     @field_validator("targets", mode="before")
     @classmethod
@@ -84,11 +144,22 @@ class EvalSettings(Section):
         return [value] if isinstance(value, int | float) else value
 
 
+def _policy_has(section: str) -> OnlyIf:
+    policy = "a plugin" if section == algorithms.PLUGIN_SECTION else f"`{section}`"
+    return OnlyIf(
+        f"the policy is {policy}", lambda s, _: algorithms.section_of(s.model.policy) == section
+    )
+
+
 class RlSettings(RunSettings):
+    """Beside these sections, an algorithm may have one that its own `Settings` class defines."""
+
+    family: ClassVar[str]  # "atari" or "gym"
     model_config = ConfigDict(extra="allow")
-    open_sections = algorithms.SECTIONS  # each algorithm checks its own
+    open_sections = {section: _policy_has(section) for section in algorithms.SECTIONS}
     __pydantic_extra__: dict[str, Args]
 
+    loss: Annotated[LossSettings, HAS_ACTION_LOSS] = LossSettings()
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
     optim: OptimSettings = OptimSettings()
@@ -96,33 +167,35 @@ class RlSettings(RunSettings):
 
     @property
     def of_algorithm(self) -> Args:
+        """The section of the run's algorithm, such as `cql`."""
         return self.__pydantic_extra__.get(algorithms.section_of(self.model.policy), {})
 
 
 def resolve_eval(
-    play: EvalSettings,
+    evaluation: EvalSettings,
     model: ModelSettings,
     cnt: Recipe,
     continuous: bool,
-    suited: Mapping[str, Any] = {},
+    inferred: Mapping[str, Any] = {},
 ) -> EvalSettings:
-    """Fill in what was left to suit the model, and refuse settings that do not.
+    """Fill in `sample_steps` and `execute`, and refuse settings that the model cannot follow.
 
-    `suited` is what the algorithm has taken from the data.
+    `inferred` holds the values that the algorithm has inferred from the data.
     """
-    reason = "its head is Gaussian" if model.gaussian else cnt.cannot_sample()
-    usual = suited.get("sample_steps", SAMPLE_STEPS)
-    steps = play.sample_steps or (usual if continuous and not reason else 1)
-    execute = play.execute or suited.get("execute", -(-model.chunk // 2))
-    if continuous and (play.epsilon or play.sharpen != 1):
+    why_no_sampling = "its head is Gaussian" if model.gaussian else cnt.cannot_sample()
+    can_sample = continuous and not why_no_sampling
+    default_steps = inferred.get("sample_steps", SAMPLE_STEPS) if can_sample else 1
+    steps = evaluation.sample_steps or default_steps
+    execute = evaluation.execute or inferred.get("execute", math.ceil(model.chunk / 2))
+    if continuous and (evaluation.epsilon or evaluation.sharpen != 1):
         raise UserError("eval.epsilon and eval.sharpen need discrete actions.")
     if not continuous and (model.gaussian or steps > 1):
         raise UserError("--sample-steps and model.gaussian need continuous actions.")
-    if steps > 1 and reason:
-        raise UserError(f"This model cannot take --sample-steps: {reason}.")
+    if steps > 1 and why_no_sampling:
+        raise UserError(f"This model cannot take --sample-steps: {why_no_sampling}.")
     if execute > model.chunk > 0:
         raise UserError(f"--execute {execute} is more than the model's --chunk of {model.chunk}.")
-    return play.model_copy(update={"sample_steps": steps, "execute": execute})
+    return evaluation.model_copy(update={"sample_steps": steps, "execute": execute})
 
 
 ALIASES = COMMON_ALIASES | {

@@ -13,7 +13,7 @@ from torch import nn
 
 import dt_cnt
 from dt_cnt.engine.model_fingerprint import describe_model
-from dt_cnt.training.atari import train as atari_train
+from dt_cnt.envs.atari import datasets
 from tests.data.writers import write_dopamine
 from tests.helpers import ROOT, TINY, as_flags, make_episodes
 from tests.vision import writers
@@ -133,14 +133,14 @@ def test_an_added_class_is_refused_and_data_that_is_gone_is_not_missed():
 
 
 def test_a_run_that_ends_while_another_reads_its_data_keeps_the_folder(store_path, monkeypatch):
-    config, store = TINY | {"data": store_path, "out": "run"}, atari_train._store
+    config, store = TINY | {"data": store_path, "out": "run"}, datasets._open_run_store
 
     def overtaken(experiment):
         if experiment.settings.train.seed == 1:
             dt_cnt.train_atari(config | {"seed": 0})
         return store(experiment)
 
-    monkeypatch.setattr(atari_train, "_store", overtaken)
+    monkeypatch.setattr(datasets, "_open_run_store", overtaken)
     with pytest.raises(dt_cnt.UserError, match=r"started with train\.seed = 0, not 1"):
         dt_cnt.train_atari(config | {"seed": 1})
     assert json.loads(Path("run/config.json").read_text())["settings"]["train"]["seed"] == 0

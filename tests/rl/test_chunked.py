@@ -23,7 +23,7 @@ from tests.gym import SHORT
 from tests.helpers import TINY, make_episodes
 
 SMALL = {"data": "x.h5", "out": "run", "model.width": 32, "model.layers": 1, "batch_size": 64}
-SMALL |= {"optim.warmup_targets": 0, "optim.lr": 0.01, "cnt.width": 8}
+SMALL |= {"optim.warmup_targets": 0, "optim.lr": 0.01, "cnt.width": 8, "allow_unused": True}
 
 
 @given(st.lists(st.integers(1, 6), min_size=1, max_size=3), st.integers(1, 3), st.integers(1, 4))

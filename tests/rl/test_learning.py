@@ -11,7 +11,7 @@ from dt_cnt.algos.dt_actor import DtActor
 
 SMALL = {"model.width": 32, "model.layers": 1, "optim.warmup_targets": 0, "optim.lr": 5e-3}
 SMALL |= {"data": "x.h5", "eval_episodes": 0, "out": "run", "batch_size": 32}
-SMALL["model.timesteps"] = False
+SMALL |= {"model.timesteps": False, "allow_unused": True}
 
 
 class Lamps(gymnasium.Env):

@@ -11,9 +11,7 @@ import torch
 from torch import nn
 
 import dt_cnt
-from dt_cnt.algos.dt import Dt
-from dt_cnt.config import merged
-from dt_cnt.training.atari import settings
+from dt_cnt.training import resolver
 from tests.data.writers import write_dopamine
 from tests.helpers import TINY, as_flags, make_episodes
 
@@ -74,25 +72,6 @@ def test_a_changed_source_is_imported_again(cli):
     assert [saved(out)["data"]["steps"] for out in "ab"] == [18, 23]
 
 
-def test_settings_apply_in_order(store_path, cli, monkeypatch):
-    monkeypatch.setattr(settings, "CONFIGS", Path())
-    game = "[quick.optim]\nlr = 0.1\ngrad_clip = 2\nfloor = 0.2\n[paper.optim]\nweight_decay = 5"
-    Path("Breakout.toml").write_text(game)
-    Path("mine.toml").write_bytes(b"\xef\xbb\xbfseed = 4\r\n[optim]\r\nlr = 0.2\r\nfloor = 0.3\r\n")
-    cli(*TRAIN, "--data", store_path, "--out=run", "--config=mine.toml", "--set", "optim.lr=3e-4")
-    optim, train = saved()["settings"]["optim"], saved()["settings"]["train"]
-    found = [optim[key] for key in ("weight_decay", "grad_clip", "floor", "lr")]
-    assert (found, train["seed"]) == ([0.1, 2, 0.3, 3e-4], 4)
-
-
-@pytest.mark.parametrize("path", sorted(settings.CONFIGS.glob("*.toml")), ids=lambda p: p.name)
-def test_the_shipped_configs_keep_the_papers_context(path):
-    chosen = merged([settings.read_config(Path(path.name))], "paper")
-    resolved = settings.resolve(path.stem.split("-")[0], "paper", chosen)
-    expected = (50, 512) if path.stem == "Pong-K50" else (30, 128)
-    assert (resolved.model.context, resolved.train.batch_size) == expected
-
-
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -137,7 +116,8 @@ def test_resuming_takes_the_saved_settings_and_refuses_contradictions(
     assert "cnt.method" in refused("train-atari", "--out=run", "--method=baseline")
     dt_cnt.write_store("other.h5", make_episodes([9]), game="Breakout")
     assert "other data" in refused("train-atari", "--out=run", "--data=other.h5")
-    monkeypatch.setitem(Dt.presets["atari quick"], "model.returns", "raw")
+    Path("retuned.toml").write_text('model.returns = "raw"')
+    monkeypatch.setattr(resolver, "preset_file", lambda *_: Path("retuned.toml"))
     moved = shutil.copy(store_path, "moved.h5")
     assert (
         cli("train-atari", "--out=run", "--data", moved, "--checkpoint-every=2", "--device=cpu")[0]
@@ -193,11 +173,3 @@ def test_frames_by_pixel_are_scaled_by_the_training_data(store_path):
     encoder = dt_cnt.load_policy("run").model.encoder
     torch.testing.assert_close(encoder.mean_frame, seen.mean(0))
     torch.testing.assert_close(encoder.spread_frame, seen.std(0, correction=0) + 10)
-
-
-def test_breakouts_short_recipe_leaves_cql_its_own_and_can_be_undone():
-    cql = settings.resolve("Breakout", "quick", {"model.policy": "cql"})
-    assert (cql.optim.lr, cql.optim.weight_decay, cql.model.frames) == (1e-3, 0, "standardised")
-    longer = merged([settings.read_config(Path("Breakout-6000.toml"))], "quick")
-    undone = settings.resolve("Breakout", "quick", longer)
-    assert undone == settings.resolve("Alien", "quick", {}).model_copy(update={"game": "Breakout"})

@@ -1,75 +1,110 @@
-"""Which data a run trains on, decided before any of it is recorded or imported."""
+"""Finding and opening the data that an Atari run trains on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+from dt_cnt import config
+from dt_cnt.config import Overlay
 from dt_cnt.data.discover import locate, open_source
 from dt_cnt.data.importer import DEFAULT_TRANSITIONS, Import
 from dt_cnt.data.source import Request
 from dt_cnt.data.store import Store, open_store
+from dt_cnt.engine import identity
+from dt_cnt.engine.experiment import Experiment
 from dt_cnt.envs.atari.builtin import RECIPE, builtin_name, builtin_provenance, record_builtin
-from dt_cnt.errors import NoTaskError, UserError
+from dt_cnt.envs.atari.settings import AtariSettings
+from dt_cnt.envs.family import BUILTIN, Family, FoundData, LoadedData
+from dt_cnt.envs.spec import AtariEnvSpec
+from dt_cnt.errors import MissingDataError, NoTaskError, UserError
 from dt_cnt.files import DATA
 from dt_cnt.progress import say
-from dt_cnt.settings.rl import DataSettings
+from dt_cnt.settings.rl import ALIASES, DataSettings, resolve_eval
 
-BUILTIN = "builtin"
+BUILTIN_TRANSITIONS = {"quick": 100_000, "paper": 500_000}
+
+
+class AtariFamily(Family[AtariSettings]):
+    schema, continuous = AtariSettings, False
+
+    def find(self, user: Overlay) -> FoundData:
+        named = config.build_some(AtariSettings, user, ("game", "preset", "data.path"), ALIASES)
+        plan = plan_data(named.game, named.data.path)
+        preset = named.preset or ("paper" if plan.source == "dqn-replay" else "quick")
+        location = {"game": plan.game, "data.path": plan.path}
+        builtin = {"data.transitions": BUILTIN_TRANSITIONS[preset], "data.recording": RECIPE}
+        return FoundData(location, plan.game, preset, builtin if plan.path == BUILTIN else {})
+
+    def check(self, settings: AtariSettings) -> None:
+        resolve_eval(settings.eval, settings.model, settings.cnt, continuous=False)
+
+    def load(self, experiment: Experiment[AtariSettings]) -> LoadedData:
+        store, game = _open_run_store(experiment), experiment.settings.game
+        if store.game != game and not experiment.saved:
+            raise UserError(f"{store.path} holds {store.game}, not {game}. Move it.")
+        say(f"{store.path}: {store!r}")
+        spec = AtariEnvSpec.of(store)
+        return LoadedData(store, spec, {"recorded_as": spec.model_dump()}, {"game": store.game})
+
+    def data_name(self, experiment: Experiment[AtariSettings]) -> str:
+        game, path, saved = (
+            experiment.settings.game,
+            experiment.settings.data.path,
+            experiment.saved,
+        )
+        source = saved["data"]["source"] if saved else plan_data(game, path).source
+        return f"{source} {game} ({path})"
+
+    def data_key(self, settings: AtariSettings) -> Hashable:
+        data = settings.data
+        return settings.game, data.path, data.transitions, data.seed, data.recording
 
 
 @dataclass(frozen=True)
 class DataPlan:
+    """Which data a run will train on, decided before any of it is recorded or imported."""
+
     game: str
     source: str
-    path: str  # "builtin", or absolute
+    path: str  # "builtin", or an absolute path
     prepare: Callable[[DataSettings], Store]
 
 
-def default_store(game: str) -> Path | None:
-    """Return the game's DQN-replay store under ./data, if there is one."""
-    usual = DATA / f"{game}-dqn-replay.h5"
-    if usual.exists() and open_store(usual).source == "dqn-replay":
-        return usual
-    found = []
+def plan_data(game: str | None, path: str | None) -> DataPlan:
+    """Without a path, take the game's DQN replay under ./data, or else the built-in data."""
+    if path is not None and path != BUILTIN:
+        if not path.strip():
+            raise UserError("--data is empty. Give a path, or `builtin`.")
+        return _plan_from_disk(game, Path(path).expanduser())
+    if game is None:
+        raise NoTaskError("Name a game, as in --game Breakout.")
+    if path is None and (store := _dqn_replay_store(game)):
+        return _plan_from_disk(game, store)
+    builtin_provenance(game, 1, 0)  # refuses a game that has no scripted policy
+    return DataPlan(game, "scripted", BUILTIN, partial(_open_builtin, game))
+
+
+def _dqn_replay_store(game: str) -> Path | None:
+    expected = DATA / f"{game}-dqn-replay.h5"
+    if expected.exists() and open_store(expected).source == "dqn-replay":
+        return expected
+    matches = []
     for path in sorted([*DATA.glob("[!.]*.h5"), *DATA.glob("[!.]*.hdf5")]):
-        with suppress(UserError):  # the folder may hold other files
+        with suppress(UserError):  # the folder may hold files that are not stores
             store = Store(path)
             if (store.game, store.source) == (game, "dqn-replay"):
-                found.append(path)
-    if len(found) > 1:
+                matches.append(path)
+    if len(matches) > 1:
         raise UserError(
-            f"Several stores hold DQN replay of {game}: {', '.join(map(str, found))}. "
+            f"Several stores hold DQN replay of {game}: {', '.join(map(str, matches))}. "
             "Choose one with --data."
         )
-    return found[0] if found else None
+    return matches[0] if matches else None
 
 
-def builtin_path(game: str, settings: DataSettings) -> Path:
-    transitions = settings.transitions or DEFAULT_TRANSITIONS
-    return DATA / builtin_name(game, transitions, settings.seed, settings.recording)
-
-
-def _builtin(game: str) -> DataPlan:
-    builtin_provenance(game, 1, 0)  # refuses a game without a player
-
-    def prepare(settings: DataSettings) -> Store:
-        transitions = settings.transitions or DEFAULT_TRANSITIONS
-        path = builtin_path(game, settings)
-        if path.exists():
-            return open_store(path)
-        if settings.recording != RECIPE:
-            raise UserError(
-                f"Recording {settings.recording} is no longer made, and {path} is not here. Pass "
-                "a copy of that store as --data."
-            )
-        say(f"Recording {transitions:,} steps of scripted play, once, to {path}.")
-        return record_builtin(path, game, transitions, settings.seed)
-
-    return DataPlan(game, "scripted", BUILTIN, prepare)
-
-
-def _on_disk(game: str | None, path: Path) -> DataPlan:
+def _plan_from_disk(game: str | None, path: Path) -> DataPlan:
     request = Request(game, task="atari")
     found = locate(path, request)
     source = open_source(found, request)
@@ -80,19 +115,47 @@ def _on_disk(game: str | None, path: Path) -> DataPlan:
             if settings.transitions is None or settings.transitions >= len(store.actions):
                 return store
         transitions = settings.transitions or DEFAULT_TRANSITIONS
-        return Import(
-            source, request, str(found.path.resolve()), transitions, settings.seed
-        ).cached()
+        job = Import(source, request, str(found.path.resolve()), transitions, settings.seed)
+        return job.cached()
 
     return DataPlan(source.provenance.game, source.provenance.source, str(path.resolve()), prepare)
 
 
-def plan_data(game: str | None, given: str | None) -> DataPlan:
-    if given is not None and given != BUILTIN:
-        if not given.strip():
-            raise UserError("--data is empty. Give a path, or `builtin`.")
-        return _on_disk(game, Path(given).expanduser())
-    if game is None:
-        raise NoTaskError("Name a game, as in --game Breakout.")
-    store = default_store(game) if given is None else None
-    return _on_disk(game, store) if store else _builtin(game)
+def _builtin_path(game: str, settings: DataSettings) -> Path:
+    transitions = settings.transitions or DEFAULT_TRANSITIONS
+    return DATA / builtin_name(game, transitions, settings.seed, settings.recording)
+
+
+def _open_builtin(game: str, settings: DataSettings) -> Store:
+    if (path := _builtin_path(game, settings)).exists():
+        return open_store(path)
+    if settings.recording != RECIPE:
+        raise UserError(
+            f"Recording {settings.recording} is no longer made, and {path} is not here. Pass "
+            "a copy of that store as --data."
+        )
+    transitions = settings.transitions or DEFAULT_TRANSITIONS
+    say(f"Recording {transitions:,} steps of a scripted policy, once, to {path}.")
+    return record_builtin(path, game, transitions, settings.seed)
+
+
+def _open_run_store(experiment: Experiment[AtariSettings]) -> Store:
+    settings, saved = experiment.settings, experiment.saved
+    path = settings.data.path or BUILTIN
+    if saved is None:
+        return plan_data(settings.game, path).prepare(settings.data)
+    if path == BUILTIN or not Path(path).expanduser().exists():
+        # A saved run keeps using the store that it recorded or imported, even without the source.
+        unmoved = saved["settings"]["data"]["path"] in (path, str(Path(path).resolve()))
+        if unmoved and Path(saved["data"]["store"]).is_file():
+            return open_store(saved["data"]["store"])
+        if path != BUILTIN and not unmoved:
+            raise UserError(f"{path} does not exist.")
+        recorded = path == BUILTIN and _builtin_path(str(settings.game), settings.data).exists()
+        if path != BUILTIN or (experiment.finished and unmoved and not recorded):
+            raise MissingDataError(f"{path} does not exist.")
+    try:
+        plan = plan_data(settings.game, path)
+    except UserError as error:
+        raise identity.other_data(experiment.run.folder, error) from None
+    return plan.prepare(settings.data)

@@ -1,137 +1,245 @@
-"""Which data a run trains on, and which environment goes with it."""
+"""Finding and opening the data that a Gymnasium run trains on, and the environment for it.
+
+Gymnasium itself is imported inside the functions that need it: training on a store does not.
+"""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from dt_cnt import config
+from dt_cnt.config import Overlay
 from dt_cnt.data.discover import WITH_COLUMNS, locate, open_source, opener
 from dt_cnt.data.environment import Environment, bare
 from dt_cnt.data.formats.roles import has_rewards
 from dt_cnt.data.importer import Import
+from dt_cnt.data.joining import joined
 from dt_cnt.data.provenance import GymProvenance
 from dt_cnt.data.source import Found, NamedColumns, Request, parse_columns
 from dt_cnt.data.spaces import Spaces, leaves
 from dt_cnt.data.store import Store, open_store
+from dt_cnt.envs.family import BUILTIN, Family, FoundData, LoadedData
+from dt_cnt.envs.gym.settings import GymSettings
 from dt_cnt.envs.spec import GymEnvSpec
-from dt_cnt.errors import UserError
+from dt_cnt.errors import NoTaskError, UserError
 from dt_cnt.progress import say
+from dt_cnt.settings.rl import ALIASES
 
-BUILTIN = "builtin"
+if TYPE_CHECKING:
+    from dt_cnt.engine.experiment import Experiment
+
 GYM = Request(task="gym")
 
 
 class Asked(NamedTuple):
-    """What the user said of the environment, and of the data's columns."""
+    """The user's --env, --env-args and --columns."""
 
-    env: str | None = None  # their own word, so it may import a module
+    env: str | None = None  # it comes from the user and not from a file, so it may import a module
     arguments: Mapping[str, Any] = {}
     columns: NamedColumns = ()
 
 
-def _request(asked: Asked) -> Request:
-    return replace(GYM, columns=parse_columns(asked.columns))
+class GymFamily(Family[GymSettings]):
+    schema = GymSettings
+
+    def find(self, user: Overlay) -> FoundData:
+        keys = "env", "preset", "data.path", "data.columns"
+        named = config.build_some(GymSettings, user, keys, ALIASES)
+        env, path, rewarded, is_table = named.env, named.data.path, True, False
+        if path is not None and not path.strip():
+            raise UserError("--data is empty. Give a path, a Minari id, or `builtin`.")
+        if path is None or path == BUILTIN:
+            if env is None:
+                raise NoTaskError("Name an environment, as in --env CartPole-v1, or pass --data.")
+            from dt_cnt.envs.gym.builtin import recording
+            from dt_cnt.envs.gym.make import described
+
+            env, path = described(env).id, BUILTIN
+            recording(env)  # refuses an environment that has no scripted policy
+        else:
+            found = locate(path, GYM)
+            env_of_data, rewarded, is_table = _preview(found, named.data.columns)
+            env, path = env or env_of_data, str(found.path.resolve())
+        location: Overlay = {"env": env, "data.path": path}
+        if more := user.get("data.more"):
+            location["data.more"] = [str(locate(one, GYM).path.resolve()) for one in more]
+        cloning = not rewarded and user.get("model.policy", "chunked-bc") == "chunked-bc"
+        return FoundData(
+            location,
+            title=(env or Path(path).stem).rpartition(":")[2].rpartition("/")[2],
+            preset=named.preset or ("demos" if cloning else "quick"),
+            has_rewards=rewarded,
+            is_logs=is_table and rewarded and env is None,
+        )
+
+    def check(self, settings: GymSettings) -> None:
+        if settings.eval.protocol != "data":
+            raise UserError("eval.protocol is for Atari.")
+
+    def load(self, experiment: "Experiment[GymSettings]") -> LoadedData:
+        settings, asked = experiment.settings, _asked_by(experiment)
+        store = _open_run_store(experiment, asked)
+        say("\n".join([f"{store.path}: {store!r}", *store.provenance.reading()]))
+        facts: dict[str, Any] = {"recorded_as": _label_hashes(store)}
+        if columns := store.provenance.columns:
+            facts["columns"] = columns.model_dump(mode="json") | {"notes": store.provenance.notes}
+        env_spec = _env_spec(store, asked, evaluates=settings.eval.episodes > 0)
+        return LoadedData(store, env_spec, facts, {"env": settings.env}, asked.env)
+
+    def data_name(self, experiment: "Experiment[GymSettings]") -> str:
+        return f"{experiment.settings.env or 'logs'} ({experiment.settings.data.path})"
+
+    def data_key(self, settings: GymSettings) -> Hashable:
+        """Loading also checks the model's settings against the data, so they are included."""
+        return repr(
+            settings.model_dump(include={"env", "env_args", "data", "model", "eval", "cnt"})
+        )
+
+    def env_modules(self, settings: GymSettings, given: Iterable[str]) -> list[str] | None:
+        named_only_by_a_file = ":" in (settings.env or "") and "env" not in given
+        if settings.env is None or named_only_by_a_file or not find_spec("gymnasium"):
+            return None
+        from dt_cnt.envs.gym.make import own_modules
+
+        return own_modules(settings.env)
 
 
-class Preview(NamedTuple):
-    env: str | None  # that the data names
-    has_rewards: bool
-    is_table: bool  # or a store that was made of one
-
-
-def preview(found: Found, columns: Sequence[str]) -> Preview:
-    request = _request(Asked(columns=columns))
+def _preview(found: Found, columns: NamedColumns) -> tuple[str | None, bool, bool]:
+    """Return the environment that the data names, if it has rewards, and if it is a table."""
+    request = replace(GYM, columns=parse_columns(columns))
     if found.format in WITH_COLUMNS:
         with opener(found, request)() as recording:
             rewarded = has_rewards(recording, dict(request.columns))
-        if rewarded or not recording.tabular:  # of another table, the reader may ask which it is
-            return Preview(None, rewarded, found.format == "table")
-    about = open_source(found, request).provenance
-    table = "table" in (found.format, about.origin.get("format"), about.origin.get("from"))
-    return Preview(about.env.id if about.env else None, about.has_rewards, table)
+        # A table that seems to lack rewards goes on to its reader, which may ask for the column.
+        if rewarded or not recording.tabular:
+            return None, rewarded, found.format == "table"
+    provenance = open_source(found, request).provenance
+    formats = found.format, provenance.origin.get("format"), provenance.origin.get("from")
+    return provenance.env.id if provenance.env else None, provenance.has_rewards, "table" in formats
 
 
-def _in_task(about: GymProvenance, asked: Asked, where: object) -> tuple[Environment, Spaces]:
-    """Return the task to play and its spaces, once the data's have been checked against them."""
-    from dt_cnt.envs.gym.make import described, make, require_spaces
-
-    env = described(asked.env, about.env, asked.arguments, about.spaces.declared)
-    with make(env, asked.env is not None) as made:
-        return env, require_spaces(made, about.spaces, where, about.env)
-
-
-def _references(about: GymProvenance, env: Environment | None) -> tuple[float, float] | None:
-    if env and env.id.startswith("dt_cnt/"):
-        from dt_cnt.envs.gym.make import own_references
-
-        return own_references(env)
-    return about.references if env and env.same_task(about.env) else None
+def _asked_by(experiment: "Experiment[GymSettings]") -> Asked:
+    """The --env that a saved run was started with still counts, unless it would import a module."""
+    settings, saved = experiment.settings, experiment.saved
+    imports, given_now = ":" in (settings.env or ""), "env" in experiment.given
+    if imports and not given_now and settings.eval.episodes:
+        raise UserError(f"A file never causes an import. Pass --env {settings.env} yourself.")
+    given_before = saved and not imports and "env" in saved.get("given", ["env"])
+    env = settings.env if given_now or given_before else None
+    return Asked(env, settings.env_args, settings.data.columns)
 
 
-def importer(given: str | Path, asked: Asked, transitions: int | None, seed: int) -> Import:
-    request = _request(asked)
-    if asked.env and locate(given, GYM).format in WITH_COLUMNS:
+def _absolute(*paths: str | None) -> list[Path]:
+    return [Path(path or BUILTIN).expanduser().resolve() for path in paths]
+
+
+def _untouched_since(store: Path, sources: list[Path]) -> bool:
+    files = (file for source in sources for file in (source, *source.rglob("*")))
+    return all(file.exists() and file.stat().st_ctime < store.stat().st_mtime for file in files)
+
+
+def _open_run_store(experiment: "Experiment[GymSettings]", asked: Asked) -> Store:
+    data, saved = experiment.settings.data, experiment.saved
+    path = data.path or BUILTIN
+    # A saved run keeps using the store that it recorded or imported if the source is gone. An
+    # unfinished run also does while its sources are untouched, since a newer reader may differ.
+    if saved and (store := Path(saved["data"]["store"])).is_file():
+        started = saved["settings"]["data"]
+        sources = _absolute(path, *data.more)
+        unmoved = _absolute(started["path"], *started.get("more", ())) == sources
+        gone = started["path"] == path and not Path(path).exists()
+        if gone or (not experiment.finished and unmoved and _untouched_since(store, sources)):
+            return open_store(store)
+    stores = [prepare(one, asked, data.transitions, data.seed) for one in (path, *data.more)]
+    return joined(stores) if data.more else stores[0]
+
+
+def prepare(path: str, asked: Asked, transitions: int | None, seed: int) -> Store:
+    """Open a store. Built-in data is recorded first, and other formats are imported first."""
+    if path == BUILTIN:
+        from dt_cnt.envs.gym import builtin
+
+        if (file := builtin.builtin_path(str(asked.env), transitions, seed)).exists():
+            return open_store(file)
+        say(f"Recording a scripted policy, once, to {file}.")
+        return builtin.record_builtin(file, str(asked.env), transitions, seed)
+    job = import_job(path, asked, transitions, seed)
+    if job.source.format == "store":
+        store = open_store(Path(job.where))
+        if job.transitions >= len(store.actions):
+            return store
+    return job.cached()
+
+
+def import_job(path: str | Path, asked: Asked, transitions: int | None, seed: int) -> Import:
+    request = replace(GYM, columns=parse_columns(asked.columns))
+    if asked.env and locate(path, GYM).format in WITH_COLUMNS:  # these formats declare no spaces
         from dt_cnt.envs.gym.make import described, make, spaces_of
 
         with make(env := described(asked.env, None, asked.arguments), True) as made:
             request = replace(request, env=env, spaces=spaces_of(made))
-    return Import.of(given, request, transitions, seed)
+    return Import.of(path, request, transitions, seed)
 
 
-def labelled(job: Import, asked: Asked) -> Import:
-    """Have the store name the task that the user has named, in place of the data's own."""
+def relabelled(job: Import, asked: Asked) -> Import:
+    """Make the imported store name the user's environment, in place of the data's."""
     if job.request.env or not (asked.env or asked.arguments):
         return job
-    about = job.source.provenance
-    env, spaces = _in_task(about, asked, job.where)
-    changes = {"env": env, "spaces": spaces, "references": _references(about, env)}
-    return replace(job, source=replace(job.source, provenance=about.model_copy(update=changes)))
+    provenance = job.source.provenance
+    env, spaces = _checked_env(provenance, asked, job.where)
+    changes = {"env": env, "spaces": spaces, "references": _references(provenance, env)}
+    provenance = provenance.model_copy(update=changes)
+    return replace(job, source=replace(job.source, provenance=provenance))
 
 
-def prepare(given: str, asked: Asked, transitions: int | None, seed: int) -> Store:
-    if given == BUILTIN:
-        from dt_cnt.envs.gym import builtin
+def _checked_env(data: GymProvenance, asked: Asked, where: object) -> tuple[Environment, Spaces]:
+    """Return the environment to evaluate in and its spaces, which the data must fit."""
+    from dt_cnt.envs.gym.make import described, make, require_spaces
 
-        if (path := builtin.builtin_path(str(asked.env), transitions, seed)).exists():
-            return open_store(path)
-        say(f"Recording scripted play, once, to {path}.")
-        return builtin.record_builtin(path, str(asked.env), transitions, seed)
-    job = importer(given, asked, transitions, seed)
-    if job.source.format == "store" and job.transitions >= len(
-        (store := open_store(Path(job.where))).actions
-    ):
-        return store
-    return job.cached()
+    env = described(asked.env, data.env, asked.arguments, data.spaces.declared)
+    with make(env, asked.env is not None) as made:
+        return env, require_spaces(made, data.spaces, where, data.env)
 
 
-def environment(store: Store, asked: Asked, plays: bool) -> GymEnvSpec:
-    about: GymProvenance = store.provenance
-    env, spaces = about.env, about.spaces
+def _references(data: GymProvenance, env: Environment | None) -> tuple[float, float] | None:
+    """Return the two returns that a normalised score counts as 0 and as 100, if they are known."""
+    if env and env.id.startswith("dt_cnt/"):
+        from dt_cnt.envs.gym.make import own_references
+
+        return own_references(env)
+    return data.references if env and env.same_task(data.env) else None
+
+
+def _env_spec(store: Store, asked: Asked, evaluates: bool) -> GymEnvSpec:
+    data: GymProvenance = store.provenance
+    env, spaces = data.env, data.spaces
     if not (asked.env or env) and asked.arguments:
         raise UserError(f"{store.path} names no environment, so --env-args needs --env.")
-    # Training alone needs no environment, unless that has something to add to the data.
-    whole = env and all(wrapper.options is not None for wrapper in env.wrappers)
-    other = asked.arguments or (asked.env and not (whole and env and asked.env == env.id))
-    only_named = env and not spaces.declared and (asked.env or ":" not in env.id)
-    if (plays and env) or other or only_named:
+    # A run that does not evaluate makes the environment only to learn what the data does not say.
+    repeatable = env and all(wrapper.options is not None for wrapper in env.wrappers)
+    differs = asked.arguments or (asked.env and not (repeatable and env and asked.env == env.id))
+    lacks_spaces = env and not spaces.declared and (asked.env or ":" not in env.id)
+    if (evaluates and env) or differs or lacks_spaces:
         from dt_cnt.envs.gym.make import unmet
 
-        env, spaces = _in_task(about, asked, store.path)
-        if about.env and about.spaces.declared and not env.same_task(about.env):
-            how = "with other options" if bare(env.id) == bare(about.env.id) else f"in {env.id}"
-            say(f"The data is of {about.env.id}, and play will be {how}.")
-        for need in unmet(env):
-            say(f"The data was recorded with {need}.")
-    return GymEnvSpec(env=env, spaces=spaces, references=_references(about, env))
+        env, spaces = _checked_env(data, asked, store.path)
+        if data.env and data.spaces.declared and not env.same_task(data.env):
+            how = "with other options" if bare(env.id) == bare(data.env.id) else f"in {env.id}"
+            say(f"The data is of {data.env.id}, and play will be {how}.")
+        for requirement in unmet(env):
+            say(f"The data was recorded with {requirement}.")
+    return GymEnvSpec(env=env, spaces=spaces, references=_references(data, env))
 
 
-def labels(store: Store) -> dict[str, Any]:
-    """Return what changes a result beside the steps that the store's fingerprint covers."""
-    about: GymProvenance = store.provenance
-    env = about.env and about.env.model_dump(exclude={"entry_point", "requirements"})
-    said = repr((env, about.spaces.model_dump(exclude_defaults=True), about.references))
+def _label_hashes(store: Store) -> dict[str, str]:
+    """Hash what can change a result, other than the steps that the store's fingerprint covers."""
+    data: GymProvenance = store.provenance
+    env = data.env and data.env.model_dump(exclude={"entry_point", "requirements"})
+    task = repr((env, data.spaces.model_dump(exclude_defaults=True), data.references))
     finals = hashlib.sha256(store.has_final.tobytes())
     for _, part in leaves(store.finals) if store.has_final.any() else ():
         finals.update(part.tobytes())
-    return {"task": hashlib.sha256(said.encode()).hexdigest(), "finals": finals.hexdigest()}
+    return {"task": hashlib.sha256(task.encode()).hexdigest(), "finals": finals.hexdigest()}

@@ -1,0 +1,99 @@
+"""The flags that the training commands share, and how they become the user's settings."""
+
+import argparse
+from types import ModuleType
+
+from dt_cnt.cli import flags
+from dt_cnt.cli.flags import COUNT, SEED
+from dt_cnt.cnt.recipe import METHODS
+from dt_cnt.config import Overlay, parse_assignment
+from dt_cnt.settings.algorithms import ALGORITHMS
+
+
+def user_settings(args: argparse.Namespace, task_settings: ModuleType) -> list[Overlay]:
+    """Return the settings of --config, of each --set, and of the other flags. Later ones win."""
+    given = {name: value for name, value in vars(args).items() if value is not None}
+    del given["command"]
+    if "env_args" in given:
+        given["env_args"] = flags.env_args(given["env_args"])
+    overlays = [task_settings.read_config(given.pop("config"))] if args.config else []
+    overlays += [task_settings.normalise(parse_assignment(text)) for text in given.pop("set")]
+    return [*overlays, task_settings.normalise(given)]
+
+
+def add_rl_data_flags(add: flags.Add, default_transitions: str) -> None:
+    steps = f"record or sample about N steps of data (default: {default_transitions})"
+    add("--transitions", steps, type=flags.TRANSITIONS)
+    add("--data-seed", "the seed that records or samples the data (default: 0)", type=SEED)
+    best = "train only on the highest-return episodes, up to this fraction of all steps"
+    add("--top-fraction", f"{best} (default: 1)", "X", type=flags.number(0, 1))
+    split = "train on N episodes, chosen by --seed, and validate on the others"
+    add("--train-episodes", f"{split} (default: hold out a few percent)", type=COUNT)
+
+
+def add_rl_flags(parser: argparse.ArgumentParser, default_policy: str) -> flags.Add:
+    """Add the groups for the algorithm and for evaluation. Return the latter's `add`."""
+    add = flags.group(parser, "algorithm and model")
+    names = f"the algorithm: {', '.join(ALGORITHMS)}, or your own class as MODULE:CLASS"
+    add("--policy", f"{names} (default: {default_policy})", "NAME")
+    add("--critic", "short for --policy critic: imitate the data while maximising a learned Q")
+    models = "the network: transformer, mlp, or your own as MODULE:FACTORY"
+    add("--model", f"{models} (default: the preset's)", "NAME")
+    add("--encoder", "your own observation encoder (default: the built-in one)", "MODULE:FACTORY")
+    add("--chunk", "predict the next N actions at once (default: the preset's)", type=COUNT)
+
+    add = flags.group(parser, "evaluation")
+    episodes = "evaluate on N episodes; 0 skips evaluation (default: the preset's, usually 10)"
+    add("--eval-episodes", episodes, type=flags.whole(0, 10_000))
+    add("--eval-every", "evaluate every N updates (default: only at the end)", type=COUNT)
+    targets = "the returns to ask the policy for (default: the preset's, usually the data's best)"
+    add("--eval-targets", targets, "X", type=flags.number(), nargs="+")
+    add("--execute", f"{flags.EXECUTE} (default: at most half of the chunk)", type=COUNT)
+    add("--score", f"{flags.SCORE} (default: sum)", choices=["sum", "max"])
+    return add
+
+
+def add_training_flags(parser: argparse.ArgumentParser, default_preset: str) -> flags.Add:
+    """Add the groups that every training command has. Return the `add` of the group "training"."""
+    about = "CNT shows the network a noisy copy of its target in training, and pure noise later."
+    add = flags.group(parser, "Conditioning on Noisy Targets (CNT)", about)
+    add("--cnt", "short for --method cnt")
+    methods = (
+        "baseline has no CNT; only-noise is the control that always gets pure noise; cnt is the "
+        "paper's method; cnt-plus is our variant of it (default: the preset's, usually baseline)"
+    )
+    add("--method", methods, choices=METHODS)
+    add("--noise", "the noise's distribution (default: gaussian)", choices=["gaussian", "laplace"])
+
+    about = "The preset overrides the defaults; --config, --set and the other flags override it."
+    add = flags.group(parser, "settings", f"{about} docs/settings.md lists every setting.")
+    presets = ["quick", "paper"]
+    about = "the recipe: quick takes minutes on a CPU, and paper is the published one"
+    if "demos" in default_preset:
+        presets, about = [*presets, "demos"], f"{about}; demos copies demonstrations"
+    add("--preset", f"{about} (default: {default_preset})", choices=presets)
+    add("--config", "read settings from this TOML file", "FILE.toml", type=flags.path)
+    flags.add_set(add, "change any setting, as in --set optim.lr=1e-3 train.bf16=true")
+    add("--dry-run", "print every setting and the layer that set it, and train nothing")
+    add("--allow-unused", "accept settings that this run would ignore, and do not refuse them")
+
+    add = training = flags.group(parser, "training")
+    add("--steps", "train for N updates (default: the preset's length)", type=COUNT)
+    add("--batch-size", "use N samples in each update (default: the preset's)", type=COUNT)
+    add("--seed", "the seed of the weights, the batches and the noise (default: 0)", type=SEED)
+    flags.add_device(add, default=None)
+    add("--init-from", "start from this run's weights (default: random weights)", "RUN")
+    builtin = "a built-in optimiser such as muon, or your own as MODULE:FACTORY"
+    add("--optimiser", f"{builtin} (default: the preset's)", "NAME")
+    add("--loss", "your own loss (default: cross-entropy, or squared error)", "MODULE:FACTORY")
+
+    add = flags.group(parser, "output")
+    out = "the run folder; a run that is already there is resumed (default: a folder under ./runs)"
+    add("--out", out, "DIR", type=flags.path)
+    add("--name", "the run's label in reports (default: made from its settings)", "TEXT")
+    add("--checkpoint-every", "checkpoint every N updates (default: every minute)", type=COUNT)
+    keep = "keep a copy of the model every N updates (default: keep only the latest)"
+    add("--keep-every", keep, type=COUNT)
+    add("--tensorboard", "also write TensorBoard logs into the run folder")
+    add("--wandb", "also log to Weights & Biases")
+    return training

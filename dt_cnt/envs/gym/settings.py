@@ -1,0 +1,47 @@
+"""The settings of train-gym, and how they are read from flags, files and Python calls."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from dt_cnt import config
+from dt_cnt.config import Overlay
+from dt_cnt.settings.common import Args
+from dt_cnt.settings.rl import ALIASES, RlSettings
+
+
+class GymSettings(RlSettings):
+    family = "gym"
+
+    # The preset: `quick` takes minutes on a CPU, `paper` is the published recipe, and `demos` is
+    # for copying demonstrations. If unset, it is `demos` for data without rewards, else `quick`.
+    preset: Literal["quick", "paper", "demos"] | None = None  # type: ignore[assignment]
+    # The environment's Gymnasium id. MODULE:ID imports the module first. If unset, it is the
+    # environment that the data names, if any.
+    env: str | None = Field(default=None, min_length=1)
+    # The keyword arguments for `gymnasium.make`.
+    env_args: Args = {}
+
+
+SCHEMA = GymSettings
+# These settings choose the data, so a report does not treat them as part of a method.
+OF_THE_DATA = "env", "data.transitions", "data.seed"
+
+
+def normalise(given: Mapping[str, Any], where: str = "") -> Overlay:
+    """Here `data` may also be a list of paths, and `columns` a mapping from roles to names."""
+    flat = config.flatten(given)
+    if flat.get("data") is not None:
+        paths = flat["data"] if isinstance(flat["data"], list | tuple) else [flat["data"]]
+        flat |= {"data": next(iter(paths), ""), "data.more": list(map(str, paths[1:]))}
+    for key in [key for key in flat if key.startswith("columns.")]:
+        role, names = key.removeprefix("columns."), flat.pop(key)
+        names = names if isinstance(names, str) else ",".join(names)
+        flat["columns"] = [*flat.get("columns", ()), f"{role}={names}"]
+    return config.normalise(GymSettings, flat, ALIASES, where)
+
+
+def read_config(path: Path) -> Overlay:
+    return normalise(config.read_toml(path), f" in {path}")
