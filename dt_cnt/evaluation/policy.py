@@ -153,7 +153,9 @@ class Policy:
         spaces, self._histories.mask = self._agent.card.spaces, None
         if mask is not None:
             if np.shape(mask) != (spaces.action.n,) or not np.any(mask):
-                raise UserError(f"mask= needs 0 or 1 for each of {spaces.action}, one 1 at least.")
+                raise UserError(
+                    f"mask= needs a 0 or 1 for each of {spaces.action}, and one 1 at least."
+                )
             self._histories.mask = torch.tensor(np.array([mask]) != 0, device=self._agent.device)
             if spaces.has_mask and isinstance(frame, Mapping):
                 frame = {**frame, MASK: mask}
