@@ -1,1 +1,1 @@
-"""Episodes, the store, and the way from every outside format into it."""
+"""Episodes, the store (our HDF5 file of episodes), importers for other formats, and batches."""

@@ -1,4 +1,4 @@
-"""Batches for planning: a window that ends at its step, and the next H actions from there on."""
+"""Batches for action chunking: the K steps up to step t, and the H actions from t as the target."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,12 +16,12 @@ class ChunkBatch(NamedTuple):
     states: Nest  # (B, K, ...)
     actions: Tensor  # (B, K), or (B, K, A)
     first_step: Tensor  # (B,) negative where the window starts before its episode
-    mask: Tensor  # (B, 1) all true: the newest step alone has a target
+    mask: Tensor  # (B, 1) all true, since only the newest step has a target
     targets: Tensor  # (B, 1, H), or (B, 1, H, A)
 
 
 class Chunks(Windows):
-    """An episode's first step stands for those before it, and its last action for those after."""
+    """Windows are padded by repeating an episode's first step, and chunks by its last action."""
 
     def __init__(
         self, store: Store, context: int, episodes: Sequence[int], chunk: int, **options: Any
@@ -39,14 +39,14 @@ class Chunks(Windows):
 
     def fields(self, indices: Tensor) -> dict[str, Nest]:
         start = self._starts[self._episodes(indices)]
-        back = torch.arange(1 - self.context, 1, device=self.device)
-        rows = seen = (indices[:, None] + back).maximum(start[:, None])
+        offsets = torch.arange(1 - self.context, 1, device=self.device)
+        rows = state_rows = (indices[:, None] + offsets).maximum(start[:, None])
         if (stack := self.spaces.stack) > 1:
-            seen = rows.unsqueeze(-1) + torch.arange(1 - stack, 1, device=self.device)
-            seen = seen.where(seen >= start[:, None, None], len(self))
+            state_rows = rows.unsqueeze(-1) + torch.arange(1 - stack, 1, device=self.device)
+            state_rows = state_rows.where(state_rows >= start[:, None, None], len(self))
         targets, mask = self.labels(indices)
-        window = self.returns[rows], self.observations[seen], self.actions[rows]
-        values = *window, indices + back[0] - start, mask, targets
+        window = self.returns[rows], self.observations[state_rows], self.actions[rows]
+        values = *window, indices + offsets[0] - start, mask, targets
         return dict(zip(ChunkBatch._fields, values, strict=True))
 
     def assemble(self, fields: dict[str, Nest]) -> ChunkBatch:

@@ -1,4 +1,4 @@
-"""Which of the data's own columns were used, and for what. A store and a run both keep this."""
+"""A record of which columns of the user's data were used, and in which role."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,41 +8,41 @@ import numpy as np
 from dt_cnt.data.spaces import Nest, Space, leaves
 from dt_cnt.settings.common import Section
 
-SHOWN = 30  # names of one role in a message
+MAX_LISTED = 30  # column names of one role in a message
 
 
-def _some(names: tuple[str, ...]) -> str:
-    more = f" and {len(names) - SHOWN:,} more" if len(names) > SHOWN else ""
-    return ", ".join(names[:SHOWN]) + more
+def _listed(names: tuple[str, ...]) -> str:
+    more = f" and {len(names) - MAX_LISTED:,} more" if len(names) > MAX_LISTED else ""
+    return ", ".join(names[:MAX_LISTED]) + more
 
 
 class ColumnUse(Section):
-    roles: dict[str, tuple[str, ...]]
-    # The columns that are joined to make each part of the observation, by its path, such as "/arm".
-    # The path is "" for an observation that is no Dict.
+    roles: dict[str, tuple[str, ...]]  # the columns that have each role
+    # The columns that are concatenated to make each entry of the observation, by the entry's path,
+    # such as "/arm". The path is "" if the observation is not a Dict.
     parts: dict[str, tuple[str, ...]]
     left_out: tuple[str, ...] = ()
 
     def lines(self) -> list[str]:
-        used = "; ".join(f"{role}: {_some(names)}" for role, names in self.roles.items())
-        rest = [f"Columns left out: {_some(self.left_out)}."] if self.left_out else []
+        used = "; ".join(f"{role}: {_listed(names)}" for role, names in self.roles.items())
+        rest = [f"Columns left out: {_listed(self.left_out)}."] if self.left_out else []
         return [f"Columns used: {used}.", *rest]
 
     def observation(self, row: Any, space: Space) -> Nest:
-        """Return one step's observation from a row that has the data's own names.
+        """Build one step's observation from a row that uses the data's column names.
 
-        The row may hold the data's other columns too, which are dropped. What already has the
-        observation's form is returned as it is.
+        Columns that are not observed are dropped. An input that already has the observation's
+        structure is returned unchanged.
         """
-        row = dict(row) if hasattr(row, "keys") else row  # as of a pandas row
+        row = dict(row) if hasattr(row, "keys") else row  # such as a pandas row
         if not isinstance(row, Mapping) or any(path.count("/") > 1 for path in self.parts):
             return row
-        if any(isinstance(value, Mapping) for value in row.values()):  # as JSON lines nest them
+        if any(isinstance(value, Mapping) for value in row.values()):  # a nested row of JSON lines
             row = {path[1:].replace("/", "."): value for path, value in leaves(row)}
         known = {name for names in (*self.roles.values(), self.left_out) for name in names}
-        found = {key: value for key, value in row.items() if key in space.parts or key not in known}
+        parts = {key: value for key, value in row.items() if key in space.parts or key not in known}
         for path, names in self.parts.items():
             if all(name in row for name in names):
                 values = [row[name] for name in names]
-                found[path[1:]] = np.hstack(list(map(np.ravel, values))) if names[1:] else values[0]
-        return found[""] if list(found) == [""] else found if space.parts else row
+                parts[path[1:]] = np.hstack(list(map(np.ravel, values))) if names[1:] else values[0]
+        return parts[""] if list(parts) == [""] else parts if space.parts else row

@@ -1,4 +1,4 @@
-"""From the path that a user gave to the one data set that they meant."""
+"""Finding the data set at a path that the user gave, and choosing the reader for its format."""
 
 import os
 import re
@@ -7,22 +7,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from dt_cnt.data.atari.games import canonical_game, recognise_game
-from dt_cnt.data.formats import (
-    arrays,
-    dopamine,
-    listed,
-    minari,
-    replay_buffer,
-    rlu,
-    robomimic,
-    stores,
-)
-from dt_cnt.data.formats.columns import opened
+from dt_cnt.data.atari.games import canonical_game, game_in_path, recognise_game
+from dt_cnt.data.formats import arrays, dopamine, listed, minari, replay_buffer, rlu, robomimic
+from dt_cnt.data.formats.columns import open_arrays
 from dt_cnt.data.formats.minari_files import MAIN_FILE, METADATA
 from dt_cnt.data.formats.steps import Opener, source_of
-from dt_cnt.data.provenance import Provenance
-from dt_cnt.data.source import Found, Request, Source, game_in_path
+from dt_cnt.data.formats.stores import read_store
+from dt_cnt.data.source import Found, Request, Source
 from dt_cnt.data.store import Store, open_hdf5
 from dt_cnt.errors import MissingDataError, UserError
 from dt_cnt.files import read_json
@@ -46,31 +37,32 @@ READERS = {
     "tfds": rlu.read,
     "minari": minari.read,
     "arrays": arrays.read,
-    "store": stores.read,
+    "store": read_store,
 }
-# These have named columns for --columns to pick. They name no environment, so --env gives one.
+# These formats have named columns for --columns to pick. Only --env can give them an environment.
 WITH_COLUMNS = "arrays", "episodes", "diffusion-policy", "lerobot", "robomimic", "table"
 
 
-def opener(found: Found, request: Request) -> Opener:
-    if found.format in ("table", "lerobot"):
-        from dt_cnt.data.formats import lerobot, tables
+def opener(location: Found, request: Request) -> Opener:
+    """Return a function that opens the named columns of one of the formats in WITH_COLUMNS."""
+    readers = {"arrays": arrays, "episodes": listed, "diffusion-policy": replay_buffer}
+    if location.format in ("table", "lerobot"):
+        from dt_cnt.data.formats import lerobot, tables  # imported late, since they load pyarrow
 
-        return partial((tables if found.format == "table" else lerobot).recording, found, request)
-    others = {"arrays": arrays, "episodes": listed, "diffusion-policy": replay_buffer}
-    return partial(others.get(found.format, robomimic).recording, found, request)
+        readers = {"table": tables, "lerobot": lerobot}
+    return partial(readers.get(location.format, robomimic).recording, location, request)
 
 
-def _in_arrays(path: Path, named: bool = False) -> Iterator[Found]:
-    """A file that the user `named` goes to the reader in any case, which says what it lacks."""
+def _in_array_file(path: Path, named: bool = False) -> Iterator[Found]:
+    """Identify an HDF5 or .npz file. If the user `named` it, its reader will say what it lacks."""
     if path.suffix.lower() == ".npz":
-        with opened(path) as arrays:
-            names, ours, demos = {name.partition("/")[0] for name in arrays}, False, False
+        with open_arrays(path) as arrays:
+            names, is_store, demos = {name.partition("/")[0] for name in arrays}, False, False
     else:
         with open_hdf5(path) as file:
-            names, ours = set(file), "format_version" in file.attrs
+            names, is_store = set(file), "format_version" in file.attrs
             demos = bool(robomimic.demonstrations(file))
-    if ours:
+    if is_store:
         yield Found("store", path, Store(path).game or None)
     elif "obs" in names and names & {"episode_starts", "indices"}:
         yield Found("episodes", path, None)
@@ -86,15 +78,15 @@ def _in_folder(folder: Path, names: list[str]) -> Iterator[Found]:
         yield from reader.find(folder, names)
 
 
-def _as_a_whole(path: Path) -> list[Found]:
-    """Return the data set that a folder or an archive is, whose insides need no search."""
+def _self_contained(path: Path) -> list[Found]:
+    """Recognise a folder or archive that is one data set, so that it need not be searched."""
     if replay_buffer.is_zarr(path):
         return [Found("diffusion-policy", path, None)]
     if not path.is_dir():
         return []
     if (info := path / "meta/info.json").is_file() and "codebase_version" in read_json(info):
         return [Found("lerobot", path, None)]
-    if files := sorted(path.glob("data-*-of-*.arrow")):  # as imitation saves, through `datasets`
+    if files := sorted(path.glob("data-*-of-*.arrow")):  # as the `imitation` library saves them
         return [Found("episodes", path, None, files=dict(enumerate(files)))]
     files = [*path.glob("[!._]*.parquet"), *path.glob("*=*/**/[!._]*.parquet")]
     if files and all(file.is_file() and _TABLE_PART.fullmatch(file.name) for file in files):
@@ -102,29 +94,29 @@ def _as_a_whole(path: Path) -> list[Found]:
     return []
 
 
-def _below(top: Path, damaged: list[str]) -> Iterator[Found]:
+def _search_folder(top: Path, damaged: list[str]) -> Iterator[Found]:
     seen, any_found = set(), False
     for folder, folders, names in os.walk(top, followlinks=True):
         here = Path(folder)
-        again = here.resolve() in seen
+        visited = here.resolve() in seen
         seen.add(here.resolve())
         deep = len(here.relative_to(top).parts) >= MAX_DEPTH
-        hidden = (".", "__MACOSX")
-        folders[:] = [] if again or deep else sorted(f for f in folders if not f.startswith(hidden))
+        visible = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        folders[:] = [] if visited or deep else visible
         if len(seen) > MAX_FOLDERS:
             raise UserError(f"{top} has over {MAX_FOLDERS:,} folders. Name the data's own folder.")
-        names = [] if again else sorted(name for name in names if not name.startswith("."))
+        names = [] if visited else sorted(name for name in names if not name.startswith("."))
         found = list(_in_folder(here, names))
-        if any(one.format == "minari" for one in found):
+        if any(data.format == "minari" for data in found):
             folders[:] = []  # its episodes' folders may hold Parquet files
-        elif not again and (whole := _as_a_whole(here)):
+        elif not visited and (whole := _self_contained(here)):
             folders[:], found = [], found + whole
         for name in names:
-            found += _as_a_whole(here / name)
+            found += _self_contained(here / name)
             if name.lower().endswith(SUFFIXES) and name != MAIN_FILE:
                 try:
-                    found += _in_arrays(here / name)
-                except UserError as error:  # a notice, unless nothing else is here
+                    found += _in_array_file(here / name)
+                except UserError as error:  # only a notice, unless no other data is found
                     damaged.append(str(error))
         any_found |= bool(found)
         yield from found
@@ -133,11 +125,11 @@ def _below(top: Path, damaged: list[str]) -> Iterator[Found]:
 
 
 def _at_file(path: Path) -> list[Found]:
-    """Return the data of one file: that shard or checkpoint alone, or the set it describes."""
+    """Identify one file. It is a data set, one shard or checkpoint, or a data set's metadata."""
     siblings = sorted(os.listdir(path.parent))
     if path.name in ("dataset_info.json", dopamine.MANIFEST, METADATA, MAIN_FILE):
         return list(_in_folder(path.parent, siblings))
-    if found := _as_a_whole(path) or list(_in_folder(path.parent, [path.name])):
+    if found := _self_contained(path) or list(_in_folder(path.parent, [path.name])):
         return found
     if checkpoint := re.search(r"_ckpt\.\d+\.gz$", path.name):
         return list(_in_folder(path.parent, [n for n in siblings if n.endswith(checkpoint[0])]))
@@ -146,35 +138,36 @@ def _at_file(path: Path) -> list[Found]:
     with path.open("rb") as file:
         start = file.read(4)
     if start == b"\x89HDF" or path.suffix.lower() in SUFFIXES:
-        return list(_in_arrays(path, named=True))
+        return list(_in_array_file(path, named=True))
     if start.startswith(b"\x1f\x8b") and not path.name.endswith(ARCHIVES):  # a renamed shard
         return [Found("rl-unplugged", path, game_in_path(path.parent, 2), None, {0: path})]
     return []
 
 
-def _joined(found: list[Found]) -> list[Found]:
+def _merged(found: list[Found]) -> list[Found]:
+    """Merge the checkpoints of one run, which d4rl-atari keeps in separate folders."""
     sets: dict[tuple[str, Path, int | None], Found] = {}
-    for one in found:
-        key = one.format, one.path, one.run
+    for data in found:
+        key = data.format, data.path, data.run
         if key in sets:
-            twice = sets[key].files.keys() & one.files.keys()
+            twice = sets[key].files.keys() & data.files.keys()
             clash = f"two folders hold checkpoint {min(twice)}" if twice else sets[key].clash
-            one = replace(one, files=sets[key].files | one.files, clash=clash)
-        sets[key] = one
+            data = replace(data, files=sets[key].files | data.files, clash=clash)
+        sets[key] = data
     return list(sets.values())
 
 
-def _passed_over(found: Found) -> tuple[str, ...]:
-    """Name what looks like a part of the data set, and is not read: a copy, or a renamed file."""
-    if found.format not in ("dopamine", "rl-unplugged", "tfds"):
+def _unread_files(location: Found) -> tuple[str, ...]:
+    """Return a notice of files that look like shards but are not read, such as renamed copies."""
+    if location.format not in ("dopamine", "rl-unplugged", "tfds"):
         return ()
-    entries = found.files.values()
-    used = {path for one in entries for path in (one.values() if isinstance(one, dict) else [one])}
+    entries = location.files.values()
+    used = {path for x in entries for path in (x.values() if isinstance(x, dict) else [x])}
     rest = [
         path
-        for path in sorted(found.path.iterdir())
+        for path in sorted(location.path.iterdir())
         if _PART.search(path.name) and path not in used and not path.name.startswith(".")
-        if not re.match(rf"run_(?!{found.run}-)\d+-", path.name)
+        if not re.match(rf"run_(?!{location.run}-)\d+-", path.name)
     ]
     return (f"Files that are not read: {len(rest):,}, such as {rest[0]}.",) if rest else ()
 
@@ -183,74 +176,68 @@ def minari_home() -> Path:
     return Path(os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets").expanduser()
 
 
-def existing(given: str | Path) -> Path:
-    """Return the path that the user means. A local Minari id stands for its folder."""
-    if (path := Path(given).expanduser()).exists():
-        return path
-    if (minari_home() / given).is_dir():
-        return minari_home() / given
-    raise MissingDataError(f"{given} does not exist, nor is it a Minari id in {minari_home()}.")
-
-
 def locate(given: str | Path, request: Request) -> Found:
-    path = existing(given)
+    """Return the one data set at a path or a local Minari id that matches the request."""
+    path = Path(given).expanduser()
+    if not path.exists() and not (path := minari_home() / given).is_dir():
+        raise MissingDataError(f"{given} does not exist, nor is it a Minari id in {minari_home()}.")
     damaged: list[str] = []
-    found = _joined(
-        list(_below(path, damaged)) if path.is_dir() else _at_file(path) if path.is_file() else []
-    )
-    if not found:
+    if path.is_dir():
+        candidates = _merged(list(_search_folder(path, damaged)))
+    else:
+        candidates = _merged(_at_file(path)) if path.is_file() else []
+    if not candidates:
         archive = path.name.endswith(ARCHIVES)
         raise UserError(f"{path} holds no {FORMATS}.{' Unpack it first.' if archive else ''}")
     if request.task == "gym":
-        found = [one for one in found if one.game is None] or found
+        candidates = [data for data in candidates if data.game is None] or candidates
     if request.game:
         game = canonical_game(request.game)
-        named = [one for one in found if one.game == game]
-        unnamed = [one for one in found if one.game is None]
+        named = [data for data in candidates if data.game == game]
+        unnamed = [data for data in candidates if data.game is None]
         if not named and not unnamed:
-            games = ", ".join(sorted({str(one.game) for one in found}))
+            games = ", ".join(sorted({str(data.game) for data in candidates}))
             raise UserError(f"{path} holds {games} data, but --game is {game}.")
-        found = named or unnamed
-    runs = sorted({one.run for one in found if one.run is not None})
+        candidates = named or unnamed
+    runs = sorted({data.run for data in candidates if data.run is not None})
     if request.run is not None and runs and request.run not in runs:
         raise UserError(f"{path} has no run {request.run}; it has {', '.join(map(str, runs))}.")
     if request.run is not None and runs:
-        found = [one for one in found if one.run == request.run]
-    elif 1 in runs and len({one.game for one in found}) == 1:  # "500k transitions" means run 1
-        found = [one for one in found if one.run in (1, None)]
-    if len(found) > 1:
+        candidates = [data for data in candidates if data.run == request.run]
+    elif 1 in runs and len({data.game for data in candidates}) == 1:  # papers use run 1
+        candidates = [data for data in candidates if data.run in (1, None)]
+    if len(candidates) > 1:
         listed = "; ".join(
-            f"{one.path} ({one.format}{'' if one.run is None else f', run {one.run}'})"
-            for one in found[:4]
+            f"{data.path} ({data.format}{'' if data.run is None else f', run {data.run}'})"
+            for data in candidates[:4]
         )
-        raise UserError(
-            f"{path} holds {len(found)} data sets: {listed}{'; ...' if found[4:] else ''}. "
-            "Name one by its path, --game or --run."
-        )
-    [chosen] = found
+        listed += "; ..." if candidates[4:] else ""
+        advice = "Name one by its path, --game or --run."
+        raise UserError(f"{path} holds {len(candidates)} data sets: {listed}. {advice}")
+    [chosen] = candidates
     if chosen.clash:
         raise UserError(f"In {chosen.path}, {chosen.clash}. Move one away.")
-    notices = _passed_over(chosen) if path.is_dir() else ()
+    notices = _unread_files(chosen) if path.is_dir() else ()
     if request.run is None and chosen.run is not None and len(runs) > 1:
         notices += (f"{path} has {len(runs)} runs. Reading run {chosen.run}; --run picks another.",)
     return replace(chosen, notices=(*chosen.notices, *notices, *damaged))
 
 
-def open_source(found: Found, request: Request) -> Source:
-    if request.checkpoints and found.format in ("minari", *WITH_COLUMNS):
-        raise UserError(f"{found.path} names no checkpoints, so --checkpoints cannot apply.")
-    if request.columns and found.format not in WITH_COLUMNS:
-        raise UserError(f"{found.path} is {found.format} data, to which --columns does not apply.")
-    if found.format in READERS:
-        source = READERS[found.format](found, request)
+def open_source(location: Found, request: Request) -> Source:
+    """Read a data set's metadata, and apply the options that override it."""
+    if request.checkpoints and location.format in ("minari", *WITH_COLUMNS):
+        raise UserError(f"{location.path} names no checkpoints, so --checkpoints cannot apply.")
+    if request.columns and location.format not in WITH_COLUMNS:
+        raise UserError(f"{location.path} is {location.format} data, so --columns cannot apply.")
+    if location.format in READERS:
+        source = READERS[location.format](location, request)
     elif request.is_atari(False):
-        raise UserError(f"{found.path} holds no Atari data. train-gym takes it.")
+        raise UserError(f"{location.path} holds no Atari data. train-gym takes it.")
     else:
-        source = source_of(found.format, found.path, opener(found, request), request)
-    if isinstance(source.provenance, Provenance):
-        if request.task == "gym":
-            raise UserError(f"{found.path} holds {found.game} data. train-atari takes that.")
-    elif request.run or request.source or request.rewards:
+        source = source_of(location.format, location.path, opener(location, request), request)
+    if source.provenance.game and request.task == "gym":
+        raise UserError(f"{location.path} holds {location.game} data. train-atari takes that.")
+    if not source.provenance.game and (request.run or request.source or request.rewards):
         raise UserError("--run, --checkpoints, --source and --rewards are for Atari.")
     changes: dict[str, object] = {}
     if request.source:
@@ -258,4 +245,4 @@ def open_source(found: Found, request: Request) -> Source:
     if request.rewards:
         changes["rewards_clipped"] = request.rewards == "clipped"
     provenance = source.provenance.model_copy(update=changes)
-    return replace(source, provenance=provenance, notices=found.notices + source.notices)
+    return replace(source, provenance=provenance, notices=location.notices + source.notices)

@@ -1,4 +1,4 @@
-"""What data says of the Gymnasium environment that it was recorded in. Nothing is imported."""
+"""A Gymnasium environment as data describes it. This module does not import Gymnasium."""
 
 import json
 import re
@@ -11,27 +11,27 @@ from pydantic import Field, JsonValue
 from dt_cnt.config import build
 from dt_cnt.settings.common import Section
 
-# Gymnasium's wrappers that their arguments describe in full. The others take a function, or keep
-# statistics that no file has.
-REPEATABLE = {
+# Gymnasium's wrappers that can be rebuilt from their arguments. The others take a function, or keep
+# running statistics that no file stores.
+REPRODUCIBLE_WRAPPERS = {
     *("ClipAction", "DiscretizeAction", "RepeatAction", "RescaleAction", "StickyAction"),
     *("AddRenderObservation", "DelayObservation", "DiscretizeObservation", "DtypeObservation"),
     *("FilterObservation", "FlattenObservation", "FrameStackObservation", "GrayscaleObservation"),
     *("MaxAndSkipObservation", "RescaleObservation", "ReshapeObservation", "ResizeObservation"),
     *("TimeAwareObservation", "AtariPreprocessing", "ClipReward", "TimeLimit"),
 }
-WATCHERS = {  # they change no step
+PASSIVE_WRAPPERS = {  # these change no observation, action or reward
     *("DataCollector", "RecordEpisodeStatistics", "RecordVideo", "RenderCollection"),
     *("HumanRendering", "OrderEnforcing", "PassiveEnvChecker"),
 }
-# Gymnasium's tasks that end only when their time is up.
+# Tasks that never terminate, and end only at their time limit.
 ENDLESS = {"Pendulum", "HalfCheetah", "Swimmer", "Reacher", "Pusher", "HumanoidStandup"}
 ENDLESS |= {f"dt_cnt/Maze2D-{name}" for name in ("umaze", "medium", "large")}
 
 
 class Wrapper(Section):
     name: str
-    options: dict[str, JsonValue] | None = None  # None: it cannot be made again
+    options: dict[str, JsonValue] | None = None  # None if the wrapper cannot be rebuilt
 
 
 def _as_json(value: Any) -> Any:
@@ -43,7 +43,7 @@ def _as_json(value: Any) -> Any:
 
 
 def _wrapper(name: str, entry_point: str, kwargs: Mapping[str, Any] | None) -> Wrapper:
-    if name not in REPEATABLE or not entry_point.startswith("gymnasium.wrappers"):
+    if name not in REPRODUCIBLE_WRAPPERS or not entry_point.startswith("gymnasium.wrappers"):
         return Wrapper(name=name)
     try:
         return Wrapper(name=name, options=json.loads(json.dumps(kwargs, default=_as_json)))
@@ -52,31 +52,30 @@ def _wrapper(name: str, entry_point: str, kwargs: Mapping[str, Any] | None) -> W
 
 
 def bare(name: str) -> str:
-    """Return `package:Task-v0` without its module."""
+    """Return an environment's id without its module: `package:Task-v0` gives `Task-v0`."""
     return name.rpartition(":")[2]
 
 
 def family(name: str) -> str:
-    """Return it without its version too."""
+    """Return an environment's id without its module and version: `package:Task-v0` gives `Task`."""
     return re.sub(r"-v\d+$", "", bare(name))
 
 
 class Environment(Section):
-    """How to make one with Gymnasium. Only --env can name a module to import."""
+    """The arguments with which Gymnasium can rebuild an environment."""
 
     id: str
     options: dict[str, JsonValue] = {}
     max_steps: int | None = Field(default=None, ge=1)  # of the environment inside the wrappers
     wrappers: tuple[Wrapper, ...] = ()  # the innermost first
-    entry_point: str | None = None  # for Minari's sake: dt-cnt never imports it
+    entry_point: str | None = None  # kept for exports to Minari. dt-cnt never imports it
     requirements: tuple[str, ...] = ()  # the packages that it was recorded with
 
     @classmethod
     def of_spec(cls, spec: Mapping[str, Any], requirements: Any = ()) -> Self:
-        """Read the fields of Gymnasium's EnvSpec."""
-        listed = (
-            w if isinstance(w, dict) else vars(w) for w in spec.get("additional_wrappers", ())
-        )
+        """Build one from the fields of Gymnasium's EnvSpec."""
+        given = spec.get("additional_wrappers", ())
+        listed = (wrapper if isinstance(wrapper, dict) else vars(wrapper) for wrapper in given)
         wrappers = [_wrapper(w["name"], w.get("entry_point", ""), w.get("kwargs")) for w in listed]
         entry_point = spec.get("entry_point")
         if isinstance(entry_point, type):
@@ -86,7 +85,7 @@ class Environment(Section):
             "id": spec["id"],
             "options": {k: list(v) if isinstance(v, tuple) else v for k, v in options.items()},
             "max_steps": spec.get("max_episode_steps"),
-            "wrappers": [wrapper for wrapper in wrappers if wrapper.name not in WATCHERS],
+            "wrappers": [wrapper for wrapper in wrappers if wrapper.name not in PASSIVE_WRAPPERS],
             "entry_point": entry_point if isinstance(entry_point, str) else None,
             "requirements": requirements,
         }
@@ -98,7 +97,7 @@ class Environment(Section):
 
     @property
     def episode_steps(self) -> int | None:
-        """The most steps that an agent takes in an episode. A wrapper may join several in one."""
+        """The limit on an episode in the agent's steps, each of which may be several inner ones."""
         steps = self.max_steps
         for options in filter(None, (wrapper.options for wrapper in self.wrappers)):
             for key, value in options.items():
@@ -110,7 +109,7 @@ class Environment(Section):
         return steps
 
     def same_task(self, other: "Environment | None") -> bool:
-        """Say whether a score in one stands for a score in the other."""
+        """Return whether the two are the same task, so that their scores can be compared."""
         if other is None or bare(self.id) != bare(other.id):
             return False
         rules = {"options", "max_steps", "wrappers"}

@@ -1,4 +1,4 @@
-"""An episode, and the checks that every one passes on its way into a store."""
+"""An episode, and the checks that every episode passes before it is written to a store."""
 
 import math
 from dataclasses import dataclass, replace
@@ -16,27 +16,27 @@ MAX_EPISODE_STEPS = 110_000  # the usual limit is 27,000 steps, or 108,000 witho
 REWARD = Space(kind="vector")
 
 
-class _Unsaid(int):
-    """True, unless `write_store` finds that the episode's time ran out."""
+class _NotGiven(int):
+    """The default of `terminated`. It is true, but `write_store` can tell that nobody set it."""
 
     def __repr__(self) -> str:
         return "True"
 
 
-UNSAID = cast(bool, _Unsaid(True))
+NOT_GIVEN = cast(bool, _NotGiven(True))
 
 
 @dataclass(frozen=True, eq=False)
 class Episode:
-    """One whole game of T steps. Action t was chosen on frame t, and reward t followed it."""
+    """One episode of T steps. Action t was chosen on observation t, and reward t followed it."""
 
-    frames: Nest  # Atari: (T, 84, 84) uint8, unstacked. Else the observations (T, ...), or a dict
-    actions: np.ndarray  # (T,) indices, on Atari into the minimal action set; or (T, A) floats
-    rewards: Any = None  # (T,), or None for demonstrations without any
-    terminated: bool = UNSAID  # False if the game was cut at a step limit
-    origin: float = math.nan  # the checkpoint or epsilon that it came from
+    frames: Nest  # the observations (T, ...), or a dict of them. Atari: (T, 84, 84) uint8
+    actions: np.ndarray  # (T,) indices (on Atari, into the minimal action set) or (T, A) floats
+    rewards: Any = None  # (T,), or None for demonstrations without rewards
+    terminated: bool = NOT_GIVEN  # False if the episode was truncated
+    origin: float = math.nan  # the behaviour policy's checkpoint number or epsilon
     final: Nest = None  # the observation after the last action, if it is known
-    propensities: Any = None  # (T,) how likely the logged policy was to take each action, if known
+    propensities: Any = None  # (T,) the behaviour policy's probability of each action, if known
 
     @property
     def observations(self) -> Nest:
@@ -66,52 +66,48 @@ def check_steps(actions: np.ndarray, rewards: np.ndarray, game: str, where: obje
         raise UserError(f"{where} has rewards that are not finite numbers.")
 
 
-def _with_final(episode: Episode) -> Episode:
-    """Return it with the final observation after the others, if it is given apart."""
+def append_final(episode: Episode) -> Episode:
+    """Move the final observation, if there is one, to the end of the others, making T + 1."""
     if episode.final is None:
         return episode
-    joined = mapped(
-        lambda steps, last: np.concatenate([steps, [last]]), episode.frames, episode.final
-    )
-    return replace(episode, frames=joined, final=None)
+    frames = mapped(lambda xs, last: np.concatenate([xs, [last]]), episode.frames, episode.final)
+    return replace(episode, frames=frames, final=None)
 
 
-def _final_apart(episode: Episode) -> Episode:
-    """Of T + 1 observations for T actions, the last is the final one."""
+def _split_final(episode: Episode) -> Episode:
+    """If there are T + 1 observations for T actions, move the last one to `final`."""
     if any(len(steps) != len(episode) + 1 for _, steps in leaves(episode.frames)):
         return episode
     frames, final = (mapped(itemgetter(rows), episode.frames) for rows in (slice(-1), -1))
     return replace(episode, frames=frames, final=final)
 
 
-def _checked_in(episode: Episode, spaces: Spaces, where: object) -> Episode:
-    seen = spaces.observation.checked(episode.frames, f"The observations of {where}")
+def _checked_in_spaces(episode: Episode, spaces: Spaces, where: object) -> Episode:
+    observations = spaces.observation.checked(episode.frames, f"The observations of {where}")
     actions = spaces.action.checked(episode.actions, f"The actions of {where}")
     if (rewards := episode.rewards) is not None:
         rewards = REWARD.checked(rewards, f"The rewards of {where}").astype("<f8")
-    if (chances := episode.propensities) is not None:
-        chances = REWARD.checked(chances, f"The propensities of {where}").astype("<f4")
-    typed = Episode(seen, actions, rewards, bool(episode.terminated), episode.origin, None, chances)
-    episode = _final_apart(typed)
+    if (probs := episode.propensities) is not None:
+        probs = REWARD.checked(probs, f"The propensities of {where}").astype("<f4")
+    terminated, origin = bool(episode.terminated), episode.origin
+    episode = _split_final(Episode(observations, actions, rewards, terminated, origin, None, probs))
     lengths = {f"observations{path}": len(steps) for path, steps in leaves(episode.frames)}
-    others = {"actions": actions, "rewards": rewards, "propensities": chances}
+    others = {"actions": actions, "rewards": rewards, "propensities": probs}
     lengths |= {name: len(steps) for name, steps in others.items() if steps is not None}
     if set(lengths.values()) != {len(actions)} or not len(actions):
-        raise UserError(
-            f"{where} needs one of each a step, and a step at least, but has {lengths}."
-        )
+        raise UserError(f"{where} needs arrays of one length, at least 1, but has {lengths}.")
     check_length(len(actions), where)
     return episode
 
 
 def checked(episode: Episode, game: str | Spaces, where: object) -> Episode:
-    """Return the episode with the store's types, or refuse it. Outside Atari, no value changes."""
+    """Validate an episode against an Atari game or other spaces, and cast it to a store's types."""
     try:
-        episode = _with_final(episode)
+        episode = append_final(episode)
     except (ValueError, LookupError, TypeError):
         raise UserError(f"The final observation of {where} is not like its others.") from None
     if isinstance(game, Spaces):
-        return _checked_in(episode, game, where)
+        return _checked_in_spaces(episode, game, where)
     if episode.rewards is None:
         raise UserError(f"{where} has no rewards, which Atari data needs.")
     frames, actions, rewards = map(np.asarray, (episode.frames, episode.actions, episode.rewards))
@@ -139,4 +135,4 @@ def checked(episode: Episode, game: str | Spaces, where: object) -> Episode:
         rewards=rewards.astype("<f4") + np.float32(0),  # -0.0 would change the fingerprint
         terminated=bool(episode.terminated),
     )
-    return _final_apart(typed)
+    return _split_final(typed)

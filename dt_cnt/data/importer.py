@@ -1,4 +1,4 @@
-"""Importing: a source, through the sampler, into a store."""
+"""Importing data: episodes are sampled from a source in another format, and written to a store."""
 
 import hashlib
 import json
@@ -10,7 +10,6 @@ from typing import Any, Self
 
 from dt_cnt.data.discover import locate, open_source
 from dt_cnt.data.episode import Episode
-from dt_cnt.data.provenance import Provenance
 from dt_cnt.data.sampler import sample
 from dt_cnt.data.source import Request, Source
 from dt_cnt.data.store import MAX_STEPS, Store, open_store
@@ -19,12 +18,14 @@ from dt_cnt.errors import UserError
 from dt_cnt.files import CACHE, DATA, stamp
 from dt_cnt.progress import say
 
-DEFAULT_TRANSITIONS = 500_000  # on Atari; of another task, all are taken
-READING = 5  # rises when a reader changes what it makes of a file, so that no cache is reused
+DEFAULT_TRANSITIONS = 500_000  # on Atari. Other tasks import everything by default
+READER_VERSION = 5  # raise this when a reader's output changes, so that cached stores are rebuilt
 
 
 @dataclass(frozen=True)
 class Import:
+    """One import: the source, the user's options, and how many transitions to sample."""
+
     source: Source
     request: Request
     where: str  # the path or address that the source is read from
@@ -41,16 +42,17 @@ class Import:
         seed: int = 0,
         uniform: bool = False,
     ) -> Self:
-        found = locate(given, request)
-        source = open_source(found, request)
-        usual = DEFAULT_TRANSITIONS if isinstance(source.provenance, Provenance) else MAX_STEPS
-        return cls(source, request, str(found.path.resolve()), transitions or usual, seed, uniform)
+        location = locate(given, request)
+        source = open_source(location, request)
+        transitions = transitions or (DEFAULT_TRANSITIONS if source.provenance.game else MAX_STEPS)
+        return cls(source, request, str(location.path.resolve()), transitions, seed, uniform)
 
     @property
     def provenance(self) -> Any:
+        """The source's provenance, with this import recorded as its `origin`."""
         inherited = self.source.provenance
-        asked = "run", "checkpoints", "source", "rewards", "reward_shift"
-        options = {name: getattr(self.request, name) for name in asked}
+        names = "run", "checkpoints", "source", "rewards", "reward_shift"
+        options = {name: getattr(self.request, name) for name in names}
         if self.source.format not in ("rl-unplugged", "tfds"):
             del options["reward_shift"]
         origin: dict[str, Any] = {
@@ -68,24 +70,21 @@ class Import:
         return inherited.model_copy(update={"origin": json.loads(json.dumps(origin))})
 
     def default_path(self) -> Path:
-        about = self.source.provenance
-        return DATA / (re.sub(r"[^\w-]", "_", f"{about.subject}-{about.source}") + ".h5")
+        name = f"{self.source.provenance.subject}-{self.source.provenance.source}"
+        return DATA / (re.sub(r"[^\w-]", "_", name) + ".h5")
 
     def cache_path(self) -> Path:
-        """Return a name that changes with the request, and with the size or date of any file."""
-        folders = {p.path if p.path.is_dir() else p.path.parent for p in self.source.shards}
-        files = [p.path for p in self.source.shards]
+        """Return a path that changes with the options, and with any source file's size or date."""
+        files = [shard.path for shard in self.source.shards]
         if self.source.format in ("dopamine", "d4rl-atari", "minari") or files[0].is_dir():
+            folders = {path if path.is_dir() else path.parent for path in files}
             files = sorted(file for folder in folders for file in folder.rglob("*"))
-        key = hashlib.sha256(
-            f"{READING} {self.provenance.model_dump_json()} {stamp(files)}".encode()
-        )
-        return CACHE / f"{self.default_path().stem}-{key.hexdigest()[:12]}.h5"
+        key = f"{READER_VERSION} {self.provenance.model_dump_json()} {stamp(files)}".encode()
+        return CACHE / f"{self.default_path().stem}-{hashlib.sha256(key).hexdigest()[:12]}.h5"
 
     def _episodes(self) -> Iterator[Episode]:
-        about, empty = self.source.provenance, True
-        game = getattr(about, "game", about.spaces)
-        for episode in sample(self.source.shards, game, self.transitions, self.seed, self.uniform):
+        task, empty = self.source.provenance.game or self.source.provenance.spaces, True
+        for episode in sample(self.source.shards, task, self.transitions, self.seed, self.uniform):
             empty = False
             yield episode
         if empty:
@@ -93,7 +92,7 @@ class Import:
             raise UserError(f"{self.where} holds no whole episode{within}.")
 
     def write(self, path: Path) -> Store:
-        wanted = None if self.transitions == MAX_STEPS else self.transitions  # that asks for all
+        wanted = None if self.transitions == MAX_STEPS else self.transitions  # None means all
         store = save_episodes(path, self._episodes(), self.provenance, "Importing", wanted)
         if wanted and (steps := store.episode_ends[-1]) < wanted:
             say(
@@ -112,14 +111,14 @@ class Import:
         return self.write(path)
 
     def to(self, out: Path | None, overwrite: bool) -> Store:
+        """Import to `out`, or to the default path. Other data there needs `overwrite`."""
         out, source = out or self.default_path(), self.source
         if out.exists() and any(out.samefile(part.path) for part in source.shards):
             raise UserError(f"{out} is the data being imported. Choose another --out.")
         if not overwrite:
             check_free(out, self.provenance)
         say(f"Reading {source.format} data from {self.where}.")
-        reading = () if isinstance(source.provenance, Provenance) else source.provenance.reading()
-        for notice in (*source.notices, *reading):
+        for notice in (*source.notices, *source.provenance.reading()):
             say(notice)
         return self.write(out)
 

@@ -1,4 +1,4 @@
-"""Several stores as one, so that new logs join old ones. Columns are matched by their names."""
+"""Joining several stores into one, as for `--data A B`. Columns are matched by their names."""
 
 import hashlib
 from collections import Counter
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dt_cnt.data.episode import Episode
-from dt_cnt.data.formats.roles import plain
+from dt_cnt.data.formats.roles import normalised
 from dt_cnt.data.provenance import GymProvenance
 from dt_cnt.data.spaces import Space, leaves, mapped
 from dt_cnt.data.store import Fingerprint, Store, open_store
@@ -20,21 +20,21 @@ from dt_cnt.errors import UserError
 from dt_cnt.files import CACHE, stamp
 from dt_cnt.upgrade import FORMAT_VERSION
 
-ACTION = "action"  # stands beside the paths of the observation's parts
-GENERIC = {"obs", "state", "states", "act", "acts", "action", "actions"}  # say nothing of a content
+ACTION = "action"  # the action's key, in dicts whose other keys are paths into the observation
+GENERIC = {"obs", "state", "states", "act", "acts", "action", "actions"}  # these match each other
 
 
-def _covering(one: Space, other: Space, key: str = "") -> Space:
-    """Return a space with the choices of both. Raise ValueError if they differ in more."""
+def _union(one: Space, other: Space, key: str = "") -> Space:
+    """Return a space with the choices of both. Raise ValueError if they differ in anything else."""
     if one.kind == other.kind == "dict" and one.parts.keys() == other.parts.keys():
-        parts = {key: _covering(part, other.parts[key], key) for key, part in one.parts.items()}
+        parts = {key: _union(part, other.parts[key], key) for key, part in one.parts.items()}
         return one.model_copy(update={"parts": parts})
     gaps = {"gaps": one.gaps or other.gaps}
     if one.model_copy(update=gaps) == other.model_copy(update=gaps):
         return one.model_copy(update=gaps)
     if one.names and other.names:
         names = tuple(sorted({*one.names, *other.names}))
-        if alike := Space.spelt_alike(names):
+        if alike := Space.find_near_duplicate(names):
             raise ValueError(f"{alike[1]!r} looks like {alike[0]!r}, so spell them alike, or apart")
         return Space(kind="discrete", n=len(names), names=names, gaps="" in names)
     if one.n and other.n and not (one.names or other.names or one.factors or other.factors):
@@ -43,37 +43,36 @@ def _covering(one: Space, other: Space, key: str = "") -> Space:
     raise ValueError(f"{key or 'it'} is {one} in one, and {other} in another")
 
 
-def _sources(store: Store) -> dict[str, tuple[str, ...]]:
+def _columns_by_path(store: Store) -> dict[str, tuple[str, ...]]:
     use = store.provenance.columns
     return use.parts | {ACTION: use.roles["action"]} if use else {}
 
 
-def _orders(store: Store, first: Store) -> dict[str, list[int]]:
-    """Return how to rearrange each vector whose columns stand in another order than the first's."""
-    spaces, found = dict(leaves(store.spaces.observation.nest)) | {ACTION: store.spaces.action}, {}
-    for path, names in _sources(store).items():
-        wanted = _sources(first).get(path, names)
-        whole = len(names) == len(wanted) == 1  # then a Dict's key has matched them already
-        if names == wanted or (
-            whole and (path.startswith("/") or {*map(plain, names + wanted)} <= GENERIC)
-        ):
+def _column_orders(store: Store, first: Store) -> dict[str, list[int]]:
+    """Return a permutation for each vector whose columns are in another order than in `first`."""
+    spaces, orders = dict(leaves(store.spaces.observation.nest)) | {ACTION: store.spaces.action}, {}
+    for path, names in _columns_by_path(store).items():
+        wanted = _columns_by_path(first).get(path, names)
+        single = len(names) == len(wanted) == 1
+        matched = path.startswith("/") or {*map(normalised, names + wanted)} <= GENERIC
+        if names == wanted or (single and matched):  # a Dict's entries are matched by their keys
             continue
         width = spaces[path].choices().shape[-1] if spaces[path].n else spaces[path].size
         if set(names) != set(wanted) or width != len(names):
             raise ValueError(f"one has {', '.join(wanted)} where another has {', '.join(names)}")
-        found[path] = [names.index(name) for name in wanted]
-    return found
+        orders[path] = [names.index(name) for name in wanted]
+    return orders
 
 
 def _rearranged(space: Space, order: list[int] | None) -> Space:
-    return (
-        Space.of_choices(space.choices()[:, order], "the choices") if order and space.n else space
-    )
+    if order and space.n:
+        return Space.of_choices(space.choices()[:, order], "the choices")
+    return space
 
 
 def _episodes(store: Store, orders: dict[str, list[int]]) -> Iterator[Episode]:
-    def portable(path: str, space: Space, steps: np.ndarray) -> Any:
-        """Each store numbers its own words and combinations, so those are spelt out."""
+    def decoded(path: str, space: Space, steps: np.ndarray) -> Any:
+        """Replace a store's own numbering of words and combinations by the values themselves."""
         if space.names or space.combinations:
             steps = space.choices()[steps]
         steps = steps.astype(float) if space.kind == "vector" else steps
@@ -83,9 +82,9 @@ def _episodes(store: Store, orders: dict[str, list[int]]) -> Iterator[Episode]:
     for episode in store:
         yield replace(
             episode,
-            frames=mapped(portable, *seen, episode.frames),
-            actions=portable(ACTION, store.spaces.action, episode.actions),
-            final=None if episode.final is None else mapped(portable, *seen, episode.final),
+            frames=mapped(decoded, *seen, episode.frames),
+            actions=decoded(ACTION, store.spaces.action, episode.actions),
+            final=None if episode.final is None else mapped(decoded, *seen, episode.final),
         )
 
 
@@ -93,16 +92,15 @@ def _in_float32(episode: Episode) -> Episode:
     def rounded(steps: np.ndarray) -> np.ndarray:
         return steps.astype(np.float32) if steps.dtype.kind == "f" else steps
 
-    return replace(
-        episode, frames=mapped(rounded, episode.frames), actions=rounded(episode.actions)
-    )
+    frames, actions = mapped(rounded, episode.frames), rounded(episode.actions)
+    return replace(episode, frames=frames, actions=actions)
 
 
-def _overlap(stores: Sequence[Store], episodes: Sequence[Iterator[Episode]]) -> Iterator[str]:
-    """Count the episodes that two stores share. One that recurs within a store is just common."""
+def _check_overlap(stores: Sequence[Store], episodes: Sequence[Iterator[Episode]]) -> Iterator[str]:
+    """Report episodes that are in two stores. Ignore any that also recurs within one store."""
     once = []
-    for own in episodes:
-        counts = Counter(Fingerprint.of(_in_float32(episode)) for episode in own)
+    for of_store in episodes:
+        counts = Counter(Fingerprint.of(_in_float32(episode)) for episode in of_store)
         once.append({digest for digest, count in counts.items() if count == 1})
     for (one, ours), (other, theirs) in combinations(zip(stores, once, strict=True), 2):
         shared = len(ours & theirs)
@@ -122,7 +120,7 @@ def _name(store: Store) -> str:
 
 
 def joined(stores: Sequence[Store]) -> Store:
-    """Return a store under data/cache with the episodes of all."""
+    """Return a store under data/cache that holds the episodes of all the given stores."""
     key = hashlib.sha256(f"{FORMAT_VERSION} {stamp(x.path for x in stores)}".encode()).hexdigest()
     if (path := CACHE / f"joined-{key[:12]}.h5").exists():
         return open_store(path)
@@ -134,21 +132,21 @@ def joined(stores: Sequence[Store]) -> Store:
     if len({store.has_rewards for store in stores}) > 1:
         raise UserError(f"Of {names}, only some have rewards.")
     try:
-        observation = reduce(_covering, (store.spaces.observation for store in stores))
-        orders = [_orders(store, named) for store in stores]
+        observation = reduce(_union, (store.spaces.observation for store in stores))
+        orders = [_column_orders(store, named) for store in stores]
         pairs = list(zip(stores, orders, strict=True))
-        action = reduce(_covering, (_rearranged(x.spaces.action, o.get(ACTION)) for x, o in pairs))
+        action = reduce(_union, (_rearranged(x.spaces.action, o.get(ACTION)) for x, o in pairs))
     except ValueError as error:
         raise UserError(f"{names} do not have the same kind of step: {error}.") from None
     notes = [*(note for store in stores for note in store.provenance.notes)]
-    notes += _overlap(stores, [_episodes(*pair) for pair in pairs])
+    notes += _check_overlap(stores, [_episodes(*pair) for pair in pairs])
     episodes = (episode for pair in pairs for episode in _episodes(*pair))
     if any(store.propensities is None for store in stores):
         episodes = (replace(episode, propensities=None) for episode in episodes)
     if use := named.provenance.columns:
         rest = (x for s in stores if s.provenance.columns for x in s.provenance.columns.left_out)
         use = use.model_copy(update={"left_out": tuple(dict.fromkeys(rest))})
-    about = GymProvenance(
+    provenance = GymProvenance(
         source=first.source if len({store.source for store in stores}) == 1 else "other",
         spaces=first.spaces.model_copy(update={"observation": observation, "action": action}),
         env=envs[0] if envs else None,
@@ -159,4 +157,4 @@ def joined(stores: Sequence[Store]) -> Store:
         columns=use,
         notes=tuple(dict.fromkeys(notes)),
     )
-    return save_episodes(path, episodes, about, "Joining")
+    return save_episodes(path, episodes, provenance, "Joining")

@@ -1,4 +1,4 @@
-"""Where a run's observations are kept: in memory, on its device, or in the store's file."""
+"""A run's observations, which are held in memory, on the training device, or in the file."""
 
 import math
 from collections.abc import Iterator
@@ -17,14 +17,14 @@ from dt_cnt.progress import Progress, say
 from dt_cnt.runtime import limits
 
 WORST_FRAME_BYTES = 8000  # in memory, if no line of any frame recurs
-MEMORY_PER_STORED_BYTE = 20  # above what the table of lines takes for each byte of a store
+MEMORY_PER_STORED_BYTE = 20  # an upper bound on a LineTable's size, per byte of the store's file
 
 
 class Observations:
-    """Those of the store's `rows`, numbered from 0. One more, of zeros, follows them.
+    """The observations at the store's `rows`, indexed from 0. One row of zeros follows them.
 
-    Atari's frames are held once, unstacked and compressed. They stay in the file with `on_disk`,
-    which is the default when they might take over half of the memory.
+    Atari frames are held unstacked and compressed. With `on_disk` they stay in the file, which is
+    the default if they might take over half of the memory.
     """
 
     def __init__(
@@ -32,24 +32,23 @@ class Observations:
     ) -> None:
         self.columns: Nest
         self._store, self._rows, space = store, rows, spaces.observation
-        with Progress("Loading", len(rows) * len([*leaves(space.nest)]), "steps") as progress:
+        parts = [part for _, part in leaves(space.nest)]
+        with Progress("Loading", len(rows) * len(parts), "steps") as progress:
             if spaces.stack > 1:
                 self.columns = self._frames(on_disk, progress)
                 return
-            sizes = (
-                math.prod(s.shape) * (1 if s.kind == "image" else 4) for _, s in leaves(space.nest)
-            )
-            self._require_room(len(rows) * sum(sizes), "Use fewer --transitions")
+            row_bytes = sum(math.prod(x.shape) * (1 if x.kind == "image" else 4) for x in parts)
+            self._require_room(len(rows) * row_bytes, "Use fewer --transitions")
             self.columns = mapped(
                 lambda path, part: self._column(path, part, progress), space.paths(), space.nest
             )
 
-    def _takes(self, size: float) -> str:
+    def _size_message(self, size: float) -> str:
         return f"The observations of {self._store.path} may take {size / 1e9:.0f} GB"
 
     def _require_room(self, size: float, advice: str) -> None:
         if size > limits.memory():
-            raise UserError(f"{self._takes(size)}, more than this run's memory. {advice}.")
+            raise UserError(f"{self._size_message(size)}, more than this run's memory. {advice}.")
 
     def _blocks(self, path: str, progress: Progress) -> Iterator[np.ndarray]:
         for steps in self._store.observations(path, self._rows):
@@ -61,7 +60,7 @@ class Observations:
         stored = store.path.stat().st_size / len(store.actions)
         size = count * min(WORST_FRAME_BYTES, stored * MEMORY_PER_STORED_BYTE)
         if on_disk is None and (on_disk := size > limits.memory() / 2):
-            say(f"{self._takes(size)}, so they are read from disk.")
+            say(f"{self._size_message(size)}, so they are read from disk.")
         if on_disk:
             return FrameFile(store, self._rows)
         self._require_room(size, "Leave them on disk")
@@ -77,7 +76,7 @@ class Observations:
         return column
 
     def move(self, device: torch.device) -> bool:
-        """Go to the device, if that takes under half of its memory."""
+        """Move to the device if they take under half of its free memory. Return whether they do."""
         free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else math.inf
         if isinstance(self.columns, FrameFile):
             return False
@@ -86,5 +85,5 @@ class Observations:
         return fits
 
     def __getitem__(self, rows: Tensor) -> Nest:
-        """Return those at rows of any shape."""
+        """Return the observations at `rows`, which may have any shape."""
         return mapped(lambda column: column[rows.flatten()].unflatten(0, rows.shape), self.columns)

@@ -1,8 +1,12 @@
-"""What a store says about itself."""
+"""A store's metadata: which task its episodes are from, who played them, and how they were read.
 
-from typing import Any, Literal
+Atari data and Gymnasium data store different fields, but both classes have the same interface.
+An attribute that only one kind stores is a constant (a ClassVar) in the other.
+"""
 
-from pydantic import BaseModel, ConfigDict, field_validator
+from typing import Any, ClassVar, Literal
+
+from pydantic import field_validator
 
 from dt_cnt.data.atari.emulation import Emulation
 from dt_cnt.data.atari.games import canonical_game
@@ -21,16 +25,23 @@ _PLAYERS = {
 
 
 class GymProvenance(Section):
+    """The provenance of any data that is not from Atari."""
+
     source: SourceName
     spaces: Spaces
     env: Environment | None = None
-    references: tuple[float, float] | None = None  # this data's own random and expert scores
+    references: tuple[float, float] | None = None  # the random and expert scores that came with it
     origin: dict[str, Any] = {}  # the format, file and options that made the store
     episode_origin: str = ""
     notes: tuple[str, ...] = ()
     has_rewards: bool = True
-    shuffled: bool = False  # its rows were in no order, so each is an episode of its own
-    columns: ColumnUse | None = None  # of data that has columns with names
+    shuffled: bool = False  # the rows were in no order, so each is an episode of its own
+    columns: ColumnUse | None = None  # set if the data had named columns
+
+    game: ClassVar[str] = ""
+    rewards_clipped: ClassVar[bool] = False
+    protocol: ClassVar[Emulation] = Emulation()
+    unreplayable: ClassVar[str] = "it is not of Atari"
 
     @property
     def subject(self) -> str:
@@ -42,33 +53,33 @@ class GymProvenance(Section):
         return f"{data} of {self.env.id}" if self.env else f"{data} that names no environment"
 
     def reading(self) -> list[str]:
-        """Return what whoever trains on it should know of how it was read."""
+        """Return the lines that tell the user how the data was read."""
         return [*(self.columns.lines() if self.columns else ()), *self.notes]
 
     def differences(self) -> list[str]:
-        wrappers = [f"recorded through {w.name}" for w in (self.env.wrappers if self.env else ())]
-        order = ["its steps are in no order"] if self.shuffled else []
-        return [
-            *wrappers,
-            *order,
-            *([] if self.has_rewards else ["it has no rewards"]),
-            *self.notes,
-        ]
+        lines = [f"recorded through {w.name}" for w in (self.env.wrappers if self.env else ())]
+        lines += ["its steps are in no order"] if self.shuffled else []
+        lines += [] if self.has_rewards else ["it has no rewards"]
+        return [*lines, *self.notes]
 
 
-class Provenance(BaseModel):
-    """Of Atari data."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
+class Provenance(Section):
+    """The provenance of Atari data."""
 
     game: str
     source: SourceName
     rewards_clipped: bool
     protocol: Emulation = Emulation()
     origin: dict[str, Any] = {}  # the format, file and options that made the store
-    episode_origin: str = ""  # what each episode's origin is: "checkpoint", "epsilon" or nothing
+    episode_origin: str = ""  # what Episode.origin holds: "checkpoint", "epsilon" or nothing
     notes: tuple[str, ...] = ()  # differences from DQN replay that the other fields do not show
     unreplayable: str = ""  # why the emulator cannot reproduce the frames, if that is known
+
+    env: ClassVar[None] = None
+    references: ClassVar[None] = None
+    has_rewards: ClassVar[bool] = True
+    shuffled: ClassVar[bool] = False
+    columns: ClassVar[None] = None
 
     _canonical = field_validator("game")(canonical_game)
 
@@ -84,16 +95,16 @@ class Provenance(BaseModel):
     def title(self) -> str:
         return f"{self.source} {self.game}"
 
+    def reading(self) -> list[str]:
+        return []
+
     def differences(self) -> list[str]:
         """Return each way in which the data differs from DQN replay."""
-        found = [_PLAYERS[self.source]] if self.source in _PLAYERS else []
-        if not self.rewards_clipped:
-            found.append("rewards are raw, not clipped")
-        found += [
-            f"{name} is {value}, not {getattr(Emulation(), name)}"
-            for name, value in self.protocol.model_dump(exclude_defaults=True).items()
-        ]
-        return found + list(self.notes)
+        lines = [_PLAYERS[self.source]] if self.source in _PLAYERS else []
+        lines += [] if self.rewards_clipped else ["rewards are raw, not clipped"]
+        for name, value in self.protocol.model_dump(exclude_defaults=True).items():
+            lines.append(f"{name} is {value}, not {Emulation.model_fields[name].default}")
+        return [*lines, *self.notes]
 
 
 AnyProvenance = Provenance | GymProvenance

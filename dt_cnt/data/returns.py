@@ -1,4 +1,4 @@
-"""What an episode's return says about an episode of play, which may have another length."""
+"""The returns that the data shows to be reachable in a rollout, whose length may differ."""
 
 import numpy as np
 
@@ -6,11 +6,11 @@ from dt_cnt.data.store import Store
 
 
 def returns_in_play(store: Store, steps: int | None) -> np.ndarray:
-    """Return what each episode shows to be reachable in `steps` steps, or NaN if it shows nothing.
+    """Estimate each episode's return over a rollout of `steps` steps. NaN means no estimate.
 
-    A longer episode counts for its first steps. Those that the recording's own
-    shorter limit cut count as if they had gone on at their rate. Any other that was cut is a
-    fragment: it counts only where no reward is negative, so that going on could lose nothing.
+    A longer episode counts only its first `steps` rewards. One that the recording's shorter time
+    limit truncated is extrapolated at its mean reward. Any other truncated episode is a fragment,
+    whose return is kept only if no reward in the data is negative, since it is then a lower bound.
     """
     lengths, returns = store.lengths, store.returns.copy()
     longest = int(lengths.max())
@@ -18,7 +18,7 @@ def returns_in_play(store: Store, steps: int | None) -> np.ndarray:
         start = store.episode_starts[episode]
         returns[episode] = store.rewards[start : start + steps].sum(dtype=np.float64)
     short = ~store.terminated & (lengths < (steps or longest))
-    limited = short & (lengths >= longest - 1)  # D4RL's converter drops a row
+    limited = short & (lengths >= longest - 1)  # minus 1, since D4RL's converter drops a row
     if limited.sum() == 1 and not short.all():
         limited[:] = False
     if steps:

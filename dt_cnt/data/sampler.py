@@ -1,4 +1,4 @@
-"""The one sampler: whole episodes, spread evenly over a source's shards."""
+"""Sampling whole episodes from a source, with an equal quota of steps from each shard."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -9,13 +9,13 @@ from dt_cnt.data.episode import Episode, checked
 from dt_cnt.data.source import Shard
 from dt_cnt.data.spaces import Spaces
 
-POOL_SHARES = 10  # a seed other than 0 draws from this many times a shard's share, at its start
+POOL_SHARES = 10  # a seed other than 0 draws from a shard's first steps: this many times its quota
 
 
 def _draw(
     shard: Shard, used: set[int], wanted: int, pool: float, rng: np.random.Generator
 ) -> set[int]:
-    """Choose unused entries at random from the shard's first `pool` steps."""
+    """Choose unused entries at random from the shard's first `pool` steps, to total `wanted`."""
     lengths: dict[int, int] = {}
     with closing(shard.entries()) as entries:
         for index, entry in enumerate(entries):
@@ -34,7 +34,7 @@ def _draw(
 
 
 def _take(shard: Shard, used: set[int], wanted: int, chosen: set[int] | None) -> Iterator[Episode]:
-    """Load the chosen entries, or else the first unused ones, and read no further."""
+    """Load the `chosen` entries. If that is None, load the first `wanted` unused steps instead."""
     if chosen == set():
         return
     with closing(shard.entries()) as entries:
@@ -56,17 +56,17 @@ def sample(
     seed: int = 0,
     uniform: bool = False,
 ) -> Iterator[Episode]:
-    """Yield whole episodes until they have `transitions` steps, or none is left.
+    """Yield validated episodes until they total `transitions` steps, or until none is left.
 
-    Quotas are cumulative, so the total overshoots by less than one episode. What short shards
-    cannot give, the others give in further rounds.
+    Quotas are cumulative, so the total overshoots by less than one episode. If some shards are
+    too short to fill their quota, the others make up the difference in further rounds.
     """
     rng, taken = np.random.default_rng(seed), 0
-    live: list[tuple[Shard, set[int]]] = [(shard, set()) for shard in shards]
-    while live and taken < transitions:
+    active: list[tuple[Shard, set[int]]] = [(shard, set()) for shard in shards]
+    while active and taken < transitions:
         start, remaining = taken, []
-        for place, (shard, used) in enumerate(live, 1):
-            wanted = start - (start - transitions) * place // len(live) - taken
+        for position, (shard, used) in enumerate(active, 1):
+            wanted = start - (start - transitions) * position // len(active) - taken
             used_before = len(used)
             if wanted > 0:
                 chosen = None
@@ -79,4 +79,4 @@ def sample(
                     taken += len(episode)
             if wanted <= 0 or len(used) > used_before:
                 remaining.append((shard, used))
-        live = remaining
+        active = remaining

@@ -1,4 +1,4 @@
-"""What a reader hands to the sampler: shards that list whole episodes lazily, in file order."""
+"""The interface between the format readers and the sampler: a source, its shards and entries."""
 
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from dt_cnt.data.atari.games import canonical_game, recognise_game
+from dt_cnt.data.atari.games import canonical_game
 from dt_cnt.data.environment import Environment
 from dt_cnt.data.episode import Episode
 from dt_cnt.data.provenance import SourceName
@@ -22,9 +22,9 @@ ROLES = (
 
 
 class Entry(NamedTuple):
-    """A stretch of a shard, usually one episode. Listing it is cheap; `load` decodes its frames.
+    """A span of a shard, usually one episode. Listing it is cheap, and `load` decodes its frames.
 
-    `load` works only until the shard's next entry is asked for.
+    `load` is valid only until the shard's next entry is requested.
     """
 
     steps: int
@@ -45,15 +45,17 @@ class Shard:
 
 @dataclass(frozen=True)
 class Source:
+    """A data set that a reader has opened. Its episodes are loaded only when they are sampled."""
+
     format: str
     provenance: Any  # a Provenance or a GymProvenance
     shards: list[Shard]
-    notices: tuple[str, ...] = ()  # for whoever imports it
+    notices: tuple[str, ...] = ()  # printed on import
 
 
 @dataclass(frozen=True)
 class Request:
-    """What the user said about the data. None leaves it to the files."""
+    """The user's options for reading the data. Where one is None, the files decide."""
 
     game: str | None = None
     run: int | None = None
@@ -61,19 +63,19 @@ class Request:
     source: SourceName | None = None
     rewards: Literal["clipped", "raw"] | None = None
     reward_shift: int = 1  # RL Unplugged and TFDS store each reward this many steps early
-    task: Literal["atari", "gym"] | None = None  # that it is wanted for
-    env: Environment | None = None  # that of --env, and its spaces, for files that name none
-    spaces: Spaces | None = None
-    columns: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # patterns, by role
+    task: Literal["atari", "gym"] | None = None  # the kind of training that needs the data
+    env: Environment | None = None  # from --env, for files that name no environment
+    spaces: Spaces | None = None  # the spaces of `env`
+    columns: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # name patterns, by role
 
     def is_atari(self, has_frames: bool) -> bool:
-        """Say whether to read the data as a game's, given whether it looks like that."""
+        """Return whether to read the data as Atari data, given whether it looks like frames."""
         return self.task == "atari" or bool(self.game) or (self.task is None and has_frames)
 
     def wants_checkpoint(self, number: int) -> bool:
         return self.checkpoints is None or self.checkpoints[0] <= number <= self.checkpoints[1]
 
-    def settle_game(self, named: str | None, where: Path) -> str:
+    def resolve_game(self, named: str | None, where: Path) -> str:
         """Reconcile the game that the data names, if any, with --game."""
         asked = canonical_game(self.game) if self.game else None
         if named and asked and named != asked:
@@ -86,15 +88,15 @@ class Request:
 
 @dataclass(frozen=True)
 class Found:
-    """One data set on disk: a game's run in one format, before any of it is read."""
+    """The location and format of one data set on disk, before any of its episodes is read."""
 
     format: str
     path: Path
     game: str | None
     run: int | None = None
     files: dict[int, Any] = field(default_factory=dict)  # by checkpoint or shard number
-    clash: str = ""  # why its files cannot all be one data set
-    notices: tuple[str, ...] = ()  # of files that are passed over, or missing
+    clash: str = ""  # if not empty, the reason why these files cannot be one data set
+    notices: tuple[str, ...] = ()  # about files that are missing or not read
 
     def chosen_files(self, request: Request) -> list[tuple[int, Any]]:
         chosen = [item for item in sorted(self.files.items()) if request.wants_checkpoint(item[0])]
@@ -107,8 +109,8 @@ class Found:
 
 
 def parse_columns(given: NamedColumns) -> dict[str, tuple[str, ...]]:
-    """Read --columns, or from Python a mapping from roles."""
-    found: dict[str, tuple[str, ...]] = {}
+    """Parse --columns, or the equivalent Python mapping, into the name patterns of each role."""
+    columns: dict[str, tuple[str, ...]] = {}
     texts = [given] if isinstance(given, str) else given
     pairs = given.items() if isinstance(given, Mapping) else (x.partition("=")[::2] for x in texts)
     for role, names in pairs:
@@ -116,16 +118,16 @@ def parse_columns(given: NamedColumns) -> dict[str, tuple[str, ...]]:
         role, patterns = role.strip(), tuple(filter(None, map(str.strip, patterns)))
         if role not in ROLES or not patterns:
             raise UserError(f"--columns takes ROLE=NAMES, not {role!r}. Roles: {', '.join(ROLES)}.")
-        found[role] = found.get(role, ()) + patterns
-    return found
+        columns[role] = columns.get(role, ()) + patterns
+    return columns
 
 
-def clash(claims: Iterable[tuple[Hashable, str]]) -> str:
-    """Name two files that claim one place, unless one is merely the other's gzip."""
+def find_clash(claims: Iterable[tuple[Hashable, str]]) -> str:
+    """Given (slot, file name) pairs, describe two files that claim one slot. X.gz counts as X."""
     first: dict[Hashable, str] = {}
-    for place, name in claims:
-        if first.setdefault(place, name).removesuffix(".gz") != name.removesuffix(".gz"):
-            return f"{first[place]} and {name} are not of one data set"
+    for slot, name in claims:
+        if first.setdefault(slot, name).removesuffix(".gz") != name.removesuffix(".gz"):
+            return f"{first[slot]} and {name} are not of one data set"
     return ""
 
 
@@ -133,12 +135,6 @@ def reward_notices(rewards: np.ndarray, where: object) -> tuple[str, ...]:
     if np.array_equal(rewards, np.round(rewards)):
         return ()
     return (
-        f"{where} has rewards that are not whole numbers, so they were rescaled. In play the "
-        "target falls by the game's own rewards, so a Decision Transformer will misjudge it.",
+        f"{where} has rewards that are not whole numbers, so they were rescaled. A rollout "
+        "subtracts the game's own rewards from the target return, so the two will not match.",
     )
-
-
-def game_in_path(folder: Path, levels: int = 3) -> str | None:
-    """Return the game that the folder, or one of those just above it, is named after."""
-    names = folder.absolute().parts[: -levels - 1 : -1]
-    return next(filter(None, map(recognise_game, names)), None)

@@ -1,4 +1,4 @@
-"""What a step looks like: its observation and its action. Gymnasium is not imported."""
+"""Observation and action spaces, as plain data that can be stored. Gymnasium is not imported."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,14 +17,14 @@ from dt_cnt.settings.common import Section
 
 MAX_VALUES = 1 << 22  # in one observation: a 1080p picture has about half as many
 MAX_CHOICES = 100_000
-MAX_BOUNDED = 4096  # values of an observation whose bounds are kept
-MASK = "action_mask"  # the part of an observation that is 0 for each action that is forbidden
+MAX_BOUNDED = 4096  # the bounds of an observation with more values than this are not stored
+MASK = "action_mask"  # the key of a Dict observation that is 0 for each forbidden action
 NO_VALUE = "None", "nan", "<NA>"  # how Python, NumPy and pandas print a missing value
 Nest = Any  # an array or a tensor, or a dict of nests
 
 
 def mapped(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
-    """Apply a function to each array of a nest, and to those at the same place in the others."""
+    """Map a function over the arrays of one or more nests that have the same structure."""
     if isinstance(nest, Mapping):
         return {key: mapped(function, nest[key], *(o[key] for o in others)) for key in nest}
     return function(nest, *others)
@@ -40,33 +40,33 @@ def leaves(nest: Nest, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 class Space(Section):
-    """A vector is a Box of any shape that is no image."""
+    """One space. An "image" is a uint8 Box that is shaped like a picture, a "vector" any other."""
 
     kind: Literal["vector", "image", "discrete", "dict"]
     shape: tuple[Annotated[int, Field(ge=1)], ...] = ()
-    n: int = Field(default=0, ge=0, le=MAX_CHOICES)  # discrete: from `start` on
-    start: int = 0
-    names: tuple[str, ...] = ()  # of a category's choices, which steps may then give as text
-    # Of a MultiDiscrete or MultiBinary action: each value's least, and its number of choices.
-    # A choice is then one of their combinations, counted with the last value changing fastest.
+    n: int = Field(default=0, ge=0, le=MAX_CHOICES)  # the number of choices; 0 unless discrete
+    start: int = 0  # the choices are start, start + 1, ..., unless a field below lists them
+    names: tuple[str, ...] = ()  # choices that are words. A step may give a word or its index
+    # For a MultiDiscrete or MultiBinary action: each component's (minimum, number of values).
+    # A choice is the index of a combination, with the last component changing fastest.
     factors: tuple[tuple[int, int], ...] = ()
-    # Of choices that are numbers with gaps, such as prices: those numbers, in rising order. A store
-    # holds them as they are. None stands for a missing value.
+    # Choices that are non-consecutive numbers, such as prices, in rising order. A store holds the
+    # numbers themselves. None stands for a missing value.
     values: tuple[int | float | None, ...] = ()
-    # Of choices that are several numbers: each one's numbers. A store holds their places here.
+    # Choices that are each several numbers. A store holds indices into this list.
     combinations: tuple[tuple[int | float, ...], ...] = ()
-    gaps: bool = False  # a value may be missing: NaN among numbers, and "" among names
-    # Of a vector with gaps, flat: what a model reads in place of a missing value. Along the last
-    # axis it then also reads a 1 for each value that is missing, and a 0 for each other.
+    gaps: bool = False  # whether a value may be missing: NaN among numbers, and "" among words
+    # For a vector with gaps: the flattened values that a model reads in place of missing ones. An
+    # indicator (1 if missing) for each value is then concatenated along the last axis.
     fill: tuple[float, ...] = ()
-    low: tuple[float | None, ...] = ()  # of a vector, flat; None is unbounded
+    low: tuple[float | None, ...] = ()  # a vector's flattened bounds. None is unbounded
     high: tuple[float | None, ...] = ()
-    # What a model's values count from, flat, where float32 would round their changes away.
+    # A flattened offset, subtracted in float64 from values too large for float32 to resolve.
     origin: tuple[float, ...] = ()
-    parts: dict[str, "Space"] = {}
+    parts: dict[str, "Space"] = {}  # the entries of a Dict
 
     @model_validator(mode="after")
-    def _sound(self) -> Self:
+    def _validate(self) -> Self:
         if self.size > MAX_VALUES:
             raise ValueError(f"its shape {self.shape} has over {MAX_VALUES:,} values")
         if any("/" in key or key in ("", ".") for key in self.parts):
@@ -79,7 +79,7 @@ class Space(Section):
 
     @classmethod
     def of_steps(cls, nest: Nest, what: str, action: bool) -> "Space":
-        """Read a space off steps (T, ...), where no environment declares it."""
+        """Infer a space from steps (T, ...), for data that no environment describes."""
         if isinstance(nest, Mapping) and nest and not action:
             parts = {key: cls.of_steps(nest[key], what, False) for key in sorted(nest)}
             return cls.of_parts(parts, what)
@@ -104,14 +104,15 @@ class Space(Section):
 
     @classmethod
     def of_choices(cls, steps: np.ndarray, what: str) -> "Space":
-        """Return the space of just those numbers, or rows of numbers, that occur in the steps."""
-        several = steps.size > len(steps)
-        found = np.unique(steps.reshape(len(steps), -1), axis=0) if several else np.unique(steps)
-        if len(found) > MAX_CHOICES:
-            raise UserError(f"{what} has {len(found):,} choices, and the limit is {MAX_CHOICES:,}.")
-        whole = not (found % 1).any() and np.abs(found).max() < 2.0**63
-        listed = (found.astype(np.int64) if whole else _as_written(found)).tolist()
-        if several:
+        """Return a discrete space of the numbers, or rows of numbers, that occur in the steps."""
+        is_vector = steps.size > len(steps)
+        rows = steps.reshape(len(steps), -1)
+        distinct = np.unique(rows, axis=0) if is_vector else np.unique(rows)
+        if len(distinct) > MAX_CHOICES:
+            raise UserError(f"{what} has {len(distinct):,} choices; the limit is {MAX_CHOICES:,}.")
+        whole = not (distinct % 1).any() and np.abs(distinct).max() < 2.0**63
+        listed = (distinct.astype(np.int64) if whole else _as_written(distinct)).tolist()
+        if is_vector:
             return cls(kind="discrete", n=len(listed), combinations=tuple(map(tuple, listed)))
         if whole and listed[-1] - listed[0] + 1 == len(listed):
             return cls(kind="discrete", n=len(listed), start=listed[0])
@@ -119,7 +120,7 @@ class Space(Section):
         return cls(kind="discrete", n=len(values), values=values)
 
     @staticmethod
-    def spelt_alike(names: Iterable[str]) -> tuple[str, str] | None:
+    def find_near_duplicate(names: Iterable[str]) -> tuple[str, str] | None:
         """Return two names that probably mean one thing, such as `Day` and `day`."""
         first: dict[str, str] = {}
         for name in names:
@@ -139,11 +140,11 @@ class Space(Section):
 
     @property
     def nest(self) -> Nest:
-        """Return itself, or for a Dict the nest of its parts."""
+        """This space, or for a Dict the nest of its entries' spaces."""
         return {k: part.nest for k, part in self.parts.items()} if self.kind == "dict" else self
 
     def paths(self, path: str = "") -> Nest:
-        """Return the nest of its parts' paths, as `leaves` gives them."""
+        """Return a nest with this space's structure, of each entry's path, as in `leaves`."""
         if self.kind != "dict":
             return path
         return {key: part.paths(f"{path}/{key}") for key, part in self.parts.items()}
@@ -158,33 +159,31 @@ class Space(Section):
         start = f", start={self.start}" if self.start else ""
         return f"Discrete({self.n}{start})" if self.n else f"{self.kind} {self.shape}"
 
-    def _numbered(self, words: np.ndarray, what: str) -> np.ndarray:
-        places = {normalize("NFC", name): place for place, name in enumerate(self.names)}
+    def _word_indices(self, words: np.ndarray, what: str) -> np.ndarray:
+        index_of = {normalize("NFC", name): index for index, name in enumerate(self.names)}
         try:
             texts = (x if isinstance(x, str) or str(x) not in NO_VALUE else "" for x in words.flat)
-            found = [places[normalize("NFC", str(text).strip())] for text in texts]
-            return np.array(found).reshape(words.shape)
+            indices = [index_of[normalize("NFC", str(text).strip())] for text in texts]
+            return np.array(indices).reshape(words.shape)
         except KeyError as error:
-            known = ", ".join(self.names[:20])
             word = error if error.args[0] else "a missing value"
-            raise UserError(
-                f"{what} include {word}, which the data lacks. It has {known}."
-            ) from None
+            known = f"It has {', '.join(self.names[:20])}."
+            raise UserError(f"{what} include {word}, which the data lacks. {known}") from None
 
-    def _combined(self, steps: np.ndarray, what: str) -> np.ndarray:
+    def _combination_indices(self, steps: np.ndarray, what: str) -> np.ndarray:
         if self.combinations:
-            places = {numbers: place for place, numbers in enumerate(self.combinations)}
-            found = np.array([places.get(tuple(x), -1) for x in _as_written(steps).tolist()])
-            if (found < 0).any():
-                raise UserError(f"{what} include {steps[found < 0][0]}, which is not in {self}.")
-            return found
+            index_of = {numbers: index for index, numbers in enumerate(self.combinations)}
+            indices = np.array([index_of.get(tuple(x), -1) for x in _as_written(steps).tolist()])
+            if (indices < 0).any():
+                raise UserError(f"{what} include {steps[indices < 0][0]}, which is not in {self}.")
+            return indices
         least, sizes = np.transpose(self.factors)
         if (wrong := ((steps < least) | (steps >= least + sizes) | (steps % 1 != 0)).any(1)).any():
             raise UserError(f"{what} include {steps[wrong][0]}, which is not in {self}.")
         return np.asarray(np.ravel_multi_index(tuple((steps - least).astype(np.int64).T), sizes))
 
     def choice(self, index: int) -> Any:
-        """Return a discrete value as its environment takes it."""
+        """Return the choice with this index, in the form that the environment takes."""
         if self.factors:
             least, sizes = np.transpose(self.factors)
             return least + np.unravel_index(index, sizes)
@@ -199,23 +198,26 @@ class Space(Section):
         return _as_array(listed) if listed else self.start + np.arange(self.n)
 
     def indices(self, steps: np.ndarray) -> np.ndarray:
-        """Return the places of checked steps among the choices, counted from 0."""
+        """Convert stored discrete values to indices from 0."""
         return np.searchsorted(self.choices(), steps) if self.values else steps - self.start
 
     def stored(self, indices: np.ndarray) -> np.ndarray:
-        """Undo `indices`."""
+        """Convert indices from 0 to the values that a store holds. This inverts `indices`."""
         return self.choices()[indices] if self.values else indices + self.start
 
     def checked(self, nest: Nest, what: str) -> Nest:
-        """Return steps (T, ...) of this space with their values unchanged, or refuse them."""
+        """Validate steps (T, ...) and return them as a store holds them. `what` starts errors."""
         if self.kind == "dict" or isinstance(nest, Mapping):
             if not isinstance(nest, Mapping) or set(nest) != set(self.parts):
                 found = f"the keys {sorted(nest)}" if isinstance(nest, Mapping) else "no keys"
                 raise UserError(f"{what} have {found}, but should be {self}.")
             return {k: part.checked(nest[k], f"{what} {k!r}") for k, part in self.parts.items()}
-        steps = _array(nest, what)
+        try:
+            steps = np.asarray(nest)
+        except ValueError:
+            raise UserError(f"{what} do not have the same shape at every step.") from None
         if self.names and (steps.dtype.kind in "UO" or (steps != steps).any()):
-            steps = self._numbered(steps, what)
+            steps = self._word_indices(steps, what)
         elif steps.dtype == object:
             with suppress(TypeError, ValueError):
                 steps = np.where(np.isin(steps.astype(str), NO_VALUE), np.nan, steps).astype(float)
@@ -223,16 +225,16 @@ class Space(Section):
             steps = np.full((len(steps), *self.shape), np.nan)  # a whole list is missing
         width = len(self.combinations[0] if self.combinations else self.factors)
         if width and steps.shape[1:] == (width,) and steps.dtype.kind in "biuf":
-            steps = self._combined(steps, what)
-        # An axis of one may be there or not: for a single value, or a single environment.
-        if steps.ndim and _bare(steps.shape[1:]) == _bare(self.shape):
+            steps = self._combination_indices(steps, what)
+        # Leading axes of size 1 are optional: a scalar, or a vector environment of size 1.
+        if steps.ndim and _squeezed(steps.shape[1:]) == _squeezed(self.shape):
             steps = steps.reshape(len(steps), *self.shape)
         if steps.dtype.kind not in "biuf" or not steps.ndim or steps.shape[1:] != self.shape:
             raise UserError(f"{what} are {steps.dtype} {steps.shape[1:]}, but should be {self}.")
         if self.kind == "image" and steps.dtype != np.uint8:
             raise UserError(f"{what} are {steps.dtype}, but an image should be uint8.")
-        if steps.dtype.kind == "f" and not (sound := np.abs(steps) < np.float32(1e30)).all():
-            for step, *_ in np.argwhere(~sound & ~(np.isnan(steps) & self.gaps))[:1]:
+        if steps.dtype.kind == "f" and not (finite := np.abs(steps) < np.float32(1e30)).all():
+            for step, *_ in np.argwhere(~finite & ~(np.isnan(steps) & self.gaps))[:1]:
                 raise UserError(f"{what} are missing, NaN or infinite at step {step:,}.")
         if self.values:
             steps, choices = _as_written(steps), self.choices()
@@ -254,19 +256,12 @@ def _as_array(choices: tuple[Any, ...]) -> np.ndarray:
 
 
 def _as_written(numbers: np.ndarray) -> np.ndarray:
-    """The float32 that is nearest to 9.99 stands for 9.99."""
+    """Widen float32 through its decimal form, so that 9.99 stays 9.99 and not 9.98999977."""
     return numbers.astype(str).astype(float) if numbers.dtype == np.float32 else numbers
 
 
-def _bare(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return _bare(shape[1:]) if shape[:1] == (1,) else shape
-
-
-def _array(steps: Any, what: str) -> np.ndarray:
-    try:
-        return np.asarray(steps)
-    except ValueError:
-        raise UserError(f"{what} do not have the same shape at every step.") from None
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return _squeezed(shape[1:]) if shape[:1] == (1,) else shape
 
 
 def _space(what: str, **fields: Any) -> Space:
@@ -303,16 +298,14 @@ def _from_gymnasium(space: Any, what: str, action: bool) -> Space:
     if "Dict" in kinds and not action and space.spaces:
         parts = {k: _from_gymnasium(space[k], what, False) for k in sorted(space.spaces)}
         return _space(what, kind="dict", parts=parts)
-    usable = (
-        "Discrete, a flat MultiDiscrete or MultiBinary, or a Box of floats"
-        if action
-        else "Box, Discrete, MultiBinary, or a Dict of those"
-    )
+    usable = "Box, Discrete, MultiBinary, or a Dict of those"
+    if action:
+        usable = "Discrete, a flat MultiDiscrete or MultiBinary, or a Box of floats"
     raise UserError(f"{what} include {str(space)[:80]}, and must be {usable}.")
 
 
-def telling(*arrays: Any) -> np.ndarray:
-    """Return enough of several arrays to read a space off: all of them only if they are choices."""
+def space_sample(*arrays: Any) -> np.ndarray:
+    """Return enough rows to infer a space from: all of them if discrete, and else the first."""
     first = np.asarray(arrays[0][:1])
     if first.dtype.kind in "biu" and first.shape[1:] in ((), (1,)):
         return np.concatenate([np.ravel(a[:]) for a in arrays]).reshape(-1, *first.shape[1:])
@@ -322,8 +315,8 @@ def telling(*arrays: Any) -> np.ndarray:
 class Spaces(Section):
     observation: Space
     action: Space
-    stack: int = Field(default=1, ge=1, le=FRAME_STACK)  # observations that a model sees as a state
-    declared: bool = True  # False: read off the data, so an action may be missing from them
+    stack: int = Field(default=1, ge=1, le=FRAME_STACK)  # how many observations make one state
+    declared: bool = True  # False if inferred from the data, which may lack some valid actions
 
     @property
     def has_mask(self) -> bool:
@@ -340,12 +333,4 @@ class Spaces(Section):
         return cls(
             observation=_from_gymnasium(observations, f"The observations of {where}", False),
             action=_from_gymnasium(actions, f"The actions of {where}", True),
-        )
-
-    @classmethod
-    def of_arrays(cls, observations: Nest, actions: Nest, where: object) -> "Spaces":
-        return cls(
-            observation=Space.of_steps(observations, f"The observations of {where}", False),
-            action=Space.of_steps(actions, f"The actions of {where}", True),
-            declared=False,
         )

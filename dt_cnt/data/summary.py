@@ -1,4 +1,4 @@
-"""What `info` says about a store."""
+"""The statistics of a store that `prepare-data info` prints."""
 
 from typing import Any
 
@@ -12,18 +12,18 @@ SHOWN_ACTIONS = 18  # as many as an Atari game can have
 QUANTILES = {"min": 0.0, "p10": 0.1, "median": 0.5, "p90": 0.9, "max": 1.0}
 
 
-def _spread(values: np.ndarray) -> dict[str, float]:
-    # "nearest" keeps each figure one that some episode really has.
-    found = {k: float(np.quantile(values, q, method="nearest")) for k, q in QUANTILES.items()}
-    return found | {"mean": float(values.mean()), "std": float(values.std())}
+def _statistics(values: np.ndarray) -> dict[str, float]:
+    # With "nearest", each quantile is a value that some episode really has.
+    quantiles = {k: float(np.quantile(values, q, method="nearest")) for k, q in QUANTILES.items()}
+    return quantiles | {"mean": float(values.mean()), "std": float(values.std())}
 
 
-def _of_returns(store: Store) -> dict[str, Any]:
+def _return_statistics(store: Store) -> dict[str, Any]:
     if not store.has_rewards:
         return {"returns": None, "by_origin": [], "target_returns": {}}
-    env = getattr(store.provenance, "env", None)
-    in_play = returns_in_play(store, env and env.episode_steps)
-    reachable = _spread(in_play[~np.isnan(in_play)])
+    env = store.provenance.env
+    estimates = returns_in_play(store, env and env.episode_steps)
+    reachable = _statistics(estimates[~np.isnan(estimates)])
     targets = {"typical": reachable["median"], "good": reachable["p90"], "best": reachable["max"]}
     origins = [
         {
@@ -33,14 +33,13 @@ def _of_returns(store: Store) -> dict[str, Any]:
         }
         for value in np.unique(store.origins[np.isfinite(store.origins)]).tolist()
     ]
-    return {"returns": _spread(store.returns), "by_origin": origins, "target_returns": targets}
+    return {"returns": _statistics(store.returns), "by_origin": origins, "target_returns": targets}
 
 
 def summarise(store: Store) -> dict[str, Any]:
-    action = store.spaces.action
-    counts = (
-        np.bincount(action.indices(store.actions), minlength=action.n) if action.n else np.zeros(0)
-    )
+    action, counts = store.spaces.action, np.zeros(0, np.intp)
+    if action.n:
+        counts = np.bincount(action.indices(store.actions), minlength=action.n)
     return {
         "file": str(store.path),
         **store.provenance.model_dump(mode="json", exclude={"notes"}),
@@ -54,15 +53,15 @@ def summarise(store: Store) -> dict[str, Any]:
         "transitions": len(store.actions),
         "episodes": len(store),
         "cut_episodes": int((~store.terminated).sum()),
-        "lengths": _spread(store.lengths),
+        "lengths": _statistics(store.lengths),
         "action_frequencies": (counts / counts.sum()).tolist(),
         "action_names": [str(action.choice(index)) for index in range(action.n)],
-        **_of_returns(store),
+        **_return_statistics(store),
     }
 
 
 def _shares(names: list[str], shares: list[float]) -> str:
-    """List the choices that the data takes. Of many, list the commonest."""
+    """Format how often each action is taken. If there are many, show only the commonest."""
     taken = np.flatnonzero(shares)
     shown = np.sort(taken[np.argsort(-np.array(shares)[taken], kind="stable")[:SHOWN_ACTIONS]])
     more = f", and {len(taken) - len(shown):,} rarer ones" if len(taken) > len(shown) else ""
@@ -70,37 +69,29 @@ def _shares(names: list[str], shares: list[float]) -> str:
     return ", ".join(f"{names[i]}: {shares[i]:.1%}" for i in shown) + more + never
 
 
-def format_summary(s: dict[str, Any]) -> str:
-    unit = "clipped" if s.get("rewards_clipped") else "raw"
-    shares = _shares(s["action_names"], s["action_frequencies"])
-    cut = "cut at a step limit" if "game" in s else "without a termination"
-    title = f"{s['source']} data of {s['game']}" if "game" in s else s["title"]
-    lines = [
-        f"{s['file']}: {title}",
-        f"{s['transitions']:,} transitions in {s['episodes']:,} episodes"
-        + (f", {s['cut_episodes']:,} of them {cut}" if s["cut_episodes"] else ""),
-        "",
-        " " * 16 + "".join(f"{name:>10}" for name in s["lengths"]),
-        *(
-            f"{label:<16}" + "".join(f"{round(value, 1):>10,g}" for value in s[key].values())
-            for label, key in ((f"return ({unit})", "returns"), ("length", "lengths"))
-            if s[key]
-        ),
-        "",
-        f"Observations: {s['observation']}",
-        f"Actions: {shares or s['action']}",
-    ]
-    if s.get("columns"):
-        lines += ColumnUse(**s["columns"]).lines()
-    if targets := ", ".join(f"{v:g} ({k})" for k, v in s["target_returns"].items()):
+def format_summary(info: dict[str, Any]) -> str:
+    atari, truncated = "game" in info, info["cut_episodes"]
+    unit = "clipped" if info.get("rewards_clipped") else "raw"
+    shares = _shares(info["action_names"], info["action_frequencies"])
+    how = "cut at a step limit" if atari else "without a termination"
+    title = f"{info['source']} data of {info['game']}" if atari else info["title"]
+    size = f"{info['transitions']:,} transitions in {info['episodes']:,} episodes"
+    size += f", {truncated:,} of them {how}" if truncated else ""
+    header = " " * 16 + "".join(f"{name:>10}" for name in info["lengths"])
+    lines = [f"{info['file']}: {title}", size, "", header]
+    for label, row in (f"return ({unit})", info["returns"]), ("length", info["lengths"]):
+        if row:
+            lines.append(f"{label:<16}" + "".join(f"{round(x, 1):>10,g}" for x in row.values()))
+    lines += ["", f"Observations: {info['observation']}", f"Actions: {shares or info['action']}"]
+    if info.get("columns"):
+        lines += ColumnUse(**info["columns"]).lines()
+    if targets := ", ".join(f"{v:g} ({k})" for k, v in info["target_returns"].items()):
         lines.append(f"Target returns to try: {targets}")
-    if s["by_origin"]:
-        shown = np.unique(np.linspace(0, len(s["by_origin"]) - 1, 8).round().astype(int))
-        rows = (s["by_origin"][i] for i in shown)
-        means = ", ".join(f"{row['value']:g}: {row['mean_return']:,.1f}" for row in rows)
-        lines.append(f"Mean return by {s['episode_origin'] or 'origin'}: {means}")
-    lines.append("Origin: " + ", ".join(f"{key} {value}" for key, value in s["origin"].items()))
-    label = "Differences from DQN replay" if "game" in s else "Notes"
-    lines.append(f"{label}: {'; '.join(x.rstrip('.') for x in s['differences']) or 'none'}")
-    lines.append(f"Fingerprint: {s['fingerprint']}")
-    return "\n".join(lines)
+    if origins := info["by_origin"]:
+        shown = np.unique(np.linspace(0, len(origins) - 1, 8).round().astype(int))
+        means = (f"{origins[i]['value']:g}: {origins[i]['mean_return']:,.1f}" for i in shown)
+        lines.append(f"Mean return by {info['episode_origin'] or 'origin'}: {', '.join(means)}")
+    lines.append("Origin: " + ", ".join(f"{key} {value}" for key, value in info["origin"].items()))
+    label = "Differences from DQN replay" if atari else "Notes"
+    lines.append(f"{label}: {'; '.join(x.rstrip('.') for x in info['differences']) or 'none'}")
+    return "\n".join([*lines, f"Fingerprint: {info['fingerprint']}"])

@@ -1,4 +1,4 @@
-"""Batches of context-K windows, gathered from a store's steps."""
+"""The Decision Transformer's batches: windows of K consecutive steps, where K is the context."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,14 +15,14 @@ from dt_cnt.data.store import Store
 from dt_cnt.errors import UserError
 from dt_cnt.runtime.seeds import Shuffle
 
-SAMPLE_STEPS = 10_000
+FRAMES_FOR_MOMENTS = 10_000
 
 
 class Batch(NamedTuple):
-    returns_to_go: Tensor  # (B, K) float32, in the data's unit, this step's reward included
-    states: Nest  # Atari: (B, K, 4, 84, 84) uint8, oldest frame first. Else (B, K, ...), or a dict
+    returns_to_go: Tensor  # (B, K) float32, unscaled. Each includes its own step's reward
+    states: Nest  # (B, K, ...), or a dict of those. Atari: (B, K, 4, 84, 84) uint8, oldest first
     actions: Tensor  # (B, K) int64, or (B, K, A) float32
-    first_step: Tensor  # (B,) int64, the episode time of the window's first step
+    first_step: Tensor  # (B,) int64, the timestep of the window's first step within its episode
     mask: Tensor  # (B, K) bool, False on the padding that follows an episode shorter than K
 
     @property
@@ -31,23 +31,23 @@ class Batch(NamedTuple):
 
 
 def padded(column: Tensor) -> Tensor:
-    """Add a row of zeros, which stands for everything outside the episodes."""
+    """Append a row of zeros. Every index that falls outside an episode is sent to this row."""
     return torch.cat([column, torch.zeros_like(column[:1])])
 
 
 def _returns_to_go(rewards: np.ndarray, starts: np.ndarray) -> Tensor:
-    earned = np.append(0, np.nan_to_num(rewards).cumsum(dtype=np.float64))
+    cumulative = np.append(0, np.nan_to_num(rewards).cumsum(dtype=np.float64))
     ends = np.append(starts[1:], len(rewards))
-    return torch.from_numpy(np.repeat(earned[ends], ends - starts) - earned[:-1]).float()
+    return torch.from_numpy(np.repeat(cumulative[ends], ends - starts) - cumulative[:-1]).float()
 
 
 class Windows:
-    """One window for each step of a store, or of the chosen `episodes` of it.
+    """A data set with one window for each step of a store, or of the chosen `episodes`.
 
-    A window starts at its step, or earlier where that keeps it K steps long, as in the Decision
-    Transformer's own sampler. With `on_disk`, Atari's frames stay in the file. An episode of over
-    `longest` steps counts as several, so that a return-to-go spans no more than play does. A
-    `transform` applies to `rewards`, and not to the returns-to-go.
+    Window i starts at step i, or earlier if that keeps it K steps long, as in the Decision
+    Transformer's own sampler. With `on_disk`, Atari frames stay in the file. An episode of over
+    `longest` steps is split, so that no return-to-go covers more steps than a rollout does.
+    `transform` applies to `rewards`, but not to the returns-to-go.
     """
 
     def __init__(
@@ -66,9 +66,9 @@ class Windows:
             raise UserError("Windows need a context of at least 1, and at least one episode.")
         self.context, self.device = context, torch.device("cpu")
         self.spaces, lengths = spaces or store.spaces, store.lengths[chosen]
-        times = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
-        rows = times + np.repeat(store.episode_starts[chosen], lengths)  # in the store
-        starts = (times % (longest or len(times)) == 0).nonzero()[0]
+        timesteps = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+        rows = timesteps + np.repeat(store.episode_starts[chosen], lengths)  # rows of the store
+        starts = (timesteps % (longest or len(timesteps)) == 0).nonzero()[0]
         self._size, self._shuffle = len(rows), Shuffle(len(rows), "windows")
         self._starts = torch.from_numpy(starts)
         self._ends = torch.from_numpy(np.append(starts[1:], len(rows)))
@@ -77,24 +77,22 @@ class Windows:
         actions = actions if action.n else actions.reshape(len(actions), -1)
         self.actions = padded(units.as_tensor(action, actions))
         rewards = store.rewards[rows] if store.has_rewards else np.full(len(rows), np.nan)
-        self.rewards = padded(
-            torch.from_numpy(transform(rewards) if transform else rewards).float()
-        )
         self.returns = padded(_returns_to_go(rewards, starts))
-        del times, actions, rewards  # before the observations take their room
+        rewards = transform(rewards) if transform else rewards
+        self.rewards = padded(torch.from_numpy(rewards).float())
+        del timesteps, actions, rewards  # free this memory before the observations are loaded
         self.observations = Observations(store, self.spaces, rows, on_disk)
         if self.spaces.has_mask:
             allowed = self.observations.columns[MASK].gather(1, self.actions[:, None])[:-1, 0]
             if len(wrong := rows[(allowed == 0).numpy()]):
-                raise UserError(
-                    f"Step {wrong[0]:,} of {store.path} takes an action that its mask forbids."
-                )
+                step = f"Step {wrong[0]:,} of {store.path}"
+                raise UserError(f"{step} takes an action that its mask forbids.")
 
     def __len__(self) -> int:
         return self._size
 
     def move(self, device: torch.device) -> bool:
-        """Make the windows on the device from now on, if the data takes under half of it."""
+        """Move the data to the device if it fits, and gather there. Return whether it moved."""
         if not self.observations.move(device):
             return False
         for name, value in vars(self).items():
@@ -104,15 +102,16 @@ class Windows:
         return True
 
     def frame_moments(self) -> units.Moments:
-        """Return the mean and spread (84, 84) of about 10,000 evenly spaced frames."""
-        rows = torch.arange(0, len(self), max(len(self) // SAMPLE_STEPS, 1), device=self.device)
+        """Return the pixelwise mean and std (84, 84) of about 10,000 evenly spaced frames."""
+        stride = max(len(self) // FRAMES_FOR_MOMENTS, 1)
+        rows = torch.arange(0, len(self), stride, device=self.device)
         parts = (self.observations[part].double() for part in rows.split(250))
         totals = sum(torch.stack([part.sum(0), part.square().sum(0)]) for part in parts)
         mean, square = torch.as_tensor(totals / len(rows)).cpu()
         return mean.float(), (square - mean**2).clamp(min=0).sqrt().float()
 
     def moments(self) -> dict[str, units.Moments]:
-        """Return the mean and spread of "returns", and of each vector by its path."""
+        """Return the mean and std of each vector observation, by its path, and of "returns"."""
         columns = dict(leaves(self.observations.columns)) | {"returns": self.returns}
         return {
             name: units.moments(column[:-1])
@@ -127,7 +126,7 @@ class Windows:
         return indices.minimum(end - self.context).maximum(start)
 
     def _rows(self, indices: Tensor, before: int = 0, after: int = 0) -> tuple[Tensor, Tensor]:
-        """Return each window's rows (B, before + K + after), and its first step's episode time."""
+        """Return each window's rows (B, before + K + after), and the timestep where it starts."""
         episode = self._episodes(indices)
         start, end = self._starts[episode], self._ends[episode]
         first = self._first(indices, start, end)
@@ -136,21 +135,21 @@ class Windows:
         return rows.where(inside, len(self)), first - start
 
     def target_rows(self, indices: Tensor) -> Tensor:
-        """Return the steps that have a target, shaped as a batch's mask."""
+        """Return the rows of the steps whose actions are targets, in the shape of Batch.mask."""
         return self._rows(indices)[0]
 
     def previous_actions(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the action before each of those steps, and whether its episode has one."""
+        """Return the action before each target step, and a mask of the steps that have one."""
         rows = self.target_rows(indices)
         return self.actions[rows - 1], rows > self._starts[self._episodes(indices), None]
 
     def labels(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the actions and the mask alone, which costs next to nothing."""
+        """Return only the target actions and their mask, which is far cheaper than a batch."""
         rows, _ = self._rows(indices)
         return self.actions[rows], rows < len(self)
 
     def fields(self, indices: Tensor) -> dict[str, Nest]:
-        """Return what `assemble` takes, with frames unstacked. Nothing here waits for a device."""
+        """Gather the tensors for `assemble`, with frames unstacked. This never syncs the device."""
         rows, first_step = self._rows(indices, self.spaces.stack - 1)
         states, rows = self.observations[rows], rows[:, self.spaces.stack - 1 :]
         values = self.returns[rows], states, self.actions[rows], first_step, rows < len(self)
@@ -161,7 +160,7 @@ class Windows:
         return steps if size == 1 else steps.unfold(1, size, 1).movedim(-1, 2)
 
     def assemble(self, fields: dict[str, Nest]) -> Any:
-        """Make a batch. Its stacks are views of the frames."""
+        """Build a batch from the result of `fields`. The frame stacks are views, not copies."""
         return Batch(**fields | {"states": self._stacked(fields["states"])})
 
     def gather(self, indices: Tensor | Sequence[int], device: torch.device | str = "cpu") -> Batch:
@@ -172,7 +171,7 @@ class Windows:
         return self.assemble(mapped(lambda field: field.to(device), self.fields(steps)))
 
     def indices(self, update: int, batch_size: int, seed: int = 0) -> Tensor:
-        """Return the windows of an update. Each pass visits every window once, in a new order."""
+        """Return an update's window indices. Each epoch visits every window, in a new order."""
         return self._shuffle.batch(update, batch_size, seed)
 
     def batch(

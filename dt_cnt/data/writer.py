@@ -21,11 +21,11 @@ from dt_cnt.progress import Progress
 from dt_cnt.upgrade import FORMAT_VERSION
 
 CHUNK_STEPS = 4096
-CHUNK_BYTES = 128 * 84 * 84  # gzip finds most of each Atari frame in the one before
+CHUNK_BYTES = 128 * 84 * 84  # large chunks compress well, since consecutive frames are alike
 
 
 def check_free(path: Path, provenance: AnyProvenance, ignoring: tuple[str, ...] = ()) -> None:
-    """Refuse to replace a file, unless it is a store that the same request made."""
+    """Refuse to overwrite a file, unless it is a store that was made with the same options."""
     if path.is_dir():
         raise UserError(f"--out {path} is a folder. Name a file, such as {path / 'store.h5'}.")
     if not path.exists() or (path.is_file() and not path.stat().st_size):
@@ -38,8 +38,8 @@ def check_free(path: Path, provenance: AnyProvenance, ignoring: tuple[str, ...] 
     raise UserError(f"{path} holds other data. Choose another --out, or pass --overwrite.")
 
 
-class _Sink(io.FileIO):
-    """A file that keeps a failed write to itself. HDF5 can crash once it has seen one."""
+class _DeferredErrorFile(io.FileIO):
+    """A file that reports a failed write only in `check`, because HDF5 can crash on seeing one."""
 
     error: OSError | None = None
 
@@ -65,13 +65,13 @@ class _Sink(io.FileIO):
 
 
 @contextmanager
-def _new_hdf5(path: Path) -> Iterator[tuple[h5py.File, _Sink]]:
-    with atomic(path) as temporary, _Sink(temporary, "w+") as sink:
+def _new_hdf5(path: Path) -> Iterator[tuple[h5py.File, _DeferredErrorFile]]:
+    with atomic(path) as temporary, _DeferredErrorFile(temporary, "w+") as sink:
         try:
             with h5py.File(sink, "w") as file:
                 yield file, sink
         finally:
-            if sink.error:  # which is the cause of whatever else went wrong
+            if sink.error:  # the failed write is the real cause of any other error
                 raise OSError(sink.error.errno, sink.error.strerror, str(path)) from None
 
 
@@ -81,41 +81,54 @@ def _new_column(file: h5py.File, name: str, steps: np.ndarray) -> h5py.Dataset:
     if steps.dtype == np.uint8 and len(shape) > 1:
         options["compression"] = "gzip"
     else:
-        options["rdcc_nbytes"] = 4 * options["chunks"][0] * row  # the default would keep millions
+        options["rdcc_nbytes"] = 4 * options["chunks"][0] * row  # caps HDF5's chunk cache
     return file.create_dataset(name, (0, *shape), steps.dtype, maxshape=(None, *shape), **options)
 
 
 class _Columns:
-    """Datasets that grow. Short episodes are written several at a time, which is far quicker."""
+    """Appendable HDF5 datasets. Short episodes are buffered, since larger writes are far faster."""
 
     def __init__(self, file: h5py.File) -> None:
         self.file = file
         self.columns: dict[str, h5py.Dataset] = {}
-        self.waiting: dict[str, list[np.ndarray]] = defaultdict(list)
+        self.pending: dict[str, list[np.ndarray]] = defaultdict(list)
         self.types: dict[str, np.dtype[Any]] = {}
-        self.size = 0  # bytes that are waiting
+        self.size = 0  # of the pending arrays, in bytes
 
     def add(self, arrays: dict[str, np.ndarray], where: str) -> None:
         for name, steps in arrays.items():
-            if steps.dtype != self.types.setdefault(name, steps.dtype):
-                raise UserError(
-                    f"{where} has {steps.dtype} {name}; the first has {self.types[name]}."
-                )
-            self.waiting[name].append(steps.copy())  # the caller may use its arrays again
+            if steps.dtype != (first := self.types.setdefault(name, steps.dtype)):
+                raise UserError(f"{where} has {steps.dtype} {name}; the first has {first}.")
+            self.pending[name].append(steps.copy())  # the caller may use its arrays again
             self.size += steps.nbytes
         if self.size > CHUNK_BYTES:
             self.flush()
 
     def flush(self) -> None:
-        for name, parts in self.waiting.items():
+        for name, parts in self.pending.items():
             steps = np.concatenate(parts)
             if name not in self.columns:
                 self.columns[name] = _new_column(self.file, name, steps)
             column = self.columns[name]
             column.resize(len(column) + len(steps), axis=0)
             column[-len(steps) :] = steps
-        self.waiting.clear()
+        self.pending.clear()
         self.size = 0
+
+
+def _arrays(episode: Episode, provenance: AnyProvenance, where: str) -> dict[str, np.ndarray]:
+    """Return the rows that an episode adds to each of the store's datasets."""
+    if (episode.rewards is not None) != provenance.has_rewards:
+        raise UserError(f"Either every episode has rewards or none. {where} differs.")
+    if provenance.rewards_clipped and (largest := np.abs(episode.rewards).max()) > 1:
+        advice = "so its rewards are not clipped. On import, pass --rewards raw."
+        raise UserError(f"{where} has a reward of {largest:g}, {advice}")
+    arrays = dict(leaves(episode.frames, "frames" if provenance.game else "observations"))
+    arrays |= {"actions": episode.actions, "rewards": episode.rewards}
+    arrays["propensities"] = episode.propensities
+    if episode.final is not None:
+        arrays |= {name: final[None] for name, final in leaves(episode.final, "finals")}
+    return {name: rows for name, rows in arrays.items() if rows is not None}
 
 
 def save_episodes(
@@ -125,38 +138,22 @@ def save_episodes(
     label: str = "Writing",
     expected_steps: int | None = None,
 ) -> Store:
-    fingerprint, game = Fingerprint(), getattr(provenance, "game", "")
+    """Validate the episodes and write them as a store. A failure leaves no partial file."""
+    fingerprint, game = Fingerprint(), provenance.game
     ends: list[int] = []
     terminated, origins, has_final = [], [], []
     with _new_hdf5(path) as (file, sink), Progress(label, expected_steps, "steps") as progress:
         columns = _Columns(file)
         for number, unchecked in enumerate(episodes):
-            episode = checked(unchecked, game or provenance.spaces, f"Episode {number}")
+            where = f"Episode {number}"
+            episode = checked(unchecked, game or provenance.spaces, where)
             start = ends[-1] if ends else 0
             if start + len(episode) > MAX_STEPS:
                 raise UserError(f"A store holds at most {MAX_STEPS:,} steps.")
-            if getattr(provenance, "rewards_clipped", False) and np.abs(episode.rewards).max() > 1:
-                raise UserError(
-                    f"Episode {number} has a reward of {np.abs(episode.rewards).max():g}, so its "
-                    "rewards are not clipped. On import, pass --rewards raw."
-                )
-            arrays = dict(leaves(episode.frames, "frames" if game else "observations"))
-            if (episode.rewards is not None) != getattr(provenance, "has_rewards", True):
-                raise UserError(
-                    f"Either every episode has rewards or none. Episode {number} differs."
-                )
-            arrays["actions"] = episode.actions
-            if episode.rewards is not None:
-                arrays["rewards"] = episode.rewards
-            if episode.propensities is not None:
-                arrays["propensities"] = episode.propensities
+            arrays = _arrays(episode, provenance, where)
             if number and ("propensities" in arrays) != ("propensities" in columns.types):
-                raise UserError(
-                    f"Every episode has propensities, or none. Episode {number} differs."
-                )
-            if episode.final is not None:
-                arrays |= {name: last[None] for name, last in leaves(episode.final, "finals")}
-            columns.add(arrays, f"Episode {number}")
+                raise UserError(f"Every episode has propensities, or none. {where} differs.")
+            columns.add(arrays, where)
             sink.check()
             fingerprint.add(episode)
             ends.append(start + len(episode))

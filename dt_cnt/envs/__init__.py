@@ -1,1 +1,1 @@
-"""Environments, and the players that record built-in data in them."""
+"""Environments, and the scripted behaviour policies that record the built-in data."""

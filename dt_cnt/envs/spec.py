@@ -1,4 +1,4 @@
-"""Where an agent plays: an Atari game, or any Gymnasium task. Both answer the same questions."""
+"""A model's environment for rollouts: an Atari game or a Gymnasium task, behind one interface."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,17 +17,17 @@ from dt_cnt.envs.atari import published
 from dt_cnt.errors import UserError
 from dt_cnt.settings.common import Section
 
-ONLY = "--protocol published and --sticky are for Atari; --env and --env-args for the rest."
+WRONG_TASK = "--protocol published and --sticky are for Atari; --env and --env-args for the rest."
 
 
 @dataclass(frozen=True)
 class EnvOverrides:
-    """What the user asks of the environment for play."""
+    """The command line's changes to the environment that a model was trained for."""
 
-    protocol: str = "data"
+    protocol: str = "data"  # on Atari: the training data's protocol, or the "published" one
     sticky: float | None = None
     max_steps: int | None = None
-    env: str | None = None  # their own word, so it may import a module
+    env: str | None = None  # typed by the user, so it is trusted to import a module
     env_args: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -35,7 +35,7 @@ class AtariEnvSpec(Section):
     task: ClassVar[str] = "atari"
     game: str
     protocol: Emulation = Emulation()
-    rewards_clipped: bool = False  # in the data, so that a target falls by clipped rewards
+    rewards_clipped: bool = False  # if so in the data, rollouts subtract clipped rewards too
 
     _canonical = field_validator("game")(canonical_game)
 
@@ -49,35 +49,37 @@ class AtariEnvSpec(Section):
 
     @property
     def episode_steps(self) -> None:
-        """A game's time limit is a safeguard, and no part of the task."""
+        """None, because a game's time limit is only a safeguard, and not part of the task."""
 
     @property
     def unplayable(self) -> str:
+        """The reason why rollouts cannot run here, or "" if they can."""
         installed = find_spec("ale_py") and find_spec("gymnasium")
         return "" if installed else "ale-py or gymnasium is not installed"
 
-    def changed(self, asked: EnvOverrides) -> Self:
-        if asked.env or asked.env_args:
-            raise UserError(ONLY)
+    def changed(self, overrides: EnvOverrides) -> Self:
+        """Return a copy with the overrides applied."""
+        if overrides.env or overrides.env_args:
+            raise UserError(WRONG_TASK)
         options = self.protocol.model_dump()
-        options |= {"sticky": 0.0, "noop_max": 29} if asked.protocol == "published" else {}
-        given = {"sticky": asked.sticky, "max_steps": asked.max_steps}
+        options |= {"sticky": 0.0, "noop_max": 29} if overrides.protocol == "published" else {}
+        given = {"sticky": overrides.sticky, "max_steps": overrides.max_steps}
         options |= {key: value for key, value in given.items() if value is not None}
         return self.model_copy(update={"protocol": build(Emulation, options)})
 
     def published_target(self) -> float | None:
         return published.TARGETS.get(self.game)
 
-    def make(self, asked: EnvOverrides, render: bool = False) -> Any:
+    def make(self, overrides: EnvOverrides, render: bool = False) -> Any:
         from dt_cnt.envs.atari.emulator import AtariEnv
 
         return AtariEnv(self.game, self.protocol)
 
-    def cuts_at(self, asked: EnvOverrides) -> int | None:
+    def cuts_at(self, overrides: EnvOverrides) -> int | None:
         return self.protocol.max_steps
 
-    def described(self, asked: EnvOverrides) -> dict[str, Any]:
-        """Return what a report says of it."""
+    def described(self, overrides: EnvOverrides) -> dict[str, Any]:
+        """Return the fields that describe this environment in an evaluation's results."""
         return {"game": self.game, "emulator": self.protocol.model_dump()}
 
     def normalised(self, score: float) -> dict[str, float | None]:
@@ -89,7 +91,7 @@ class GymEnvSpec(Section):
     rewards_clipped: ClassVar[bool] = False
     env: Environment | None = None
     spaces: Spaces
-    references: tuple[float, float] | None = None  # the data's own random and expert scores
+    references: tuple[float, float] | None = None  # the random and expert scores of the data
 
     @property
     def episode_steps(self) -> int | None:
@@ -99,57 +101,58 @@ class GymEnvSpec(Section):
     def unplayable(self) -> str:
         return "" if self.env else "Neither the data nor --env names an environment"
 
-    def changed(self, asked: EnvOverrides) -> Self:
-        if asked.protocol == "published" or asked.sticky is not None:
-            raise UserError(ONLY)
+    def changed(self, overrides: EnvOverrides) -> Self:
+        if overrides.protocol == "published" or overrides.sticky is not None:
+            raise UserError(WRONG_TASK)
         env = self.env
-        if asked.env or asked.env_args:
+        if overrides.env or overrides.env_args:
             from dt_cnt.envs.gym.make import described
 
-            env = described(asked.env, env, asked.env_args, self.spaces.declared)
-        if env and asked.max_steps and asked.max_steps > (own := env.episode_steps or 1 << 62):
-            inner = asked.max_steps * -(-(env.max_steps or own) // own)  # a step may be several
-            env = env.model_copy(update={"max_steps": inner})
+            env = described(overrides.env, env, overrides.env_args, self.spaces.declared)
+        wanted, limit = overrides.max_steps, env and env.episode_steps
+        if env and wanted and limit and wanted > limit:
+            frame_skip = -(-(env.max_steps or limit) // limit)  # inner steps per step of the agent
+            env = env.model_copy(update={"max_steps": wanted * frame_skip})
         references = self.references if env and env.same_task(self.env) else None
         return self.model_copy(update={"env": env, "references": references})
 
     def published_target(self) -> None:
-        pass
+        """None, because only Atari games have a published target return."""
 
-    def make(self, asked: EnvOverrides, render: bool = False) -> Any:
+    def make(self, overrides: EnvOverrides, render: bool = False) -> Any:
         from gymnasium.wrappers import TimeLimit
 
-        from dt_cnt.envs.gym.make import make, require_playable
+        from dt_cnt.envs.gym.make import make, require_compatible
 
         if self.env is None:
             raise UserError("This run names no environment. Pass --env.")
-        env = make(self.env, asked.env is not None, render)
-        require_playable(env, self.spaces, self.env)
-        return TimeLimit(env, limit) if (limit := self.cuts_at(asked)) else env
+        env = make(self.env, overrides.env is not None, render)
+        require_compatible(env, self.spaces, self.env)
+        return TimeLimit(env, limit) if (limit := self.cuts_at(overrides)) else env
 
-    def cuts_at(self, asked: EnvOverrides) -> int | None:
-        """Return the step at which play gives up, if that comes before the task's own end."""
-        limit = asked.max_steps or self.episode_steps or STEP_LIMIT
+    def cuts_at(self, overrides: EnvOverrides) -> int | None:
+        """Return the step at which a rollout is truncated, or None at the task's own limit."""
+        limit = overrides.max_steps or self.episode_steps or STEP_LIMIT
         return limit if limit != self.episode_steps else None
 
-    def described(self, asked: EnvOverrides) -> dict[str, Any]:
+    def described(self, overrides: EnvOverrides) -> dict[str, Any]:
         assert self.env
         from dt_cnt.envs.gym.make import fingerprint
 
-        about = self.env.model_dump(mode="json", include={"options", "wrappers"})
-        about["code"] = fingerprint(self.env.id)
+        details = self.env.model_dump(mode="json", include={"options", "wrappers"})
+        details["code"] = fingerprint(self.env.id)
         return {
             "env": self.env.id,
-            **{f"env_{key}": value for key, value in about.items() if value},
-            "emulator": {"max_steps": self.cuts_at(asked) or self.episode_steps},
+            **{f"env_{key}": value for key, value in details.items() if value},
+            "emulator": {"max_steps": self.cuts_at(overrides) or self.episode_steps},
         }
 
     def normalised(self, score: float) -> dict[str, float | None]:
-        found: dict[str, float | None] = {"human_normalised": None}
+        scores: dict[str, float | None] = {"human_normalised": None}
         if self.references:
             random, expert = self.references
-            found["normalised"] = 100 * (score - random) / (expert - random)
-        return found
+            scores["normalised"] = 100 * (score - random) / (expert - random)
+        return scores
 
 
 EnvSpec = AtariEnvSpec | GymEnvSpec

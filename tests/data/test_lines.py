@@ -14,10 +14,10 @@ def frames_of(kinds, count):
     return every[rng.integers(kinds, size=(count, 84))]
 
 
-@pytest.mark.parametrize("remembered", [1, 50, lines.REMEMBERED])
+@pytest.mark.parametrize("remembered", [1, 50, lines.MAX_CACHED_LINES])
 @pytest.mark.parametrize("kinds", [3, 200, 500_000])
 def test_every_frame_reads_back_however_many_lines_are_remembered(kinds, remembered, monkeypatch):
-    monkeypatch.setattr(lines, "REMEMBERED", remembered)
+    monkeypatch.setattr(lines, "MAX_CACHED_LINES", remembered)
     frames = frames_of(kinds, 900)
     table = lines.LineTable(np.split(frames, [1, 850]), 900)
     found = table[torch.arange(901)]

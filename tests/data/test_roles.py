@@ -69,7 +69,7 @@ def test_new_users_are_kept_only_when_they_are_named(given):
 
 
 def test_a_forecast_does_not_turn_episodes_into_shuffled_rows():
-    with pytest.raises(dt_cnt.UserError, match="obs_x_next is mostly not"):
+    with pytest.raises(dt_cnt.UserError, match="obs_x_next mostly differs"):
         imported(log(obs_x_next=X))
     assert len(imported("log.csv", "ignore=obs_x_next")) == 4
     assert len(imported("log.csv", "observation=obs_x,obs_x_next")) == 4

@@ -176,8 +176,8 @@ def test_the_order_of_rows_comes_from_an_index_of_dates_and_never_from_folders()
 def test_an_unfinished_run_keeps_its_store_when_the_reader_changes(monkeypatch, cli):
     assert cli(*TRAIN, "--data", log(), "--out=run", "--checkpoint-every=1")[0] == 0
     Path("run/result.json").unlink()
-    monkeypatch.setattr(importer, "READING", -1)
-    monkeypatch.setitem(roles.PLAIN, "episode", "nothing")
+    monkeypatch.setattr(importer, "READER_VERSION", -1)
+    monkeypatch.setitem(roles.STANDARD_NAMES, "episode", "nothing")
     assert cli(*TRAIN, "--data=log.csv", "--out=run")[0] == 0
     assert len([*Path("data/cache").glob("*.h5")]) == 1
 

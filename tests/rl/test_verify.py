@@ -16,7 +16,7 @@ from dt_cnt.data.writer import save_episodes
 from dt_cnt.envs.atari import builtin, replayer
 from dt_cnt.envs.atari.builtin import Recorder, record_builtin, scripted_episodes
 from dt_cnt.envs.atari.emulator import AtariEnv, ReseedableEnv
-from dt_cnt.envs.atari.players import LADDERS
+from dt_cnt.envs.atari.players import EPSILONS
 from tests.helpers import ROOT, assert_same_episodes
 
 
@@ -95,10 +95,10 @@ def test_what_cannot_be_replayed_never_passes(store, verdict, monkeypatch):
     assert verdict(rewritten(store, origin={}))["status"] == "not verifiable"
 
 
-@pytest.mark.parametrize("game", LADDERS)
+@pytest.mark.parametrize("game", EPSILONS)
 def test_our_own_recordings_pass_whole_with_no_search(game, verdict, monkeypatch):
     monkeypatch.setattr(replayer, "PATIENCE", 0)
-    monkeypatch.setitem(LADDERS, game, (1.0,))
+    monkeypatch.setitem(EPSILONS, game, (1.0,))
     store = record_builtin(Path("x.h5"), game, 1100 if game == "Pong" else 700, 0)
     found = verdict(store.path)
     assert (len(store) > 1, found["status"]) == (True, "passed")
@@ -111,9 +111,9 @@ def test_a_released_recording_verifies(cli):
     assert (found["status"], found["episodes_verified"]) == ("passed", 3)
 
 
-@pytest.mark.parametrize("game", LADDERS)
+@pytest.mark.parametrize("game", EPSILONS)
 def test_a_recording_is_the_same_on_any_number_of_cores(game, monkeypatch):
-    monkeypatch.setitem(LADDERS, game, (0.9, 1.0))
+    monkeypatch.setitem(EPSILONS, game, (0.9, 1.0))
     monkeypatch.setattr(builtin, "Emulation", lambda: Emulation(max_steps=150))
     one, three = (list(scripted_episodes(Recorder(game, 5), 700, n)) for n in (1, 3))
     assert_same_episodes(one, three)

@@ -1,1 +1,1 @@
-"""What only Atari's data needs: its games, its frames and its download."""
+"""Code that only Atari data needs: game names, frame preprocessing and storage, and downloads."""

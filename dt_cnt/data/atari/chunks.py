@@ -14,15 +14,15 @@ FRAME_BYTES = FRAME_SHAPE[0] * FRAME_SHAPE[1]
 
 
 class FrameFile:
+    """Indexes the store's `rows` from 0, like a tensor. One black frame follows the last row."""
+
     def __init__(self, store: Store, rows: np.ndarray) -> None:
-        """Number those rows of the store from 0. One more, a black frame, follows them."""
         self.path, self._rows = store.path, np.append(rows, -1)
         self._frames = frames = h5py.File(store.path, "r")["frames"]
         self._chunk = frames.chunks[0] if frames.chunks else 1
-        # ISA-L inflates several times faster than HDF5's zlib, and can stop half-way.
-        only_gzip = (
-            frames.compression == "gzip" and frames.id.get_create_plist().get_nfilters() == 1
-        )
+        # If gzip is the only filter, ISA-L inflates several times faster, and can stop half-way.
+        filters = frames.id.get_create_plist().get_nfilters()
+        only_gzip = frames.compression == "gzip" and filters == 1
         self._direct = only_gzip and frames.chunks[1:] == FRAME_SHAPE
 
     def _start_of_chunk(self, first: int, count: int) -> np.ndarray:
@@ -35,13 +35,13 @@ class FrameFile:
 
     def __getitem__(self, steps: torch.Tensor) -> torch.Tensor:
         rows = self._rows[steps.numpy()]
-        found = np.zeros((len(rows), *FRAME_SHAPE), np.uint8)
+        frames = np.zeros((len(rows), *FRAME_SHAPE), np.uint8)
         chunks, offsets = np.divmod(rows, self._chunk)
         order = np.argsort(chunks, kind="stable")[(rows < 0).sum() :]
-        for places in filter(len, np.split(order, np.diff(chunks[order]).nonzero()[0] + 1)):
-            first, wanted = int(chunks[places[0]]) * self._chunk, offsets[places]
+        for group in filter(len, np.split(order, np.diff(chunks[order]).nonzero()[0] + 1)):
+            first, wanted = int(chunks[group[0]]) * self._chunk, offsets[group]
             try:
-                found[places] = self._start_of_chunk(first, int(wanted.max()) + 1)[wanted]
+                frames[group] = self._start_of_chunk(first, int(wanted.max()) + 1)[wanted]
             except (*GZIP_ERRORS, ValueError, RuntimeError) as error:
                 raise UserError(f"The store {self.path} is damaged: {error}.") from None
-        return torch.from_numpy(found)
+        return torch.from_numpy(frames)

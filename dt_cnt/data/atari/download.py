@@ -41,27 +41,27 @@ def shard_urls(base_url: str, game: str, request: Request) -> dict[int, str]:
     return urls
 
 
-def _entries(fetcher: Fetcher, url: str, shard: int, share: int, request: Request) -> Entries:
-    """List a remote shard. More is fetched only if other shards fell short of their share."""
+def _entries(fetcher: Fetcher, url: str, shard: int, quota: int, request: Request) -> Entries:
+    """Yield a remote shard's episodes. Fetch past `quota` steps only if the sampler wants more."""
     listed = 0
     while True:
-        prefix = fetcher.fetch(url, share)
+        prefix = fetcher.fetch(url, quota)
         with closing(rlu.entries(prefix.path, shard, request)) as entries:
             for entry in islice(entries, listed, None):
                 listed += 1
                 yield entry
         if prefix.whole:
             return
-        share = 2 * prefix.steps
+        quota = 2 * prefix.steps
 
 
-def _prefetch(fetcher: Fetcher, urls: list[str], share: int, connections: int) -> None:
+def _prefetch(fetcher: Fetcher, urls: list[str], quota: int, connections: int) -> None:
     with (
         ThreadPoolExecutor(connections) as pool,
         Progress("Fetching", len(urls), "shards") as progress,
     ):
         try:
-            for job in as_completed([pool.submit(fetcher.fetch, url, share) for url in urls]):
+            for job in as_completed([pool.submit(fetcher.fetch, url, quota) for url in urls]):
                 job.result()
                 progress.note = f"{fetcher.bytes_read / 1e6:.0f} MB"
                 progress.advance()
@@ -80,7 +80,7 @@ def download(
     connections: int = 8,
     timeout: float = 20,
 ) -> Store:
-    """Write the store that `import` would make of the whole shards."""
+    """Write the store that `import` would make from the shards, but fetch only what it reads."""
     game = canonical_game(request.game or "")
     base_url = (BASE_URL if base_url is None else base_url).strip().rstrip("/")
     request = replace(request, run=1 if request.run is None else request.run)
@@ -93,18 +93,18 @@ def download(
 
     address = hashlib.sha256(job.where.encode()).hexdigest()[:8]
     fetcher = Fetcher(out.with_name(f".{out.name}.download-{address}"), timeout)
-    share = math.ceil(transitions / len(urls))
-    say(f"Fetching {share:,} steps from each of {len(urls)} shards at {job.where}.")
+    quota = math.ceil(transitions / len(urls))
+    say(f"Fetching {quota:,} steps from each of {len(urls)} shards at {job.where}.")
     try:
-        _prefetch(fetcher, list(urls.values()), share, connections)
+        _prefetch(fetcher, list(urls.values()), quota, connections)
     finally:
-        with suppress(OSError):  # it stays unless it is empty
+        with suppress(OSError):  # a folder that holds fetched shards stays, for the next attempt
             fetcher.folder.rmdir()
-    parts = [
-        Shard(Path(url.rpartition("/")[2]), partial(_entries, fetcher, url, shard, share, request))
+    shards = [
+        Shard(Path(url.rpartition("/")[2]), partial(_entries, fetcher, url, shard, quota, request))
         for shard, url in urls.items()
     ]
-    store = replace(job, source=replace(source, shards=parts)).write(out)
+    store = replace(job, source=replace(source, shards=shards)).write(out)
     shutil.rmtree(fetcher.folder)
     say(f"Downloaded {fetcher.bytes_read / 1e6:.1f} MB.")
     return store

@@ -1,15 +1,15 @@
-"""How the emulator was run when data was recorded, and so how to run it for play."""
+"""The emulator's settings when data was recorded. Rollouts use the same settings."""
 
 from pydantic import BaseModel, ConfigDict, Field
 
 FRAME_SIZE = 84
 FRAME_SHAPE = (FRAME_SIZE, FRAME_SIZE)
 FRAME_STACK = 4
-STEP_LIMIT = 27_000  # 30 minutes of play
+STEP_LIMIT = 27_000  # 30 minutes of game time
 
 
 class Emulation(BaseModel):
-    """The defaults are those of DQN replay.
+    """An emulator protocol. The defaults are those of the DQN replay data set.
 
     Under every protocol a step is four emulator frames, the actions are the game's minimal set,
     nothing presses FIRE on reset, and losing a life does not end the game.
@@ -17,10 +17,10 @@ class Emulation(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    # The chance, each emulator frame, that the old action stays.
+    # Sticky actions: the probability, at each emulator frame, that the previous action repeats.
     sticky: float = Field(default=0.25, ge=0, le=1)
     # A game starts after 0 to this many idle emulator frames.
     noop_max: int = Field(default=0, ge=0)
     max_steps: int = Field(default=STEP_LIMIT, ge=1)
-    # A frame is the maximum of the step's last two screens, or else the last alone.
+    # If true, a frame is the pixelwise maximum of the step's last two screens, not the last alone.
     max_pool: bool = True

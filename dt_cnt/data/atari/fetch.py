@@ -12,7 +12,7 @@ import requests
 import tenacity
 import urllib3
 
-from dt_cnt.data.formats.rlu import episode_features
+from dt_cnt.data.formats.rlu import parse_episode
 from dt_cnt.data.formats.tfrecord import BadRecordError, framed, records
 from dt_cnt.errors import UserError
 from dt_cnt.files import atomic
@@ -32,23 +32,16 @@ class Prefix(NamedTuple):
 
     path: Path
     steps: int
-    whole: bool  # nothing follows them
+    whole: bool  # true if the shard has no further episodes
 
 
 class _TemporaryError(Exception):
-    """The server may do better next time."""
+    """A failure that is worth retrying."""
 
 
-_RETRIED = (
-    _TemporaryError,
-    requests.ConnectionError,
-    requests.Timeout,
-    urllib3.exceptions.HTTPError,
-    BadRecordError,
-    EOFError,
-    gzip.BadGzipFile,
-    zlib.error,
-)
+_NETWORK_ERRORS = requests.ConnectionError, requests.Timeout, urllib3.exceptions.HTTPError
+_CORRUPTION_ERRORS = BadRecordError, EOFError, gzip.BadGzipFile, zlib.error
+_RETRIED = _TemporaryError, *_NETWORK_ERRORS, *_CORRUPTION_ERRORS
 
 
 class _Body(io.RawIOBase):
@@ -66,7 +59,7 @@ class _Body(io.RawIOBase):
 
 
 class _ShortReads(io.BufferedReader):
-    """From Python 3.12, gzip asks for 128 KB at a time."""
+    """Caps each read, since gzip in Python 3.12 asks for 128 KB, which may be more than we need."""
 
     def read(self, size: int | None = -1, /) -> bytes:
         return super().read(size and min(size, READ_BYTES))
@@ -86,7 +79,7 @@ def _check_status(response: requests.Response, url: str) -> None:
 
 
 class Fetcher:
-    """Keeps what it has fetched in `folder`, so that nothing is fetched twice."""
+    """Downloads the starts of shards, and keeps them in `folder` so that none is fetched twice."""
 
     def __init__(self, folder: Path, timeout: float) -> None:
         self.folder, self.timeout = folder, timeout
@@ -112,7 +105,7 @@ class Fetcher:
         return None
 
     def _attempt(self, url: str, name: str, wanted: int) -> Prefix:
-        headers = {"Accept-Encoding": "gzip"}  # or the bucket may inflate the shard for us
+        headers = {"Accept-Encoding": "gzip"}  # otherwise the bucket may send it decompressed
         with requests.get(url, headers=headers, stream=True, timeout=self.timeout) as response:
             _check_status(response, url)
             body = _ShortReads(_Body(response, self._on_read), READ_BYTES)
@@ -125,7 +118,7 @@ class Fetcher:
             steps, scratch = 0, self.folder / f"unnamed-{name}"
             with atomic(scratch) as temporary, temporary.open("wb") as file:
                 for payload in records(gzip.GzipFile(fileobj=body)):
-                    steps += len(episode_features(payload, url)[0])
+                    steps += len(parse_episode(payload, url).pngs)
                     file.write(framed(payload))
                     if steps >= wanted:
                         break
@@ -136,7 +129,7 @@ class Fetcher:
         return Prefix(path, steps, whole)
 
     def fetch(self, url: str, steps: int) -> Prefix:
-        """Return whole episodes from the shard's start with at least `steps` steps, or all."""
+        """Fetch whole episodes until they total `steps` steps, or until the shard ends."""
         name = url.rpartition("/")[2]
         if saved := self._saved(name, steps):
             return saved
@@ -153,7 +146,7 @@ class Fetcher:
         except _RETRIED as error:
             raise UserError(
                 f"Gave up on {url} after {ATTEMPTS} attempts: {_innermost(error)}. The same "
-                f"command goes on from the shards that are finished. {OTHER_SOURCES}"
+                f"command resumes from the shards that are finished. {OTHER_SOURCES}"
             ) from None
         except requests.RequestException as error:
             raise UserError(f"Cannot fetch {url}: {error}") from None

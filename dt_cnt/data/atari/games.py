@@ -1,6 +1,7 @@
 """Game names and action counts, known without importing the emulator."""
 
 import re
+from pathlib import Path
 
 from dt_cnt.errors import UserError, suggestion
 
@@ -40,12 +41,18 @@ def recognise_game(name: str) -> str | None:
 
 
 def canonical_game(name: str) -> str:
-    """Like `recognise_game`, but refuse a name that is no game."""
+    """Like `recognise_game`, but raise an error if the name is not a known game."""
     game = recognise_game(name)
     if game is None:
         advice = suggestion(_letters(name), NUM_ACTIONS) or " Name an ALE game, such as Breakout."
         raise UserError(f"Unknown game {name!r}.{advice}")
     return game
+
+
+def game_in_path(folder: Path, levels: int = 3) -> str | None:
+    """Return the game that the folder, or one of its nearest parents, is named after."""
+    names = folder.absolute().parts[: -levels - 1 : -1]
+    return next(filter(None, map(recognise_game, names)), None)
 
 
 def rom_id(game: str) -> str:

@@ -1,7 +1,7 @@
-"""Atari frames in memory, at a few percent of their size.
+"""Holding Atari frames in memory at a few percent of their size.
 
-Most lines of a screen recur. So a frame is 84 numbers, each of a line in one table, and reading it
-takes only lookups, on any device.
+Most pixel rows ("lines") recur across frames. Each distinct line is kept in one table, and a frame
+is 84 indices into it. Decoding a frame then takes only lookups, which work on any device.
 """
 
 from collections.abc import Iterable
@@ -12,18 +12,18 @@ from torch import Tensor
 
 from dt_cnt.data.atari.emulation import FRAME_SIZE
 
-BLOCK = 2**15 // FRAME_SIZE  # frames that share a base
-REMEMBERED = 2**17  # lines, at 200 bytes each while loading. A forgotten one is held once more
+BLOCK = 2**15 // FRAME_SIZE  # frames per block, so that an int16 can number the block's lines
+MAX_CACHED_LINES = 2**17  # 200 bytes each while loading. A line that was evicted is stored again
 
 
-class _Rows(dict[bytes, int]):
-    """Each line's row in `table`, which takes it in when it is first asked for."""
+class _LineIndex(dict[bytes, int]):
+    """Maps a line to its row in `table`, and appends the line to the table if it is new."""
 
     def __init__(self) -> None:
         self.table = bytearray()
 
     def __missing__(self, line: bytes) -> int:
-        if len(self) >= REMEMBERED:
+        if len(self) >= MAX_CACHED_LINES:
             self.clear()
         self[line] = len(self.table) // FRAME_SIZE
         self.table += line
@@ -32,16 +32,16 @@ class _Rows(dict[bytes, int]):
 
 class LineTable:
     def __init__(self, episodes: Iterable[np.ndarray], steps: int) -> None:
-        """Hold `steps` frames, and after them a black one."""
-        # A frame's numbers count in `rows` from its own base, so that 16 bits hold them.
+        """Compress `steps` frames, and add one black frame after them."""
+        # Line y of frame t is lines[rows[bases[t] + numbers[t, y]]]. Each block has its own base.
         numbers = np.zeros((steps + 1, FRAME_SIZE), np.int16)
         bases = np.zeros(steps + 1, np.int64)
-        known, done = _Rows(), 0
+        known, done = _LineIndex(), 0
         rows = bytearray(np.int64(known[bytes(FRAME_SIZE)]).tobytes())
         for episode in episodes:
             for first in range(0, len(episode), BLOCK):
                 frames = episode[first : first + BLOCK]
-                used, numbers[done : done + len(frames)] = _numbered(frames, known)
+                used, numbers[done : done + len(frames)] = _number_lines(frames, known)
                 bases[done : done + len(frames)] = len(rows) // used.itemsize
                 rows += used.tobytes()
                 done += len(frames)
@@ -63,8 +63,8 @@ class LineTable:
         return self.lines.index_select(0, rows).view(-1, FRAME_SIZE, FRAME_SIZE)
 
 
-def _numbered(frames: np.ndarray, known: _Rows) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows of the frames' different lines, and each line's number (T, 84) among them."""
+def _number_lines(frames: np.ndarray, known: _LineIndex) -> tuple[np.ndarray, np.ndarray]:
+    """Return the table rows that the frames use, and each line's index (T, 84) among those rows."""
     words = frames.view(np.uint32)
     changed = np.ones(frames.shape[:2], bool)
     changed[1:] = (words[1:] != words[:-1]).any(axis=2)

@@ -1,1 +1,1 @@
-"""One reader for each outside format."""
+"""Readers for other projects' data formats, and exporters to Dopamine and Minari."""

@@ -11,24 +11,24 @@ import numpy as np
 
 from dt_cnt.data.atari.emulation import STEP_LIMIT
 from dt_cnt.data.atari.frames import MAX_SCREEN_BYTES, looks_like_frames, single_frames
-from dt_cnt.data.episode import Episode
-from dt_cnt.data.formats.columns import Columns, Concatenated, Layout, Recording, opened
+from dt_cnt.data.episode import Episode, append_final
+from dt_cnt.data.formats.columns import Columns, Concatenated, Layout, Recording, open_arrays
 from dt_cnt.data.formats.dopamine import PADDING
-from dt_cnt.data.formats.steps import Steps
+from dt_cnt.data.formats.steps import StepReader
 from dt_cnt.data.provenance import Provenance
 from dt_cnt.data.source import Entries, Entry, Found, Request, Shard, Source, reward_notices
 from dt_cnt.errors import UserError
 
-FLAGS = {"terminated": "terminat(ed|ions)", "done": "(is_)?(terminal|done)s?"}
-FLAGS |= {"truncated": "timeouts?|truncat(ed|ions)"}
-DECLARED = FLAGS | {"observation": "(obs|observations?)(/.+)?", "action": "act(ion)?s?"}
+MARKERS = {"terminated": "terminat(ed|ions)", "done": "(is_)?(terminal|done)s?"}
+MARKERS |= {"truncated": "timeouts?|truncat(ed|ions)"}
+DECLARED = MARKERS | {"observation": "(obs|observations?)(/.+)?", "action": "act(ion)?s?"}
 LAYOUT = Layout(DECLARED, nested=True)
-# d3rlpy says where episodes end by other means, so its terminals are never timeouts.
+# d3rlpy marks the ends of episodes separately, so its terminals are always true terminations.
 D3RLPY = Layout(DECLARED | {"terminated": "terminals", "done": ""}, nested=True)
 
 
-def _of_episodes(file: Columns, path: Path) -> Recording:
-    """d3rlpy's version 2 has arrays for each episode."""
+def _read_d3rlpy_v2(file: Columns, path: Path) -> Recording:
+    """Concatenate the arrays of d3rlpy's version 2, which stores each episode separately."""
     if "observations_0_0" in file:
         raise UserError(f"{path} has a tuple of observations. Only Box, Discrete and Dict work.")
     if any(file[x].size != 1 for x in file if re.fullmatch(r"num_episodes|terminated_\d+", x)):
@@ -47,46 +47,47 @@ def _of_episodes(file: Columns, path: Path) -> Recording:
 
 
 @contextmanager
-def recording(found: Found, request: Request) -> Iterator[Recording]:
-    path, tabular = found.path, "observation" in request.columns
-    with opened(path) as file:
+def recording(location: Found, request: Request) -> Iterator[Recording]:
+    path, tabular = location.path, "observation" in request.columns
+    with open_arrays(path) as file:
         if "num_episodes" in file:
-            yield _of_episodes(file, path)
-        elif "episode_terminals" in file:  # d3rlpy's version 1, whose last rows may end no episode
+            yield _read_d3rlpy_v2(file, path)
+        elif "episode_terminals" in file:  # d3rlpy's version 1, which may end in mid-episode
             lengths = np.diff(np.flatnonzero(file["episode_terminals"][:]), prepend=-1)
             steps = Columns((name for name in file if name != "episode_terminals"), file.read)
             yield Recording(path, steps, D3RLPY, lengths=lengths, unfinished=True)
         else:
-            layout = Layout(FLAGS) if tabular else LAYOUT
+            layout = Layout(MARKERS) if tabular else LAYOUT
             yield Recording(path, file, layout, tabular, flags_cut=True)
 
 
-def _game(path: Path, padded_file: bool, load: Callable[[], list[Episode]]) -> list[Episode]:
-    """Dumps of DQN replay keep Dopamine's rows of zeros before each episode."""
-    [found] = load()
-    starts = (steps[:PADDING] for steps in (found.frames, found.actions, found.rewards))
-    padded = len(found) > PADDING and not any(map(np.any, starts))
-    if padded_file and not padded:  # it is the tail of an episode that a checkpoint cut
+def _load_atari(path: Path, padded_file: bool, load: Callable[[], list[Episode]]) -> list[Episode]:
+    """Load an episode, without the zero rows that dumps of DQN replay keep before each one."""
+    [episode] = load()
+    starts = (steps[:PADDING] for steps in (episode.frames, episode.actions, episode.rewards))
+    padded = len(episode) > PADDING and not any(map(np.any, starts))
+    if padded_file and not padded:  # the tail of an episode that began in an earlier checkpoint
         return []
-    seen = found.frames if found.final is None else np.concatenate([found.frames, [found.final]])
-    seen, actions, rewards = (x[PADDING * padded :] for x in (seen, found.actions, found.rewards))
-    over = found.terminated and not (padded and len(actions) == STEP_LIMIT)
-    return [Episode(single_frames(seen, path), actions, rewards, over)]
+    columns = append_final(episode).frames, episode.actions, episode.rewards
+    frames, actions, rewards = (column[PADDING * padded :] for column in columns)
+    terminated = episode.terminated and not (padded and len(actions) == STEP_LIMIT)
+    return [Episode(single_frames(frames, path), actions, rewards, terminated)]
 
 
-def _of_game(game: str, steps: Steps, shard: Shard) -> Source:
-    path, seen = shard.path, steps.found.columns[steps.roles["observation"][0]]
+def _atari_source(game: str, steps: StepReader, shard: Shard) -> Source:
+    path, frames = shard.path, steps.recording.columns[steps.roles["observation"][0]]
     if steps.ends.shuffled or steps.rewards is None:
         raise UserError(f"The rows of {path} are shuffled or lack rewards, so they make no games.")
-    if isinstance(steps.seen.parts, dict) or np.prod(seen.shape[1:]) > MAX_SCREEN_BYTES:
-        raise UserError(f"{path} has observations of shape {seen.shape}, or several kinds.")
+    if steps.observations.is_dict or np.prod(frames.shape[1:]) > MAX_SCREEN_BYTES:
+        raise UserError(f"{path} has observations of shape {frames.shape}, or several kinds.")
     starts = [0, *steps.ends.stops[:-1]][:: max(len(steps.ends.stops) // 20, 1)]
-    padded = bool(np.mean([not seen[start : start + PADDING].any() for start in starts]) >= 0.5)
+    padded = bool(np.mean([not frames[start : start + PADDING].any() for start in starts]) >= 0.5)
 
     def entries() -> Entries:
-        with closing(shard.entries()) as found:
-            for count, load in found:
-                yield Entry(max(count - PADDING * padded, 1), partial(_game, path, padded, load))
+        with closing(shard.entries()) as listed:
+            for count, load in listed:
+                length = max(count - PADDING * padded, 1)
+                yield Entry(length, partial(_load_atari, path, padded, load))
 
     provenance = Provenance(
         game=game,
@@ -98,12 +99,12 @@ def _of_game(game: str, steps: Steps, shard: Shard) -> Source:
     return Source("d3rlpy", provenance, [replace(shard, entries=entries)], notices)
 
 
-def read(found: Found, request: Request) -> Source:
-    path, reopen = found.path, partial(recording, found, request)
+def read(location: Found, request: Request) -> Source:
+    path, reopen = location.path, partial(recording, location, request)
     with reopen() as given:
-        steps = Steps(given, request)
+        steps = StepReader(given, request)
         shard = Shard(path, partial(steps.entries, reopen), True)
         shape = given.columns[steps.roles["observation"][0]].shape[1:]
-        if request.is_atari(looks_like_frames(shape) and not isinstance(steps.seen.parts, dict)):
-            return _of_game(request.settle_game(found.game, path), steps, shard)
+        if request.is_atari(looks_like_frames(shape) and not steps.observations.is_dict):
+            return _atari_source(request.resolve_game(location.game, path), steps, shard)
         return Source("arrays", steps.provenance(), [shard])

@@ -1,4 +1,4 @@
-"""Named columns with a row for each step. Each is read only when it is asked for."""
+"""The form that readers of named columns share: arrays with a row for each step, read lazily."""
 
 import math
 import re
@@ -22,7 +22,7 @@ KINDS = {"O": "text", "M": "dates", "m": "times", "b": "true or false", "f": "nu
 
 
 class Columns:
-    """Each column has a shape and a dtype, and a slice of it is an array."""
+    """Columns by name. Each has a shape and a dtype, and slicing it gives a NumPy array."""
 
     def __init__(self, names: Iterable[str], read: Callable[[str], Any]) -> None:
         self.names, self.read = list(dict.fromkeys(names)), cache(read)
@@ -35,7 +35,7 @@ class Columns:
 
 
 class Concatenated:
-    """One column from an array for each episode, in the widest of their types."""
+    """A lazy concatenation of one array for each episode, in the widest of their dtypes."""
 
     def __init__(self, parts: Sequence[Any], what: str, lengths: Sequence[int]) -> None:
         if not parts or [x.shape for x in parts] != [(n, *parts[0].shape[1:]) for n in lengths]:
@@ -53,29 +53,29 @@ class Concatenated:
 
 
 class Layout(NamedTuple):
-    """What a format's makers say about its columns."""
+    """A format's conventions for the names of its columns."""
 
-    declared: Mapping[str, str] = {}  # for a role, a pattern of exact names in place of plain ones
-    unknown: str = ""  # a pattern of the other columns that may be observations too
-    prefix: str = ""  # of the observations' names, which their keys in a Dict leave out
-    nested: bool = False  # a slash in a name makes a Dict, as it was in the file
-    synonyms: Mapping[Any, str] = {}  # the data's key for each key of an environment's Dict
+    declared: Mapping[str, str] = {}  # by role, a regex that replaces the role's standard names
+    unknown: str = ""  # a regex for other columns that might be observations, and are asked about
+    prefix: str = ""  # removed from an observation's name to make its key in a Dict
+    nested: bool = False  # whether a slash in a name stands for a nested Dict
+    synonyms: Mapping[Any, str] = {}  # maps a key of the environment's Dict to the data's key
 
 
 class Recording(NamedTuple):
-    """What a reader has found in a file."""
+    """The columns of an open file, and what its format tells us about them."""
 
-    where: object
+    where: object  # names the file in messages
     columns: Columns
     layout: Layout
-    tabular: bool = False  # as in a spreadsheet, where a whole number is a measurement too
-    lengths: Any = None  # of the episodes, if the format keeps them apart
-    unfinished: bool = False  # rows may follow the last of those
-    flags_cut: bool = False  # an end flag within one of those starts another episode
-    row_numbers: np.ndarray | None = None  # as the user sees them, if empty rows were skipped
-    spelling: Callable[[str], np.ndarray] | None = None  # numbers the distinct texts of a column
+    tabular: bool = False  # a spreadsheet, in which an integer observation is not a category
+    lengths: Any = None  # the episodes' lengths, if the format stores episodes separately
+    unfinished: bool = False  # whether rows may follow the last of those episodes
+    flags_cut: bool = False  # whether an end marker inside an episode starts a new one
+    row_numbers: np.ndarray | None = None  # as the user sees them, since empty rows are skipped
+    spelling: Callable[[str], np.ndarray] | None = None  # gives equal text in a column one code
     notices: Sequence[str] = ()
-    partitions: Sequence[str] = ()  # the columns by which the rows were dealt into folders
+    partitions: Sequence[str] = ()  # the columns by which Parquet files were split into folders
 
     def error(self, text: str, end: str = ".") -> UserError:
         return UserError(f"In {self.where}, {text}{end}")
@@ -95,7 +95,7 @@ def by_number(name: object) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(20), str(name))
 
 
-def joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+def side_by_side(parts: Sequence[np.ndarray]) -> np.ndarray:
     return parts[0] if len(parts) == 1 else np.hstack([x.reshape(len(x), -1) for x in parts])
 
 
@@ -120,7 +120,7 @@ def _from_npz(arrays: Any, path: Path, name: str) -> np.ndarray:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Columns]:
+def open_arrays(path: Path) -> Iterator[Columns]:
     """Yield the arrays of an HDF5 or .npz file, named by their paths, as in `observations/goal`."""
     if path.suffix.lower() != ".npz":
         with open_hdf5(path) as file:

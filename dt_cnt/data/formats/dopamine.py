@@ -1,6 +1,6 @@
-"""Dopamine's replay checkpoints, under their own names or d4rl-atari's.
+"""Reading Dopamine's replay checkpoints, the format of DQN replay. d4rl-atari only renames them.
 
-A checkpoint is a ring of rows. Three zero rows precede each episode, and a terminal flag ends it.
+A checkpoint is a ring buffer. Three zero rows precede each episode, and a terminal flag ends it.
 """
 
 import re
@@ -14,10 +14,11 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from dt_cnt.data.atari.emulation import FRAME_SHAPE, FRAME_STACK, STEP_LIMIT
+from dt_cnt.data.atari.games import game_in_path
 from dt_cnt.data.episode import MAX_EPISODE_STEPS, Episode, check_length
 from dt_cnt.data.formats.npy import GzippedArray
 from dt_cnt.data.provenance import Provenance, SourceName
-from dt_cnt.data.source import Entries, Entry, Found, Request, Shard, Source, clash, game_in_path
+from dt_cnt.data.source import Entries, Entry, Found, Request, Shard, Source, find_clash
 from dt_cnt.errors import UserError
 from dt_cnt.files import read_json
 from dt_cnt.upgrade import check_version
@@ -27,12 +28,12 @@ COLUMNS = ("observation", "action", "reward", "terminal")
 PUBLISHED_ROWS = 1_000_000
 MANIFEST = "dt-cnt.json"
 MANIFEST_VERSION = 1
-# A shell that met the $ signs unquoted leaves other prefixes, so any will do.
+# The usual prefix is "$store$_", but a shell may have expanded the $ signs, so any is accepted.
 _NAME = re.compile(rf"(?!\._)(.*)({'|'.join(COLUMNS)})_ckpt\.(\d+)\.gz")
 
 
 class Manifest(BaseModel):
-    """What our own export says about itself, so that importing it does not promote it."""
+    """The metadata beside our own export, so that importing it does not take it for DQN replay."""
 
     format_version: int = MANIFEST_VERSION
     provenance: Provenance
@@ -59,26 +60,25 @@ def _run_number(folder: Path) -> int | None:
 
 
 def find(folder: Path, names: list[str]) -> Iterator[Found]:
+    """Yield the data sets that the files `names` in a folder make up."""
     files: dict[int, Any] = {}
     matches = list(filter(None, map(_NAME.fullmatch, names)))
     for match in matches:
-        prefix, _, suffix = match.groups()
-        paths = {column: folder / f"{prefix}{column}_ckpt.{suffix}.gz" for column in COLUMNS}
-        files[int(suffix)] = paths | {"add_count": folder / f"add_count_ckpt.{suffix}.gz"}
+        prefix, _, checkpoint = match.groups()
+        paths = {column: folder / f"{prefix}{column}_ckpt.{checkpoint}.gz" for column in COLUMNS}
+        files[int(checkpoint)] = paths | {"add_count": folder / f"add_count_ckpt.{checkpoint}.gz"}
     if files:
         manifest = _read_manifest(folder)
         game = manifest.provenance.game if manifest else game_in_path(folder)
-        twins = clash(((match[2], int(match[3])), match[0]) for match in matches)
+        clash = find_clash(((match[2], int(match[3])), match[0]) for match in matches)
         above = folder.absolute().parent if folder.name == "replay_logs" else folder
-        yield Found("dopamine", folder, game, _run_number(above), files, twins)
+        yield Found("dopamine", folder, game, _run_number(above), files, clash)
     if any(f"{column}.gz" in names for column in COLUMNS):
-        # Each checkpoint has a folder of its own; discovery joins those of one run.
-        suffix, run = _run_number(folder.absolute()), folder.absolute().parent
-        paths = {column: folder / f"{column}.gz" for column in COLUMNS}
-        home = folder if suffix is None else run
-        yield Found(
-            "d4rl-atari", home, game_in_path(folder), _run_number(home), {suffix or 0: paths}
-        )
+        # In d4rl-atari each checkpoint has a folder of its own. `locate` merges those of one run.
+        checkpoint = _run_number(folder.absolute())
+        files = {checkpoint or 0: {column: folder / f"{column}.gz" for column in COLUMNS}}
+        run = folder if checkpoint is None else folder.absolute().parent
+        yield Found("d4rl-atari", run, game_in_path(folder), _run_number(run), files)
 
 
 def _column(path: Path, kinds: str) -> np.ndarray:
@@ -86,8 +86,8 @@ def _column(path: Path, kinds: str) -> np.ndarray:
         return array.read_all()
 
 
-class _Ring:
-    """One checkpoint. Times count from its oldest row; rows count from the start of the file."""
+class _RingBuffer:
+    """One checkpoint. A time counts from its oldest step, and a row from the start of the file."""
 
     def __init__(self, paths: dict[str, Path], frames: GzippedArray) -> None:
         self.frames, self.size = frames, frames.rows
@@ -97,9 +97,8 @@ class _Ring:
         self.actions = _column(paths["action"], "iuf")
         self.rewards = _column(paths["reward"], "iuf")
         self.terminals = _column(paths["terminal"], "biuf")
-        for name, column in zip(
-            COLUMNS[1:], (self.actions, self.rewards, self.terminals), strict=True
-        ):
+        columns = {"action": self.actions, "reward": self.rewards, "terminal": self.terminals}
+        for name, column in columns.items():
             if len(column) != self.size:
                 raise UserError(
                     f"{paths[name]} has {len(column):,} rows, but {frames.path.name} has "
@@ -119,9 +118,10 @@ class _Ring:
             self.oldest = self.size - 1 if self.size == PUBLISHED_ROWS else 0
 
     def rows(self, start: int, stop: int) -> np.ndarray:
+        """Return the rows that hold the times from `start` to `stop`."""
         return (self.oldest + np.arange(start, stop)) % max(self.size, 1)
 
-    def stretches(self) -> list[tuple[int, int]]:
+    def spans(self) -> list[tuple[int, int]]:
         """Return the spans of time between terminal flags, in file order."""
         flags = self.terminals[self.rows(0, self.length)]
         if not np.isin(flags, (0, 1)).all():
@@ -141,29 +141,27 @@ class _Ring:
         return frames
 
     def episodes(self, start: int, stop: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield the rows and frames of each whole episode in a stretch."""
-        # The first stretch also looks at the rows after it, to learn whether this copy is padded.
+        """Yield the rows and frames of each whole episode in a span."""
+        # The oldest span also reads a few rows after it, to learn whether this file is padded.
         rows = self.rows(start, min(stop if start else stop + PADDING, self.length))
         frames, count = self._read(rows), stop - start
         black = frames.reshape(len(frames), -1).max(axis=1) == 0
         zero = black & (self.actions[rows] == 0) & (self.rewards[rows] == 0)
         zero &= self.terminals[rows] == 0
 
-        def padding_at(place: int) -> bool:
-            return int(zero[place : place + PADDING].sum()) == PADDING
+        def padding_at(row: int) -> bool:
+            return int(zero[row : row + PADDING].sum()) == PADDING
 
         padded = padding_at(0)
-        whole = padded or start > 0 or (self.from_start and not padding_at(count))
+        whole = padded or start > 0 or (self.from_start and not padding_at(count))  # not a tail
         begin, cuts = PADDING * padded, []
         if padded or start == 0:
-            # Newer Dopamine flags no terminal at the step limit: only the next padding shows it.
-            # A longer run of black frames is the game's own.
+            # Newer Dopamine sets no terminal flag at the step limit, so only the next padding
+            # shows that end. A longer run of black frames belongs to the game itself.
             cuts = [
-                place
-                for place in zero[: max(count - PADDING, 0)].nonzero()[0].tolist()
-                if place > begin
-                and padding_at(place)
-                and not black[[place - 1, place + PADDING]].any()
+                row
+                for row in zero[: max(count - PADDING, 0)].nonzero()[0].tolist()
+                if row > begin and padding_at(row) and not black[[row - 1, row + PADDING]].any()
             ]
         ended = self.terminals[rows[count - 1]]
         for end in [*cuts, count] if ended else cuts:
@@ -172,45 +170,41 @@ class _Ring:
             begin, whole = end + PADDING, True
 
 
-def _entries(paths: dict[str, Path], suffix: int, manifest: Manifest | None) -> Entries:
-    known = manifest.episodes.get(suffix, {}) if manifest else {}
+def _entries(paths: dict[str, Path], checkpoint: int, manifest: Manifest | None) -> Entries:
+    known = manifest.episodes.get(checkpoint, {}) if manifest else {}
     with GzippedArray(paths["observation"], FRAME_SHAPE, "iuf") as frames:
-        ring = _Ring(paths, frames)
-        stretches = ring.stretches()
+        ring = _RingBuffer(paths, frames)
+        spans = ring.spans()
 
         def load(start: int, stop: int) -> list[Episode]:
             episodes = []
             for rows, pixels in ring.episodes(start, stop):
-                # The published data flags a game that was cut at the step limit as terminal too.
-                over = bool(ring.terminals[rows[-1]]) and len(rows) != STEP_LIMIT
-                over, origin = known.get(int(rows[-1]), (over, suffix))
+                # The published data also flags an episode that was truncated at the step limit.
+                terminated = bool(ring.terminals[rows[-1]]) and len(rows) != STEP_LIMIT
+                terminated, origin = known.get(int(rows[-1]), (terminated, checkpoint))
                 origin = np.nan if origin is None else origin
-                episodes.append(
-                    Episode(pixels, ring.actions[rows], ring.rewards[rows], over, origin)
-                )
-            if (start, stop) == stretches[-1]:
+                actions, rewards = ring.actions[rows], ring.rewards[rows]
+                episodes.append(Episode(pixels, actions, rewards, terminated, origin))
+            if (start, stop) == spans[-1]:
                 frames.finish()
             return episodes
 
-        for start, stop in stretches:
+        for start, stop in spans:
             yield Entry(max(stop - start - PADDING, 1), partial(load, start, stop))
 
 
 def _looks_clipped(paths: dict[str, Path]) -> bool:
     with GzippedArray(paths["observation"], FRAME_SHAPE, "iuf") as frames:
-        ring = _Ring(paths, frames)
+        ring = _RingBuffer(paths, frames)
     return bool((np.abs(ring.rewards[: ring.length]) <= 1).all())
 
 
-def read(found: Found, request: Request) -> Source:
-    game, files = request.settle_game(found.game, found.path), found.chosen_files(request)
-    for _, paths in files:  # now, and not after minutes of reading
-        for column in COLUMNS:
-            if not paths[column].is_file():
-                raise UserError(
-                    f"{paths[column]} is missing. Copy it, or leave it out with --checkpoints."
-                )
-    manifest = _read_manifest(found.path)
+def read(location: Found, request: Request) -> Source:
+    game, files = request.resolve_game(location.game, location.path), location.chosen_files(request)
+    for path in (paths[column] for _, paths in files for column in COLUMNS):
+        if not path.is_file():  # fail now, and not after minutes of reading
+            raise UserError(f"{path} is missing. Copy it, or leave it out with --checkpoints.")
+    manifest = _read_manifest(location.path)
     if manifest:
         provenance = manifest.provenance
     else:
@@ -219,5 +213,5 @@ def read(found: Found, request: Request) -> Source:
         provenance = Provenance(
             game=game, source=source, rewards_clipped=clipped, episode_origin="checkpoint"
         )
-    parts = [Shard(p["observation"], partial(_entries, p, suffix, manifest)) for suffix, p in files]
-    return Source(found.format, provenance, parts)
+    shards = [Shard(p["observation"], partial(_entries, p, n, manifest)) for n, p in files]
+    return Source(location.format, provenance, shards)

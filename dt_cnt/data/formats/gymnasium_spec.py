@@ -1,4 +1,4 @@
-"""How the emulator ran, from Gymnasium's description of an environment. Nothing is imported."""
+"""Inferring the emulator's protocol from the Gymnasium EnvSpec that a Minari data set stores."""
 
 from typing import Any, NamedTuple
 
@@ -15,10 +15,10 @@ PREPROCESSING = {
     *("noop_max", "frame_skip", "screen_size", "terminal_on_life_loss"),
     *("grayscale_obs", "grayscale_newaxis", "scale_obs"),
 }
-SKIPPING = ("MaxAndSkipObservation", "MaxAndSkipEnv")
-OF_REWARDS = ("ClipReward", "ClipRewardEnv", "TransformReward")
+SKIP_WRAPPERS = ("MaxAndSkipObservation", "MaxAndSkipEnv")
+REWARD_WRAPPERS = ("ClipReward", "ClipRewardEnv", "TransformReward")
 WRAPPERS = {
-    *("AtariPreprocessing", "TimeLimit", *SKIPPING, *OF_REWARDS),
+    *("AtariPreprocessing", "TimeLimit", *SKIP_WRAPPERS, *REWARD_WRAPPERS),
     *("GrayscaleObservation", "GrayScaleObservation", "ResizeObservation"),
     *("FrameStackObservation", "FrameStack", "OrderEnforcing", "PassiveEnvChecker"),
     *("RecordEpisodeStatistics", "RecordVideo", "RenderCollection", "HumanRendering"),
@@ -26,11 +26,11 @@ WRAPPERS = {
 }
 
 
-class Reading(NamedTuple):
+class AtariSpec(NamedTuple):
     protocol: Emulation
     frame_skip: Any  # a number, or the range that it is drawn from
-    rewards_may_differ: bool  # from the game's own
-    unknown: list[str]
+    rewards_may_differ: bool  # whether a wrapper may have changed the game's rewards
+    unknown: list[str]  # descriptions of the wrappers and arguments that are not understood
 
 
 def _refuse_other_games(options: dict[str, Any], wrappers: dict[str, Any], where: object) -> None:
@@ -48,13 +48,13 @@ def _refuse_other_games(options: dict[str, Any], wrappers: dict[str, Any], where
         )
 
 
-def read_spec(spec: dict[str, Any], where: object) -> Reading:
+def read_spec(spec: dict[str, Any], where: object) -> AtariSpec:
     options = spec.get("kwargs") or {}
     listed = [(w["name"], w.get("kwargs") or {}) for w in spec.get("additional_wrappers") or ()]
     wrappers = dict(listed)
     _refuse_other_games(options, wrappers, where)
     preprocessing = wrappers.get("AtariPreprocessing")
-    skips = [given.get("skip", 4) for name, given in listed if name in SKIPPING]
+    skips = [given.get("skip", 4) for name, given in listed if name in SKIP_WRAPPERS]
     if preprocessing is not None:
         skips.append(preprocessing.get("frame_skip", 4))
     skip = options.get("frameskip", 4)
@@ -63,7 +63,7 @@ def read_spec(spec: dict[str, Any], where: object) -> Reading:
         inner = skip
         for factor in skips:
             skip *= factor
-        # gymnasium.make puts its own limit inside the wrappers, where steps are shorter.
+        # gymnasium.make applies its limit inside the wrappers, so it counts steps before skipping.
         limits.append((spec.get("max_episode_steps") or 0) * inner // skip)
         limits.append((options.get("max_num_frames_per_episode") or 0) // skip)
     protocol = Emulation(
@@ -72,8 +72,9 @@ def read_spec(spec: dict[str, Any], where: object) -> Reading:
         max_steps=min(filter(None, limits)),
         max_pool=any(factor > 1 for factor in skips),
     )
-    strangers = sorted(set(wrappers) - WRAPPERS)
+    unknown_wrappers = sorted(set(wrappers) - WRAPPERS)
     arguments = sorted(set(options) - ARGUMENTS | set(preprocessing or ()) - PREPROCESSING)
-    unknown = [f"the wrapper {name}" for name in strangers]
+    unknown = [f"the wrapper {name}" for name in unknown_wrappers]
     unknown += [f"the argument {name}" for name in arguments]
-    return Reading(protocol, skip, bool(strangers or set(wrappers) & set(OF_REWARDS)), unknown)
+    rewards_may_differ = bool(unknown_wrappers or set(wrappers) & set(REWARD_WRAPPERS))
+    return AtariSpec(protocol, skip, rewards_may_differ, unknown)

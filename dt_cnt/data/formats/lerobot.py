@@ -1,4 +1,4 @@
-"""LeRobot's data sets, versions 2 and 3. Their rows are in Parquet, and their cameras elsewhere."""
+"""Reading LeRobot data sets, versions 2 and 3. The Parquet rows are read, but not the cameras."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,8 +15,8 @@ SYNONYMS = {"agent_pos": "state", "pixels": "image"}  # as LeRobot's own environ
 
 
 @contextmanager
-def recording(found: Found, request: Request) -> Iterator[Recording]:
-    folder, info = found.path, read_json(found.path / "meta/info.json")
+def recording(location: Found, request: Request) -> Iterator[Recording]:
+    folder, info = location.path, read_json(location.path / "meta/info.json")
     if not str(version := info["codebase_version"]).startswith(("v2.", "v3.")):
         raise UserError(f"{folder} is of LeRobot {version}. Versions 2 and 3 are read.")
     try:

@@ -10,27 +10,27 @@ import numpy as np
 
 from dt_cnt.data.formats import pickles
 from dt_cnt.data.formats.arrays import LAYOUT
-from dt_cnt.data.formats.columns import Columns, Concatenated, Recording, opened
-from dt_cnt.data.formats.roles import plain
+from dt_cnt.data.formats.columns import Columns, Concatenated, Recording, open_arrays
+from dt_cnt.data.formats.roles import normalised
 from dt_cnt.data.source import Found, Request
 from dt_cnt.data.spaces import leaves
 from dt_cnt.errors import UserError
 from dt_cnt.runtime import limits
 
 SUFFIXES = ".pkl", ".pickle"
-ENDS = "termin", "done", "trunc", "timeout"  # how the names of end flags start
+MARKER_PREFIXES = "termin", "done", "trunc", "timeout"  # how the names of end markers start
 
 
 def _of_npz(path: Path) -> list[dict[str, Any]]:
-    """imitation keeps each episode's final observation among the others."""
-    with opened(path) as file:
+    """Split an .npz into episodes. In imitation's files, each has T + 1 observations."""
+    with open_arrays(path) as file:
         names = [name for name in ("actions", "acts", "rewards", "rews", "dones") if name in file]
         imitation, steps = "indices" in file, len(file[names[0]])
         starts = [0, *file["indices"]] if imitation else np.flatnonzero(file["episode_starts"])
         if len(file["obs"]) != steps + imitation * len(starts) or starts[0]:
             raise UserError(f"In {path}, 'obs' does not fit the actions and the episodes' starts.")
         return [
-            dict.fromkeys(file, "")  # these are only listed as left out
+            dict.fromkeys(file, "")  # the other arrays are only listed as left out
             | {name: file[name][a:b] for name in names}
             | {"obs": file["obs"][a + imitation * i : b + imitation * (i + 1)]}
             | ({"terminal": file["terminal"][i]} if "terminal" in file else {})
@@ -39,7 +39,7 @@ def _of_npz(path: Path) -> list[dict[str, Any]]:
 
 
 def _of_arrow(files: list[Path]) -> list[dict[str, Any]]:
-    """A row is an episode. Its `infos` are encoded objects, and are never decoded."""
+    """Read imitation's Arrow files, whose rows are episodes. Their `infos` are never decoded."""
     from pyarrow import ipc
 
     tables = (ipc.open_stream(file.read_bytes()).read_all() for file in files)
@@ -50,30 +50,31 @@ def _of_arrow(files: list[Path]) -> list[dict[str, Any]]:
 def _of_list(given: list[Any], path: Path) -> Recording:
     if not given or not all(isinstance(episode, Mapping) for episode in given):
         raise UserError(f"{path} should hold a list of episodes, each a dict of arrays.")
-    episodes = [{name[1:]: x for name, x in leaves(one) if x is not None} for one in given]
+    episodes = [{name[1:]: x for name, x in leaves(episode) if x is not None} for episode in given]
     names = list(dict.fromkeys(name for episode in episodes for name in episode))
-    counted = [name for name in names if plain(name) in ("actions", "action", "acts")] or names
+    counted = [x for x in names if normalised(x) in ("actions", "action", "acts")] or names
     lengths = [len(episode[counted[0]]) for episode in episodes]
-    seen = [name for name in names if plain(name.partition("/")[0]) == "obs"]
+    observed = [name for name in names if normalised(name.partition("/")[0]) == "obs"]
     for episode, steps in zip(episodes, lengths, strict=True):
-        for name in (name for name in seen if len(episode[name]) == steps + 1):
+        for name in (name for name in observed if len(episode[name]) == steps + 1):
             episode |= {name: episode[name][:-1], f"next_{name}": episode[name][1:]}
 
     def column(name: str) -> np.ndarray:
         parts = [np.asarray(episode.get(name)) for episode in episodes]
         if any(part.dtype.kind not in "biuf" for part in parts):
             raise UserError(f"In {path}, {name!r} holds objects or text, or an episode lacks it.")
-        for i in (i for i, part in enumerate(parts) if not part.ndim and name.startswith(ENDS)):
-            parts[i] = parts[i] * (np.arange(lengths[i]) == lengths[i] - 1)  # the last step's flag
+        for i, part in enumerate(parts):
+            if not part.ndim and name.startswith(MARKER_PREFIXES):  # one marker for the episode
+                parts[i] = part * (np.arange(lengths[i]) == lengths[i] - 1)
         return Concatenated(parts, f"In {path}, {name}", lengths)[:]
 
-    added = [f"next_{name}" for name in seen if all(f"next_{name}" in one for one in episodes)]
+    added = [f"next_{name}" for name in observed if all(f"next_{name}" in x for x in episodes)]
     return Recording(path, Columns(names + added, column), LAYOUT, lengths=lengths, flags_cut=True)
 
 
 @contextmanager
-def recording(found: Found, request: Request) -> Iterator[Recording]:
-    path, files = found.path, list(found.files.values())
+def recording(location: Found, request: Request) -> Iterator[Recording]:
+    path, files = location.path, list(location.files.values())
     if 4 * sum(file.stat().st_size for file in files or [path]) > limits.memory():
         raise UserError(f"{path} is over the limit of a quarter of this machine's memory.")
     try:

@@ -1,4 +1,4 @@
-"""Minari data sets, of Atari and of any other task."""
+"""Reading Minari data sets, from Atari or from any other task."""
 
 import json
 from collections.abc import Iterator
@@ -12,22 +12,13 @@ import numpy as np
 
 from dt_cnt.data.atari.emulation import Emulation
 from dt_cnt.data.atari.frames import MAX_SCREEN_BYTES, is_screen, looks_like_frames, single_frames
-from dt_cnt.data.atari.games import NUM_ACTIONS, recognise_game
+from dt_cnt.data.atari.games import NUM_ACTIONS, game_in_path, recognise_game
 from dt_cnt.data.environment import Environment
 from dt_cnt.data.episode import REWARD, Episode
 from dt_cnt.data.formats.gymnasium_spec import read_spec
-from dt_cnt.data.formats.minari_files import MAIN_FILE, METADATA, Files
+from dt_cnt.data.formats.minari_files import MAIN_FILE, METADATA, MinariFiles
 from dt_cnt.data.provenance import GymProvenance, Provenance
-from dt_cnt.data.source import (
-    Entries,
-    Entry,
-    Found,
-    Request,
-    Shard,
-    Source,
-    game_in_path,
-    reward_notices,
-)
+from dt_cnt.data.source import Entries, Entry, Found, Request, Shard, Source, reward_notices
 from dt_cnt.data.spaces import Space, Spaces, leaves, mapped
 from dt_cnt.errors import UserError
 from dt_cnt.files import read_json
@@ -38,15 +29,14 @@ FLAG = Space(kind="vector")
 
 
 @contextmanager
-def naming_damage(folder: Path) -> Iterator[None]:
+def reporting_damage(folder: Path) -> Iterator[None]:
     try:
         yield
     except UserError:
         raise
     except ImportError as error:
-        raise UserError(
-            f"{folder} needs the minari extra: pip install '.[minari]' ({error})."
-        ) from None
+        advice = "needs the minari extra: pip install '.[minari]'"
+        raise UserError(f"{folder} {advice} ({error}).") from None
     except (OSError, ValueError, LookupError, TypeError, AssertionError, AttributeError) as error:
         raise UserError(f"The Minari data set {folder} is damaged: {error!r}.") from None
 
@@ -59,7 +49,7 @@ def find(folder: Path, names: list[str]) -> Iterator[Found]:
     if MAIN_FILE in names or (METADATA in names and folder.absolute().name == "data"):
         metadata = read_json(folder / METADATA)
         if MAIN_FILE in names or "total_episodes" in metadata:
-            with naming_damage(folder):
+            with reporting_damage(folder):
                 words = [_environment(metadata).get("id", "")]
                 words += metadata.get("dataset_id", "").split("/")
                 game = next(filter(None, map(recognise_game, words)), game_in_path(folder))
@@ -76,8 +66,8 @@ def _spaces(metadata: dict[str, Any], folder: Path) -> Spaces:
     return Spaces.of_gymnasium(next(given), next(given), folder)
 
 
-def _of_game(game: str, metadata: dict[str, Any], spaces: Spaces, files: Files) -> Source:
-    """Work out how the emulator ran. What play cannot follow gets a notice."""
+def _game_source(game: str, metadata: dict[str, Any], spaces: Spaces, files: MinariFiles) -> Source:
+    """Work out how the emulator ran, with a notice for whatever a rollout cannot reproduce."""
     folder, spec, shape = files.folder, _environment(metadata), spaces.observation.shape
     if not shape or spaces.observation.size > MAX_SCREEN_BYTES:
         raise UserError(f"{folder} does not hold Atari frames: it has {spaces.observation}.")
@@ -94,7 +84,7 @@ def _of_game(game: str, metadata: dict[str, Any], spaces: Spaces, files: Files) 
         protocol, rewards_may_differ = Emulation(max_pool=not is_screen(shape)), True
         doubts.append("the data set names no environment, so DQN replay's protocol is assumed")
     if files.count:
-        files.read(0, {"observations": spaces.observation})
+        files.read(0, {"observations": spaces.observation})  # this sets `has_jpeg`
     lossy = ["its frames went through JPEG compression"] if files.has_jpeg else []
     if skip != 4:
         lossy.append(f"its steps last {skip} emulator frames, not 4")
@@ -114,11 +104,11 @@ def _of_game(game: str, metadata: dict[str, Any], spaces: Spaces, files: Files) 
     return Source("minari", provenance, [], (*notices, *reward_notices(rewards, folder)))
 
 
-def _of_task(metadata: dict[str, Any], spaces: Spaces) -> Source:
+def _gym_source(metadata: dict[str, Any], spaces: Spaces) -> Source:
     if "spaces" in (ours := json.loads(metadata.get(MANIFEST_KEY, "{}"))):
         upgraded("store", ours, metadata.get(VERSION_KEY, 2), METADATA)
         return Source("minari", GymProvenance.model_validate(ours), [])
-    # Some data sets are recorded in one environment, and meant to be played in another.
+    # Some data sets are recorded in one environment, and meant to be evaluated in another.
     spec = json.loads(metadata.get("eval_env_spec") or metadata.get("env_spec") or "{}")
     env = Environment.of_spec(spec, metadata.get("requirements") or ()) if spec else None
     scores = metadata.get("ref_min_score"), metadata.get("ref_max_score")
@@ -127,34 +117,34 @@ def _of_task(metadata: dict[str, Any], spaces: Spaces) -> Source:
     return Source("minari", GymProvenance.model_validate(fields), [])
 
 
-def _load(files: Files, spaces: Spaces, atari: bool, ours: bool, index: int) -> list[Episode]:
+def _load(files: MinariFiles, spaces: Spaces, atari: bool, ours: bool, index: int) -> list[Episode]:
     wanted = {"observations": spaces.observation, "actions": spaces.action}
-    with naming_damage(files.folder):
-        seen, actions, rewards, over = files.read(
-            index, wanted | {"rewards": REWARD, "terminations": FLAG}
-        )
+    wanted |= {"rewards": REWARD, "terminations": FLAG}
+    with reporting_damage(files.folder):
+        frames, actions, rewards, terminations = files.read(index, wanted)
         # Our export repeats the last observation where the final one is not known.
-        if ours and all(np.array_equal(*steps[-2:]) for _, steps in leaves(seen)):
-            seen = mapped(lambda steps: steps[:-1], seen)
-        seen = single_frames(seen, files.folder) if atari else seen
-        return [Episode(seen, actions, rewards, bool(over[-1]))]
+        if ours and all(np.array_equal(*steps[-2:]) for _, steps in leaves(frames)):
+            frames = mapped(lambda steps: steps[:-1], frames)
+        frames = single_frames(frames, files.folder) if atari else frames
+        return [Episode(frames, actions, rewards, bool(terminations[-1]))]
 
 
-def _entries(files: Files, spaces: Spaces, atari: bool, ours: bool) -> Entries:
-    with naming_damage(files.folder):
+def _entries(files: MinariFiles, spaces: Spaces, atari: bool, ours: bool) -> Entries:
+    with reporting_damage(files.folder):
         lengths = files.lengths()
     for index, steps in enumerate(lengths):
         yield Entry(steps, partial(_load, files, spaces, atari, ours, index))
 
 
-def read(found: Found, request: Request) -> Source:
-    folder, metadata = found.path, read_json(found.path / METADATA)
-    with naming_damage(folder):
-        spaces, files = _spaces(metadata, folder), Files(folder, metadata)
-        named = found.game or not _environment(metadata)
+def read(location: Found, request: Request) -> Source:
+    folder, metadata = location.path, read_json(location.path / METADATA)
+    with reporting_damage(folder):
+        spaces, files = _spaces(metadata, folder), MinariFiles(folder, metadata)
+        named = location.game or not _environment(metadata)  # or at least names no other task
         if atari := request.is_atari(bool(named) and looks_like_frames(spaces.observation.shape)):
-            source = _of_game(request.settle_game(found.game, folder), metadata, spaces, files)
+            game = request.resolve_game(location.game, folder)
+            source = _game_source(game, metadata, spaces, files)
         else:
-            source = _of_task(metadata, spaces)
+            source = _gym_source(metadata, spaces)
     entries = partial(_entries, files, spaces, atari, MANIFEST_KEY in metadata)
     return replace(source, shards=[Shard(folder, entries, True)])

@@ -1,6 +1,7 @@
 """Writing a store as a Minari data set."""
 
 import re
+from dataclasses import replace
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ import numpy as np
 from dt_cnt.data.atari.games import rom_id
 from dt_cnt.data.discover import minari_home
 from dt_cnt.data.environment import Environment, bare
-from dt_cnt.data.formats.minari import MANIFEST_KEY, VERSION_KEY, naming_damage
+from dt_cnt.data.episode import append_final
+from dt_cnt.data.formats.minari import MANIFEST_KEY, VERSION_KEY, reporting_damage
 from dt_cnt.data.provenance import GymProvenance
 from dt_cnt.data.spaces import Nest, Space, mapped
 from dt_cnt.data.store import Store
@@ -27,63 +29,55 @@ def _space(space: Space, steps: Nest) -> Any:
 
     if space.kind == "dict":
         return spaces.Dict({key: _space(part, steps[key]) for key, part in space.parts.items()})
-    if space.values:  # Minari has no space of chosen numbers, so only our manifest keeps them
+    if space.values:  # Minari has no space for a list of numbers, so only our metadata keeps it
         return spaces.Box(-np.inf, np.inf, (), np.float64)
     if space.kind == "discrete":
         return spaces.Discrete(space.n, start=space.start)
     if space.kind == "image":
         return spaces.Box(0, 255, space.shape, np.uint8)
-    low, high = (
-        np.reshape(
-            [sign * np.inf if x is None else x for x in end or [None] * space.size], space.shape
-        )
-        for sign, end in ((-1, space.low), (1, space.high))
-    )
-    kind = steps.dtype if steps.dtype.kind == "f" else np.dtype("f8")
-    return spaces.Box(low.astype(kind), high.astype(kind), dtype=kind)
+    dtype = steps.dtype if steps.dtype.kind == "f" else np.dtype("f8")
+    low = [-np.inf if x is None else x for x in space.low or [None] * space.size]
+    high = [np.inf if x is None else x for x in space.high or [None] * space.size]
+    bounds = np.array([low, high], dtype).reshape(2, *space.shape)
+    return spaces.Box(bounds[0, ...], bounds[1, ...], dtype=dtype)
 
 
-def _task(about: GymProvenance) -> Any:
-    """Without an entry point, or with a wrapper that is not known, Minari could not make it."""
+def _gym_spec(provenance: GymProvenance) -> Any:
+    """Return the task's EnvSpec, or None if its entry point or one of its wrappers is unknown."""
     from gymnasium.envs.registration import EnvSpec, WrapperSpec, registry
 
-    if (env := about.env) is None or any(wrapper.options is None for wrapper in env.wrappers):
+    if (env := provenance.env) is None or any(wrapper.options is None for wrapper in env.wrappers):
         return None
     known = Environment.of_spec(vars(registry[bare(env.id)])) if bare(env.id) in registry else env
     if not (entry_point := env.entry_point or known.entry_point):
         return None
-    wrappers = (
-        WrapperSpec(w.name, f"gymnasium.wrappers:{w.name}", w.options) for w in env.wrappers
-    )
+    specs = [WrapperSpec(w.name, f"gymnasium.wrappers:{w.name}", w.options) for w in env.wrappers]
     return EnvSpec(
         bare(env.id),
         entry_point,
-        max_episode_steps=env.max_steps if about.spaces.declared else known.max_steps,
+        max_episode_steps=env.max_steps if provenance.spaces.declared else known.max_steps,
         kwargs=known.options | env.options,
-        additional_wrappers=tuple(wrappers),
+        additional_wrappers=tuple(specs),
     )
 
 
-def _environment(store: Store) -> Any:
-    """Return Gymnasium's description of it, if it has one."""
+def _env_spec(store: Store) -> Any:
+    """Return the Gymnasium EnvSpec of a store's environment, or None."""
     from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
-    if isinstance(store.provenance, GymProvenance):
-        return _task(store.provenance)
+    if not store.game:
+        return _gym_spec(store.provenance)
     game, emulation = store.game, store.protocol
     options = {"game": rom_id(game), "frameskip": 1, "repeat_action_probability": emulation.sticky}
     options["max_num_frames_per_episode"] = 4 * emulation.max_steps
     preprocessing = {"noop_max": emulation.noop_max, "frame_skip": 4, "screen_size": 84}
-    wrapper = WrapperSpec(
-        "AtariPreprocessing", "gymnasium.wrappers:AtariPreprocessing", preprocessing
-    )
-    return EnvSpec(
-        f"ALE/{game}-v5", "ale_py.env:AtariEnv", kwargs=options, additional_wrappers=(wrapper,)
-    )
+    name, entry_point = "AtariPreprocessing", "ale_py.env:AtariEnv"
+    wrappers = (WrapperSpec(name, f"gymnasium.wrappers:{name}", preprocessing),)
+    return EnvSpec(f"ALE/{game}-v5", entry_point, kwargs=options, additional_wrappers=wrappers)
 
 
 def _dataset_id(out: Path) -> str:
-    """In Minari's own folder the id must be the path, and one bad name breaks its whole listing."""
+    """Return the export's id. Inside Minari's folder, one invalid id breaks Minari's listing."""
     out, home = out.resolve(), minari_home().resolve()
     if not out.is_relative_to(home):
         name = re.sub(r"[^\w-]", "_", out.name)
@@ -97,26 +91,24 @@ def _dataset_id(out: Path) -> str:
 
 
 def _metadata(store: Store, name: str) -> dict[str, Any]:
-    about = store.provenance
-    repeat = "" if store.has_final.all() else " Where a final observation is not known, it repeats."
-    found: dict[str, Any] = {"dataset_id": name, "description": f"From dt-cnt: {store!r}.{repeat}"}
-    if isinstance(about, GymProvenance) and about.references:
-        found |= dict(zip(("ref_min_score", "ref_max_score"), about.references, strict=True))
-    if isinstance(about, GymProvenance) and about.env and about.env.requirements:
-        found["requirements"] = list(about.env.requirements)
-    return found | {MANIFEST_KEY: about.model_dump_json(), VERSION_KEY: FORMAT_VERSION}
+    provenance = store.provenance
+    note = "" if store.has_final.all() else " Where a final observation is not known, it repeats."
+    metadata: dict[str, Any] = {"dataset_id": name, "description": f"From dt-cnt: {store!r}.{note}"}
+    if provenance.references:
+        metadata["ref_min_score"], metadata["ref_max_score"] = provenance.references
+    if provenance.env and provenance.env.requirements:
+        metadata["requirements"] = list(provenance.env.requirements)
+    return metadata | {MANIFEST_KEY: provenance.model_dump_json(), VERSION_KEY: FORMAT_VERSION}
 
 
 def export_minari(store: Store, out: Path) -> None:
-    """Minari wants each episode's final observation. Where it is not known, the last repeats."""
+    """Export a store. Minari needs final observations, so a missing one repeats the last one."""
     if not store.has_rewards:
         raise UserError(f"{store.path} has no rewards, and Minari needs them.")
-    if store.spaces.action.factors:
-        raise UserError(
-            f"The actions of {store.path} are {store.spaces.action}, which is not exported."
-        )
+    if (action := store.spaces.action).factors:
+        raise UserError(f"The actions of {store.path} are {action}, which is not exported.")
     name = _dataset_id(out)
-    with naming_damage(out):
+    with reporting_damage(out):
         import minari
         from minari import namespace
         from minari.dataset.minari_storage import MinariStorage
@@ -124,17 +116,14 @@ def export_minari(store: Store, out: Path) -> None:
     first, spaces = store[0], store.spaces
     given = _space(spaces.observation, first.frames), _space(spaces.action, first.actions)
     with atomic_folder(out) as folder, Progress("Exporting", len(store.actions), "steps") as bar:
-        storage = MinariStorage.new(
-            folder / "data", *given, _environment(store), jpeg_encoding=False
-        )
+        spec = _env_spec(store)
+        storage = MinariStorage.new(folder / "data", *given, spec, jpeg_encoding=False)
         for episode in store:
             last = np.arange(len(episode)) == len(episode) - 1
-            final = (
-                mapped(itemgetter(-1), episode.frames) if episode.final is None else episode.final
-            )
-            seen = mapped(lambda steps, one: np.concatenate([steps, [one]]), episode.frames, final)
+            if episode.final is None:
+                episode = replace(episode, final=mapped(itemgetter(-1), episode.frames))
             ends: Any = last & episode.terminated, last & (not episode.terminated)
-            columns: Any = seen, episode.actions, episode.rewards, *ends
+            columns: Any = append_final(episode).frames, episode.actions, episode.rewards, *ends
             names = "observations", "actions", "rewards", "terminations", "truncations"
             fields: Any = dict(zip(names, columns, strict=True))
             storage.update_episodes([minari.data_collector.EpisodeBuffer(**fields)])

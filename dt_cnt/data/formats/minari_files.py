@@ -1,11 +1,12 @@
-"""The episodes of a Minari data set, in its HDF5, Arrow and Parquet forms.
+"""Reading the episodes of a Minari data set, in its HDF5, Arrow and Parquet forms.
 
-Minari's own reader cuts an Arrow episode after its first batch of 32,768 rows, takes raw images for
-JPEG where the metadata is silent, and allocates whatever a file claims.
+Minari's own reader is not used: it cuts an Arrow episode after 32,768 rows, mistakes raw images for
+JPEG if the metadata does not say, and allocates whatever size a file claims.
 """
 
 import io
 import math
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +23,11 @@ from dt_cnt.runtime import limits
 METADATA, MAIN_FILE = "metadata.json", "main_data.hdf5"
 
 
-class Files:
+class MinariFiles:
     def __init__(self, folder: Path, metadata: dict[str, Any]) -> None:
         self.folder, self.form = folder, metadata.get("data_format", "hdf5")
         self.count = int(metadata["total_episodes"])
-        self.has_jpeg = False  # of what has been read
+        self.has_jpeg = False  # whether any image that was read so far was a JPEG
         if self.form not in ("hdf5", "arrow", "parquet"):
             raise UserError(f"{folder} has the data format {self.form!r}, which is not known.")
 
@@ -43,13 +44,13 @@ class Files:
             raise UserError(f"{self.folder} has an episode of {rows:,} x {space}: too large.")
 
     def _decoded(self, pictures: Any, space: Space) -> np.ndarray:
-        self.has_jpeg, found = True, np.empty((len(pictures), *space.shape), np.uint8)
-        for place, picture in enumerate(pictures):
+        self.has_jpeg, frames = True, np.empty((len(pictures), *space.shape), np.uint8)
+        for step, picture in enumerate(pictures):
             with Image.open(io.BytesIO(bytes(picture)), formats=["JPEG"]) as image:
                 if image.size != space.shape[1::-1]:
                     raise UserError(f"{self.folder} has a picture of {image.size}, not a {space}.")
-                found[place] = np.asarray(image).reshape(space.shape)
-        return found
+                frames[step] = np.asarray(image).reshape(space.shape)
+        return frames
 
     def _from_hdf5(self, file: Any, name: str, space: Space) -> np.ndarray:
         column = dataset(file, name, "biufO")
@@ -71,26 +72,17 @@ class Files:
         return np.asarray(values).reshape(len(column), *space.shape)
 
     def read(self, index: int, wanted: dict[str, Space]) -> list[Nest]:
-        """Return those columns of an episode. Its observations have one row more than the rest."""
+        """Return the `wanted` columns of an episode. The observations have one extra row."""
         if self.form == "hdf5":
             with open_hdf5(self.folder / MAIN_FILE) as file:
-                return [
-                    mapped(
-                        lambda path, part: self._from_hdf5(file, path, part),
-                        space.paths(f"episode_{index}/{name}"),
-                        space.nest,
-                    )
-                    for name, space in wanted.items()
-                ]
+                read, group = partial(self._from_hdf5, file), f"episode_{index}"
+                return [mapped(read, x.paths(f"{group}/{k}"), x.nest) for k, x in wanted.items()]
         from pyarrow import dataset as arrow
 
         skipped = ["_", ".", METADATA]
         files = arrow.dataset(self.folder / str(index), format=self.form, ignore_prefixes=skipped)
         check_length(files.count_rows() - 1, self.folder)
         table = files.to_table(list(wanted))
-        return [  # Arrow's columns are padded to one length
-            self._from_arrow(
-                table[name].combine_chunks()[: None if name == "observations" else -1], space
-            )
-            for name, space in wanted.items()
-        ]
+        # Arrow pads the other columns with one row, to the length of the observations.
+        rows = {name: slice(None if name == "observations" else -1) for name in wanted}
+        return [self._from_arrow(table[k].combine_chunks()[rows[k]], x) for k, x in wanted.items()]

@@ -1,4 +1,4 @@
-"""One .npy array inside gzip, read a few rows at a time."""
+"""Reading a gzipped .npy array a few rows at a time, without loading all of it."""
 
 import math
 import struct
@@ -24,8 +24,6 @@ _BLOCK = 4 << 20
 class GzippedArray:
     def __init__(self, path: Path, row_shape: tuple[int, ...] | None, kinds: str) -> None:
         """Read the header. `row_shape` None means a single number."""
-        if not path.is_file():
-            raise UserError(f"{path} is missing. Copy it, or leave it out with --checkpoints.")
         self.path, self._file = path, igzip.open(path, "rb")
         try:
             self._read_header(row_shape, kinds)
@@ -34,7 +32,7 @@ class GzippedArray:
             raise
 
     @contextmanager
-    def _naming_damage(self) -> Iterator[None]:
+    def _reporting_damage(self) -> Iterator[None]:
         try:
             yield
         except (*GZIP_ERRORS, ValueError, TokenError) as error:
@@ -43,14 +41,13 @@ class GzippedArray:
             raise UserError(f"{self.path} is {how}. Copy it again.") from None
 
     def _read_header(self, row_shape: tuple[int, ...] | None, kinds: str) -> None:
-        with self._naming_damage():
+        with self._reporting_damage():
             short = npy.read_magic(self._file) == (1, 0)
             read = npy.read_array_header_1_0 if short else npy.read_array_header_2_0
             shape, fortran, self.dtype = read(self._file)
         self.row_shape = row_shape or ()
-        fits = (
-            shape in ((), (1,)) if row_shape is None else shape[1:] in (row_shape, (*row_shape, 1))
-        )
+        given = shape if row_shape is None else shape[1:]
+        fits = given in (self.row_shape, (*self.row_shape, 1))
         if not fits or self.dtype.kind not in kinds or (fortran and row_shape):
             expected = "one number" if row_shape is None else f"rows of shape {row_shape}"
             raise UserError(f"{self.path} holds {self.dtype} {shape}; expected {expected}.")
@@ -65,18 +62,18 @@ class GzippedArray:
             )
 
     def read(self, first: int, count: int) -> np.ndarray:
-        """Return rows. Going forward inflates what it skips, and going back starts again."""
-        with self._naming_damage():
+        """Return `count` rows from `first`. Seeking backwards decompresses from the start again."""
+        with self._reporting_damage():
             self._skip_to(self._start + first * self._row_bytes)
             data = self._file.read(count * self._row_bytes)
             if len(data) < count * self._row_bytes:
                 raise EOFError("it ends before its last row")
         return np.frombuffer(data, self.dtype).reshape(count, *self.row_shape)
 
-    def _skip_to(self, place: int) -> None:
-        if place < self._file.tell():
+    def _skip_to(self, offset: int) -> None:
+        if offset < self._file.tell():
             self._file.seek(0)
-        while gap := place - self._file.tell():
+        while gap := offset - self._file.tell():
             if not self._file.read(min(gap, _BLOCK)):
                 raise EOFError("it ends before its last row")
 
@@ -87,7 +84,7 @@ class GzippedArray:
 
     def finish(self) -> None:
         """Read to the end, where gzip checks its CRC."""
-        with self._naming_damage():
+        with self._reporting_damage():
             self._skip_to(self._size)
             self._file.read(1)
 
@@ -96,7 +93,7 @@ class GzippedArray:
         with self.path.open("rb") as raw:
             raw.seek(-4, 2)
             [size] = struct.unpack("<I", raw.read(4))  # gzip ends with the length, modulo 2**32
-        if size != self._size % 2**32:  # as it also is in a whole file of several gzip members
+        if size != self._size % 2**32:  # truncated, or else made of several gzip members
             self.finish()
 
     def __enter__(self) -> "GzippedArray":

@@ -1,4 +1,4 @@
-"""Reading pickles of plain data. They may name numpy's classes, but get inert stand-ins."""
+"""Loading pickles of plain data safely. No code runs: NumPy's classes are replaced by stand-ins."""
 
 import io
 import pickle
@@ -13,7 +13,7 @@ UNREAD = object()  # stands for an array of objects, such as infos
 
 
 class _Record:
-    """Keeps what a pickle says about an object, and acts on none of it."""
+    """Records the arguments and state of a pickled object, without constructing it."""
 
     arguments: tuple[Any, ...] = ()
     state: Any = None
@@ -31,12 +31,8 @@ def _from_buffer(data: Any, dtype: Any, shape: Any, order: Any) -> _Record:
     return record
 
 
-def _scalar(dtype: Any, data: Any) -> _Record:
-    return _from_buffer(data, dtype, (), "C")
-
-
 _STAND_INS = {
-    ("numpy.core.multiarray", "scalar"): _scalar,
+    ("numpy.core.multiarray", "scalar"): lambda dtype, data: _from_buffer(data, dtype, (), "C"),
     ("numpy", "ndarray"): _Record,
     ("numpy", "dtype"): _Record,
     ("numpy.core.multiarray", "_reconstruct"): _Record,
@@ -57,19 +53,14 @@ def _text(value: Any) -> Any:
     return value.decode("latin-1") if isinstance(value, bytes) else value
 
 
-def _plain(value: Any, done: dict[int, Any]) -> Any:
-    """A pickle can name one list many times over, so each is converted once."""
+def _convert(value: Any, converted: dict[int, Any]) -> Any:
+    """Turn records into arrays. A pickle may hold one list many times, so results are cached."""
     if isinstance(value, dict | list | tuple):
-        if id(value) not in done:
-            inner = [
-                _plain(x, done) for x in (value.values() if isinstance(value, dict) else value)
-            ]
-            done[id(value)] = (
-                dict(zip(map(_text, value), inner, strict=True))
-                if isinstance(value, dict)
-                else inner
-            )
-        return done[id(value)]
+        if id(value) not in converted and isinstance(value, dict):
+            converted[id(value)] = {_text(k): _convert(x, converted) for k, x in value.items()}
+        elif id(value) not in converted:
+            converted[id(value)] = [_convert(x, converted) for x in value]
+        return converted[id(value)]
     if not isinstance(value, _Record):
         return _text(value)
     _, shape, dtype, fortran, data = value.state
@@ -80,9 +71,9 @@ def _plain(value: Any, done: dict[int, Any]) -> Any:
 
 
 def load(data: bytes, name: object, kind: type) -> Any:
-    """Return a pickled dict or list, with more of those and arrays of numbers in it."""
+    """Return a pickled dict or list, which may hold dicts, lists, text and numeric arrays."""
     try:
-        content = _plain(_Unpickler(io.BytesIO(data), encoding="bytes").load(), {})
+        content = _convert(_Unpickler(io.BytesIO(data), encoding="bytes").load(), {})
     except Exception as error:  # a damaged pickle can raise any
         raise UserError(f"{name} is damaged, or holds more than plain data: {error}.") from None
     if not isinstance(content, kind):

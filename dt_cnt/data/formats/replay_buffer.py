@@ -14,7 +14,7 @@ from dt_cnt.data.source import Found, Request
 from dt_cnt.errors import UserError
 
 ENDS = "episode_ends"
-# What the tasks of Diffusion Policy and of its 3D version observe, and what they only record.
+# The arrays that the tasks of Diffusion Policy and of its 3D version use as observations.
 OBSERVED = (
     r"(obs|observation|state)s?([_/].+)?|keypoint|agent_pos|point_cloud|img|image|camera_\d+"
     r"|robot\d*_(eef_(pose?|quat|rot_axis_angle)|joint|gripper_(qpos|width))(_vel)?"
@@ -23,13 +23,13 @@ LAYOUT = Layout({"observation": OBSERVED}, unknown="(?!(timestamp|stage|n_contac
 
 
 def _zipped_root(path: Path) -> str | None:
-    """Zipping a store's folder puts that folder's name before every file."""
+    """Return the folder inside a zip file that holds the Zarr store, or None if there is none."""
     if not zipfile.is_zipfile(path):
         return None
     with zipfile.ZipFile(path) as archive:
         names = [name for name in archive.namelist() if not name.startswith("__MACOSX")]
-    found = (name.partition(f"meta/{ENDS}/") for name in names)
-    return next((root.rstrip("/") for root, middle, _ in found if middle), None)
+    splits = (name.partition(f"meta/{ENDS}/") for name in names)
+    return next((root.rstrip("/") for root, middle, _ in splits if middle), None)
 
 
 def is_zarr(path: Path) -> bool:
@@ -63,9 +63,9 @@ def _zarr(path: Path) -> Iterator[Columns]:
 
 
 @contextmanager
-def recording(found: Found, request: Request) -> Iterator[Recording]:
-    path = found.path
-    with _zarr(path) if is_zarr(path) else columns.opened(path) as arrays:
+def recording(location: Found, request: Request) -> Iterator[Recording]:
+    path = location.path
+    with _zarr(path) if is_zarr(path) else columns.open_arrays(path) as arrays:
         try:
             ends = np.asarray(arrays[ENDS][:])
             if ends.ndim != 1 or ends.dtype.kind not in "iu":

@@ -1,4 +1,4 @@
-"""RL Unplugged's episode shards, and TensorFlow Datasets' copy of them."""
+"""Reading RL Unplugged's episode shards of DQN replay, and TensorFlow Datasets' copy of them."""
 
 import re
 import struct
@@ -6,19 +6,19 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 from isal import igzip
 
 from dt_cnt.data.atari.emulation import FRAME_SHAPE
-from dt_cnt.data.atari.games import recognise_game
+from dt_cnt.data.atari.games import game_in_path, recognise_game
 from dt_cnt.data.episode import Episode, check_length
 from dt_cnt.data.formats.npy import GZIP_ERRORS
 from dt_cnt.data.formats.tfrecord import BadRecordError, parse_example, records
 from dt_cnt.data.provenance import Provenance
-from dt_cnt.data.source import Entries, Entry, Found, Request, Shard, Source, clash, game_in_path
+from dt_cnt.data.source import Entries, Entry, Found, Request, Shard, Source, find_clash
 from dt_cnt.errors import UserError
 from dt_cnt.files import read_json
 
@@ -26,9 +26,17 @@ _SHARD = re.compile(r"run_(?P<split>\d+)-(?P<shard>\d+)-of-(?P<of>\d+)(\.gz)?")
 _TFDS_SHARD = re.compile(r"(?!\._)(?P<split>.*)\.tfrecord-(?P<shard>\d+)-of-(?P<of>\d+)")
 _TFDS_CONFIG = re.compile(r"([A-Za-z]+)_run_(\d+)")
 _PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + struct.pack(">II", *FRAME_SHAPE)
-# Frames, actions, rewards, and the checkpoint's number.
+# Each format's keys for the frames, the actions, the rewards and the checkpoint's number.
 _RLU_KEYS = ("observations", "actions", "clipped_rewards", "checkpoint_idx")
 _TFDS_KEYS = ("steps/observation", "steps/action", "steps/reward", "checkpoint_id")
+
+
+class EncodedEpisode(NamedTuple):
+    pngs: Any  # one PNG image for each frame
+    actions: Any
+    rewards: Any  # as stored, which is one step early
+    checkpoint: int | None
+    terminated: bool
 
 
 def _tfds_name(folder: Path) -> tuple[str | None, int | None]:
@@ -42,7 +50,7 @@ def _tfds_name(folder: Path) -> tuple[str | None, int | None]:
 
 
 def _missing(matches: list[re.Match[str]], folder: Path) -> tuple[str, ...]:
-    """Each name says how many shards its split has."""
+    """Return a notice if shards are missing. Each file name says how many its split has."""
     totals = {match["split"]: int(match["of"]) for match in matches}
     present = len({(match["split"], int(match["shard"])) for match in matches})
     total = sum(totals.values())
@@ -55,17 +63,17 @@ def find(folder: Path, names: list[str]) -> Iterator[Found]:
         runs[int(match["split"])].append(match)
     for run, matches in runs.items():
         files = {int(match["shard"]): folder / match[0] for match in matches}
-        twins = clash((int(match["shard"]), match[0]) for match in matches)
+        clash = find_clash((int(match["shard"]), match[0]) for match in matches)
         game = game_in_path(folder, 2)
-        yield Found("rl-unplugged", folder, game, run, files, twins, _missing(matches, folder))
-    # A set may have a split for each checkpoint, all with the same shard numbers.
+        yield Found("rl-unplugged", folder, game, run, files, clash, _missing(matches, folder))
+    # A TFDS data set may have a split for each checkpoint, and all use the same shard numbers.
     if matches := list(filter(None, map(_TFDS_SHARD.fullmatch, names))):
         matches.sort(key=lambda match: (_split_checkpoint(match[0]) or 0, match[0]))
-        files = {place: folder / match[0] for place, match in enumerate(matches)}
+        files = {index: folder / match[0] for index, match in enumerate(matches)}
         sets = {match["split"].rpartition("-")[0]: match[0] for match in matches}
-        twins = clash(((match["split"], int(match["shard"])), match[0]) for match in matches)
-        twins = twins or clash(("set", name) for name in sets.values())
-        yield Found("tfds", folder, *_tfds_name(folder), files, twins, _missing(matches, folder))
+        clash = find_clash(((match["split"], int(match["shard"])), match[0]) for match in matches)
+        clash = clash or find_clash(("set", name) for name in sets.values())
+        yield Found("tfds", folder, *_tfds_name(folder), files, clash, _missing(matches, folder))
 
 
 def _split_checkpoint(name: str) -> int | None:
@@ -73,8 +81,8 @@ def _split_checkpoint(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def episode_features(payload: bytes, where: object) -> tuple[Any, ...]:
-    """Return a record's PNG frames, actions, rewards, checkpoint, and whether the game ended."""
+def parse_episode(payload: bytes, where: object) -> EncodedEpisode:
+    """Parse one record of a shard, without decoding its frames."""
     example = parse_example(payload, where)
     if "o_t" in example:
         raise UserError(
@@ -96,13 +104,9 @@ def episode_features(payload: bytes, where: object) -> tuple[Any, ...]:
         )
     check_length(len(frames), where)
     number = next(iter(example.get(checkpoint, ())), None)
-    return (
-        frames,
-        actions,
-        rewards,
-        number if isinstance(number, int) else None,
-        bool(ends[-1]) == tfds,
-    )
+    terminated = bool(ends[-1]) if tfds else not ends[-1]  # a final discount of 0 is a termination
+    number = number if isinstance(number, int) else None
+    return EncodedEpisode(frames, actions, rewards, number, terminated)
 
 
 def _decode(png: bytes, path: Path) -> np.ndarray:
@@ -113,17 +117,15 @@ def _decode(png: bytes, path: Path) -> np.ndarray:
     return frame
 
 
-def _load(features: tuple[Any, ...], path: Path, origin: float, shift: int) -> list[Episode]:
-    pngs, actions, stored, _, over = features
-    frames = np.empty((len(pngs), *FRAME_SHAPE), np.uint8)
-    for step, png in enumerate(pngs):
-        frames[step] = _decode(png, path)
-    rewards = np.concatenate([np.zeros(shift), stored])[: len(stored)]
-    return [Episode(frames, np.array(actions), rewards, over, origin)]
+def _load(episode: EncodedEpisode, path: Path, origin: float, shift: int) -> list[Episode]:
+    decoded = (_decode(png, path) for png in episode.pngs)
+    frames = np.fromiter(decoded, np.dtype((np.uint8, FRAME_SHAPE)), len(episode.pngs))
+    rewards = np.concatenate([np.zeros(shift), episode.rewards])[: len(frames)]  # delay by `shift`
+    return [Episode(frames, np.array(episode.actions), rewards, episode.terminated, origin)]
 
 
 def entries(path: Path, shard: int | None, request: Request) -> Entries:
-    """List a file's episodes. `shard` is its checkpoint; without one, each record names its own."""
+    """Yield a file's episodes. `shard` is their checkpoint, or None if each record names one."""
     with path.open("rb") as raw:
         start = raw.read(2)
     if not start:
@@ -131,18 +133,17 @@ def entries(path: Path, shard: int | None, request: Request) -> Entries:
     try:
         with igzip.open(path, "rb") if start == b"\x1f\x8b" else path.open("rb") as stream:
             for payload in records(stream):
-                features = episode_features(payload, path)
-                checkpoint = features[3] if shard is None else shard
+                episode = parse_episode(payload, path)
+                checkpoint = episode.checkpoint if shard is None else shard
                 if checkpoint is None and request.checkpoints:
                     raise UserError(f"{path} names no checkpoints, so --checkpoints cannot apply.")
                 if checkpoint is None or request.wants_checkpoint(checkpoint):
                     origin = np.nan if checkpoint is None else checkpoint
-                    load = partial(_load, features, path, origin, request.reward_shift)
-                    yield Entry(len(features[0]), load)
+                    load = partial(_load, episode, path, origin, request.reward_shift)
+                    yield Entry(len(episode.pngs), load)
     except (*GZIP_ERRORS, BadRecordError) as error:
-        raise UserError(
-            f"{path} is truncated, damaged, or not a shard ({error}). Copy it again."
-        ) from None
+        problem = f"truncated, damaged, or not a shard ({error})"
+        raise UserError(f"{path} is {problem}. Copy it again.") from None
 
 
 def provenance(game: str) -> Provenance:
@@ -151,13 +152,13 @@ def provenance(game: str) -> Provenance:
     )
 
 
-def read(found: Found, request: Request) -> Source:
-    game = request.settle_game(found.game, found.path)
+def read(location: Found, request: Request) -> Source:
+    game = request.resolve_game(location.game, location.path)
     files: list[tuple[int | None, Path]]
-    if found.format == "tfds":
-        named = [(_split_checkpoint(path.name), path) for _, path in sorted(found.files.items())]
+    if location.format == "tfds":
+        named = [(_split_checkpoint(path.name), path) for _, path in sorted(location.files.items())]
         files = [(n, path) for n, path in named if n is None or request.wants_checkpoint(n)]
     else:
-        files = list(found.chosen_files(request))
-    parts = [Shard(path, partial(entries, path, shard, request)) for shard, path in files]
-    return Source(found.format, provenance(game), parts)
+        files = list(location.chosen_files(request))
+    shards = [Shard(path, partial(entries, path, shard, request)) for shard, path in files]
+    return Source(location.format, provenance(game), shards)

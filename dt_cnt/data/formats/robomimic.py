@@ -1,4 +1,4 @@
-"""robomimic's HDF5, which Isaac Lab writes too: a group of arrays for each demonstration."""
+"""Reading robomimic's HDF5, which Isaac Lab writes too: a group of arrays per demonstration."""
 
 import re
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from dt_cnt.data.source import Found, Request
 from dt_cnt.data.store import dataset, open_hdf5
 
 DECLARED = {"observation": "obs/[^/]+", "action": "actions"}
-# Isaac Lab's obs/datagen_info is for making more data, and holds each step's own action.
+# Isaac Lab's obs/datagen_info holds each step's own action, so observing it would leak the target.
 LAYOUT = Layout(DECLARED, unknown="obs/(?!datagen_info/).*", prefix="obs/")
 
 
@@ -24,8 +24,8 @@ def demonstrations(file: h5py.File) -> list[str]:
 
 
 @contextmanager
-def recording(found: Found, request: Request) -> Iterator[Recording]:
-    path = found.path
+def recording(location: Found, request: Request) -> Iterator[Recording]:
+    path = location.path
     with open_hdf5(path) as file:
         demos, notices = demonstrations(file), []
         lengths = [len(dataset(file, f"{demo}/actions", "biuf")) for demo in demos]
@@ -34,8 +34,8 @@ def recording(found: Found, request: Request) -> Iterator[Recording]:
             parts = [dataset(file, f"{demo}/{name}", "biuf") for demo in demos]
             if name.startswith("next_obs/"):  # some writers put the first observation before these
                 parts = [x[-n:] if len(x) > n else x for x, n in zip(parts, lengths, strict=True)]
-            whole = Concatenated(parts, f"In {path}, {name}", lengths)
-            return whole[:] if len(whole.shape) <= 2 else whole  # pictures stay in the file
+            combined = Concatenated(parts, f"In {path}, {name}", lengths)
+            return combined[:] if len(combined.shape) <= 2 else combined  # images stay on disk
 
         if failed := sum(not file[demo].attrs.get("success", True) for demo in demos):
             notices.append(f"{failed:,} demonstrations are marked as failed, and are read too.")

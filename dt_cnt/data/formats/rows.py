@@ -1,4 +1,4 @@
-"""The rows of named columns: their values, their order, and which of them are steps."""
+"""Validating the values in named columns, and sorting their rows by episode and time."""
 
 from typing import Any
 from unicodedata import normalize
@@ -6,72 +6,78 @@ from unicodedata import normalize
 import numpy as np
 
 from dt_cnt.data.formats.columns import Recording
-from dt_cnt.data.formats.roles import FLAGS, Roles
+from dt_cnt.data.formats.roles import MARKERS, Roles
 from dt_cnt.data.spaces import MAX_CHOICES, Space
 
 TRUTH = {"true": 1, "yes": 1, "false": 0, "no": 0, "t": 1, "f": 0, "": 0}
 NUMBER_SIGNS = str.maketrans("", "", "-+−()[]{}$€£.,' %")  # noqa: RUF001
 
 
-def absent(values: np.ndarray) -> np.ndarray:
+def is_missing(values: np.ndarray) -> np.ndarray:
     gaps = values == "" if values.dtype == object else np.isnan(values)
     return gaps.reshape(len(values), -1).any(1)
 
 
 class Rows:
-    """Every array here is in time order, and `rows[name]` is a column in that order.
+    """A recording's rows. Every array here is in time order, and so is the column `rows[name]`.
 
-    `last` marks the last row of an episode's name or of a stretch of time. `final` marks the rows
-    that are no steps: they have no action, but an episode's final observation and its outcome.
+    `last` marks where the episode's name changes or its time restarts. `final` marks a row that
+    is not a step: it has no action, and holds an episode's final observation and its outcome.
     """
 
-    def __init__(self, found: Recording, roles: Roles, given: Roles) -> None:
-        self.found, self.roles, self.given = found, roles, given
+    def __init__(self, recording: Recording, roles: Roles, given: Roles) -> None:
+        self.recording, self.roles, self.given = recording, roles, given
         self.separate = given.get("episode") == ("-",)  # each row is an episode
         self.order: Any = slice(None)
-        shapes = {name: found.columns[name].shape for names in roles.values() for name in names}
+        shapes = {name: recording.columns[name].shape for names in roles.values() for name in names}
         if len(counts := {shape[:1] for shape in shapes.values()}) > 1 or counts <= {(), (0,)}:
-            raise found.error(f"these should be equally long, with a row for each step: {shapes}")
+            raise recording.error(f"these should be equally long, one row per step: {shapes}")
         [(self.count,)] = counts
-        self.actionless = np.all([absent(self[x]) for x in roles["action"]], 0) & found.tabular
-        self.flags = {role: self._flags(role) for role in FLAGS if roles[role]}
-        lengths = [self.count] if found.lengths is None else found.lengths
+        self.actionless = self._all_missing("action") & recording.tabular
+        self.markers = {role: self._read_markers(role) for role in MARKERS if roles[role]}
+        lengths = [self.count] if recording.lengths is None else recording.lengths
         left = self.count - sum(lengths)
-        if min(lengths, default=0) < 1 or left < 0 or (left and not found.unfinished):
-            raise found.error(f"the episodes do not divide the {self.count:,} rows")
+        if min(lengths, default=0) < 1 or left < 0 or (left and not recording.unfinished):
+            raise recording.error(f"the episodes do not divide the {self.count:,} rows")
         self.last = np.isin(np.arange(self.count), np.cumsum(lengths) - 1)
         if roles["episode"] or roles["time"]:
             self._sort()
-        if set(found.partitions) - set(roles["episode"]) and not (roles["time"] or self.separate):
-            raise found.error("the folders have reordered the rows, so they need a time column")
-        self.ended = np.any([self.last & False, *self.flags.values()], 0)
+        reordered = set(recording.partitions) - set(roles["episode"])
+        if reordered and not (roles["time"] or self.separate):
+            raise recording.error("the folders have reordered the rows, so they need a time column")
+        self.ended = np.any([self.last & False, *self.markers.values()], 0)
         first = np.roll(self.last | self.actionless, 1) | self.separate
         self.final = self.actionless & (self.last | self.ended | np.roll(self.ended, 1)) & ~first
-        if self.final.any():  # a row of totals observes nothing
-            self.final &= ~np.all([absent(self[name]) for name in roles["observation"]], 0)
+        if self.final.any():  # a row of totals has no observation, so it is not a final row
+            self.final &= ~self._all_missing("observation")
         self.steps = np.flatnonzero(~self.final)
         for name in (x for x in roles["choices"] if self[x].ndim == 1 and self[x].dtype == float):
-            if found.spelling and len(np.unique(found.spelling(name))) > len(np.unique(self[name])):
-                raise found.error(f"{name} spells one choice in two ways, as 1.1 and 1.10 are")
+            spellings = np.unique(recording.spelling(name)) if recording.spelling else ()
+            if len(spellings) > len(np.unique(self[name])):
+                raise recording.error(f"{name} spells one choice in two ways, as 1.1 and 1.10 are")
 
     def __getitem__(self, name: str) -> np.ndarray:
-        return np.asarray(self.found.columns[name][:][self.order])
+        return np.asarray(self.recording.columns[name][:][self.order])
+
+    def _all_missing(self, role: str) -> Any:
+        return np.all([is_missing(self[name]) for name in self.roles[role]], 0)
 
     def at_steps(self, values: np.ndarray) -> np.ndarray:
-        """Return those of the steps. A final row's reward or flag is added to the step before."""
+        """Drop the final rows, after adding each one's reward or marker to the step before it."""
         return np.where(np.roll(self.final, -1), values + np.roll(values, -1), values)[self.steps]
 
     def refuse(self, name: str, bad: np.ndarray, how: str) -> None:
+        """If any row is `bad`, raise an error that names the first one, as the file numbers it."""
         if bad.any():
             row = np.arange(self.count)[self.order][bad.reshape(len(bad), -1).any(1)].min()
-            value, numbers = self.found.columns[name][row : row + 1][0], self.found.row_numbers
+            value = self.recording.columns[name][row : row + 1][0]
             shown = f" {value!r}" if isinstance(value, str) and value else ""
-            row = row + 1 if numbers is None else numbers[row]
-            raise self.found.error(f"row {row:,} of {name}{shown} {how}")
+            row = row + 1 if self.recording.row_numbers is None else self.recording.row_numbers[row]
+            raise self.recording.error(f"row {row:,} of {name}{shown} {how}")
 
-    def numeric(self, name: str, may_lack: Any, dates: bool = False, advice: str = "") -> Any:
-        """Return a column of numbers, of which only those in the rows `may_lack` are NaN."""
-        self.refuse(name, absent(values := self[name]) & np.logical_not(may_lack), "is missing")
+    def numeric(self, name: str, optional: Any, dates: bool = False, advice: str = "") -> Any:
+        """Return a numeric column. A value may be missing only in rows where `optional` is true."""
+        self.refuse(name, is_missing(values := self[name]) & np.logical_not(optional), "is missing")
         if values.dtype.kind in ("O" if dates else "OMm"):
             texts = set(values.astype(str)) - {""}
             odd = [x for x in texts if not x.lstrip("-").replace(".", "", 1).isdigit()] or [*texts]
@@ -80,44 +86,44 @@ class Rows:
         self.refuse(name, np.isinf(values), "is infinite")
         return values
 
-    def scalars(self, name: str, may_lack: Any = False, dates: bool = False) -> np.ndarray:
-        values = self.numeric(name, may_lack, dates)
+    def scalars(self, name: str, optional: Any = False, dates: bool = False) -> np.ndarray:
+        values = self.numeric(name, optional, dates)
         self.refuse(name, np.full(self.count, values.size != self.count), "has several values")
         return values.ravel()
 
     def category(self, name: str, rows: Any) -> tuple[np.ndarray, Space]:
-        """Return the place of those rows' text among their words, and those words."""
+        """Return a text column's `rows` as indices into its sorted words, and the words' space."""
         texts = self[name]
         composed = {text: normalize("NFC", text) for text in set(texts[rows])}  # é has two codes
         words = sorted(set(composed.values()))
         numeric = [word.translate(NUMBER_SIGNS).isdigit() for word in words if word]
         if 2 * sum(numeric) >= len(numeric) and name not in self.roles["choices"]:
             self.numeric(name, True, advice=f". If it holds codes, pass --columns choices={name}")
-        if alike := Space.spelt_alike(words):
+        if alike := Space.find_near_duplicate(words):
             other = np.isin(texts, [text for text in composed if composed[text] == alike[1]])
             self.refuse(name, other, f"looks like {alike[0]!r}. Spell them alike, or apart")
         if len(words) > min(MAX_CHOICES, max(self.count / 2, 10)):
-            raise self.found.error(f"{name} has too many words for a category. Pass ignore={name}")
-        places = {word: place for place, word in enumerate(words)}
-        found = np.fromiter((places[composed[text]] for text in texts[rows]), np.int64)
-        return found, Space(kind="discrete", n=len(words), names=tuple(words))
+            raise self.recording.error(f"{name} has too many distinct words. Pass ignore={name}")
+        index_of = {word: index for index, word in enumerate(words)}
+        indices = np.fromiter((index_of[composed[text]] for text in texts[rows]), np.int64)
+        return indices, Space(kind="discrete", n=len(words), names=tuple(words))
 
-    def _flags(self, role: str) -> np.ndarray:
-        found = np.zeros(self.count, bool)
+    def _read_markers(self, role: str) -> np.ndarray:
+        marked = np.zeros(self.count, bool)
         for name in self.roles[role]:
-            self.refuse(name, absent(values := self[name]) & ~self.actionless, "is missing")
+            self.refuse(name, is_missing(values := self[name]) & ~self.actionless, "is missing")
             if values.dtype == object:
                 values = np.array([TRUTH.get(word.lower(), -1) for word in values])
             wrong = ~np.isin(np.nan_to_num(values), (0, 1)) | (values.size != self.count)
             self.refuse(name, wrong, "is neither true nor false")
-            found |= values.ravel() == 1
-        return found
+            marked |= values.ravel() == 1
+        return marked
 
     def _sort(self) -> None:
-        """Episodes go by their numbers, or else by the file. `007` and `7` are two episodes."""
-        keys, names, spelling = [], self.roles["time"], self.found.spelling
+        """Order episodes by number, or else by first appearance, and then their rows by time."""
+        keys, names, spelling = [], self.roles["time"], self.recording.spelling
         for name in self.roles["episode"]:
-            self.refuse(name, absent(ids := self[name]), "is missing")
+            self.refuse(name, is_missing(ids := self[name]), "is missing")
             keys += [] if ids.dtype == object else [self.scalars(name, dates=True)]
             keys += [spelling(name) if spelling else np.unique(ids, return_inverse=True)[1]]
         times = [self.scalars(name, self.actionless, dates=True) for name in names]
@@ -137,18 +143,18 @@ class Rows:
             how = "repeats within an episode. Pass --columns episode=NAME, or else episode=-"
             self.refuse(names[0], np.append(False, again), how)
         self.actionless = self.actionless[order]
-        self.flags = {role: flags[order] for role, flags in self.flags.items()}
+        self.markers = {role: flags[order] for role, flags in self.markers.items()}
 
     def _cut_where_time_restarts(self, time: np.ndarray) -> bool:
-        """Say whether the rows are in order already, with a time that each episode starts anew."""
+        """Split at restarts of the time, if the rows are already in order. Return whether so."""
         falls = np.append((time[1:] <= time[:-1]) | np.isnan(time[:-1]), False) & ~self.last
-        ended = np.any([self.actionless, *self.flags.values()], 0)[self.order]
-        later = time[~np.roll(falls | self.last, 1) & ~np.isnan(time)]  # of no episode's first step
+        ended = np.any([self.actionless, *self.markers.values()], 0)[self.order]
+        later = time[~np.roll(falls | self.last, 1) & ~np.isnan(time)]  # all but first steps
         early = time < later.min() if len(later) else time == time[0]
-        to_start = np.roll(early, -1) & early[0] & (time.dtype.kind not in "Mm")  # dates never do
+        to_start = np.roll(early, -1) & early[0] & (time.dtype.kind not in "Mm")  # never for dates
         restarts = falls.any() and (ended | to_start)[falls].all()
         certain = ended[falls].any() or (np.roll(time, -1) == time[0])[falls].all()
-        if self.roles["episode"]:  # then two logs share their numbers, and flags end all of theirs
+        if self.roles["episode"]:  # two logs may share episode numbers, if markers end all of them
             episodes = np.roll(self.last, 1).cumsum()
             shared = self.last & np.isin(episodes, episodes[falls])
             restarts = restarts and to_start[falls].all() and ended[falls | shared].all()

@@ -1,4 +1,4 @@
-"""Tables as columns: CSV, Parquet or JSON lines, or a table in memory."""
+"""Reading tables as columns: CSV, Parquet, JSON lines, or a table in memory."""
 
 import csv as plain_csv
 import re
@@ -19,9 +19,9 @@ from dt_cnt.data.store import MAX_STEPS
 from dt_cnt.errors import UserError
 from dt_cnt.runtime import limits
 
-GROWTH = 8  # of a file's bytes, while it is read
-MISSING = r"(?i)^(nan?|#?n/a|null|none|<na>)$"  # among numbers; among words, these are words
-GROUPED = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"  # 1.250 is one and a quarter, or over a thousand
+MEMORY_FACTOR = 8  # reading a file takes up to this many times its size in memory
+MISSING = r"(?i)^(nan?|#?n/a|null|none|<na>)$"  # only among numbers. In text, these are words
+AMBIGUOUS = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"  # 1.250 may mean one and a quarter, or 1250
 
 
 def _matches(text: Any, pattern: str) -> Any:
@@ -29,7 +29,7 @@ def _matches(text: Any, pattern: str) -> Any:
 
 
 def _csv(path: Path) -> tuple[pa.Table, str]:
-    """Return every cell as text, and the decimal mark: "?" for a likely point, "" if unknown."""
+    """Read every cell as text. Also return the decimal mark: "?" if probably ".", "" if unknown."""
     with path.open(encoding="utf-8-sig") as file:
         header = file.readline(1 << 16)
     delimiter = max(",;\t|", key=header.count)
@@ -44,8 +44,8 @@ def _csv(path: Path) -> tuple[pa.Table, str]:
     def shows(mark: str) -> bool:
         texts = (compute.utf8_trim_whitespace(x.cast(pa.string())) for x in table.columns)
         decimal = rf"^[-+]?\d*\{mark}\d+([eE][-+]?\d+)?$"
-        found = (compute.and_not(_matches(x, decimal), _matches(x, GROUPED)) for x in texts)
-        return any(compute.any(x).as_py() for x in found)
+        decimals = (compute.and_not(_matches(x, decimal), _matches(x, AMBIGUOUS)) for x in texts)
+        return any(compute.any(x).as_py() for x in decimals)
 
     if delimiter != "," and shows(","):  # as spreadsheets save it in much of Europe
         return table, "" if shows(".") else ","
@@ -53,7 +53,7 @@ def _csv(path: Path) -> tuple[pa.Table, str]:
 
 
 def _json(path: Path) -> tuple[pa.Table, str]:
-    """Python writes a missing number as NaN, which is not JSON. The pattern steps over strings."""
+    """Read JSON lines. Python's NaN is not valid JSON, so outside strings it becomes null."""
     if b"NaN" in (data := path.read_bytes()):
         data = re.sub(rb'("(?:[^"\\]|\\.)*")|NaN', lambda match: match[1] or b"null", data)
     return json.read_json(pa.BufferReader(data)), "."
@@ -86,17 +86,17 @@ def read_parquet(files: list[Path], folder: Path, columns: list[str] | None = No
 
 
 def _cast(text: Any, mark: str) -> Any:
-    """Return text as the numbers, flags, dates or lists that all of it spells, or else as it is."""
+    """Parse a text column as numbers, booleans, dates or lists. If none fits, leave it as text."""
     known, date = compute.if_else(_matches(text, MISSING), None, text), pa.timestamp("ns")
-    respelt = partial(compute.replace_substring_regex, known)
+    replaced = partial(compute.replace_substring_regex, known)
     attempts = {  # each is tried only if the first values look like its pattern
         r"^-?\d+$": lambda: known.cast(pa.int64()),
-        r"\d|(?i)inf": lambda: (known if mark == "." else respelt(",", ".")).cast(pa.float64()),
+        r"\d|(?i)inf": lambda: (known if mark == "." else replaced(",", ".")).cast(pa.float64()),
         r"(?i)true|false": lambda: known.cast(pa.bool_()),
-        r"^\d{4}[-/]": lambda: respelt(r"^(\d{4})/(\d\d)/", r"\1-\2-").cast(date),
-        r"^\d{4}-": lambda: respelt(" UTC$", "Z").cast(pa.timestamp("ns", "UTC")),
-        r"^\d\d:": lambda: respelt("^", "1970-01-01 ").cast(date).view(pa.duration("ns")),
-        r"^[[({].*[])}]$": lambda: _lists(respelt(r"^.\s*|\s*.$", "")),
+        r"^\d{4}[-/]": lambda: replaced(r"^(\d{4})/(\d\d)/", r"\1-\2-").cast(date),
+        r"^\d{4}-": lambda: replaced(" UTC$", "Z").cast(pa.timestamp("ns", "UTC")),
+        r"^\d\d:": lambda: replaced("^", "1970-01-01 ").cast(date).view(pa.duration("ns")),
+        r"^[[({].*[])}]$": lambda: _lists(replaced(r"^.\s*|\s*.$", "")),
     }
     for pattern, attempt in attempts.items():
         if compute.all(_matches(known[:100], pattern), min_count=0).as_py():
@@ -106,7 +106,7 @@ def _cast(text: Any, mark: str) -> Any:
 
 
 def _lists(text: Any) -> Any:
-    """Commas part the values, or else spaces do. `1,5 2,5` has both, and is no list."""
+    """Split lists at commas, or else at spaces. `1,5 2,5` has both, and fails to parse."""
     separator = r"\s*,\s*" if compute.any(_matches(text, ",")).as_py() else r"\s+"
     return compute.split_pattern_regex(text, separator).cast(pa.list_(pa.float64()))
 
@@ -116,9 +116,11 @@ def _from_text(text: Any, mark: str, refuse: Callable[[int, str], UserError]) ->
     values = _cast(text := compute.if_else(compute.equal(text, ""), None, text), mark)
     if pa.types.is_floating(values.type) and mark != ".":
         whole = compute.sum(_matches(text, r"^-?\d+$")).as_py()
-        counts = whole and compute.all(_matches(text, rf"^-?\d+$|{GROUPED}")).as_py()  # 950, 1.250
+        # A column that holds only values such as 950 and 1.250 is probably of counts.
+        counts = whole and compute.all(_matches(text, rf"^-?\d+$|{AMBIGUOUS}")).as_py()
         signs = {",": ".", "?": ".," if counts else ","}.get(mark, ".,")
-        if (row := compute.index(_matches(text, GROUPED.replace(".,", signs)), True).as_py()) >= 0:
+        row = compute.index(_matches(text, AMBIGUOUS.replace(".,", signs)), True).as_py()
+        if row >= 0:
             advice = "Save it without those, and with commas between the columns"
             raise refuse(row, f"is {text[row]}, which may have a thousands separator. {advice}")
     if values.type not in (pa.int64(), pa.float64()):
@@ -129,7 +131,7 @@ def _from_text(text: Any, mark: str, refuse: Callable[[int, str], UserError]) ->
 
 
 def _as_array(table: pa.Table, mark: str, rows: np.ndarray, where: object, name: str) -> Any:
-    """Return numbers or times, in which a missing one is NaN, or text, in which it is ""."""
+    """Return a column as a NumPy array. A missing number is NaN, and missing text is ""."""
 
     def refuse(row: int, how: str) -> UserError:
         return UserError(f"In {where}, row {rows[row]:,} of {name} {how}.")
@@ -154,20 +156,20 @@ def _as_array(table: pa.Table, mark: str, rows: np.ndarray, where: object, name:
         values = values.flatten()
     if pa.types.is_decimal(values.type) or pa.types.is_null(values.type):
         values = values.cast(pa.string()).cast(pa.float64())  # the float that is nearest to 19.99
-    if (found := np.asarray(values)).dtype.kind not in "biuf":
+    if (array := np.asarray(values)).dtype.kind not in "biuf":
         raise refuse(present[0], f"is {table[name].type}. --columns ignore=NAME leaves it out")
-    found = found.reshape(len(present), *(shape or sizes))
+    array = array.reshape(len(present), *(shape or sizes))
     if len(present) == len(rows):
-        return found
-    if found.dtype == np.int64 and len(np.unique(found * 1.0)) < len(np.unique(found)):
+        return array
+    if array.dtype == np.int64 and len(np.unique(array * 1.0)) < len(np.unique(array)):
         raise refuse(present[0], "is too long a number for a column with gaps. Save it as text")
-    whole = np.full((len(rows), *found.shape[1:]), np.nan)
-    whole[present] = found
-    return whole
+    with_gaps = np.full((len(rows), *array.shape[1:]), np.nan)
+    with_gaps[present] = array
+    return with_gaps
 
 
-def _plain(column: Any) -> Any:
-    """Decode categories. Polars hands text over as views, of which Arrow cannot pick rows."""
+def _decoded(column: Any) -> Any:
+    """Decode categorical columns, and Polars' string views, which Arrow cannot filter."""
     kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
     kind = pa.large_string() if kind == pa.string_view() else kind
     if pa.types.is_dictionary(column.type):
@@ -176,7 +178,7 @@ def _plain(column: Any) -> Any:
 
 
 def recording_of(table: pa.Table, where: object, mark: str = ".") -> Recording:
-    """Structs become columns. Empty rows go, and so do nameless columns but for dates."""
+    """Flatten structs into columns. Drop empty rows, and unnamed columns that are not dates."""
     while any(pa.types.is_struct(kind) for kind in table.schema.types):
         table = table.flatten()
     names = [re.sub(r"Unnamed: \d+|__index_level_\d+__", "", x).strip() for x in table.column_names]
@@ -184,7 +186,7 @@ def recording_of(table: pa.Table, where: object, mark: str = ".") -> Recording:
     names = [name or "datetime" * is_date for name, is_date in zip(names, dated, strict=True)]
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise UserError(f"{where} has two columns named {twice[0]}.")
-    table = pa.table({name: _plain(table[place]) for place, name in enumerate(names) if name})
+    table = pa.table({name: _decoded(table[place]) for place, name in enumerate(names) if name})
     filled = np.zeros(len(table), bool)
     for column in table.columns:
         filled |= np.asarray(column.is_valid())
@@ -205,13 +207,13 @@ def recording_of(table: pa.Table, where: object, mark: str = ".") -> Recording:
 
 
 @contextmanager
-def recording(found: Found, request: Request) -> Iterator[Recording]:
-    path, files = found.path, list(found.files.values()) or [found.path]
-    if GROWTH * sum(file.stat().st_size for file in files) > limits.memory():
-        raise UserError(f"{path} is over the limit of 1/{GROWTH} of this machine's memory.")
+def recording(location: Found, request: Request) -> Iterator[Recording]:
+    path, files = location.path, list(location.files.values()) or [location.path]
+    if MEMORY_FACTOR * sum(file.stat().st_size for file in files) > limits.memory():
+        raise UserError(f"{path} is over the limit of 1/{MEMORY_FACTOR} of this machine's memory.")
     try:
         if files[0].suffix.lower() == ".parquet":
-            table, mark = read_parquet(files, path if found.files else path.parent), "."
+            table, mark = read_parquet(files, path if location.files else path.parent), "."
         else:
             table, mark = (_csv if path.suffix.lower() in (".csv", ".tsv") else _json)(path)
         yield recording_of(table, path, mark)._replace(partitions=[*_partition(files[0], path)])

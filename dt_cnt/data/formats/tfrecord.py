@@ -1,9 +1,9 @@
-"""TFRecord files of tf.train.Example, without TensorFlow, and without reading ahead."""
+"""Reading TFRecord files of tf.train.Example, without TensorFlow and without reading ahead."""
 
 import struct
 from collections.abc import Iterator
 from functools import cache
-from typing import Any, Protocol
+from typing import Any
 
 import google_crc32c
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
@@ -11,10 +11,6 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message, message_fa
 from dt_cnt.errors import UserError
 
 MAX_RECORD_BYTES = 512 << 20  # the longest real episodes take about 60 MB
-
-
-class Readable(Protocol):
-    def read(self, size: int, /) -> bytes: ...
 
 
 class BadRecordError(ValueError):
@@ -31,15 +27,15 @@ def framed(payload: bytes) -> bytes:
     return length + _masked_crc(length) + payload + _masked_crc(payload)
 
 
-def records(stream: Readable) -> Iterator[bytes]:
+def records(stream: Any) -> Iterator[bytes]:
+    """Yield the payload of each record in a binary stream, after checking its CRCs."""
     while head := stream.read(12):
         if head[8:] != _masked_crc(head[:8]):
             raise BadRecordError("a record's length fails its checksum")
         [length] = struct.unpack("<Q", head[:8])
         if length > MAX_RECORD_BYTES:
-            raise BadRecordError(
-                f"a record claims {length:,} bytes; the limit is {MAX_RECORD_BYTES:,}"
-            )
+            limit = f"the limit is {MAX_RECORD_BYTES:,}"
+            raise BadRecordError(f"a record claims {length:,} bytes; {limit}")
         payload, crc = stream.read(length), stream.read(4)
         if len(crc) < 4:
             raise BadRecordError("it ends inside a record")
@@ -50,7 +46,7 @@ def records(stream: Readable) -> Iterator[bytes]:
 
 @cache
 def _example_class() -> Any:
-    """Declare tf.train.Example's wire format, in a pool apart from TensorFlow's own."""
+    """Declare tf.train.Example's wire format, in a pool that cannot clash with TensorFlow's."""
     kind = descriptor_pb2.FieldDescriptorProto
     one, many = kind.LABEL_OPTIONAL, kind.LABEL_REPEATED
     messages: dict[str, list[tuple[str, Any, Any]]] = {
@@ -65,8 +61,9 @@ def _example_class() -> Any:
     file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
     for name, fields in messages.items():
         declared = file.message_type.add(name=name)
-        for number, (field, label, of) in enumerate(fields, 1):
-            typed: dict[str, Any] = {"type_name": of} if isinstance(of, str) else {"type": of}
+        for number, (field, label, field_type) in enumerate(fields, 1):
+            key = "type_name" if isinstance(field_type, str) else "type"
+            typed: dict[str, Any] = {key: field_type}
             declared.field.add(name=field, number=number, label=label, **typed)
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)

@@ -1,4 +1,4 @@
-"""The built-in data: scripted play, made worse by random actions, from novice to good."""
+"""Recording the built-in Atari data: a scripted policy, mixed with random actions."""
 
 import itertools
 from collections.abc import Generator
@@ -12,14 +12,14 @@ from dt_cnt.data.episode import Episode
 from dt_cnt.data.provenance import Provenance
 from dt_cnt.data.store import Store
 from dt_cnt.data.writer import save_episodes
-from dt_cnt.envs.atari.players import LADDERS, PLAYERS
+from dt_cnt.envs.atari.players import EPSILONS, PLAYERS
 from dt_cnt.errors import UserError
 from dt_cnt.progress import say
 from dt_cnt.runtime import forks, limits
 
-RECIPE = 2  # rises when a player or a ladder changes, so that older recordings are not reused
-STEPS_A_PROCESS = 5000  # at the least
-MAX_PROCESSES = 8  # about what one writer can compress for
+RECIPE = 2  # raise this when a player or its epsilons change, so that old recordings are not reused
+MIN_STEPS_PER_PROCESS = 5000
+MAX_PROCESSES = 8  # with more, the one process that compresses the frames cannot keep up
 
 
 def builtin_provenance(game: str, transitions: int, seed: int) -> Provenance:
@@ -42,7 +42,7 @@ def builtin_name(game: str, transitions: int, seed: int, recipe: int = RECIPE) -
 
 
 class Recorder:
-    """The seed decides when each action sticks, so `verify` can repeat a recording exactly."""
+    """Records episodes. The seed also decides when actions stick, so `verify` can repeat them."""
 
     def __init__(self, game: str, seed: int) -> None:
         from dt_cnt.envs.atari.emulator import ReseedableEnv
@@ -50,57 +50,52 @@ class Recorder:
         self.game, self.seed, self.env = game, seed, ReseedableEnv(game, Emulation())
 
     def start(self, index: int) -> np.ndarray:
-        """Return that game's first frame."""
-        # A stream of its own, so that all cores can record, and no seed of play repeats a game.
+        """Reset the emulator for the episode with this index, and return its first frame."""
+        # Each episode has its own random stream, and a seed above any that evaluation uses.
         self._rng = np.random.default_rng([self.seed, *b"builtin", index])
         return self.env.reset(seed=int(self._rng.integers(2**32, 2**62)))[0]
 
     def play(self, index: int) -> Episode:
-        """Play a whole game, on its rung of the ladder."""
-        env, ladder, ram = self.env, LADDERS[self.game], np.zeros(128, np.uint8)
-        player, epsilon = PLAYERS[self.game](), ladder[index % len(ladder)]
+        """Record one episode. Its index picks its epsilon, the probability of a random action."""
+        env, epsilons, ram = self.env, EPSILONS[self.game], np.zeros(128, np.uint8)
+        player, epsilon = PLAYERS[self.game](), epsilons[index % len(epsilons)]
         frame, action = self.start(index), 0
-        frames, actions, rewards, over, cut = [], [], [], False, False
-        while not (over or cut):
+        frames, actions, rewards, terminated, truncated = [], [], [], False, False
+        while not (terminated or truncated):
             env.ale.getRAM(ram)
             action = player(ram.tolist(), action)
             if self._rng.random() < epsilon:
                 action = int(self._rng.integers(len(env.action_set)))
             frames.append(frame)
-            frame, reward, over, cut, _ = env.step(action)
+            frame, reward, terminated, truncated, _ = env.step(action)
             actions.append(action)
             rewards.append(reward)
-        return Episode(np.stack(frames), np.array(actions), np.array(rewards), over, epsilon)
-
-
-def _games(recorder: Recorder, processes: int) -> Generator[Episode, None, None]:
-    """Yield games in order, without end."""
-    if processes == 1 or not forks.allowed():
-        return (recorder.play(index) for index in itertools.count())
-    return forks.in_order(recorder.play, processes)
+        return Episode(np.stack(frames), np.array(actions), np.array(rewards), terminated, epsilon)
 
 
 def scripted_episodes(
     recorder: Recorder, transitions: int, processes: int
 ) -> Generator[Episode, None, None]:
-    """Yield whole games until there are enough steps. They are the same for any `processes`."""
-    steps = 0
-    with closing(_games(recorder, processes)) as games:
+    """Yield episodes until they total `transitions` steps. `processes` does not change them."""
+    steps, episodes = 0, (recorder.play(index) for index in itertools.count())
+    if processes > 1 and forks.allowed():
+        episodes = forks.in_order(recorder.play, processes)
+    with closing(episodes):
         while steps < transitions:
-            episode = next(games)
+            episode = next(episodes)
             steps += len(episode)
             yield episode
 
 
 def record_builtin(path: Path, game: str, transitions: int, seed: int) -> Store:
     provenance = builtin_provenance(game, transitions, seed)
-    processes = min(limits.cores(), -(-transitions // STEPS_A_PROCESS), MAX_PROCESSES)
-    with closing(scripted_episodes(Recorder(game, seed), transitions, processes)) as games:
-        store = save_episodes(path, games, provenance, "Recording", transitions)
-    if len(store) < len(LADDERS[game]):
+    processes = min(limits.cores(), -(-transitions // MIN_STEPS_PER_PROCESS), MAX_PROCESSES)
+    with closing(scripted_episodes(Recorder(game, seed), transitions, processes)) as episodes:
+        store = save_episodes(path, episodes, provenance, "Recording", transitions)
+    if len(store) < len(EPSILONS[game]):
         say(
-            f"{path} has {len(store)} of the {len(LADDERS[game])} games that lead from novice to "
+            f"{path} has {len(store)} of the {len(EPSILONS[game])} games that lead from novice to "
             f"good play, so it holds {'no' if len(store) == 1 else 'little'} spread of returns for "
-            "a target to choose from. Raise --transitions."
+            "the model to condition on. Raise --transitions."
         )
     return store

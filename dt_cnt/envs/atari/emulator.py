@@ -7,7 +7,7 @@ import numpy as np
 from ale_py import Action, ALEInterface, LoggerMode, roms
 
 from dt_cnt.data.atari.emulation import FRAME_SHAPE, Emulation
-from dt_cnt.data.atari.frames import shrink
+from dt_cnt.data.atari.frames import resize_screen
 from dt_cnt.data.atari.games import NUM_ACTIONS, rom_id
 from dt_cnt.errors import UserError
 
@@ -25,13 +25,13 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
         self.render_mode = "rgb_array"
         self.ale = ALEInterface()
         self.ale.setFloat("repeat_action_probability", protocol.sticky)
-        self.action_set: list[Action] = []  # known once the first reset has loaded the ROM
+        self.action_set: list[Action] = []  # empty until the first reset loads the ROM
         self.action_space = gymnasium.spaces.Discrete(NUM_ACTIONS[game])
         self.observation_space = gymnasium.spaces.Box(0, 255, FRAME_SHAPE, np.uint8)
         self._steps = 0
 
     def _load_rom(self) -> None:
-        # ALE reads its seed only here.
+        # ALE reads its seed only when it loads a ROM.
         self.ale.setInt("random_seed", int(self.np_random.integers(1, 2**31)))
         self.ale.loadROM(str(roms.get_rom_path(rom_id(self.game))))
         self.action_set = self.ale.getMinimalActionSet()
@@ -50,7 +50,7 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
         return self.still_frame(), {"lives": self.ale.lives()}
 
     def still_frame(self) -> np.ndarray:
-        """Return the frame of the present screen alone, as a game's first frame is."""
+        """Return the current screen as a frame, without max-pooling, as after a reset."""
         self._screens[0] = 0
         self.ale.getScreenGrayscale(self._screens[1])
         return self._frame()
@@ -58,37 +58,36 @@ class AtariEnv(gymnasium.Env[np.ndarray, Any]):
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         if not self.action_set:
             raise UserError("Call reset() before step().")
-        if not 0 <= action < len(self.action_set):
-            raise UserError(
-                f"{self.game} has actions 0 to {len(self.action_set) - 1}, not {action}."
-            )
-        frame, reward, over = self.advance([action] * FRAME_SKIP)
+        if not 0 <= action <= (last := len(self.action_set) - 1):
+            raise UserError(f"{self.game} has actions 0 to {last}, not {action}.")
+        frame, reward, terminated = self.advance([action] * FRAME_SKIP)
         self._steps += 1
-        cut = not over and self._steps >= self.protocol.max_steps
-        return frame, reward, over, cut, {"lives": self.ale.lives()}
+        truncated = not terminated and self._steps >= self.protocol.max_steps
+        return frame, reward, terminated, truncated, {"lives": self.ale.lives()}
 
     def advance(self, actions: list[int]) -> tuple[np.ndarray, float, bool]:
-        """Run one step with an action for each emulator frame: frame, reward, game over."""
+        """Run one step, given an action per emulator frame. Return (frame, reward, terminated)."""
         reward = 0.0
         for i, action in enumerate(actions):
             reward += self.ale.act(self.action_set[action])
             if self.ale.game_over(with_truncation=False):
                 return self._frame(), reward, True
-            if i >= FRAME_SKIP - 2:
+            if i >= FRAME_SKIP - 2:  # keep the last two screens, to max-pool away flicker
                 self.ale.getScreenGrayscale(self._screens[i - FRAME_SKIP + 2])
         return self._frame(), reward, False
 
     def _frame(self) -> np.ndarray:
-        return shrink(np.maximum(*self._screens) if self.protocol.max_pool else self._screens[1])
+        screen = np.maximum(*self._screens) if self.protocol.max_pool else self._screens[1]
+        return resize_screen(screen)
 
     def render(self) -> Any:
         return self.ale.getScreenRGB()
 
 
 class ReseedableEnv(AtariEnv):
-    """The same games, with the sticky actions drawn here and not in ALE.
+    """An AtariEnv that draws the sticky actions itself, so that it is cheap to reseed.
 
-    ALE takes a new seed only by loading the ROM again, which costs as much as 300 steps.
+    ALE accepts a new seed only by loading the ROM again, which takes as long as 300 steps.
     """
 
     def __init__(self, game: str, protocol: Emulation) -> None:

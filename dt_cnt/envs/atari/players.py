@@ -12,7 +12,7 @@ NOOP, FIRE = 0, 1
 
 
 def _reflect(position: float, low: int, high: int) -> float:
-    """Fold a straight flight back between two walls."""
+    """Return where a ball that would fly to `position` ends up after bouncing off two walls."""
     span = high - low
     return high - abs((position - low) % (2 * span) - span)
 
@@ -22,8 +22,8 @@ class Breakout:
 
     RIGHT, LEFT = 2, 3
     LEAD = 2  # steps to look ahead
-    SLACK = 7  # pixels of error that are not worth a move
-    LAG = 11  # pixels that the last press has still to move the paddle
+    TOLERANCE = 7  # pixels of error that are not worth a move
+    LAG = 11  # pixels that the paddle will still move because of the previous action
 
     def __init__(self) -> None:
         self.ball = (0, 0)
@@ -37,7 +37,7 @@ class Breakout:
         lead = min(self.LEAD, max(176 - y, 0) / dy) if dy > 0 else 0
         paddle = ram[72] + 9 + self.LAG * ((last == self.RIGHT) - (last == self.LEFT))
         gap = _reflect(x + lead * dx, 57, 199) - paddle
-        return self.RIGHT if gap > self.SLACK else self.LEFT if gap < -self.SLACK else NOOP
+        return self.RIGHT if gap > self.TOLERANCE else self.LEFT if gap < -self.TOLERANCE else NOOP
 
 
 class Pong:
@@ -45,9 +45,9 @@ class Pong:
 
     UP, DOWN = 2, 3
     LEAD = 3  # steps to look ahead
-    SLACK = 9  # pixels of error that are not worth a move
-    LAG = 11  # pixels that the last press has still to move the paddle
-    SPOT = 6  # where on the paddle to take the ball
+    TOLERANCE = 9  # pixels of error that are not worth a move
+    LAG = 11  # pixels that the paddle will still move because of the previous action
+    SPOT = 6  # the point on the paddle that should meet the ball
 
     def __init__(self) -> None:
         self.ball = (0, 0)
@@ -61,7 +61,7 @@ class Pong:
             aim = _reflect(y + lead * (y - old_y), 44, 207)
         paddle = ram[51] + self.SPOT + self.LAG * ((last == self.DOWN) - (last == self.UP))
         gap = aim - paddle
-        return self.DOWN if gap > self.SLACK else self.UP if gap < -self.SLACK else NOOP
+        return self.DOWN if gap > self.TOLERANCE else self.UP if gap < -self.TOLERANCE else NOOP
 
 
 class Qbert:
@@ -108,7 +108,7 @@ class Qbert:
 
 
 class Seaquest:
-    """Fire always; chase divers, or else enemies; dodge; surface when full or short of air."""
+    """Always fire. Chase divers, or else enemies, and surface when full or short of oxygen."""
 
     LANES = (104, 80, 56, 32)  # the submarine's y when it is level with each lane
     SURFACE = 13
@@ -116,8 +116,8 @@ class Seaquest:
     MOVES = ((15, 10, 14), (12, 1, 11), (17, 13, 16))
     LOW_OXYGEN = 20
     DANGER_X, DANGER_Y = 24, 20  # pixels within which an enemy in another lane is dodged
-    LEVEL = 2  # pixels within which two things are at one depth
-    RANGE = 90  # pixels within which an enemy at our depth is faced
+    LEVEL = 2  # pixels within which two objects count as being at the same depth
+    RANGE = 90  # pixels within which the submarine turns to face an enemy at its depth
 
     def __call__(self, ram: Sequence[int], last: int) -> int:
         x, y, oxygen, held = ram[70], ram[97], ram[102], ram[62]
@@ -152,22 +152,17 @@ class Seaquest:
         if level and abs(gap := nearest(level)[0] - x - 4) < self.RANGE:
             right = 0 if facing * gap > 0 else towards(gap, 0)
         for enemy_x, lane_y in enemies:
-            if (
-                abs(enemy_x - x - 4) < self.DANGER_X
-                and self.LEVEL + 3 < abs(lane_y - y) < self.DANGER_Y
-            ):
+            near = abs(enemy_x - x - 4) < self.DANGER_X
+            if near and self.LEVEL + 3 < abs(lane_y - y) < self.DANGER_Y:
                 down = towards(y - lane_y, 0)
         return self.MOVES[down + 1][right + 1]
 
 
 PLAYERS: dict[str, Callable[[], Player]] = {
-    "Breakout": Breakout,
-    "Pong": Pong,
-    "Qbert": Qbert,
-    "Seaquest": Seaquest,
+    player.__name__: player for player in (Breakout, Pong, Qbert, Seaquest)
 }
-# The chance of a random action in successive episodes. Poor games are short, so they come often.
-LADDERS = {
+# The probability of a random action in successive episodes. Bad episodes are short, so they recur.
+EPSILONS = {
     "Breakout": (0.0, 1.0, 0.05, 0.7, 0.0, 0.4, 0.2, 1.0),
     "Pong": (0.0, 1.0, 0.1, 0.5, 0.0, 0.25),
     "Qbert": (0.0, 1.0, 0.1, 0.7, 0.03, 0.4, 0.2, 1.0),

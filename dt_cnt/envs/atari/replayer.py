@@ -18,22 +18,22 @@ from dt_cnt.envs.atari.emulator import FRAME_SKIP, AtariEnv
 PATIENCE = 3000  # tries without getting further, before the search gives up
 TRIES_PER_STEP = 50  # and on average, over an episode
 RESETS = 6  # some games start differently when the console has been played before
-UNKNOWN = -1  # an action that may have been any
-_PADDLES = slice(0, 8)  # where a serialised state has their positions, which RAM does not show
+UNKNOWN = -1  # stands for an action that the data does not give, so that every action is tried
+_PADDLES = slice(0, 8)  # the bytes of a serialised state with the paddles, which are not in RAM
 
 Fault = Literal["first frame", "frame", "reward", "end"]
-# What went wrong later in a step outranks what went wrong earlier.
+# Of several faults at one step, the one that passed the most checks is reported.
 _DEPTH: dict[Fault, int] = {"first frame": 0, "frame": 1, "end": 2, "reward": 3}
 
 
 @dataclass
-class Replayed:
-    steps: int = 0  # reproduced, from the start
+class ReplayResult:
+    steps: int = 0  # how many steps were reproduced, from the episode's start
     tries: int = 0
     fault: Fault | None = None  # what differs at the next step
-    certain: bool = True  # False if the search gave up with cases left
+    certain: bool = True  # False if the search gave up before it had tried every case
     detail: str = ""
-    stuck_frames: int = 0  # in which the replay had to hold an old action
+    stuck_frames: int = 0  # emulator frames in which the replay had to repeat the previous action
 
     def note(self, step: int, fault: Fault, detail: str) -> None:
         if step == self.steps and (self.fault is None or _DEPTH[fault] > _DEPTH[self.fault]):
@@ -66,7 +66,7 @@ class Replayer:
         self.env.ale.restoreState(state)
 
     def _cases(self, action: int, held: int | None) -> Iterator[list[int]]:
-        """Yield the action of each emulator frame, likeliest first."""
+        """Yield each way that a step may have run, as one action per frame, likeliest first."""
         if action == UNKNOWN:
             for each in range(len(self.env.action_set)):
                 yield from self._cases(each, held)
@@ -79,27 +79,27 @@ class Replayer:
                     yield [old] * lag + [action] * (FRAME_SKIP - lag)
 
     def _fault(self, episode: Episode, step: int, case: list[int]) -> tuple[Fault, str] | None:
-        frame, reward, over = self.env.advance(case)
+        frame, reward, terminated = self.env.advance(case)
         last = step == len(episode) - 1
-        if over and not last:
+        if terminated and not last:
             return "frame", "the game is over in the emulator, but the episode goes on"
         if not last and not np.array_equal(frame, episode.frames[step + 1]):
             return "frame", "the action does not lead to the next frame"
-        if last and episode.terminated and not over:
+        if last and episode.terminated and not terminated:
             return "end", "the episode is marked as finished, but the game goes on"
         expected = max(-1, min(reward, 1)) if self.clipped else reward
         if expected != episode.rewards[step]:
             return "reward", f"the reward is {episode.rewards[step]:g}, the emulator's {expected:g}"
         return None
 
-    def unlikeness(self, frame: np.ndarray) -> float:
+    def distance_from_start(self, frame: np.ndarray) -> float:
         """Return the share of pixels that differ clearly from the game's opening screen."""
         gaps = (np.abs(frame.astype(int) - start) for start, _ in self.starts.values())
         return float(min((gap > 16).mean() for gap in gaps))
 
-    def replay(self, episode: Episode, max_steps: int) -> Replayed:
-        goal, result, progress_at = min(len(episode), max_steps), Replayed(), 0
-        path = [
+    def replay(self, episode: Episode, max_steps: int) -> ReplayResult:
+        goal, result, progress_at = min(len(episode), max_steps), ReplayResult(), 0
+        path = [  # the search's stack: (step, stuck frames, emulator state, cases still to try)
             (0, 0, state, self._cases(int(episode.actions[0]), None))
             for frame, state in reversed(self.starts.values())
             if np.array_equal(frame, episode.frames[0])
@@ -121,7 +121,7 @@ class Replayer:
                 continue
             stuck += FRAME_SKIP - case.count(int(episode.actions[step]))
             if step == result.steps:
-                result = Replayed(step + 1, result.tries, stuck_frames=stuck)
+                result = ReplayResult(step + 1, result.tries, stuck_frames=stuck)
                 progress_at = result.tries
             if step + 1 == goal:
                 break

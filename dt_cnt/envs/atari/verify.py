@@ -11,19 +11,19 @@ from dt_cnt.data.atari.emulation import Emulation
 from dt_cnt.data.episode import Episode
 from dt_cnt.data.store import Store
 from dt_cnt.envs.atari.builtin import RECIPE, Recorder
-from dt_cnt.envs.atari.replayer import UNKNOWN, Replayed, Replayer
+from dt_cnt.envs.atari.replayer import UNKNOWN, Replayer, ReplayResult
 from dt_cnt.errors import UserError
 from dt_cnt.progress import Progress
 
-SHIFT_EVIDENCE = 100  # further steps that a shifted copy must replay to explain a mismatch
-STUCK_EVIDENCE = 10  # stuck frames that a shifted copy must spare: odds of a million to one
-ANOTHER_GAME = 0.1  # share of pixels; a later screen of the same game differs in fewer
+SHIFT_EVIDENCE = 100  # a shifted copy explains a mismatch if it replays this many steps further
+STUCK_EVIDENCE = 10  # or if it needs this many fewer stuck frames: odds of a million to one
+ANOTHER_GAME = 0.1  # a screen that differs in more than this share of pixels is from another game
 
 
-def _contents(store: Store) -> list[str]:
+def _check_contents(store: Store) -> list[str]:
     problems = []
     try:
-        store.check_against_game()
+        store.check_values()
     except UserError as error:
         problems.append(str(error))
     if store.rewards_clipped and np.abs(store.rewards).max() > 1:
@@ -37,14 +37,14 @@ def _shifted(episode: Episode, column: str, steps: int) -> Episode:
     return replace(episode, **{column: moved})
 
 
-def _early_actions(replayer: Replayer, episode: Episode, result: Replayed) -> dict[str, Any] | None:
-    """Catch actions that are a step early, and yet replay because each could have stuck.
+def _early_actions(replayer: Replayer, episode: Episode, result: ReplayResult) -> dict[str, Any]:
+    """Detect actions that are stored one step early, but still replay as sticky actions.
 
-    That happens in Qbert, which ignores most presses. The later copy then needs far less luck.
+    This happens in Qbert, which ignores most actions. A delayed copy then needs far less sticking.
     """
     later = replayer.replay(_shifted(episode, "actions", 1), result.steps)
     if later.fault or result.stuck_frames - later.stuck_frames < STUCK_EVIDENCE:
-        return None
+        return {}
     detail = (
         f"the actions fit only if they stuck in {result.stuck_frames:,} emulator frames; "
         f"a step later, in {later.stuck_frames:,}"
@@ -53,7 +53,7 @@ def _early_actions(replayer: Replayer, episode: Episode, result: Replayed) -> di
     return {"step": 0, "kind": "frame", "detail": detail, "cause": cause}
 
 
-def _diagnose(replayer: Replayer, episode: Episode, stuck: Replayed) -> str:
+def _diagnose(replayer: Replayer, episode: Episode, stuck: ReplayResult) -> str:
     """Name the shift that would let the episode replay much further, if there is one."""
     goal = min(len(episode) - 1, stuck.steps + SHIFT_EVIDENCE)
     if goal > stuck.steps and stuck.fault != "first frame":
@@ -65,13 +65,13 @@ def _diagnose(replayer: Replayer, episode: Episode, stuck: Replayed) -> str:
 
 
 def _judge(
-    store: Store, replayer: Replayer, episode: Episode, result: Replayed
+    store: Store, replayer: Replayer, episode: Episode, result: ReplayResult
 ) -> tuple[bool, str]:
     """Return whether a replay that fell short proves a mismatch, and the likely cause."""
     if cause := _diagnose(replayer, episode, result):
         return True, cause
     if result.fault == "first frame":
-        if replayer.unlikeness(episode.frames[0]) > ANOTHER_GAME:
+        if replayer.distance_from_start(episode.frames[0]) > ANOTHER_GAME:
             return True, f"this is not {store.game}, or not as this emulator's ROM draws it"
         if store.source == "other":
             return False, "its recorder may have started games or made frames in another way"
@@ -81,75 +81,72 @@ def _judge(
 
 
 def _repeat(store: Store, recorder: Recorder, count: int) -> int:
-    """Play our own recording's first `count` games again. Return how many came out the same."""
+    """Rerun `count` episodes of built-in data. Return the first to differ, or `count`."""
     with Progress("Replaying", int(store.episode_ends[count - 1]), "steps") as progress:
         for index in range(count):
-            episode, frame, over, cut = store[index], recorder.start(index), False, False
+            episode, frame = store[index], recorder.start(index)
+            terminated = truncated = False
             for step, action in enumerate(episode.actions.tolist()):
-                if over or cut or not np.array_equal(frame, episode.frames[step]):
+                if terminated or truncated or not np.array_equal(frame, episode.frames[step]):
                     return index
-                frame, reward, over, cut, _ = recorder.env.step(action)
+                frame, reward, terminated, truncated, _ = recorder.env.step(action)
                 if reward != episode.rewards[step]:
                     return index
                 progress.advance()
-            if not (over or cut) or over != episode.terminated:
+            if not (terminated or truncated) or terminated != episode.terminated:
                 return index
     return count
 
 
 def _replay(store: Store, episodes: int, max_steps: int) -> dict[str, Any]:
     chosen = np.linspace(0, len(store) - 1, min(episodes, len(store))).round().astype(int).tolist()
-    seed, recipe = (store.provenance.origin.get(key) for key in ("seed", "recipe"))
-    ours = store.provenance.origin.get("format") == "builtin" and store.protocol == Emulation()
-    if ours and isinstance(seed, int) and seed >= 0 and recipe == RECIPE:
+    format, seed, recipe = map(store.provenance.origin.get, ("format", "seed", "recipe"))
+    is_builtin = format == "builtin" and store.protocol == Emulation()
+    if is_builtin and isinstance(seed, int) and seed >= 0 and recipe == RECIPE:
         same = _repeat(store, Recorder(store.game, seed), chosen[-1] + 1)
         if same > chosen[-1]:
             return {"steps_verified": int(store.episode_ends[same - 1]), "episodes_verified": same}
-        # The search names the cause. It starts at that game, and goes through all of it.
-        found = _search(store, [same], int(store.lengths[same]))
-        if "mismatch" in found or found["undecided"]:
-            return found
+        # Search the whole of the first episode that differs, to find the cause.
+        report = _search(store, [same], int(store.lengths[same]))
+        if "mismatch" in report or report["undecided"]:
+            return report
     return _search(store, chosen, max_steps)
 
 
 def _search(store: Store, chosen: list[int], max_steps: int) -> dict[str, Any]:
     replayer = Replayer(store.game, store.protocol, store.rewards_clipped)
-    found: dict[str, Any] = {"steps_verified": 0, "episodes_verified": 0, "undecided": []}
-    suspect = True
+    report: dict[str, Any] = {"steps_verified": 0, "episodes_verified": 0, "undecided": []}
+    check_shift = True
     with Progress("Replaying", len(chosen), "episodes") as progress:
         for index in chosen:
             episode = store[index]
             # Steps without a reward cannot show that rewards are shifted.
             past_first_reward = int((episode.rewards != 0).argmax()) + 2
             result = replayer.replay(episode, max(max_steps, past_first_reward))
-            if suspect and result.fault is None and result.stuck_frames >= STUCK_EVIDENCE:
+            if check_shift and result.fault is None and result.stuck_frames >= STUCK_EVIDENCE:
                 if early := _early_actions(replayer, episode, result):
-                    return found | {"mismatch": {"episode": index, **early}}
-                suspect = False  # a shift would be in every episode
-            found["steps_verified"] += result.steps
-            found["episodes_verified"] += result.fault is None
+                    return report | {"mismatch": {"episode": index, **early}}
+                check_shift = False  # a shift would affect every episode, so one check is enough
+            report["steps_verified"] += result.steps
+            report["episodes_verified"] += result.fault is None
             if result.fault is not None:
                 proven, cause = _judge(store, replayer, episode, result)
-                place: dict[str, Any] = {
-                    "episode": index,
-                    "step": result.steps,
-                    "kind": result.fault,
-                }
-                place |= {"detail": result.detail, "cause": cause}
+                place: dict[str, Any] = {"episode": index, "step": result.steps}
+                place |= {"kind": result.fault, "detail": result.detail, "cause": cause}
                 if proven:
-                    return found | {"mismatch": place}
-                found["undecided"].append(place)
+                    return report | {"mismatch": place}
+                report["undecided"].append(place)
             progress.advance()
-    return found
+    return report
 
 
 def verify(path: Path, episodes: int = 10, max_steps: int = 3000) -> dict[str, Any]:
-    """Replay `max_steps`, or past the first reward, of each of `episodes` evenly spaced ones.
+    """Verify a store. Replay `episodes` evenly spaced episodes, each for `max_steps` or more.
 
-    A built-in recording is repeated from its seed instead, whole, up to the last of those.
+    A built-in recording is instead rerun in full from its seed, up to the last of those episodes.
     """
     store = Store(path)
-    problems = _contents(store)
+    problems = _check_contents(store)
     verdict: dict[str, Any] = {
         "file": str(path),
         "game": store.game,
@@ -157,7 +154,7 @@ def verify(path: Path, episodes: int = 10, max_steps: int = 3000) -> dict[str, A
         "episodes": len(store),
         "problems": problems,
         "fingerprint_matches": store.read_fingerprint() == store.written_fingerprint,
-        "unreplayable": store.provenance.unreplayable if store.game else "it is not of Atari",
+        "unreplayable": store.provenance.unreplayable,
         "steps_verified": 0,
         "episodes_verified": 0,
         "mismatch": None,

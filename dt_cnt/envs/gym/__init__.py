@@ -1,1 +1,1 @@
-"""Making Gymnasium environments, one of our own, and the players of the built-in data."""
+"""Making Gymnasium environments, dt-cnt's own small tasks, and their built-in data."""

@@ -1,4 +1,4 @@
-"""The built-in data outside Atari: scripted play, made worse by random actions."""
+"""Recording the built-in Gymnasium data: a scripted policy, mixed with random actions."""
 
 import itertools
 import math
@@ -19,70 +19,70 @@ from dt_cnt.envs.gym.make import make, spaces_of
 from dt_cnt.errors import UserError
 from dt_cnt.files import DATA
 
-RECIPE = 2  # rises when what is recorded changes, so that older recordings are not reused
+RECIPE = 2  # raise this when the recordings change, so that old ones are not reused
 Rng = np.random.Generator
-Ladder = tuple[float, ...]  # the chance of a random action in successive episodes
+Player = Callable[[np.ndarray, Rng], Any]
 
 
-def _cart_pole(seen: np.ndarray, rng: Rng) -> int:
+def _cart_pole(state: np.ndarray, rng: Rng) -> int:
     """Push the cart under the pole, with a lean towards the middle."""
-    return int(seen @ [0.1, 0.3, 3, 1] > 0)
+    return int(state @ [0.1, 0.3, 3, 1] > 0)
 
 
-def _pendulum(seen: np.ndarray, rng: Rng) -> list[float]:
-    """Swing until it has the energy to stand, then balance."""
-    cos, sin, speed = seen.tolist()
+def _pendulum(state: np.ndarray, rng: Rng) -> list[float]:
+    """Swing the pendulum until it has the energy to stand up, and then balance it."""
+    cos, sin, speed = state.tolist()
     if cos > 0.85:
         return [-10 * math.atan2(sin, cos) - 2 * speed]
-    lack = 15 * (1 - cos) - speed**2 / 2
-    return [lack * math.copysign(1, speed)]
+    energy_deficit = 15 * (1 - cos) - speed**2 / 2
+    return [energy_deficit * math.copysign(1, speed)]
 
 
-def _obstacle(seen: np.ndarray, rng: Rng) -> list[float]:
-    """Toss a coin for the side, and come back to the middle behind the wall."""
-    x, row = seen[0], round(seen[1] * obstacle.STEPS)
+def _obstacle(state: np.ndarray, rng: Rng) -> list[float]:
+    """Pick a side at random, pass the wall on that side, and then return to the middle."""
+    x, row = state[0], round(state[1] * obstacle.STEPS)
     side = np.sign(x) if row else rng.choice([-1, 1])
     aim = 0.4 * side if row < obstacle.WALL_ROWS[-1] else 0
     return [np.clip((aim - x) / obstacle.SPEED, -0.9, 0.9) + rng.normal(0, 0.04)]
 
 
-def _laddered(
-    player: Callable[[np.ndarray, Rng], Any], ladder: Ladder, env: Any, transitions: int, rng: Rng
+def _epsilon_greedy(
+    player: Player, epsilons: tuple[float, ...], env: Any, transitions: int, rng: Rng
 ) -> Iterator[Episode]:
+    """Yield episodes in which `player` acts at random with each probability in turn."""
     space = env.action_space
     space.seed(int(rng.integers(2**32)))
-    for epsilon in itertools.cycle(ladder):
-        seen = env.reset(seed=int(rng.integers(2**32, 2**62)))[0]
-        steps, over, cut = [], False, False
-        while not (over or cut):
-            action = space.sample() if rng.random() < epsilon else player(seen, rng)
+    for epsilon in itertools.cycle(epsilons):
+        state = env.reset(seed=int(rng.integers(2**32, 2**62)))[0]
+        steps, terminated, truncated = [], False, False
+        while not (terminated or truncated):
+            action = space.sample() if rng.random() < epsilon else player(state, rng)
             if space.shape:
                 action = np.clip(action, space.low, space.high).astype(space.dtype)
-            following, reward, over, cut, _ = env.step(action)
-            steps.append((seen, action, reward))
-            seen = following
+            next_state, reward, terminated, truncated, _ = env.step(action)
+            steps.append((state, action, reward))
+            state = next_state
         observations, actions, rewards = map(np.array, zip(*steps, strict=True))
-        yield Episode(observations, actions, rewards, over, epsilon, seen)
+        yield Episode(observations, actions, rewards, terminated, epsilon, state)
         if (transitions := transitions - len(steps)) <= 0:
             return
 
 
-class Recording(NamedTuple):
-    episodes: Callable[[Any, int, Rng], Iterator[Episode]]
-    transitions: int
+class BuiltinData(NamedTuple):
+    episodes: Callable[[Any, int, Rng], Iterator[Episode]]  # given (env, transitions, rng)
+    transitions: int  # the default size
 
 
+CART_POLE_EPSILONS, PENDULUM_EPSILONS = (0, 1, 0.7, 0.2, 0.8, 0.6, 0.4, 1), (0, 1, 0.1, 0.6, 0, 0.3)
 RECORDINGS = {
-    "CartPole-v1": Recording(
-        partial(_laddered, _cart_pole, (0, 1, 0.7, 0.2, 0.8, 0.6, 0.4, 1)), 20_000
-    ),
-    "Pendulum-v1": Recording(partial(_laddered, _pendulum, (0, 1, 0.1, 0.6, 0, 0.3)), 40_000),
-    obstacle.ID: Recording(partial(_laddered, _obstacle, (0,)), 12_000),
-    **{name: Recording(maze.walk, maze.LAYOUTS[of].transitions) for name, of in maze.IDS.items()},
+    "CartPole-v1": BuiltinData(partial(_epsilon_greedy, _cart_pole, CART_POLE_EPSILONS), 20_000),
+    "Pendulum-v1": BuiltinData(partial(_epsilon_greedy, _pendulum, PENDULUM_EPSILONS), 40_000),
+    obstacle.ID: BuiltinData(partial(_epsilon_greedy, _obstacle, (0,)), 12_000),
+    **{name: BuiltinData(maze.walk, maze.LAYOUTS[x].transitions) for name, x in maze.IDS.items()},
 }
 
 
-def recording(name: str) -> Recording:
+def recording(name: str) -> BuiltinData:
     if name not in RECORDINGS:
         raise UserError(f"There is built-in data only for {', '.join(RECORDINGS)}. Pass --data.")
     return RECORDINGS[name]
@@ -109,6 +109,6 @@ def record_builtin(path: Path, name: str, transitions: int | None, seed: int) ->
     script, size = recording(name), transitions or recording(name).transitions
     with make(Environment(id=name), False) as env:
         provenance = builtin_provenance(name, size, seed)
-        # A stream of its own, so that no evaluation seed replays an episode of the data.
+        # The data has its own random stream, so that no evaluation seed repeats its episodes.
         episodes = script.episodes(env, size, np.random.default_rng([seed, *b"builtin"]))
         return save_episodes(path, episodes, provenance, "Recording", size)

@@ -10,7 +10,7 @@ import numpy as np
 from packaging.requirements import InvalidRequirement, Requirement
 
 from dt_cnt.config import build
-from dt_cnt.data.environment import REPEATABLE, Environment, Wrapper, bare, family
+from dt_cnt.data.environment import REPRODUCIBLE_WRAPPERS, Environment, Wrapper, bare, family
 from dt_cnt.data.spaces import Space, Spaces, leaves
 from dt_cnt.engine import source_files
 from dt_cnt.envs.gym import maze, obstacle
@@ -30,20 +30,20 @@ def unmet(env: Environment) -> Iterator[str]:
     for text in env.requirements:
         try:
             wanted = Requirement(text)
-            if not wanted.specifier.contains(found := metadata.version(wanted.name), True):
-                yield f"{text}, and {found} is installed"
+            if not wanted.specifier.contains(version := metadata.version(wanted.name), True):
+                yield f"{text}, and {version} is installed"
         except (InvalidRequirement, metadata.PackageNotFoundError):
             yield f"{text}, which is not installed"
 
 
 def _wrapped(env: Any, wrapper: Wrapper, name: str) -> Any:
-    if wrapper.options is None or wrapper.name not in REPEATABLE:
+    if wrapper.options is None or wrapper.name not in REPRODUCIBLE_WRAPPERS:
         raise UserError(
-            f"The data was recorded through {wrapper.name}, which play cannot make again, and "
+            f"The data was recorded through {wrapper.name}, which cannot be rebuilt, and "
             f"{name} without it is another task. Register the whole task, and name it with --env."
         )
     options: dict[str, Any] = dict(wrapper.options)
-    for key, value in options.items():  # JSON has only lists and text
+    for key, value in options.items():  # restore the types that JSON turned into lists and text
         if key == "dtype":
             options[key] = np.dtype(value).type
         elif isinstance(value, list) and key != "filter_keys":
@@ -51,13 +51,13 @@ def _wrapped(env: Any, wrapper: Wrapper, name: str) -> Any:
     return getattr(gymnasium.wrappers, wrapper.name)(env, **options)
 
 
-def _as_made(env: Any) -> Environment:
-    """Leave out the options: those that it was registered with need not be plain values."""
+def _describe(env: Any) -> Environment:
+    """Describe a live environment without its options, which may not be JSON values."""
     return Environment.of_spec(vars(env.spec) | {"kwargs": {}})
 
 
 def make(env: Environment, may_import: bool, render: bool = False) -> Any:
-    """An id such as `module:Task-v0` imports its module, so only the user may give one."""
+    """Make the environment. Set `may_import` only if the user typed the id, as in `module:ID`."""
     if ":" in env.id and not may_import:
         raise UserError(f"A file never causes an import. Pass --env {env.id} yourself.")
     if ":" in env.id:
@@ -67,28 +67,28 @@ def make(env: Environment, may_import: bool, render: bool = False) -> Any:
     try:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             made = gymnasium.make(env.id, max_episode_steps=env.max_steps, **options)
-            registered = [wrapper.name for wrapper in _as_made(made).wrappers]
+            registered = [wrapper.name for wrapper in _describe(made).wrappers]
             for wrapper in env.wrappers:
-                if wrapper.name in registered:  # the id brings this one itself
+                if wrapper.name in registered:  # gymnasium.make has applied this one already
                     registered.remove(wrapper.name)
                 else:
                     made = _wrapped(made, wrapper, env.id)
             return made
     except UserError:
         raise
-    except Exception as error:  # each environment and wrapper refuses in its own way
+    except Exception as error:  # environments and wrappers raise errors of any type
         unknown = isinstance(error, gymnasium.error.UnregisteredEnv) and not may_import
-        hints = ["If a package registers it, pass --env package:ID."] if unknown else []
-        hints += [f"The data needs {need}." for need in unmet(env)]
-        reason = " ".join([*str(error).split(), *hints])
+        advice = ["If a package registers it, pass --env package:ID."] if unknown else []
+        advice += [f"The data needs {need}." for need in unmet(env)]
+        reason = " ".join([*str(error).split(), *advice])
         raise UserError(f"Cannot make {env.id}: {reason}") from None
 
 
 def with_arguments(env: Environment, arguments: Mapping[str, Any]) -> Environment:
-    """Apply --env-args."""
+    """Return the environment with --env-args applied."""
     options = env.options | dict(arguments)
     if "render_mode" in options:
-        raise UserError("--env-args cannot set render_mode. --video films a game.")
+        raise UserError("--env-args cannot set render_mode. Use --video to record a rollout.")
     limit = options.pop("max_episode_steps", env.max_steps)
     return build(Environment, env.model_dump() | {"options": options, "max_steps": limit})
 
@@ -99,39 +99,39 @@ def described(
     arguments: Mapping[str, Any] | None = None,
     declared: bool = True,
 ) -> Environment:
-    """Return the task to play: what --env and --env-args say, and else what was recorded.
+    """Return the environment for rollouts: the `recorded` one, overridden by --env and --env-args.
 
-    Any version of the recorded environment keeps its options and wrappers. But --env is the user's
-    word for the whole task, so the wrappers that cannot be made again are then left out. Data that
-    `declared` no spaces gave only an id.
+    If `name` is any version of the recorded environment, its options and wrappers are kept. Those
+    that cannot be rebuilt are dropped, since --env names the whole task. `declared` is False if
+    the data gave only an id, with no spaces or step limit.
     """
-    asked = recorded if name is None else Environment(id=name)
-    if asked is None:
+    task = recorded if name is None else Environment(id=name)
+    if task is None:
         raise UserError("This run names no environment. Pass --env.")
-    kept = asked.wrappers
+    wrappers = task.wrappers
     if name and recorded and family(name) == family(recorded.id):
         name += bare(recorded.id).removeprefix(family(name)) if bare(name) == family(name) else ""
-        kept = recorded.wrappers
-        changes = {"id": name, "wrappers": tuple(w for w in kept if w.options is not None)}
+        wrappers = recorded.wrappers
+        changes = {"id": name, "wrappers": tuple(w for w in wrappers if w.options is not None)}
         same = bare(name) == bare(recorded.id)
-        asked = recorded.model_copy(update=changes | ({} if same else {"max_steps": None}))
-    asked = with_arguments(asked, arguments or {})
-    with make(asked, name is not None) as env:
-        found = _as_made(env)
-    module, there = asked.id.removesuffix(bare(asked.id)), {w.name for w in found.wrappers}
-    unlimited = declared and recorded and bare(recorded.id) == found.id and not asked.max_steps
-    return asked.model_copy(
+        task = recorded.model_copy(update=changes | ({} if same else {"max_steps": None}))
+    task = with_arguments(task, arguments or {})
+    with make(task, name is not None) as env:
+        made = _describe(env)
+    module, present = task.id.removesuffix(bare(task.id)), {w.name for w in made.wrappers}
+    unlimited = declared and recorded and bare(recorded.id) == made.id and not task.max_steps
+    return task.model_copy(
         update={
-            "id": module + found.id,  # with its version
-            "max_steps": None if unlimited else asked.max_steps or found.max_steps,
-            "wrappers": tuple(w for w in kept if w.options is not None or w.name in there),
-            "entry_point": found.entry_point,
+            "id": module + made.id,  # with its version
+            "max_steps": None if unlimited else task.max_steps or made.max_steps,
+            "wrappers": tuple(w for w in wrappers if w.options is not None or w.name in present),
+            "entry_point": made.entry_point,
         }
     )
 
 
 def own_references(env: Environment | None) -> tuple[float, float] | None:
-    """Return the random and expert scores of one of our own tasks, if it is unchanged."""
+    """Return the random and expert scores of a built-in maze, unless its rules were changed."""
     if env is None or env.id not in maze.IDS or env.wrappers:
         return None
     name = maze.IDS[env.id]
@@ -146,13 +146,13 @@ def spaces_of(env: gymnasium.Env[Any, Any]) -> Spaces:
 
 def _fits(given: Space, wanted: Space, declared: bool) -> bool:
     if not (declared or wanted.factors) and {given.shape, wanted.shape} <= {(), (1,)}:
-        return True  # one number a step: its values are checked instead
+        return True  # an inferred scalar space may be incomplete, so its values are checked instead
     fields = {"kind", "shape", "n", "start", "factors"}
     return given.model_dump(include=fields) == wanted.model_dump(include=fields)
 
 
 def _other_bounds(given: Space, wanted: Space) -> str:
-    """Name a value whose bounds differ, which shows other units. An open end shows nothing."""
+    """Describe a value whose finite bounds differ, which suggests that its units differ."""
     ends = zip(given.low, given.high, wanted.low, wanted.high, strict=False)
     for place, (low, high, own_low, own_high) in enumerate(ends):
         for theirs, ours in (low, own_low), (high, own_high):
@@ -164,9 +164,9 @@ def _other_bounds(given: Space, wanted: Space) -> str:
 def require_spaces(
     env: gymnasium.Env[Any, Any], given: Spaces, whose: object, recorded: Environment | None = None
 ) -> Spaces:
-    """Return the environment's spaces, or refuse those that it does not share.
+    """Check that the `given` spaces match the environment's, and return the environment's.
 
-    The recorded task's own versions and options may bound its observations in another way.
+    Observation bounds may differ if the environment is a version of the `recorded` one.
     """
     own, title = spaces_of(env), env.spec.id if env.spec else "the environment"
     related = recorded and family(recorded.id) == family(title)
@@ -189,7 +189,7 @@ def require_spaces(
     return own
 
 
-def require_playable(env: gymnasium.Env[Any, Any], model: Spaces, task: Environment) -> None:
+def require_compatible(env: gymnasium.Env[Any, Any], model: Spaces, task: Environment) -> None:
     own, taken = require_spaces(env, model, "the model", task).action, model.action
     within = own.start <= taken.start and taken.start + taken.n <= own.start + own.n
     if own.kind != taken.kind or not within:
@@ -197,7 +197,7 @@ def require_playable(env: gymnasium.Env[Any, Any], model: Spaces, task: Environm
 
 
 def own_modules(name: str) -> list[str]:
-    """Return those that the user has written an environment in, or named it by."""
+    """Return the user's modules that define or register an environment, for a run's identity."""
     if module := name.rpartition(":")[0]:
         source_files.look_here()
         return [module]

@@ -11,14 +11,14 @@ from dt_cnt.data.episode import Episode
 
 Cell = tuple[int, int]
 GOAL_REACH, WAYPOINT_REACH, MAX_SPEED, RADIUS = 0.5, 0.1, 5.0, 0.1
-ORIGIN = 1.2  # of the ball, where the walls' is 1. So a cell reaches from -0.7 to 0.3 of its place
-PIXELS = 24  # a cell
+ORIGIN = 1.2  # the ball's offset. The walls' is 1, so cell c spans positions c - 0.7 to c + 0.3
+PIXELS = 24  # per cell, when rendering
 
 
 class Layout(NamedTuple):
     rows: str  # "#" is a wall, and "G" the goal
-    steps: int  # of an episode in play
-    transitions: int  # of the published data
+    steps: int  # the time limit of a rollout
+    transitions: int  # the size of D4RL's published data
     references: tuple[float, float]  # D4RL's random and expert returns
 
 
@@ -57,7 +57,7 @@ WORLD = """<mujoco>
 
 
 class Maze(gymnasium.Env[np.ndarray, np.ndarray]):
-    """Observe the ball's place and velocity, and push it. Each step near the goal pays 1."""
+    """The agent sees a ball's position and velocity, and pushes it. A step near the goal pays 1."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 100}
 
@@ -92,8 +92,8 @@ class Maze(gymnasium.Env[np.ndarray, np.ndarray]):
         data = self._data
         data.qvel, data.ctrl = data.qvel.clip(-MAX_SPEED, MAX_SPEED), action
         self._advance(self._model, data)
-        there = abs(complex(*(data.qpos - self.goal))) <= GOAL_REACH
-        return self._observation(), float(there), False, False, {}
+        at_goal = abs(complex(*(data.qpos - self.goal))) <= GOAL_REACH
+        return self._observation(), float(at_goal), False, False, {}
 
     def render(self) -> Any:
         places = np.mgrid[: PIXELS * len(self.walls), : PIXELS * self.walls.shape[1]] / PIXELS
@@ -105,39 +105,39 @@ class Maze(gymnasium.Env[np.ndarray, np.ndarray]):
         return picture
 
     def waypoints(self, place: np.ndarray, goal: Cell, rng: np.random.Generator) -> np.ndarray:
-        """Return the cells of the shortest way. All but the last are moved by a little."""
-        nearer, waiting = {goal: goal}, deque([goal])
-        while waiting:
-            r, c = cell = waiting.popleft()
-            for beside in (r + 1, c), (r - 1, c), (r, c + 1), (r, c - 1):
-                if not self.walls[beside] and beside not in nearer:
-                    nearer[beside] = cell
-                    waiting.append(beside)
-        way = [nearer[min(self.free, key=lambda cell: abs(complex(*(place - cell))))]]
-        while way[-1] != goal:
-            way.append(nearer[way[-1]])
-        return way - np.vstack([rng.uniform(0, 0.2, (len(way) - 1, 2)), [0, 0]])
+        """Return the cells of the shortest path. All but the last are moved by a little noise."""
+        towards_goal, queue = {goal: goal}, deque([goal])
+        while queue:
+            r, c = cell = queue.popleft()
+            for neighbour in (r + 1, c), (r - 1, c), (r, c + 1), (r, c - 1):
+                if not self.walls[neighbour] and neighbour not in towards_goal:
+                    towards_goal[neighbour] = cell
+                    queue.append(neighbour)
+        path = [towards_goal[min(self.free, key=lambda cell: abs(complex(*(place - cell))))]]
+        while path[-1] != goal:
+            path.append(towards_goal[path[-1]])
+        return path - np.vstack([rng.uniform(0, 0.2, (len(path) - 1, 2)), [0, 0]])
 
 
-def steer(seen: np.ndarray, waypoint: np.ndarray) -> np.ndarray:
-    return (10 * (waypoint - seen[:2]) - seen[2:]).clip(-1, 1)
+def steer(state: np.ndarray, waypoint: np.ndarray) -> np.ndarray:
+    return (10 * (waypoint - state[:2]) - state[2:]).clip(-1, 1)
 
 
 def walk(env: Any, transitions: int, rng: np.random.Generator) -> Iterator[Episode]:
-    """One unbroken walk between random cells. Each arrival marks a timeout, and resets nothing."""
+    """Record one unbroken walk between random cells. Each arrival is a timeout, but no reset."""
     maze: Maze = env.unwrapped
-    seen = maze.reset(seed=int(rng.integers(2**32, 2**62)))[0]
+    state = maze.reset(seed=int(rng.integers(2**32, 2**62)))[0]
     while transitions > 0:
-        way = deque(maze.waypoints(seen[:2], maze.free[rng.integers(len(maze.free))], rng))
+        path = deque(maze.waypoints(state[:2], maze.free[rng.integers(len(maze.free))], rng))
         steps, noises = [], rng.normal(0, 0.5, (min(maze.layout.steps, transitions), 2))
         for noise in noises:
-            action = (steer(seen, way[0]) + noise).clip(-1, 1).astype(np.float32)
-            following, reward, *_ = maze.step(action)
-            steps.append((seen, action, reward))
-            if abs(complex(*((seen := following)[:2] - way[0]))) < WAYPOINT_REACH:
-                way.popleft()
-                if not way:
+            action = (steer(state, path[0]) + noise).clip(-1, 1).astype(np.float32)
+            next_state, reward, *_ = maze.step(action)
+            steps.append((state, action, reward))
+            if abs(complex(*((state := next_state)[:2] - path[0]))) < WAYPOINT_REACH:
+                path.popleft()
+                if not path:
                     break
         observations, actions, rewards = map(np.array, zip(*steps, strict=True))
-        yield Episode(observations, actions, rewards, False, final=seen)
+        yield Episode(observations, actions, rewards, False, final=state)
         transitions -= len(steps)

@@ -1,4 +1,4 @@
-"""A demonstration: two good ways round an obstacle, whose mean runs into it."""
+"""A task with two good paths round an obstacle. The mean of the two actions runs into it."""
 
 from typing import Any
 
@@ -8,12 +8,12 @@ import numpy as np
 ID = "dt_cnt/Obstacle-v0"
 STEPS = 12  # each moves the point one row forward
 SPEED = 0.1  # sideways, at an action of 1
-WALL_ROWS, WALL_REACH = (4, 5, 6), 0.3  # it stands across the middle
+WALL_ROWS, WALL_REACH = (4, 5, 6), 0.3  # the wall covers |x| < WALL_REACH in these rows
 GOAL_REACH = 0.15
 
 
 class Obstacle(gymnasium.Env[np.ndarray, np.ndarray]):
-    """Observe the point's place, and steer it sideways. Reaching the goal pays 1."""
+    """The agent sees a point's position, and steers it sideways. Reaching the goal pays 1."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 4}
 
