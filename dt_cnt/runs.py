@@ -49,7 +49,9 @@ class Run:
     def read(path: Path) -> dict[str, Any]:
         content = read_json(path)
         version = check_version(path, content.get("format_version"))
-        return upgraded_config(content, version, path) if path.name == "config.json" else content
+        if path.name == "config.json":
+            return upgraded_config(content, version, path)
+        return upgraded("result", content, version, path)
 
     @staticmethod
     def write(path: Path, content: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from dt_cnt.errors import UserError
 
 FORMAT_VERSION = 10
 Content = dict[str, Any]
-Kind = Literal["config", "card", "checkpoint", "store"]
+Kind = Literal["config", "card", "checkpoint", "store", "result"]
 RL = "atari", "gym"
 
 
@@ -24,6 +24,13 @@ def _add_settings(kind: Kind, content: Content, tasks: tuple[str, ...], **added:
         for name, values in added.items():
             if kind == "config" or name in sections:
                 sections[name] = values | sections.get(name, {})
+
+
+def _add_to_reports(kind: Kind, content: Content, marker: str, **added: Any) -> None:
+    """Add keys to the reports of rollouts or of estimates, which `marker` tells apart."""
+    for report in content.get("estimates") or [content] if kind == "result" else ():
+        if marker in report:
+            report |= added | report
 
 
 def _has_streamed_images(kind: Kind, content: Content) -> bool:
@@ -36,6 +43,8 @@ def _to_2(kind: Kind, content: Content) -> None:
     cnt_reading = {"coding": "signed", "gate": False, "norms": "all"}
     _add_settings(kind, content, (*RL, "vision"), cnt=cnt | cnt_reading, train={"bf16": False})
     _add_settings(kind, content, ("vision",), data={"label_noise": 0.0})
+    if kind == "config":  # the settings that the user chose were not recorded
+        content.setdefault("chosen", ["cnt.method", "train.seed"])
     if _has_streamed_images(kind, content):  # only their names were hashed: the path must do
         data = content["data"]
         known_by = f"{data['fingerprint']} {content['settings']['data']['path']}"
@@ -44,6 +53,7 @@ def _to_2(kind: Kind, content: Content) -> None:
 
 def _to_3(kind: Kind, content: Content) -> None:
     """Own parts, CQL and Gymnasium tasks."""
+    _add_to_reports(kind, content, "targets", temperature=None, sample_steps=None)
     if kind == "config" and "frames" in (data := content["settings"].get("data", {})):
         data["kept_in"] = data.pop("frames")
     _add_settings(
@@ -80,6 +90,7 @@ def _card_to_6(card: Content) -> None:
 
 def _to_6(kind: Kind, content: Content) -> None:
     """Wrappers, final observations, units from the data, several optimisers, plans, logs."""
+    _add_to_reports(kind, content, "targets", execute=None, scored_by="sum")
     _add_settings(kind, content, ("gym",), model={"units": "bounds"})
     plain = {"chunk": 1, "guess": False, "input_noise": 0.0, "fourier": 0}
     _add_settings(kind, content, RL, data={"stretch": False}, model=plain)
@@ -128,6 +139,7 @@ def _to_8(kind: Kind, content: Content) -> None:
 
 def _to_9(kind: Kind, content: Content) -> None:
     """How much of a chunk is carried out depends on the data. It was always half."""
+    _add_to_reports(kind, content, "estimate", simulator=1)
     if kind == "config" and content.get("task") in RL:
         model, play = (content["settings"][name] for name in ("model", "eval"))
         if model["chunk"] > 1 and model.get("policy") != "critic":

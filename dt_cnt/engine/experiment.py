@@ -136,7 +136,7 @@ def _require_nothing_dropped(
     except MissingDataError:  # no preset can be chosen, so what was dropped counts as changed
         named = saved.get("given", ["cnt.method"] * (was["cnt.method"] != "baseline"))
         now = was | dict.fromkeys(set(named) - {"game", "env"}, "its default")
-    for key in [*saved.get("chosen", ["cnt.method", "train.seed"]), *PATHS]:
+    for key in [*saved["chosen"], *PATHS]:
         before, after = was.get(key), now.get(key)
         if key in PATHS:  # a results file has only the names
             before, after = (path and Path(path).name for path in (before, after))

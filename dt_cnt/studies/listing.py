@@ -21,7 +21,7 @@ def _row(run: Run) -> dict[str, Any]:
     update = (result or (metrics[-1] if metrics else {})).get("update", 0)
     reports = [*result.get("estimates", ()), *entry["evals"]]
     estimates = [x for x in reports if "estimate" in x and x["update"] == update]
-    estimate: dict[str, Any] = max(estimates, key=lambda x: x.get("simulator", 1), default={})
+    estimate: dict[str, Any] = max(estimates, key=lambda x: x["simulator"], default={})
     rollouts = (x for x in [result, *entry["evals"]] if "targets" in x and x["update"] == update)
     evaluation = next(rollouts, None)
     imitates = "policy" not in model or model["policy"] in IMITATION

@@ -14,7 +14,7 @@ from filelock import FileLock
 from dt_cnt.errors import UserError
 from dt_cnt.files import atomic, read_text
 from dt_cnt.runs import Run, upgraded_config
-from dt_cnt.upgrade import FORMAT_VERSION, check_version
+from dt_cnt.upgrade import FORMAT_VERSION, check_version, upgraded
 
 NAME = "results.jsonl"  # in the study's folder, unless the user names another file
 MAX_BYTES = 1 << 30
@@ -72,6 +72,8 @@ def parse(text: str, where: str) -> Entry:
     types |= {"diverged": int, "result": NoneType} if "diverged" in fields else {"result": dict}
     if not all(name in fields and isinstance(fields[name], types[name]) for name in types):
         raise UserError(f"{where} is not a run's results, as `dt-cnt sweep` writes them.")
+    for report in filter(None, [fields["result"], *fields["evals"]]):
+        upgraded("result", report, report.get("format_version", fields["format_version"]), where)
     saved = fields["config"]
     return fields | {"config": upgraded_config(saved, saved.get("format_version"), where)}
 

@@ -14,6 +14,8 @@ def evaluation(scores, protocol="data", update=100, **emulator):
         "protocol": protocol,
         "emulator": Emulation(**emulator).model_dump(),
         "target_unit": "raw",
+        **dict.fromkeys(("temperature", "sample_steps", "execute")),
+        "scored_by": "sum",
         "seeds": [0, 1],
         "targets": [{"target_return": target, "mean": mean} for target, mean in scores.items()],
     }

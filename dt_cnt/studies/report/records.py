@@ -47,10 +47,10 @@ class _Evaluation(_Checked):
     protocol: str
     emulator: Emulation
     target_unit: str
-    temperature: float | None = None  # older evaluations had the run's own
-    sample_steps: int | None = None
-    execute: int | None = None
-    scored_by: str = "sum"
+    temperature: float | None  # in these three, None stands for the run's own setting
+    sample_steps: int | None
+    execute: int | None
+    scored_by: str
     env: str | None = None
     env_options: dict[str, Any] | None = None
     env_wrappers: list[Any] | None = None
@@ -68,7 +68,7 @@ class _Estimate(_Checked):
     declined: str | None
     steps: int
     logs: str
-    simulator: int = 1  # its version
+    simulator: int  # its version
 
 
 class _Result(_Checked):
@@ -202,7 +202,7 @@ def _unscored(entry: Entry, label: str) -> Record:
         tuple(str(name).split(", ")) if name else (),
         metrics=metrics,
         # Format 1 does not say. A game's file set only the length then.
-        chosen=frozenset(saved.get("chosen", set(identity.settings) - {"train.steps"})),
+        chosen=frozenset(saved["chosen"]),
         sizes=sizes | {"data.train_images": data.get("train")},
         data_name=Path(saved["settings"]["data"].get("path") or "").name,
     )
