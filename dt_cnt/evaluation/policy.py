@@ -128,7 +128,7 @@ class Policy:
     def probabilities(self) -> np.ndarray:
         """The distribution that the last discrete action was drawn from."""
         if self._histories is None or not self._histories.steps or self._histories.spec.continuous:
-            raise UserError("Probabilities exist only for discrete actions, after a call of act().")
+            raise UserError("Probabilities exist only after act(), and for discrete actions.")
         return self._histories.found[0].numpy().copy()
 
     def reset(self, target_return: float | None = None, *, seed: int | None = None) -> None:
