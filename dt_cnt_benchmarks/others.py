@@ -14,13 +14,14 @@ from dt_cnt.config import Overlay
 from dt_cnt.data.recordings import write_store
 from dt_cnt.data.store import Store
 from dt_cnt.engine.trainer import evaluating
+from dt_cnt.envs.gym.settings import GymSettings
 from dt_cnt.envs.spec import EnvOverrides, GymEnvSpec
 from dt_cnt.evaluation.eval_config import eval_config_for
 from dt_cnt.evaluation.export import export_policy
 from dt_cnt.evaluation.policy import Histories, Policy, play_generator
 from dt_cnt.runs import Run
 from dt_cnt.runtime.devices import using_threads
-from dt_cnt.training.gym import settings as gym
+from dt_cnt.training.resolver import apply_preset
 from dt_cnt.training.trainer import RlTrainer
 from dt_cnt_benchmarks.contenders import Work
 
@@ -44,7 +45,7 @@ def vector_store(scratch: Path, observed: int = OBSERVED, acted: int = ACTED) ->
 def vector_task(
     store: Store, chosen: Overlay, device: torch.device, preset: str = "paper"
 ) -> RlTrainer:
-    settings = gym.resolve(None, preset, chosen | {"eval.episodes": 0})
+    settings, _ = apply_preset(GymSettings, preset, chosen | {"eval.episodes": 0})
     return RlTrainer(settings, store, GymEnvSpec(spaces=store.spaces), Run("unused"), device)
 
 

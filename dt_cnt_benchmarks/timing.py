@@ -20,6 +20,7 @@ from dt_cnt.data.formats.dopamine_export import export_dopamine
 from dt_cnt.data.importer import import_path
 from dt_cnt.data.source import Request
 from dt_cnt.data.store import Store
+from dt_cnt.envs.atari import settings as atari
 from dt_cnt.envs.atari.builtin import RECIPE
 from dt_cnt.envs.atari.datasets import plan_data
 from dt_cnt.envs.spec import AtariEnvSpec
@@ -28,7 +29,7 @@ from dt_cnt.progress import Progress, say
 from dt_cnt.runs import Run
 from dt_cnt.runtime.devices import choose_device, computing, describe_machine, using_threads
 from dt_cnt.settings.common import TrainSettings
-from dt_cnt.training.atari import settings as atari
+from dt_cnt.training.resolver import apply_preset
 from dt_cnt.training.trainer import RlTrainer
 from dt_cnt_benchmarks import contenders, images, others
 from dt_cnt_benchmarks.contenders import Work
@@ -130,7 +131,7 @@ class Bench:
 
     def task(self, **changes: str) -> RlTrainer:
         chosen = self.chosen | atari.normalise(changes)
-        settings = atari.resolve(self.store.game, "paper", chosen)
+        settings, _ = apply_preset(atari.AtariSettings, "paper", chosen | {"game": self.store.game})
         return RlTrainer(
             settings, self.store, AtariEnvSpec.of(self.store), Run(self.scratch), self.device
         )
@@ -219,7 +220,8 @@ def benchmark(
     """Time the `paper` presets, changed by the `assignments`."""
     chosen = config.merged((atari.normalise(config.parse_assignment(a)) for a in assignments), None)
     plan = plan_data(game, data)
-    settings = atari.resolve(plan.game, "paper", {"data.recording": RECIPE} | chosen)
+    user = {"data.recording": RECIPE} | chosen | {"game": plan.game}
+    settings, _ = apply_preset(atari.AtariSettings, "paper", user)
     device, store = choose_device(settings.train.device), plan.prepare(settings.data)
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -21,7 +21,7 @@ from torch.nn import functional as F
 
 from dt_cnt.algos import timescales
 from dt_cnt.algos.actor import Actor, PlayOptions
-from dt_cnt.algos.base import Algorithm, Losses
+from dt_cnt.algos.base import Losses
 from dt_cnt.algos.chunked import ChunkActor, ChunkedDt, Window, chunk_outputs
 from dt_cnt.cnt.noise import Hint, pure_noise
 from dt_cnt.data.chunk_transitions import ChunkTransitionBatch, ChunkTransitions
@@ -124,44 +124,6 @@ class Networks(nn.Module):
 class ActorCritic(ChunkedDt):
     Settings = CriticSettings
     takes_models = has_default_target = False
-    usual = Algorithm.usual
-    presets = {
-        "all": {"model.name": "mlp", "model.chunk": 0, "cnt.scale": 0.2, "cnt.width": 16},
-        "gym": {"model.fourier": 32, "cnt.gate": True, "eval.sample_steps": None},
-        "gym quick": {
-            "data.normalise_rewards": True,
-            "model.width": 64,
-            "model.layers": 1,
-            "model.activation": "relu",
-            "optim.lr": 2e-3,
-            "train.steps": 8000,
-            "train.validate_every": 2000,
-        },
-        "atari": {
-            "model.name": "transformer",  # it reads its last action, which the screen shows late
-            "model.context": 2,
-            "model.layers": 2,
-            "model.heads": 4,
-            "model.timesteps": False,
-            "critic.cloning": 0.5,  # values that are learned from pixels are rough
-            "critic.clip_rewards": True,
-            "critic.discount": 0.99,
-            "critic.layers": 1,
-            "critic.reacts": False,  # its chunk is always 1
-        },
-        "atari quick": {
-            "model.width": 64,
-            "model.frames": "by-pixel",
-            "optim.lr": 2e-3,
-            "optim.betas": (0.9, 0.95),
-            "optim.weight_decay": 0.5,
-            "optim.grad_clip": 1.0,
-            "optim.warmup_targets": 38_400,
-            "train.batch_size": 48,
-            "train.validate_every": 2000,
-            "critic.critics": 1,
-        },
-    }
 
     def __init__(self, spec: Spec, loss: Any = None) -> None:
         super().__init__(spec, loss)

@@ -21,9 +21,6 @@ from dt_cnt.settings.common import Section
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # outputs (N, A) and targets (N, ...) to losses (N,)
 Losses = dict[str, Tensor]  # each loss has a value for every step of the batch: (B, K)
-# Settings for "all" runs, a preset, "atari" or "gym", a pair such as "gym quick", or such a pair
-# and the --model that is asked for.
-Presets = dict[str, Overlay]
 
 
 class Algorithm(ABC):
@@ -36,43 +33,9 @@ class Algorithm(ABC):
     has_default_target: ClassVar[bool] = True  # its scores are reported under a target return
     reports_action_error: ClassVar[bool] = True  # against the held-out episodes' actions
     update_range: ClassVar[tuple[int, int]] = 1, 10**12  # limits a length that is set in epochs
-    presets: ClassVar[Presets] = {}
-    # What lies under `presets`: the sizes that are usual for an actor and a critic.
-    usual: ClassVar[Presets] = {
-        "all": {
-            "model.context": 1,  # transitions in a row
-            "model.layers": 2,
-            "model.width": 256,
-            "model.dropout": 0.0,
-            "optim.lr": 3e-4,
-            "optim.betas": (0.9, 0.999),
-            "optim.weight_decay": 0.0,
-            "optim.grad_clip": None,
-            "optim.warmup_targets": 0,
-            "optim.floor": 1.0,
-            "train.batch_size": 256,
-            "eval.protocol": "data",
-            "eval.temperature": 0.0,
-        },
-        "paper": {"train.steps": 1_000_000, "data.holdout": 0.0},
-        "quick": {
-            "data.holdout": 0.05,
-            "model.width": 128,
-            "model.channels": (16, 32, 32),
-            "optim.lr": 1e-3,
-            "optim.decay_span": 1.0,
-            "optim.floor": 0.02,
-            "train.steps": 5000,
-        },
-        "atari": {"model.layers": 1, "eval.epsilon": 0.001},
-        "atari quick": {
-            "model.context": 8,
-            "model.frames": "standardised",
-            "train.batch_size": 12,  # so that an update costs about what the transformer's does
-            "train.steps": 6000,
-            "eval.epsilon": 0.01,  # with less, Breakout stalls for minutes before a serve
-        },
-    }
+    # A plugin's own settings, for "all" runs, for a preset, for "atari" or "gym", or for a pair
+    # such as "gym quick". Built-in algorithms have files in dt_cnt/presets instead.
+    presets: ClassVar[dict[str, Overlay]] = {}
 
     def __init__(self, spec: Spec, loss: Loss | None = None) -> None:
         self.spec, self.settings, self.loss = spec, spec.settings, loss or spec.target.loss

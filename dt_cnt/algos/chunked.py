@@ -19,7 +19,7 @@ from dt_cnt.algos import leaks, timescales
 from dt_cnt.algos.actor import Actor, PlayOptions, State
 from dt_cnt.algos.base import Algorithm, Loss, Losses
 from dt_cnt.algos.contract import call_model, require_episodes
-from dt_cnt.algos.dt import DecisionTransformer, Dt
+from dt_cnt.algos.dt import DecisionTransformer
 from dt_cnt.cnt.noise import Hint, retargeted
 from dt_cnt.data.chunks import ChunkBatch, Chunks
 from dt_cnt.data.spaces import MASK, Nest, leaves, mapped
@@ -54,16 +54,6 @@ class ChunkedDt(Algorithm):
     """--policy chunked-dt: chunks of actions, conditioned on the return-to-go."""
 
     takes_hints = takes_models = True
-    usual = Dt.presets
-    # A window has one target, so with long ones a run of minutes sees too few to read a screen.
-    presets = {
-        "atari quick": {"model.context": 2, "train.batch_size": 48},
-        "atari quick mlp": {
-            "model.context": 1,  # it reads no past action
-            "train.batch_size": 96,
-            "optim.warmup_targets": 150_000,  # or most of its features die at the start
-        },
-    }
 
     def __init__(self, spec: Spec, loss: Loss | None = None) -> None:
         super().__init__(spec, loss)

@@ -41,33 +41,6 @@ class Cql(Algorithm):
         clip_rewards: bool = True
 
     actions = ("discrete",)
-    presets = {
-        "quick": {"optim.grad_clip": 1.0},
-        # As d3rlpy runs it on 1% of DQN replay.
-        "atari paper": {
-            "model.width": 512,
-            "optim.lr": 5e-5,
-            "optim.eps": 0.01 / 32,
-            "train.batch_size": 32,
-            "train.steps": 12_500_000,
-        },
-        "atari quick": {
-            "optim.warmup_targets": 25_600,
-            "cql.alpha": 1.0,
-            "cql.quantiles": 1,
-            "cql.target_period": 100,
-        },
-        "gym": {
-            "optim.lr": 5e-4,
-            "train.batch_size": 128,
-            "cql.alpha": 1.0,
-            "cql.quantiles": 1,
-            "cql.target_period": 100,
-            "cql.clip_rewards": False,
-        },
-        "gym paper": {"train.steps": 100_000},
-        "gym quick": {"train.steps": 3000, "model.width": 256, "data.normalise_rewards": True},
-    }
 
     def build(self) -> nn.Module:
         return Dqn(state_network(self.spec, self.spec.num_actions * self.settings.quantiles))

@@ -120,21 +120,6 @@ class Fqi(Algorithm):
 
     update_range = 500, 4000
     has_default_target = reports_action_error = takes_init_from = False
-    presets = {
-        "all": {
-            "data.holdout": 0.1,  # for the estimate
-            "data.normalise_rewards": True,
-            "model.width": 64,
-            "optim.lr": 1.5e-2,
-            "optim.betas": (0.9, 0.99),
-            "optim.decay_span": 1.0,
-            "optim.floor": 0.01,
-            "train.steps": None,
-            "train.epochs": 14,
-            "train.batch_size": 128,
-            "train.validate_every": 2000,
-        },
-    }
 
     @classmethod
     def infer_from_data(

@@ -66,26 +66,6 @@ class Iql(Algorithm):
         # This is added to each reward after the scaling.
         reward_shift: float = 0.0
 
-    # A short run's values are rough, so the actor trusts them less.
-    presets = {
-        "gym quick": {"iql.temperature": 1.0, "data.normalise_rewards": True},
-        "atari quick": {
-            "iql.temperature": 0.1,
-            "iql.max_weight": 10.0,
-            "model.context": 2,
-            "model.width": 64,
-            "model.frames": "by-pixel",
-            "optim.lr": 2e-3,
-            "optim.betas": (0.9, 0.95),
-            "optim.weight_decay": 0.2,
-            "optim.grad_clip": 1.0,
-            "optim.warmup_targets": 25_600,
-            "train.steps": 5000,
-            "train.batch_size": 32,
-            "train.validate_every": 2000,
-        },
-    }
-
     def build(self) -> nn.Module:
         return Networks(self.spec)
 

@@ -40,11 +40,6 @@ class Td3Bc(Algorithm):
         delay: int = Field(default=2, ge=1)
 
     actions = ("continuous",)
-    # A short run's values are rough, so the actor trusts them less. Their targets move faster.
-    presets = {
-        "quick": {"td3bc.alpha": 1.0, "td3bc.discount": 0.997, "td3bc.target_rate": 0.02},
-        "gym quick": {"data.normalise_rewards": True},
-    }
 
     def build(self) -> nn.Module:
         return Networks(self.spec)

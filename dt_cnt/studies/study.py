@@ -126,6 +126,8 @@ def _folder_name(choice: dict[str, Any]) -> str:
 def _overlays(task: ModuleType, given: Overlay, path: Path) -> list[Overlay]:
     if "out" in given:
         raise UserError(f"{path} sets `out`, but each run gets its own folder. Pass --out instead.")
+    if "dry_run" in given:
+        raise UserError(f"{path} sets `dry_run`. Pass --dry-run to sweep instead.")
     overlays = [task.normalise({k: v for k, v in given.items() if k != "config"}, f" in {path}")]
     if "config" in given:  # look for the file beside the study first
         file = Path(str(given["config"]))
@@ -243,7 +245,8 @@ def read_study(
         overlays = _overlays(task, _point_settings(choice, settings, path), path)
         name = _folder_name(choice | dict(sorted(changed.items())))
         saved = finished[name]["config"] if name in finished else None
-        overlays = config.for_policy(overlays + overrides)
+        # The runs share their settings, so some of them may ignore one that others read.
+        overlays = config.for_policy([{"allow_unused": True}, *overlays, *overrides])
         points.append(Point(task_name, Run(folder / name), overlays, file, saved))
     [(name, times)] = Counter(point.name.lower() for point in points).most_common(1)
     if times > 1:

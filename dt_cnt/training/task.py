@@ -39,6 +39,7 @@ def _task_spec(family: Family[S]) -> TaskSpec[S]:
 
 def _check(family: Family[S], settings: S, model: nn.Module | None) -> None:
     """Refuse what can be refused before the data is read."""
+    resolver.require_support(settings, model is not None)
     trainer.check(settings, model)
     family.check(settings)
 

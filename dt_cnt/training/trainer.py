@@ -29,7 +29,6 @@ from dt_cnt.runtime.devices import choose_device
 from dt_cnt.runtime.distributed import world
 from dt_cnt.runtime.seeds import seeded
 from dt_cnt.settings.rl import RlSettings
-from dt_cnt.training import recipes
 from dt_cnt.training.batch_loader import BatchLoader
 from dt_cnt.training.optim import cosine_rate, optimiser_for
 from dt_cnt.training.preparation import prepare
@@ -200,7 +199,6 @@ class RlTrainer(Trainer):
 
 def check(settings: RlSettings, model: nn.Module | None) -> None:
     """Refuse what can be refused without the data."""
-    recipes.check(settings, model is not None)
     if settings.train.init_from and not algorithm_class(settings.model.policy).takes_init_from:
         raise UserError(
             f"--policy {settings.model.policy} takes no --init-from. Train it on the old and the "

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import dt_cnt
+from dt_cnt.studies.study import read_study
 
 PONG, CARTPOLE = ("train-atari", "--game=Pong"), ("train-gym", "--env=CartPole-v1")
 
@@ -49,3 +50,13 @@ def test_the_data_decides_once_it_is_read_and_a_saved_run_is_never_refused():
         dt_cnt.train_gym(given)
     result = dt_cnt.train_gym(given | {"allow_unused": True})
     assert dt_cnt.train_gym(given) == result
+
+
+def test_a_study_may_share_a_setting_that_only_some_of_its_runs_read(cli):
+    Path("s.toml").write_text(
+        'command = "train-atari"\n[settings]\ngame = "Pong"\ncnt.width = 8\n'
+        '[grid]\nmethod = ["baseline", "cnt"]'
+    )
+    assert cli("sweep", "s.toml", "--dry-run")[0] == 0
+    baseline = read_study(Path("s.toml")).points[0].arguments()
+    assert cli(*baseline[baseline.index("train-atari") :], "--dry-run")[0] == 0

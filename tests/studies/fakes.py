@@ -4,8 +4,9 @@ import csv
 from pathlib import Path
 
 from dt_cnt.data.atari.emulation import Emulation
+from dt_cnt.envs.atari import settings
 from dt_cnt.runs import Run
-from dt_cnt.training.atari import settings
+from dt_cnt.training.resolver import apply_preset
 
 
 def evaluation(scores, protocol="data", update=100, **emulator):
@@ -23,7 +24,8 @@ def evaluation(scores, protocol="data", update=100, **emulator):
 
 def fake(name, score, seed=0, game="Breakout", source="scripted", data="aa", played=None, **chosen):
     run = Run(Path("study", name))
-    resolved = settings.resolve(game, "quick", settings.normalise(chosen | {"seed": seed}))
+    user = settings.normalise(chosen | {"seed": seed, "game": game})
+    resolved, _ = apply_preset(settings.AtariSettings, "quick", user)
     about = {"task": "atari", "custom_model": False, "updates": 100}
     about["chosen"] = list(settings.normalise(chosen))
     about |= {"data": {"fingerprint": data + game, "source": source}}

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from scipy.stats import ttest_ind
 
-from dt_cnt.algos.dt import Dt
 from dt_cnt.studies.report import figures, stats, verdicts
 from dt_cnt.studies.report.pooling import pool
 from dt_cnt.studies.report.records import Record
+from dt_cnt.training import resolver
 from tests.studies.fakes import fake, table
 
 LOW, HIGH = [10, 12, 14], [30, 33, 39]
@@ -125,7 +125,8 @@ def test_a_retuned_preset_changes_no_report(report, monkeypatch):
     report()
     before = Path("runs/report/report.md").read_text()
     assert "IQM of baseline" in before
-    monkeypatch.setitem(Dt.presets["atari quick"], "train.steps", 5)
+    Path("retuned.toml").write_text("train.steps = 5")
+    monkeypatch.setattr(resolver, "preset_file", lambda *_: Path("retuned.toml"))
     report()
     assert Path("runs/report/report.md").read_text() == before
 

@@ -12,8 +12,10 @@ import torch
 
 import dt_cnt
 from dt_cnt import config, tasks
+from dt_cnt.envs.atari import datasets
 from dt_cnt.studies import slurm, sweep
 from dt_cnt.studies.study import SlurmSettings, built_in_studies, read_study
+from dt_cnt.training.resolver import apply_preset
 from dt_cnt.vision import presets
 from tests.helpers import ROOT, TINY, assert_same_run, lines, make_episodes, wait_until
 from tests.vision import writers
@@ -101,11 +103,9 @@ def test_a_vision_study_runs_with_a_table_and_a_config_file(cli):
 
 
 def test_data_is_prepared_once_before_any_run(study, monkeypatch):
-    from dt_cnt.training.atari import train as train
-
-    prepared, store = [], train._store
+    prepared, store = [], datasets._open_run_store
     monkeypatch.setattr(
-        train, "_store", lambda e: prepared.append(e.settings.data.seed) or store(e)
+        datasets, "_open_run_store", lambda e: prepared.append(e.settings.data.seed) or store(e)
     )
     read = read_study(Path(study("seed = [0, 1, 2]\ndata_seed = [5, 6]")))
     sweep.prepare(read, sweep.check(read, here=True))
@@ -191,8 +191,7 @@ def test_each_point_of_our_studies_is_another_valid_run(path):
         if point.task == "vision":
             settings = presets.resolve(point.overlays)
         else:
-            about = tasks.settings_of(point.task)
-            settings = about.resolve(chosen.get("game") or chosen.get("env"), preset, chosen)
+            settings, _ = apply_preset(tasks.settings_of(point.task).SCHEMA, preset, chosen)
         resolved.add(repr(settings))
         assert chosen["preset"] == preset
     assert len(resolved) == len(points) == {"paper-atari": 120}.get(path.stem, len(points))

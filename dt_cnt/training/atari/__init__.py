@@ -1,1 +1,0 @@
-"""Atari as a kind of run: its presets, its data, and the DQN that collects more."""
