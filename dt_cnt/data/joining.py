@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from dt_cnt.data.continuations import refuse_split_episodes
 from dt_cnt.data.episode import Episode
 from dt_cnt.data.formats.roles import normalised
 from dt_cnt.data.provenance import GymProvenance
@@ -104,9 +105,8 @@ def _check_overlap(stores: Sequence[Store], episodes: Sequence[Iterator[Episode]
         once.append({digest for digest, count in counts.items() if count == 1})
     for (one, ours), (other, theirs) in combinations(zip(stores, once, strict=True), 2):
         shared = len(ours & theirs)
-        if 2 * shared > min(len(one), len(other)) or (
-            one.fingerprint == other.fingerprint and one.spaces == other.spaces
-        ):
+        identical = one.fingerprint == other.fingerprint and one.spaces == other.spaces
+        if identical or 2 * shared > min(len(one), len(other)):
             raise UserError(
                 f"{_name(one)} and {_name(other)} hold mostly the same episodes, which would count "
                 "twice. Name only one, or remove what they share."
@@ -140,6 +140,7 @@ def joined(stores: Sequence[Store]) -> Store:
         raise UserError(f"{names} do not have the same kind of step: {error}.") from None
     notes = [*(note for store in stores for note in store.provenance.notes)]
     notes += _check_overlap(stores, [_episodes(*pair) for pair in pairs])
+    refuse_split_episodes(stores)
     episodes = (episode for pair in pairs for episode in _episodes(*pair))
     if any(store.propensities is None for store in stores):
         episodes = (replace(episode, propensities=None) for episode in episodes)

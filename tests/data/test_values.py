@@ -17,6 +17,8 @@ from numpy.testing import assert_equal
 import dt_cnt
 from dt_cnt.data import importer
 from dt_cnt.data.formats import roles
+from dt_cnt.data.joining import joined
+from dt_cnt.data.source import Request
 from examples.play_onnx import TYPES
 from tests.data.logs import RNG, imported, lerobot, log, saved, trained, zarr_store
 from tests.gym import TRAIN, trained_on
@@ -29,7 +31,26 @@ X = RNG.normal(size=20)
 )
 def test_episodes_that_are_spelt_apart_stay_apart(ids):
     rows = "".join(f"{ids[i % 2]},{i},0,{i % 2}\n" for i in range(6))
-    assert sorted(imported(saved("episode,obs,action,reward\n" + rows)).returns) == [0, 3]
+    assert sorted(imported(saved("episode,obs,action,reward\n" + rows), "time=-").returns) == [0, 3]
+
+
+def test_episode_numbers_that_restart_for_each_user_are_not_merged():
+    rows = np.arange(20)
+    columns = {"user": rows // 10, "episode": rows // 5 % 2}
+    with pytest.raises(dt_cnt.UserError, match=r"row 11 of episode returns.*episode=USER,episode"):
+        imported(log(**columns))
+    assert imported("log.csv", "episode=user,episode").lengths.tolist() == [5] * 4
+    assert imported("log.csv", "time=-").lengths.tolist() == [10] * 2
+    assert imported(log(**columns, done=rows % 5 == 4)).lengths.tolist() == [5] * 4
+
+
+def test_a_policy_returns_a_label_with_its_leading_zeros():
+    path = log(action=["007", "012", "007", "012", None] * 4)
+    store = imported(path, "choices=action")
+    assert store.spaces.action.choices()[store.actions].tolist() == ["007", "012"] * 8
+    assert trained(path, columns=["choices=action"]).act({"obs_x": 0.0}) in ("007", "012")
+    with pytest.raises(dt_cnt.UserError, match="action_0 has labels with leading zeros"):
+        imported(log(action=None, action_0="007", action_1=1), "choices=action_*")
 
 
 @pytest.mark.parametrize("codes", [("007", "7"), (str(10**22), str(10**22 + 1))])
@@ -104,6 +125,46 @@ def test_sources_that_disagree_are_refused(cli):
     second = two_logs(obs_light="Day")
     pd.read_csv("a.csv").assign(obs_light="day").to_csv("a.csv")
     assert "'day' looks like 'Day'" in refusal(second)
+
+
+ROWS = np.arange(20)
+DATES = pd.date_range("2024-01-01", periods=20, unit="s")
+
+
+def joined_parts(cut, **columns):
+    table = pd.read_csv(log(**columns))
+    table[:cut].to_csv("a.csv")
+    table[cut:].to_csv("b.csv")
+    return joined([importer.Import.of(name, Request()).cached() for name in ("b.csv", "a.csv")])
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {},
+        {"step": ROWS % 5},
+        {"done": ROWS % 5 == 4},
+        {"episode": ROWS % 2, "date": DATES},
+        {"episode": ["ann"] * 20},
+    ],
+)
+def test_an_episode_that_is_split_across_two_files_is_refused(columns):
+    with pytest.raises(dt_cnt.UserError, match=r"Episode \w+ has not ended in .*seems to continue"):
+        joined_parts(12, **columns)
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {},
+        {"episode": ROWS // 5 % 2},
+        {"episode": 7 + ROWS // 5 % 2, "step": ROWS % 5},
+        {"episode": ROWS // 5 % 2, "date": DATES, "done": ROWS % 10 == 4},
+        {"episode": 7 + ROWS // 5 % 2, "date": DATES, "truncated": ROWS % 5 == 4},
+    ],
+)
+def test_files_of_whole_episodes_are_joined_even_if_they_reuse_names(columns):
+    assert joined_parts(10, **columns).lengths.tolist() == [5] * 4
 
 
 def test_sources_may_share_episodes_that_are_common_in_each():

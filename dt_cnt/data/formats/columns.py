@@ -73,7 +73,8 @@ class Recording(NamedTuple):
     unfinished: bool = False  # whether rows may follow the last of those episodes
     flags_cut: bool = False  # whether an end marker inside an episode starts a new one
     row_numbers: np.ndarray | None = None  # as the user sees them, since empty rows are skipped
-    spelling: Callable[[str], np.ndarray] | None = None  # gives equal text in a column one code
+    # For a table: returns a column as it was typed, as (each row's index, the distinct texts).
+    spelling: Callable[[str], tuple[np.ndarray, list[str]]] | None = None
     notices: Sequence[str] = ()
     partitions: Sequence[str] = ()  # the columns by which Parquet files were split into folders
 

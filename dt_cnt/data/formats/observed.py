@@ -50,7 +50,7 @@ class ObservationReader:
     def _prepare(self, name: str, role: str) -> None:
         rows, tabular, missing = self.rows, self.recording.tabular, 0
         if self.recording.columns[name].dtype == object and not self.wanted and role != "mask":
-            self.loaded[name], self.choices[name] = rows.category(name, slice(None))
+            self.loaded[name], self.choices[name] = rows.category(name, rows[name], slice(None))
             missing = np.sum(rows[name] == "")
         elif name in rows.roles["choices"] and not self.wanted:
             self.loaded[name] = rows.scalars(name, True)

@@ -1,5 +1,6 @@
 """Validating the values in named columns, and sorting their rows by episode and time."""
 
+import re
 from typing import Any
 from unicodedata import normalize
 
@@ -51,8 +52,10 @@ class Rows:
         if self.final.any():  # a row of totals has no observation, so it is not a final row
             self.final &= ~self._all_missing("observation")
         self.steps = np.flatnonzero(~self.final)
+        if len(roles["episode"]) == 1 and not roles["time"] and "time" not in given:
+            self._refuse_reused_names(*roles["episode"])
         for name in (x for x in roles["choices"] if self[x].ndim == 1 and self[x].dtype == float):
-            spellings = np.unique(recording.spelling(name)) if recording.spelling else ()
+            spellings = recording.spelling(name)[1] if recording.spelling else ()
             if len(spellings) > len(np.unique(self[name])):
                 raise recording.error(f"{name} spells one choice in two ways, as 1.1 and 1.10 are")
 
@@ -91,9 +94,16 @@ class Rows:
         self.refuse(name, np.full(self.count, values.size != self.count), "has several values")
         return values.ravel()
 
-    def category(self, name: str, rows: Any) -> tuple[np.ndarray, Space]:
+    def labels(self, name: str) -> np.ndarray | None:
+        """Return a numeric column as text, if it has a label with leading zeros, such as 007."""
+        if not self.recording.spelling:
+            return None
+        codes, texts = self.recording.spelling(name)
+        padded = any(re.fullmatch(r"0\d+", text) for text in texts)
+        return np.array(texts, object)[codes][self.order] if padded else None
+
+    def category(self, name: str, texts: np.ndarray, rows: Any) -> tuple[np.ndarray, Space]:
         """Return a text column's `rows` as indices into its sorted words, and the words' space."""
-        texts = self[name]
         composed = {text: normalize("NFC", text) for text in set(texts[rows])}  # é has two codes
         words = sorted(set(composed.values()))
         numeric = [word.translate(NUMBER_SIGNS).isdigit() for word in words if word]
@@ -119,13 +129,24 @@ class Rows:
             marked |= values.ravel() == 1
         return marked
 
+    def _refuse_reused_names(self, name: str) -> None:
+        """Without times or ends, interleaved episodes look just like numbers that restart."""
+        if not (self.ended.any() or self.final.any() or self.roles["next_observation"]):
+            resumed = np.append(False, (np.diff(self.order) != 1) & ~self.last[:-1])
+            how = (
+                "returns to an earlier episode. If the numbers restart, such as for each user, "
+                f"name every column that identifies an episode: --columns episode=USER,{name}. "
+                "If the episodes are interleaved, each in time order, pass --columns time=-"
+            )
+            self.refuse(name, resumed, how)
+
     def _sort(self) -> None:
         """Order episodes by number, or else by first appearance, and then their rows by time."""
         keys, names, spelling = [], self.roles["time"], self.recording.spelling
         for name in self.roles["episode"]:
             self.refuse(name, is_missing(ids := self[name]), "is missing")
             keys += [] if ids.dtype == object else [self.scalars(name, dates=True)]
-            keys += [spelling(name) if spelling else np.unique(ids, return_inverse=True)[1]]
+            keys += [spelling(name)[0] if spelling else np.unique(ids, return_inverse=True)[1]]
         times = [self.scalars(name, self.actionless, dates=True) for name in names]
         order = self.order = np.lexsort([np.zeros(self.count, bool), *keys[::-1]])
         for key in keys:

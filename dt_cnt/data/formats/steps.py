@@ -56,13 +56,19 @@ class StepReader:
         rows, names, tabular = self.rows, self.roles["action"], self.recording.tabular
         if len(names) == 1 and self.recording.columns[names[0]].dtype == object:
             rows.refuse(names[0], (rows[names[0]] == "") & ~rows.final, "is missing")
-            return rows.category(names[0], rows.steps)
+            return rows.category(names[0], rows[names[0]], rows.steps)
         actions = side_by_side([rows.numeric(name, rows.final) for name in names])[rows.steps]
         if self.request.spaces:
             return actions, self.request.spaces.action
         chosen = set(names) & set(self.roles["choices"])
         if chosen and chosen != set(names):
             raise self.recording.error("choices= should name all of the action's columns, or none")
+        for name in names if chosen else ():
+            if (labels := rows.labels(name)) is not None:
+                if names[1:]:
+                    how = "Join the action's columns into one, or remove the zeros"
+                    raise self.recording.error(f"{name} has labels with leading zeros. {how}")
+                return rows.category(name, labels, rows.steps)
         what = f"The actions of {self.recording.where}"
         whole = tabular and actions.ndim == 1 and not (actions % 1).any()
         if chosen or (whole and (rows.final.any() or len(np.unique(actions)) <= MAX_FLOAT_CHOICES)):

@@ -194,13 +194,14 @@ def recording_of(table: pa.Table, where: object, mark: str = ".") -> Recording:
         raise UserError(f"{where} has no rows.")
     table, rows = table if filled.all() else table.filter(filled), filled.nonzero()[0] + 1
 
-    def spelling(name: str) -> np.ndarray:
+    def spelling(name: str) -> tuple[np.ndarray, list[str]]:
         ids = table[name].combine_chunks()
         ids = ids.flatten() if pa.types.is_nested(ids.type) else ids
         if pa.types.is_floating(ids.type) and compute.max(compute.abs(ids)).as_py() >= 2**53:
             raise UserError(f"In {where}, the numbers in {name} are too long. Save them as text.")
         text = compute.utf8_trim_whitespace(ids.cast(pa.large_string()))
-        return np.asarray(text.dictionary_encode().indices)
+        encoded = text.fill_null("").dictionary_encode()
+        return np.asarray(encoded.indices), encoded.dictionary.to_pylist()
 
     columns = Columns(table.column_names, partial(_as_array, table, mark, rows, where))
     return Recording(where, columns, Layout(), True, None, False, True, rows, spelling)
