@@ -1,10 +1,11 @@
 """What each format version changed, and the step that brings older files up to it.
 
-All that is read from a stored file comes through here first, so no other code knows an old form.
-When a setting is added, or its default changes, what older runs did goes into a step.
+Everything that is read from a stored file passes through here first, so no other code knows an old
+format. When a new default changes what runs do, a step gives older runs the value that they had.
 """
 
 import hashlib
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +20,7 @@ RL = "atari", "gym"
 
 
 def _add_settings(kind: Kind, content: Content, tasks: tuple[str, ...], **added: Content) -> None:
+    """Give the runs and model cards of these tasks the settings that they lack, by section."""
     if kind in ("config", "card") and content.get("task", "atari") in tasks:
         sections = content["settings"] if kind == "config" else content
         for name, values in added.items():
@@ -38,21 +40,21 @@ def _has_streamed_images(kind: Kind, content: Content) -> bool:
 
 
 def _to_2(kind: Kind, content: Content) -> None:
-    """The recipe's settings, checksums of models, and fingerprints of images' bytes."""
+    """Version 2 added CNT's settings, checksums of models, and hashes of the images' content."""
     cnt = {"beta_min": 0.2, "beta_max": 20.0, "level_power": 1.0, "anneal": 0.0, "hint_share": 1.0}
     cnt_reading = {"coding": "signed", "gate": False, "norms": "all"}
     _add_settings(kind, content, (*RL, "vision"), cnt=cnt | cnt_reading, train={"bf16": False})
     _add_settings(kind, content, ("vision",), data={"label_noise": 0.0})
     if kind == "config":  # the settings that the user chose were not recorded
         content.setdefault("chosen", ["cnt.method", "train.seed"])
-    if _has_streamed_images(kind, content):  # only their names were hashed: the path must do
+    if _has_streamed_images(kind, content):  # only their names were hashed, so add their path
         data = content["data"]
         known_by = f"{data['fingerprint']} {content['settings']['data']['path']}"
         data |= {"fingerprint": hashlib.sha256(known_by.encode()).hexdigest(), "unchecked": True}
 
 
 def _to_3(kind: Kind, content: Content) -> None:
-    """Own parts, CQL and Gymnasium tasks."""
+    """Version 3 added plugins, CQL and Gymnasium tasks."""
     _add_to_reports(kind, content, "targets", temperature=None, sample_steps=None)
     if kind == "config" and "frames" in (data := content["settings"].get("data", {})):
         data["kept_in"] = data.pop("frames")
@@ -68,11 +70,11 @@ def _to_3(kind: Kind, content: Content) -> None:
 
 
 def _to_4(kind: Kind, content: Content) -> None:
-    """A line of results may have `diverged` in place of a result. Older files need nothing."""
+    """Version 4 lets a line of results say `diverged`. Older files need no change."""
 
 
 def _to_5(kind: Kind, content: Content) -> None:
-    """Frames scaled by pixel, and the clock."""
+    """Version 5 added frames that are normalised by pixel, and `model.clock`."""
     _add_settings(kind, content, RL, model={"clock": "table"})
 
 
@@ -89,7 +91,7 @@ def _card_to_6(card: Content) -> None:
 
 
 def _to_6(kind: Kind, content: Content) -> None:
-    """Wrappers, final observations, units from the data, several optimisers, plans, logs."""
+    """Version 6 added wrappers, final observations, action chunks, logs and several optimisers."""
     _add_to_reports(kind, content, "targets", execute=None, scored_by="sum")
     _add_settings(kind, content, ("gym",), model={"units": "bounds"})
     plain = {"chunk": 1, "guess": False, "input_noise": 0.0, "fourier": 0}
@@ -119,31 +121,28 @@ def _add_to_critic(kind: Kind, content: Content, **added: Any) -> None:
     if kind in ("config", "card"):
         sections = content["settings"] if kind == "config" else content
         if sections.get("model", {}).get("policy") == "critic":
-            own = sections["critic" if kind == "config" else "algorithm"]
-            own |= {"layers": sections["model"]["layers"]} | added | own
+            critic = sections["critic" if kind == "config" else "algorithm"]
+            critic |= {"layers": sections["model"]["layers"]} | added | critic
 
 
 def _to_7(kind: Kind, content: Content) -> None:
-    """The critics' pessimism, caution, depth and reach. A result may be an estimate."""
+    """Version 7 added several of the actor-critic's settings, and estimates as results."""
     derived = {"reach": 0.5, "chunk_change": 0.4, "shortest_chunk": 1}
     _add_to_critic(kind, content, pessimism=0.0, caution=1.0, **derived)
 
 
 def _to_8(kind: Kind, content: Content) -> None:
-    """The critic's discount and weight of copying, where they are taken from the data.
-
-    An estimate names its simulator's version, and play may be sharpened.
-    """
+    """Version 8 changed how the actor-critic infers its discount and its cloning weight."""
     _add_to_critic(kind, content, most_targets=10**9, short_power=2.0)
 
 
 def _to_9(kind: Kind, content: Content) -> None:
-    """How much of a chunk is carried out depends on the data. It was always half."""
+    """Version 9 infers from the data how much of a chunk is carried out. It used to be half."""
     _add_to_reports(kind, content, "estimate", simulator=1)
     if kind == "config" and content.get("task") in RL:
-        model, play = (content["settings"][name] for name in ("model", "eval"))
+        model, evaluation = (content["settings"][name] for name in ("model", "eval"))
         if model["chunk"] > 1 and model.get("policy") != "critic":
-            play["execute"] = play.get("execute") or -(-model["chunk"] // 2)
+            evaluation["execute"] = evaluation.get("execute") or math.ceil(model["chunk"] / 2)
 
 
 def _name_chunked_policy(model: Content) -> None:
@@ -155,11 +154,11 @@ def _name_chunked_policy(model: Content) -> None:
 
 
 def _to_10(kind: Kind, content: Content) -> None:
-    """The roles of the data's columns, missing values and logged choices.
+    """Version 10 added the roles of the data's columns, missing values and normalised rewards.
 
-    Rewards may be normalised, and a critic's chunk is no longer than the data takes to react.
-    On logs, the default target is no longer the best return.
-    Vision has the authors' network, and FastNet's recipe. The chunked algorithms have names.
+    It names the chunked algorithms, and limits a critic's chunk to the data's reaction time. On
+    logs, it allows only the logged actions, and the default target is not the best return. For
+    vision, it added the authors' network and FastNet's recipe.
     """
     if kind in ("config", "card") and content.get("task", "atari") in RL:
         _name_chunked_policy((content["settings"] if kind == "config" else content)["model"])
@@ -210,7 +209,7 @@ def check_version(where: Path | str, found: object, newest: int = FORMAT_VERSION
 
 
 def upgraded(kind: Kind, content: Content, version: object, where: Path | str) -> Content:
-    """Bring what was read from a file to today's form, in place."""
+    """Convert what was read from a file to the current format, in place."""
     try:
         for later in range(check_version(where, version) + 1, FORMAT_VERSION + 1):
             STEPS[later](kind, content)

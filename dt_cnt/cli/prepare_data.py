@@ -45,8 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("path", "the data: a file, a folder or a Minari id", "PATH", type=flags.path)
     add("--seed", "the seed that samples the episodes (default: 0)", type=flags.SEED, default=0)
     _add_output(add, f"{SIZE:,} on Atari, otherwise all")
+    add = flags.group(commands.choices["import"], "for Gymnasium data and logs")
     flags.add_env(add, "the one that the data names, if any")
     flags.add_columns(add)
+    about = "DQN replay is the standard offline Atari data: the experience of DQNs as they learned."
+    add = flags.group(commands.choices["import"], "for Atari data", about)
     add("--game", "the Atari game (default: the one that the data names)", "GAME")
     _add_dqn_replay(add)
     add("--uniform", "sample from all of each checkpoint, not only from its start", default=False)
@@ -93,11 +96,13 @@ def _add_output(add: flags.Add, default_size: str) -> None:
 
 
 def _add_dqn_replay(add: flags.Add) -> None:
-    add("--run", "which of DQN replay's training runs (default: 1)", type=flags.whole(0, 10**6))
-    checkpoints = "that run's checkpoints to sample, from 0 (novice) to 49 (trained) (default: all)"
+    add("--run", "which of the DQN's training runs (default: 1)", type=flags.whole(0, 10**6))
+    checkpoints = (
+        "which of its checkpoints to sample, such as 40-49 for the last ten (default: all)"
+    )
     add("--checkpoints", checkpoints, "A-B", type=flags.span)
-    shift = "undo RL Unplugged's and TFDS's storing of each reward N steps early (default: 1)"
-    add("--reward-shift", shift, type=int, choices=[0, 1], default=1)
+    shift = "move rewards N steps later in RL Unplugged and TFDS data, which has them early"
+    add("--reward-shift", f"{shift} (default: 1)", type=int, choices=[0, 1], default=1)
 
 
 def _written(store: "Store") -> Outcome:

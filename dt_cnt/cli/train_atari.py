@@ -17,7 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "if there is one, otherwise builtin)"
     )
     add("--data", data, "PATH")
-    training_flags.add_rl_data_flags(add, "all of a store; 100,000 for quick's built-in data")
+    size = "all of a store, 100,000 of built-in data with the quick preset, otherwise 500,000"
+    training_flags.add_rl_data_flags(add, size)
     training_flags.add_rl_flags(parser, "dt, or chunked-dt with --chunk or --model mlp")
     training_flags.add_training_flags(parser, "paper for DQN replay data, otherwise quick")
     parser.set_defaults(command=execute)

@@ -11,20 +11,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = flags.group(parser, "data")
     flags.add_env(add, "the one that the data names, if any")
     data = (
-        "tables such as CSV; Minari ids; D4RL, d3rlpy, Zarr, LeRobot, robomimic or .npz data; or "
-        "stores (our HDF5 files of episodes) (default: `builtin`, which records a scripted policy "
-        "for CartPole-v1, Pendulum-v1 and the dt_cnt/ environments)"
+        "one or more data sets: CSV or Parquet tables, Minari ids, our own HDF5 stores, or files "
+        "from D4RL, d3rlpy, Zarr, LeRobot, robomimic or NumPy (default: `builtin`, which records "
+        "a scripted policy for CartPole-v1, Pendulum-v1 and the dt_cnt/ environments)"
     )
     add("--data", data, "PATH", nargs="+")
     flags.add_columns(add)
-    training_flags.add_rl_data_flags(add, "all of the data")
+    training_flags.add_rl_data_flags(add, "all, or as many as the built-in data has")
     policy = (
         "chunked-bc with the demos preset, chunked-dt with --chunk or --model mlp, fqi for a table "
         "of logs with no environment, otherwise dt"
     )
     add = training_flags.add_rl_flags(parser, policy)
     add("--sample-steps", f"{flags.DENOISE} (default: the preset's)", type=flags.SAMPLE_STEPS)
-    training_flags.add_training_flags(parser, "demos for data without rewards, otherwise quick")
+    preset = "demos for data without rewards, otherwise quick"
+    training_flags.add_training_flags(parser, preset, ("quick", "paper", "demos"))
     parser.set_defaults(command=execute)
 
 

@@ -9,6 +9,12 @@ from dt_cnt.cnt.recipe import METHODS
 from dt_cnt.config import Overlay, parse_assignment
 from dt_cnt.settings.algorithms import ALGORITHMS
 
+PRESETS = {
+    "quick": "takes minutes on a CPU",
+    "paper": "is the published recipe",
+    "demos": "is for copying demonstrations",
+}
+
 
 def user_settings(args: argparse.Namespace, task_settings: ModuleType) -> list[Overlay]:
     """Return the settings of --config, of each --set, and of the other flags. Later ones win."""
@@ -53,9 +59,16 @@ def add_rl_flags(parser: argparse.ArgumentParser, default_policy: str) -> flags.
     return add
 
 
-def add_training_flags(parser: argparse.ArgumentParser, default_preset: str) -> flags.Add:
+def add_training_flags(
+    parser: argparse.ArgumentParser,
+    default_preset: str,
+    presets: tuple[str, ...] = ("quick", "paper"),
+) -> flags.Add:
     """Add the groups that every training command has. Return the `add` of the group "training"."""
-    about = "CNT shows the network a noisy copy of its target in training, and pure noise later."
+    about = (
+        "In training, the network also sees a noisy copy of the action or label that it must "
+        "predict. At test time it sees pure noise."
+    )
     add = flags.group(parser, "Conditioning on Noisy Targets (CNT)", about)
     add("--cnt", "short for --method cnt")
     methods = (
@@ -65,17 +78,17 @@ def add_training_flags(parser: argparse.ArgumentParser, default_preset: str) -> 
     add("--method", methods, choices=METHODS)
     add("--noise", "the noise's distribution (default: gaussian)", choices=["gaussian", "laplace"])
 
-    about = "The preset overrides the defaults; --config, --set and the other flags override it."
-    add = flags.group(parser, "settings", f"{about} docs/settings.md lists every setting.")
-    presets = ["quick", "paper"]
-    about = "the recipe: quick takes minutes on a CPU, and paper is the published one"
-    if "demos" in default_preset:
-        presets, about = [*presets, "demos"], f"{about}; demos copies demonstrations"
+    about = (
+        "A preset is a file of settings that overrides the defaults. --config, --set and the other "
+        "flags override the preset, in that order. docs/settings.md lists every setting."
+    )
+    add = flags.group(parser, "settings", about)
+    about = "; ".join(f"{name} {PRESETS[name]}" for name in presets)
     add("--preset", f"{about} (default: {default_preset})", choices=presets)
     add("--config", "read settings from this TOML file", "FILE.toml", type=flags.path)
     flags.add_set(add, "change any setting, as in --set optim.lr=1e-3 train.bf16=true")
-    add("--dry-run", "print every setting and the layer that set it, and train nothing")
-    add("--allow-unused", "accept settings that this run would ignore, and do not refuse them")
+    add("--dry-run", "print every setting and where its value comes from, and train nothing")
+    add("--allow-unused", "accept settings that this run would ignore (default: refuse them)")
 
     add = training = flags.group(parser, "training")
     add("--steps", "train for N updates (default: the preset's length)", type=COUNT)

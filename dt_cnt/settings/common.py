@@ -82,7 +82,7 @@ class LossSettings(Section):
 class Compute(Section):
     """How a model is computed. A model file keeps these, so that it runs as it did in training."""
 
-    # Whether to use the faster implementations of some layers, in dt_cnt/models/fast/.
+    # Whether to use the faster implementations of some layers, in `dt_cnt/models/fast/`.
     fast: bool = True
     # Which products a GPU may compute in TF32, which has a 10-bit mantissa.
     tf32: Literal["none", "convolutions", "all"] = "convolutions"
@@ -95,7 +95,7 @@ class Compute(Section):
 
 
 class TrainSettings(Compute):
-    # The seed of the initial weights, the batches and the noise. It never changes the data.
+    # The seed of the initial weights, the batches and the noise. It does not change the data set.
     seed: Seed = 0
     # The number of updates. If unset, `train.epochs` decides the run's length.
     steps: int | None = Field(default=None, ge=1, le=10**9)

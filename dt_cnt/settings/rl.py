@@ -43,8 +43,9 @@ class DataSettings(Section):
     path: str | None = None
     # Further paths, whose episodes are added to those of `data.path`. `--data A B` sets both.
     more: Annotated[tuple[str, ...], GYM] = ()
-    # The number of steps to record, or to sample from the data in whole episodes. If unset, a store
-    # is used whole, and any other data gives its usual amount.
+    # The number of steps to record, or to sample from the data in whole episodes. If unset, all of
+    # the data is used, but for Atari data that is not yet a store, which gives 500,000 steps.
+    # Built-in data has a size for each environment, and on Atari for each preset.
     transitions: int | None = Field(default=None, ge=1, le=MAX_TRANSITIONS)
     # The seed that records or samples the data, and that chooses the held-out episodes.
     seed: Seed = 0
@@ -62,7 +63,8 @@ class DataSettings(Section):
     unlogged_actions: Annotated[bool, GYM] = False
     # The fraction of the episodes that is held out for validation.
     holdout: float = Field(default=0.02, ge=0, le=0.5)
-    # Whether, where the data is one long episode, the last `data.holdout` of its steps is held out.
+    # Whether to hold out the last steps of data that is a single episode. `data.holdout` is then a
+    # fraction of its steps.
     stretch: bool = True
     # Whether rewards of an unusual size or offset are rescaled, and isolated outliers are clipped.
     normalise_rewards: Annotated[bool, HAS_CRITIC] = False

@@ -46,7 +46,7 @@ class GymFamily(Family[GymSettings]):
     schema = GymSettings
 
     def find(self, user: Overlay) -> FoundData:
-        keys = "env", "preset", "data.path", "data.columns"
+        keys = "env", "preset", "data.path", "data.more", "data.columns"
         named = config.build_some(GymSettings, user, keys, ALIASES)
         env, path, rewarded, is_table = named.env, named.data.path, True, False
         if path is not None and not path.strip():
@@ -64,7 +64,7 @@ class GymFamily(Family[GymSettings]):
             env_of_data, rewarded, is_table = _preview(found, named.data.columns)
             env, path = env or env_of_data, str(found.path.resolve())
         location: Overlay = {"env": env, "data.path": path}
-        if more := user.get("data.more"):
+        if more := named.data.more:
             location["data.more"] = [str(locate(one, GYM).path.resolve()) for one in more]
         cloning = not rewarded and user.get("model.policy", "chunked-bc") == "chunked-bc"
         return FoundData(
