@@ -63,8 +63,20 @@ class Behaviour(nn.Module):
         ensembles.fit(self.network, losses, ensembles.some_episodes(times, 6), UPDATES)
         self.requires_grad_(False)
         rows = ensembles.evenly(torch.arange(len(x)), 100_000)
-        logged = self.log_prob(x[rows], actions[rows])
-        groups = [logged] if self.continuous else [logged[x] for x in actions[rows].T.bool()]
-        for place, group in enumerate(groups):
-            few = max(FEW_STEPS, round(FEW_SHARE * len(group)))
-            self.threshold[place] = group.kthvalue(few).values - 0.01 if len(group) >= few else 0
+        self._set_thresholds(x[rows], actions[rows])
+
+    def _set_thresholds(self, x: Tensor, actions: Tensor) -> None:
+        logged = self.log_prob(x, actions)
+        groups = [logged] if self.continuous else [logged[taken] for taken in actions.T.bool()]
+        everywhere = None if self.continuous else self.choices(x)  # (N, n)
+        for action, group in enumerate(groups):
+            tail = max(FEW_STEPS, round(FEW_SHARE * len(group)))
+            if len(group) < tail:
+                continue  # The threshold stays at log(1): only a certain action passes it.
+            threshold = group.kthvalue(tail).values - 0.01
+            # Every action has a lowest tail, even if the logs choose at random. The tail marks a
+            # ban only if so many states lie below it that the action is clearly missing there.
+            if everywhere is not None:
+                expected_uses = (everywhere[:, action] < threshold).sum() * threshold.exp()
+                threshold += math.log(0.5) * (expected_uses < 3 * tail)
+            self.threshold[action] = threshold

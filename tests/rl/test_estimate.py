@@ -13,6 +13,7 @@ import torch
 
 import dt_cnt
 from dt_cnt.algos import behaviour, lookback
+from dt_cnt.data.episode import Episode
 from dt_cnt.data.spaces import Space
 from dt_cnt.evaluation.estimation import doubly_robust, estimator, simulator
 from dt_cnt.evaluation.estimation.estimator import interval
@@ -193,6 +194,24 @@ def test_the_corrections_interval_holds_the_mean_under_the_policy():
         found = doubly_robust.correction(errors, 4.0 * taken, np.zeros(400, int), 1)
         held.append(abs(found.value - 2) < found.half_width)
     assert 0.91 < np.mean(held) < 0.99
+
+
+def test_logged_propensities_weight_the_correction(monkeypatch):
+    """Action 2 pays 1 to a hidden half of the visitors, so it is worth 0.5. They got it with
+    probability 0.8 and the others with 0.2, so it averages 0.8 in the logs."""
+    monkeypatch.setattr(estimator, "MAX_DISAGREEMENT", 1)
+    monkeypatch.setattr(simulator, "MOST_UPDATES", 60)
+    monkeypatch.setattr(simulator, "FEWEST_NOISE_UPDATES", 1)  # one-step episodes use no draw
+    monkeypatch.setattr(behaviour, "UPDATES", 10)
+    rng, episodes = np.random.default_rng(0), []
+    for keen in rng.random(4000) < 0.5:
+        chances = [0.1, 0.1, 0.8] if keen else [0.4, 0.4, 0.2]
+        a = rng.choice(3, p=chances)
+        episodes.append(Episode([[0.5]], [a], [keen * (a == 2)], propensities=[chances[a]]))
+    dt_cnt.write_store("x.h5", episodes)
+    [found] = linear("run", policy=f"{__name__}:Fixed")["estimates"]
+    assert (found["simulated"], found["doubly_robust"]) == pytest.approx((0.8, 0.5), abs=0.1)
+    assert found["low"] < 0.5 < found["high"]
 
 
 def test_logs_that_hide_what_matters_give_no_number():

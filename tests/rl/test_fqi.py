@@ -72,6 +72,14 @@ def test_with_no_flag_it_avoids_what_the_logs_never_did_and_needs_no_target():
     assert doses == ["high", "high", "low", "low"]
 
 
+def test_logs_that_choose_at_random_support_every_action():
+    torch.manual_seed(0)
+    x, actions = torch.randn(2000, 3), torch.eye(2)[torch.randint(2, (2000,))]
+    model = behaviour.Behaviour(3, 2, continuous=False)
+    model.fit(x, actions, torch.zeros(2000))
+    assert (model.choices(x) >= model.threshold).all()
+
+
 def test_it_credits_a_reward_at_the_end_to_the_answers_that_earned_it():
     """The logs get 4 of 12."""
     chosen = write("exam", 300) | QUICKER | reading(Lookback(products=True, time=True))

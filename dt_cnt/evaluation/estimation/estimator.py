@@ -24,6 +24,7 @@ from dt_cnt.runtime.seeds import generator
 STEPS, EPISODES = 10_000, (20, 400)
 CHECKED_STEPS, FEWEST_CHECKED = 10_000, 10  # held-out steps; effective ones
 MAX_DISAGREEMENT = 0.1  # between two estimates whose intervals do not meet, in the returns' range
+RESOLUTION = 0.001  # the least half-width of an interval, as a share of the range of returns
 FIGURES = "estimate", "low", "high", "declined", "uncovered", "simulated", "doubly_robust"
 
 
@@ -162,7 +163,8 @@ class Estimator:
     ) -> None:
         """Add each figure to the report as it is found."""
         what, error = max(self.errors.items(), key=lambda item: item[1])
-        if error > trust.MAX_ERROR:
+        # That test is of the simulators' random draws, which a one-step episode never uses.
+        if error > trust.MAX_ERROR and self.logs.steps > 1:
             raise DeclinedError(
                 f"The simulator fails on held-out episodes: its error in their {what} is "
                 f"{error:.2f}, and the limit {trust.MAX_ERROR}. Log more episodes, or add the "
@@ -189,8 +191,10 @@ class Estimator:
                 f"{second:.4g}. Log more episodes, or add the columns that the outcome also "
                 "depends on."
             )
-        report["estimate"] = float(np.clip(simulated, second - half, second + half))
-        report |= {"low": min(low, second - half), "high": max(high, second + half)}
+        estimate = float(np.clip(simulated, second - half, second + half))
+        ends = low, high, second - half, second + half
+        ends += estimate - RESOLUTION * reach, estimate + RESOLUTION * reach
+        report |= {"estimate": estimate, "low": min(ends), "high": max(ends)}
 
     def of(
         self, agent: Agent, rules: EvalConfig, target: float | None, unseen: np.ndarray
