@@ -14,6 +14,7 @@ from typing import Any, Literal
 from dt_cnt.errors import UserError
 
 FORMAT_VERSION = 10
+UNVERSIONED_MINARI_EXPORT = 2  # the format of an export that names none
 Content = dict[str, Any]
 Kind = Literal["config", "card", "checkpoint", "store", "result"]
 RL = "atari", "gym"
@@ -105,6 +106,9 @@ def _to_6(kind: Kind, content: Content) -> None:
         state["counts"] = {"loss": state["update"] - state["reported"]}
     elif kind == "config":
         content["code_unchecked"] = True  # it was fingerprinted in another way
+        method = content["settings"].get("cnt", {}).get("method", "baseline")
+        given = ["env"] * (content.get("task") == "gym") + ["cnt.method"] * (method != "baseline")
+        content.setdefault("given", given)
         if _has_streamed_images(kind, content):
             data = content["data"]
             if max(data["train"], data["test"]) > 50_000:  # then only a sample was hashed
@@ -153,15 +157,27 @@ def _name_chunked_policy(model: Content) -> None:
         model["policy"] = f"chunked-{policy}"
 
 
+def _rename_critic_settings(kind: Kind, content: Content) -> None:
+    new = {"cloning": "bc_weight", "caution": "q_aggregation", "pessimism": "ood_weight"}
+    sections = content["settings"] if kind == "config" else content
+    if sections["model"].get("policy") == "critic":
+        name = "critic" if kind == "config" else "algorithm"
+        sections[name] = {new.get(key, key): value for key, value in sections[name].items()}
+    dotted = {f"critic.{old}": f"critic.{new[old]}" for old in new}
+    for keys in ("chosen", "given") if kind == "config" else ():
+        content[keys] = [dotted.get(key, key) for key in content[keys]]
+
+
 def _to_10(kind: Kind, content: Content) -> None:
     """Version 10 added the roles of the data's columns, missing values and normalised rewards.
 
     It names the chunked algorithms, and limits a critic's chunk to the data's reaction time. On
     logs, it allows only the logged actions, and the default target is not the best return. For
-    vision, it added the authors' network and FastNet's recipe.
+    vision, it added the authors' network and FastNet's recipe. Three critic settings are renamed.
     """
     if kind in ("config", "card") and content.get("task", "atari") in RL:
         _name_chunked_policy((content["settings"] if kind == "config" else content)["model"])
+        _rename_critic_settings(kind, content)
     _add_settings(kind, content, RL, data={"normalise_rewards": False})
     _add_settings(kind, content, RL, eval={"expected_target": False})
     _add_to_critic(kind, content, reacts=False)

@@ -42,7 +42,7 @@ CHECK_EVERY = 500  # updates between checks that the critic has not diverged
 class CriticSettings(Section):
     # The weight of the behaviour-cloning loss in the actor's loss. Unset, it is 0.05 for discrete
     # actions, and otherwise grows with the number of action dimensions.
-    cloning: float | None = Field(default=None, ge=0)
+    bc_weight: float | None = Field(default=None, ge=0)
     # The discount for one step. Unset, it follows from `reach` and `most_targets`.
     discount: float | None = Field(default=None, ge=0, lt=1)
     # The horizon 1 / (1 - discount) of an unset discount, as a share of an episode's length.
@@ -59,10 +59,10 @@ class CriticSettings(Section):
     # Keep an unset chunk no longer than the data's actions take to react to a sudden change.
     reacts: bool = True
     # The weight of the loss that gives out-of-distribution states the lowest possible value.
-    pessimism: float = Field(default=0.005, ge=0)
+    ood_weight: float = Field(default=0.005, ge=0)
     # How a TD target combines the critics: 0 takes their mean and 1 their minimum. Unset, it is 0
     # with chunks of 4 steps or more, and otherwise 1.
-    caution: float | None = Field(default=None, ge=0, le=1)
+    q_aggregation: float | None = Field(default=None, ge=0, le=1)
     # The number of critics in the ensemble.
     critics: int = Field(default=2, ge=1, le=100)
     # The number of hidden layers in each critic.
@@ -98,8 +98,8 @@ def defaults_from_data(
     return {
         "chunk": chunk,
         "discount": float(1 - 1 / min(s.reach * length, s.most_targets * chunk)),
-        "cloning": DISCRETE_BC_WEIGHT if action.n else bc_weight,
-        "caution": 1.0 if short else 0.0,
+        "bc_weight": DISCRETE_BC_WEIGHT if action.n else bc_weight,
+        "q_aggregation": 1.0 if short else 0.0,
         "target_rate": 0.16 if short and not action.n else 0.08,
         "sample_steps": 1 if short else 3,  # sampling single actions only brings back data noise
     }
@@ -187,7 +187,7 @@ class ActorCritic(ChunkedDt):
         bc_loss = self.loss(outputs.flatten(0, 1), chunks.flatten(0, 1)).view(len(chunks), -1)
         q = self._q_value(model.critics, now.states, outputs).mean(0)
         q_weight = (model.updates / s.ramp).clamp(max=1) / (q.detach().abs().mean() + 1e-6)
-        return {"cloning": s.cloning * bc_loss.mean(1, True), "actor": -q_weight * q[:, None]}
+        return {"cloning": s.bc_weight * bc_loss.mean(1, True), "actor": -q_weight * q[:, None]}
 
     @torch.no_grad()
     def _td_target(self, model: Any, batch: ChunkTransitionBatch, hint: Hint | None) -> Tensor:
@@ -200,7 +200,7 @@ class ActorCritic(ChunkedDt):
         else:
             outputs = outputs * 1e4  # the softmax then picks the greedy action, as a rollout does
         qs = self._q_value(model.target_critics, batch.later.states, outputs)
-        next_q = qs.mean(0).lerp(qs.amin(0), s.caution).clamp(self.min_q, self.max_q)
+        next_q = qs.mean(0).lerp(qs.amin(0), s.q_aggregation).clamp(self.min_q, self.max_q)
         return self.reward_scale * batch.rewards[:, 0] + batch.discounts[:, 0] * next_q
 
     def _critic_losses(self, model: Any, now: ChunkBatch, td_target: Tensor) -> Losses:
@@ -211,7 +211,7 @@ class ActorCritic(ChunkedDt):
         """
         s, spec, size = self.settings, self.spec, len(td_target)
         states, chunks = now.states, now.targets[:, 0].flatten(1)
-        ood_count = math.ceil(OOD_SHARE * size) if s.pessimism and self.has_vectors else 0
+        ood_count = math.ceil(OOD_SHARE * size) if s.ood_weight and self.has_vectors else 0
         if ood_count:
             some = mapped(lambda steps: steps[:ood_count], states)
             ood_states = self.displaced(some, td_target.new_full((ood_count,), OOD_STDS))
@@ -224,7 +224,7 @@ class ActorCritic(ChunkedDt):
         if not ood_count:
             return {"critic": errors}
         # The term's bias adds up over the TD targets within the horizon, so divide by their number.
-        weight = s.pessimism * (1 - s.discount**spec.model.chunk)
+        weight = s.ood_weight * (1 - s.discount**spec.model.chunk)
         return {"critic": errors[:size], "ood": (weight * errors[size:].mean()).expand(size, 1)}
 
     def after_update(self, model: Networks, update: int) -> None:

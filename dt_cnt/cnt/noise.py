@@ -23,7 +23,7 @@ def schedule(t: Tensor, betas: tuple[float, float] = BETAS) -> tuple[Tensor, Ten
     return log_a.exp(), (-torch.expm1(2 * log_a)).sqrt()  # 1 - a**2 loses precision near t = 0
 
 
-def _mix(y: Tensor, t: Tensor, z: Tensor, betas: tuple[float, float]) -> Tensor:
+def add_noise(y: Tensor, t: Tensor, z: Tensor, betas: tuple[float, float]) -> Tensor:
     """Add noise z (..., D) to targets y (..., D), such as one-hot actions, at levels t (...,)."""
     a, s = schedule(t.unsqueeze(-1), betas)  # each (..., 1)
     return a * y + s * z  # CNT's noisy target: y(t) = a(t) y + s(t) z
@@ -63,7 +63,7 @@ def hint_at(
     y = 2 * target - 1 if recipe.coding == "signed" else target
     z = draw(target.shape, recipe.noise, generator, target.device)
     # a(1) is not quite 0. At t = 1 the hint must be pure noise, exactly as at inference.
-    return Hint(t, torch.where(t.unsqueeze(-1) < 1, _mix(y, t, z, recipe.betas), z))
+    return Hint(t, torch.where(t.unsqueeze(-1) < 1, add_noise(y, t, z, recipe.betas), z))
 
 
 def pure_noise(
@@ -95,7 +95,7 @@ def corrupt(
         raise ValueError(f"expected y (B, D) and t (B,), not {tuple(y.shape)} and {tuple(t.shape)}")
     if not torch.compiler.is_compiling() and not ((t >= 0) & (t <= 1)).all():
         raise ValueError("noise levels t must lie between 0 and 1")
-    return _mix(y, t, draw(y.shape, noise, generator, y.device), betas)
+    return add_noise(y, t, draw(y.shape, noise, generator, y.device), betas)
 
 
 def draw(

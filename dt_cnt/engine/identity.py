@@ -1,6 +1,7 @@
-"""When two runs are the same experiment: the same settings, data and model.
+"""Two runs are the same experiment if they have the same settings, data and user's code.
 
-Naming, resuming, a study's skipping and a report's pooling all go by this.
+Naming, resuming, a study's skipping and a report's pooling all use this identity. The data is
+compared in experiment.py, and source_files.py makes the fingerprints of the code.
 """
 
 import hashlib
@@ -23,11 +24,8 @@ ADJUSTABLE = frozenset(
         *("train.fast", "train.tf32", "train.deterministic", "train.tensorboard", "eval.device"),
         *(f"train.{key}_every" for key in ("log", "validate", "checkpoint", "keep")),
         *(f"data.{key}" for key in ("kept_in", "prefetch", "workers")),
-        *(
-            "data.path",
-            "data.more",
-            "train.init_from",
-        ),  # they may move: fingerprints tell if they are the same
+        # Files may move, since their fingerprints tell whether they are the same.
+        *("data.path", "data.more", "train.init_from"),
     }
 )
 
@@ -36,9 +34,9 @@ ADJUSTABLE = frozenset(
 class Identity:
     task: str
     settings: Overlay  # without the adjustable ones
-    model: str | None = None  # given as an object: its class and size
-    code: str | None = None  # the fingerprints of that model, of own parts and of an own task
-    start: str | None = None  # that of the weights that it started from
+    model: str | None = None  # for a model that was passed as an object, its class and size
+    code: str | None = None  # the fingerprints of that model, the plugins and the environment
+    start: str | None = None  # the fingerprint of the initial weights
 
     @classmethod
     def of(cls, saved: dict[str, Any], schema: type[BaseModel]) -> Self:

@@ -1,4 +1,4 @@
-"""The life cycle of a run, for every task: find it, claim it, record or resume it, finish it."""
+"""The life cycle of a run, for every task: settings, data, model, training loop and result."""
 
 import os
 from contextlib import nullcontext, suppress
@@ -15,11 +15,11 @@ from dt_cnt.engine.experiment import (
     Experiment,
     S,
     TaskSpec,
-    find,
     load,
     require_data,
     saved_identity,
 )
+from dt_cnt.engine.find_run import find
 from dt_cnt.engine.init_from import InitialWeights
 from dt_cnt.engine.loop import Loop
 from dt_cnt.engine.model_fingerprint import resumable
@@ -36,22 +36,78 @@ from dt_cnt.settings import layers
 from dt_cnt.settings.conditions import refuse_unused, unmet_condition
 
 
+def train(
+    task: TaskSpec[S], overlays: list[Overlay], model: nn.Module | None = None
+) -> dict[str, Any]:
+    """Do one run. Return its result.json, with the run's folder under "run".
+
+    `overlays` are the user's settings, from a config file and from flags. Later ones win.
+    """
+    with distributed.joined() as processes:  # there is only one, except under torchrun
+        if model is not None:
+            if not isinstance(model, nn.Module):
+                raise UserError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+            processes.share_weights(model)
+
+        with processes.first_goes_first():
+            # 1. The settings, and the run folder that they belong to.
+            experiment = find(task, overlays, model)
+            run, settings = experiment.run, experiment.settings
+            check(experiment, model)
+            if config.merged(overlays, None).get("dry_run"):
+                return _dry_run(experiment)
+            done = experiment.finished and (_has_model(run) or not run.checkpoint.exists())
+            device, threads = (torch.device("cpu"), 1) if done else _announce(experiment)
+
+            # 2. The data. It is imported or recorded first, if no store of it exists yet.
+            data = load([experiment])
+            rename(experiment)
+        if done or data is None:
+            return _earlier_result(run, model)
+
+        with (
+            using_threads(threads),
+            resumable(model, experiment.about),
+            computing(settings.train, device),
+            run.claimed() if processes.first else nullcontext(),
+        ):
+            # 3. The model and its optimisers. For offline RL, this builds training/trainer.py's.
+            trainer = data.make_trainer(run, device, model)
+            _load_initial_weights(experiment, trainer)
+            processes.share_weights(trainer.model)
+            loop = Loop(trainer, run, settings.train)
+            if processes.first:
+                _write_config(experiment, data, trainer)
+            processes.wait()
+            if run.result.exists():  # the run has finished, but its model file was lost
+                loop.restore()
+                processes.wait()
+                return _earlier_result(run, model)
+
+            # 4. The training loop (engine/loop.py), which saves the model and evaluates it.
+            with tracked(run) if settings.train.wandb and processes.first else nullcontext():
+                metrics = _run_loop(loop)
+                if processes.first:
+                    run.write(run.result, data.headline | metrics)
+            processes.wait()
+        say(f"Finished. The model is {run.model}.")
+    return Run.read(run.result) | {"run": str(run.folder)}
+
+
 def check(experiment: Experiment[S], model: nn.Module | None = None) -> None:
     """Refuse what can be refused without the data."""
-    experiment.kind.check(experiment.settings, model)
+    experiment.task.check(experiment.settings, model)
     refuse_unused(experiment.settings, experiment.origins)
     if experiment.settings.train.tensorboard:
         tensorboard.require()
 
 
-def _start(experiment: Experiment[S], task: Trainer) -> None:
+def _load_initial_weights(experiment: Experiment[S], trainer: Trainer) -> None:
     if "init_from" in experiment.about and not experiment.run.checkpoint.exists():
-        start = InitialWeights(str(experiment.settings.train.init_from), experiment.kind.name)
+        start = InitialWeights(str(experiment.settings.train.init_from), experiment.task.name)
         if start.described()["sha256"] != experiment.about["init_from"]["sha256"]:
-            raise UserError(
-                f"{start.path} has changed. InitialWeights from a finished run or a kept model."
-            )
-        start.load_into(task.model)
+            raise UserError(f"{start.path} has changed. Start from a finished run or a kept model.")
+        start.load_into(trainer.model)
 
 
 def _announce(experiment: Experiment[S]) -> tuple[torch.device, int]:
@@ -64,8 +120,8 @@ def _announce(experiment: Experiment[S]) -> tuple[torch.device, int]:
     # Resume with the recorded number of threads, since sums depend on how work is divided.
     recorded = min(saved["hardware"]["threads"], cores()) if saved else None
     threads = int(settings.train.threads or recorded or torch.get_num_threads())
-    say(f"Data: {experiment.kind.data_name(experiment)}")
-    method = experiment.kind.method_name(settings)
+    say(f"Data: {experiment.task.data_name(experiment)}")
+    method = experiment.task.method_name(settings)
     say(f"Preset: {settings.preset}; {method}; seed {settings.train.seed}")
     several = f", in each of {processes} processes" if processes > 1 else ""
     say(f"Device: {device}, {threads} thread{'' if threads == 1 else 's'}{several}")
@@ -76,7 +132,7 @@ def _announce(experiment: Experiment[S]) -> tuple[torch.device, int]:
     return device, threads
 
 
-def _record(experiment: Experiment[S], data: Data, task: Trainer) -> None:
+def _write_config(experiment: Experiment[S], data: Data, trainer: Trainer) -> None:
     """Write config.json, or check the one that is there. Call it with the folder's lock held.
 
     Another process may have started a run here while this one was reading its data.
@@ -84,20 +140,20 @@ def _record(experiment: Experiment[S], data: Data, task: Trainer) -> None:
     run = experiment.run
     if run.config.exists():
         saved = Run.read(run.config)
-        started = saved_identity(experiment.kind, saved, run.folder)
+        started = saved_identity(experiment.task, saved, run.folder)
         started.require(experiment.identity(), run.folder)
         require_data(experiment, saved, data)
         return
     run.check_usable()
-    machine = describe_machine(task.device)
+    machine = describe_machine(trainer.device)
     machine["hardware"]["processes"] = world().size
-    facts: dict[str, Any] = {"data": data.facts, "updates": task.updates}
+    facts: dict[str, Any] = {"data": data.facts, "updates": trainer.updates}
     facts |= experiment.input_files()
     run.write(run.config, experiment.described() | facts | machine)
 
 
 def rename(experiment: Experiment[S]) -> None:
-    """Give a saved run the name that it is now asked for by."""
+    """Give a saved run the --name of this command."""
     run, name = experiment.run, experiment.settings.name
     if world().first and experiment.saved and experiment.saved["settings"].get("name") != name:
         with run.claimed():
@@ -112,7 +168,7 @@ def _has_model(run: Run) -> bool:
     return False
 
 
-def _finished(run: Run, model: nn.Module | None) -> dict[str, Any]:
+def _earlier_result(run: Run, model: nn.Module | None) -> dict[str, Any]:
     say(f"{run.folder} has finished already. Another --out starts a new run.")
     if _has_model(run):
         if model is not None:  # as training would have left it
@@ -125,7 +181,7 @@ def _finished(run: Run, model: nn.Module | None) -> dict[str, Any]:
     return Run.read(run.result) | {"run": str(run.folder)}
 
 
-def _trained(loop: Loop) -> dict[str, Any]:
+def _run_loop(loop: Loop) -> dict[str, Any]:
     """Train. A run that diverges leaves a record of it, since that is its outcome."""
     run, first = loop.run, world().first
     if first:
@@ -148,53 +204,3 @@ def _dry_run(experiment: Experiment[S]) -> dict[str, Any]:
     state = "finished" if experiment.finished else "to be resumed" if experiment.saved else "new"
     say(f"{layers.format_explanation(explained)}\nRun folder: {folder} ({state})")
     return {"run": str(folder), "settings": explained}
-
-
-def train(
-    kind: TaskSpec[S], overlays: list[Overlay], model: nn.Module | None = None
-) -> dict[str, Any]:
-    """Train with the user's overlays of settings, of which later ones win.
-
-    Return result.json, with the run's folder under "run".
-    """
-    with distributed.joined() as together:
-        if model is not None:
-            if not isinstance(model, nn.Module):
-                raise UserError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
-            together.share_weights(model)
-        with together.first_goes_first():
-            experiment = find(kind, overlays, model)
-            run, settings = experiment.run, experiment.settings
-            check(experiment, model)
-            if config.merged(overlays, None).get("dry_run"):
-                return _dry_run(experiment)
-            whole = experiment.finished and (_has_model(run) or not run.checkpoint.exists())
-            device, threads = (torch.device("cpu"), 1) if whole else _announce(experiment)
-            data = load([experiment])
-            rename(experiment)
-        if whole or data is None:
-            return _finished(run, model)
-        with (
-            using_threads(threads),
-            resumable(model, experiment.about),
-            computing(settings.train, device),
-            run.claimed() if together.first else nullcontext(),
-        ):
-            task = data.make_trainer(run, device, model)
-            _start(experiment, task)
-            together.share_weights(task.model)
-            loop = Loop(task, run, settings.train)
-            if together.first:
-                _record(experiment, data, task)
-            together.wait()
-            if run.result.exists():
-                loop.restore()  # which writes the model file
-                together.wait()
-                return _finished(run, model)
-            with tracked(run) if settings.train.wandb and together.first else nullcontext():
-                figures = _trained(loop)
-                if together.first:
-                    run.write(run.result, data.headline | figures)
-            together.wait()
-        say(f"Finished. The model is {run.model}.")
-    return Run.read(run.result) | {"run": str(run.folder)}

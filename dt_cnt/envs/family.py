@@ -41,9 +41,7 @@ class LoadedData(NamedTuple):
 
 class Family(ABC, Generic[S]):
     schema: type[S]
-    continuous: bool | None = (
-        None  # whether the actions are continuous; None if only the data can tell
-    )
+    continuous: bool | None = None  # whether actions are continuous; None if the data decides
 
     @abstractmethod
     def find(self, user: Overlay) -> FoundData:

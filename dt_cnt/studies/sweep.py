@@ -14,7 +14,7 @@ import torch
 
 from dt_cnt import config, tasks
 from dt_cnt.engine import experiment as experiments
-from dt_cnt.engine import life_cycle
+from dt_cnt.engine import find_run, life_cycle
 from dt_cnt.errors import MissingDataError, UserError
 from dt_cnt.progress import Progress, say
 from dt_cnt.runs import Run
@@ -31,22 +31,22 @@ Experiment = experiments.Experiment[Any]
 
 def _experiment(point: Point) -> Experiment:
     """Resolve a run's settings, and check them against its line in the results file, if any."""
-    kind = tasks.spec_of(point.task)
+    task = tasks.spec_of(point.task)
     if point.recorded_config is not None:
         # The results file has only the data file's name, so take its path from the study.
         saved = copy.deepcopy(point.recorded_config)
         path = config.merged(point.overlays, saved["settings"].get("preset")).get("data.path")
         path = path if path in (None, "builtin") else str(Path(str(path)).expanduser().resolve())
         saved["settings"]["data"]["path"] = path or saved["settings"]["data"]["path"]
-        recorded = experiments.resume(kind, Run(point.results), saved, point.overlays, whole=True)
+        recorded = find_run.resume(task, Run(point.results), saved, point.overlays, complete=True)
         if not point.run.result.exists():
             return recorded
-    return experiments.find(kind, [*point.overlays, {"out": str(point.run.folder)}], whole=True)
+    return find_run.find(task, [*point.overlays, {"out": str(point.run.folder)}], complete=True)
 
 
 def _require_images(checked: list[Experiment]) -> None:
     """Name all missing image data in one error. RL data is looked for with the settings."""
-    waiting = (one.settings for one in checked if one.kind.name == "vision" and not one.finished)
+    waiting = (one.settings for one in checked if one.task.name == "vision" and not one.finished)
     missing = []
     for settings in {(s.task, s.data.path): s for s in waiting}.values():
         try:
@@ -83,7 +83,7 @@ def prepare(study: Study, checked: list[Experiment]) -> None:
     say(f"{study.folder}: {len(study.points):,} runs, {len(study.unfinished):,} of them to do.")
     by_data = defaultdict(list)
     for experiment in checked:
-        by_data[experiment.kind.data_key(experiment.settings)].append(experiment)
+        by_data[experiment.task.data_key(experiment.settings)].append(experiment)
     for sharing in by_data.values():
         experiments.load(sharing)
     for experiment in checked:

@@ -130,7 +130,7 @@ def prepare(
             "custom_model": custom_model,
             "parts": {key: plugins.fingerprint(name) for key, name in plugin_names.items()},
             "source": store.source,
-            "columns": getattr(store.provenance, "columns", None),
+            "columns": store.provenance.columns,
             "max_timestep": int(store.lengths[trained].max()) - 1,
         }
         | _return_facts(store, returns, settings.eval.target_quantile, steps)

@@ -23,6 +23,7 @@ from dt_cnt.training.preparation import in_model_units
 
 
 def _task_spec(family: Family[S]) -> TaskSpec[S]:
+    is_atari = family.schema.family == "atari"
     return TaskSpec(
         name=family.schema.family,
         schema=family.schema,
@@ -34,6 +35,8 @@ def _task_spec(family: Family[S]) -> TaskSpec[S]:
         load=partial(_load, family),
         task_modules=family.env_modules,
         method_name=_method_name,
+        subject="game" if is_atari else "env",
+        named_by_data=("game",) if is_atari else (),
     )
 
 

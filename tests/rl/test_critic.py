@@ -135,7 +135,7 @@ def test_states_far_from_the_data_are_worth_less():
     corridor(True)
     values = {}
     for weight in (0.0, 0.1):
-        chosen = {"steps": 200, "critic.pessimism": weight, "out": f"run{weight}"}
+        chosen = {"steps": 200, "critic.ood_weight": weight, "out": f"run{weight}"}
         critics = dt_cnt.load_policy(dt_cnt.train_gym(SMALL | chosen)["run"]).model.critics
         values[weight] = critics(torch.tensor([[3.9], [7.0]]), torch.ones(2, 1)).mean(0).detach()
     assert values[0.1][0] > 0.7 * values[0.0][0]
@@ -147,5 +147,5 @@ def test_single_actions_look_less_far_copy_more_and_are_more_pessimistic():
     store = dt_cnt.write_store("x.h5", [(actions, actions, np.ones(1000), False)])
     single, chunked = (defaults_from_data(CriticSettings(), store, None, size) for size in (1, 4))
     assert single["discount"] < chunked["discount"] < 1
-    assert single["cloning"] > chunked["cloning"] > 0
-    assert single["caution"] > chunked["caution"]
+    assert single["bc_weight"] > chunked["bc_weight"] > 0
+    assert single["q_aggregation"] > chunked["q_aggregation"]

@@ -110,7 +110,7 @@ def test_a_hint_at_low_noise_is_used_though_the_images_say_nothing(method):
 
 
 def test_with_mixup_the_mixed_label_is_both_noised_and_scored(monkeypatch):
-    monkeypatch.setattr("dt_cnt.cnt.noise._mix", lambda y, *rest: y)
+    monkeypatch.setattr("dt_cnt.cnt.noise.add_noise", lambda y, *rest: y)
     labels = np.arange(8) % 2
     split = Resident.of(np.repeat(200 * labels, 64).reshape(8, 1, 8, 8).astype(np.uint8), labels)
     chosen = {"task": "cifar10", "cnt": True, "data.mixup": 5, "data.pad": 0, "batch_size": 8}

@@ -22,7 +22,7 @@ from dt_cnt.data.source import Entries, Entry, Found, Request, Shard, Source, re
 from dt_cnt.data.spaces import Space, Spaces, leaves, mapped
 from dt_cnt.errors import UserError
 from dt_cnt.files import read_json
-from dt_cnt.upgrade import upgraded
+from dt_cnt.upgrade import UNVERSIONED_MINARI_EXPORT, upgraded
 
 MANIFEST_KEY, VERSION_KEY = "dt_cnt_provenance", "dt_cnt_format"  # in our own exports' metadata
 FLAG = Space(kind="vector")
@@ -106,7 +106,7 @@ def _game_source(game: str, metadata: dict[str, Any], spaces: Spaces, files: Min
 
 def _gym_source(metadata: dict[str, Any], spaces: Spaces) -> Source:
     if "spaces" in (ours := json.loads(metadata.get(MANIFEST_KEY, "{}"))):
-        upgraded("store", ours, metadata.get(VERSION_KEY, 2), METADATA)
+        upgraded("store", ours, metadata.get(VERSION_KEY, UNVERSIONED_MINARI_EXPORT), METADATA)
         return Source("minari", GymProvenance.model_validate(ours), [])
     # Some data sets are recorded in one environment, and meant to be evaluated in another.
     spec = json.loads(metadata.get("eval_env_spec") or metadata.get("env_spec") or "{}")

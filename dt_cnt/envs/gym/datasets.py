@@ -127,7 +127,7 @@ def _asked_by(experiment: "Experiment[GymSettings]") -> Asked:
     imports, given_now = ":" in (settings.env or ""), "env" in experiment.given
     if imports and not given_now and settings.eval.episodes:
         raise UserError(f"A file never causes an import. Pass --env {settings.env} yourself.")
-    given_before = saved and not imports and "env" in saved.get("given", ["env"])
+    given_before = saved and not imports and "env" in saved["given"]
     env = settings.env if given_now or given_before else None
     return Asked(env, settings.env_args, settings.data.columns)
 
