@@ -1,6 +1,6 @@
 """Write docs/settings.md from the classes that define the settings.
 
-Run it as `python docs/write_settings.py`. A setting's description is the comment above its field.
+Run it as `python docs/write_settings.py`. A setting's description is its field's comment.
 """
 
 import ast
@@ -49,13 +49,14 @@ BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiv
 
 
 def descriptions(cls: type) -> dict[str, str]:
-    """Return the comment above each field that the class itself declares."""
+    """Return the comment above or beside each field that the class itself declares."""
     source = textwrap.dedent(inspect.getsource(cls))
     lines, comments = [line.strip() for line in source.splitlines()], {}
     for node in ast.parse(source).body[0].body:
         if isinstance(node, ast.AnnAssign):
             above = takewhile(lambda line: line.startswith("#"), lines[node.lineno - 2 :: -1])
-            comments[node.target.id] = " ".join(line[2:] for line in reversed(list(above)))
+            beside = lines[node.end_lineno - 1].partition("  # ")[2]
+            comments[node.target.id] = " ".join(line[2:] for line in [*above][::-1]) or beside
     return comments
 
 

@@ -27,7 +27,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--d3rlpy", peer, "PYTHON", type=flags.path)
     flags.add_device(add)
     flags.add_json(add)
-    parser.set_defaults(command=execute)
 
 
 def execute(args: argparse.Namespace) -> Outcome:

@@ -17,7 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", seed, type=flags.SEED, default=0)
     flags.add_device(add)
     flags.add_json(add)
-    parser.set_defaults(command=execute)
 
 
 def _shown(name: object) -> str:

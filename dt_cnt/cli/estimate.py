@@ -20,7 +20,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-steps", length, type=flags.COUNT)
     flags.add_json(add)
     flags.add_plugins(parser)
-    parser.set_defaults(command=execute)
 
 
 def execute(args: argparse.Namespace) -> Outcome:

@@ -26,7 +26,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--video", "save the first seed's episodes as an .mp4 or .gif", "FILE", type=flags.path)
     flags.add_json(add)
     flags.add_plugins(parser)
-    parser.set_defaults(command=execute)
 
 
 def execute(args: argparse.Namespace) -> Outcome:

@@ -10,7 +10,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = flags.add_agent_flags(parser)
     add("--out", "the file to write (default: beside the model)", "FILE.onnx", type=flags.path)
     flags.add_plugins(parser)
-    parser.set_defaults(command=execute)
 
 
 def execute(args: argparse.Namespace) -> Outcome:

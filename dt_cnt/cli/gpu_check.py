@@ -13,7 +13,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     presets = ["quick", "paper"]
     add("--preset", "the recipe to time (default: paper)", choices=presets, default="paper")
     flags.add_json(add)
-    parser.set_defaults(command=execute)
 
 
 def execute(args: argparse.Namespace) -> Outcome:

@@ -50,9 +50,9 @@ def _run(arguments: Sequence[str]) -> int:
     parser.add_argument("--version", action="version", version=f"dt-cnt {dt_cnt.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in COMMANDS.items():
-        module.add_arguments(
-            commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        )
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.set_defaults(command=getattr(module, "execute", None))  # prepare-data has several
+        module.add_arguments(command)
     args = parser.parse_args(arguments)
     as_json = getattr(args, "json", False)
     with redirect_stdout(sys.stderr if as_json else sys.stdout):

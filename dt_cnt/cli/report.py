@@ -20,7 +20,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--by", by, "KEY", action="append", default=[])
     out = Path("runs/report")
     add("--out", f"the folder to write (default: {out})", "DIR", type=flags.path, default=out)
-    parser.set_defaults(command=execute)
 
 
 def execute(args: argparse.Namespace) -> Outcome:

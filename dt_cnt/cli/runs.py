@@ -10,7 +10,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = flags.group(parser, "the list")
     add("folder", "the folder to search (default: ./runs)", "DIR", type=flags.path, nargs="?")
     flags.add_json(add)
-    parser.set_defaults(command=execute)
 
 
 def execute(args: argparse.Namespace) -> Outcome:

@@ -21,7 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     results = "add a line to this file for each finished run (default: results.jsonl in --out)"
     add("--results", results, "FILE.jsonl", type=flags.path)
     add("--wandb", "also log the runs to Weights & Biases, as one group")
-    parser.set_defaults(command=execute)
 
 
 def execute(args: argparse.Namespace) -> Outcome:

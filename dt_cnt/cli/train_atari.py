@@ -21,7 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     training_flags.add_rl_data_flags(add, size)
     training_flags.add_rl_flags(parser, "dt, or chunked-dt with --chunk or --model mlp")
     training_flags.add_training_flags(parser, "paper for DQN replay data, otherwise quick")
-    parser.set_defaults(command=execute)
 
 
 def execute(args: argparse.Namespace) -> Outcome:

@@ -26,7 +26,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sample-steps", f"{flags.DENOISE} (default: the preset's)", type=flags.SAMPLE_STEPS)
     preset = "demos for data without rewards, otherwise quick"
     training_flags.add_training_flags(parser, preset, ("quick", "paper", "demos"))
-    parser.set_defaults(command=execute)
 
 
 def execute(args: argparse.Namespace) -> Outcome:

@@ -25,7 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = training_flags.add_training_flags(parser, "quick")
     epochs = "train for N passes over the data (default: the preset's length)"
     add("--epochs", epochs, type=flags.number(0, 1e6))
-    parser.set_defaults(command=execute)
 
 
 def execute(args: argparse.Namespace) -> Outcome:

@@ -79,10 +79,10 @@ def test_which_norms_are_conditioned_in_a_network_and_in_play(norms, places, sto
     policy.reset(5)
     frames, history = dt_cnt.open_store(store_path)[0].frames[:1], policy._histories
     played = history.observe(frames, np.zeros(1))
-    state = history.state
-    inputs = state["returns"], state["stack"][:, None], state["actions"], torch.zeros(1, dtype=int)
+    returns, actions, noise = (history.state[k][:, -1:] for k in ("returns", "actions", "noise"))
+    inputs = returns, history.state["stack"][:, None], actions, torch.zeros(1, dtype=int)
     with torch.no_grad():
-        logits = policy.model(*inputs, (torch.ones(1, 1), state["noise"]))
+        logits = policy.model(*inputs, (torch.ones(1, 1), noise))
     assert_close(played, logits[:, -1].softmax(-1))
 
 

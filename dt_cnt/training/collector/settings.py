@@ -10,24 +10,23 @@ from dt_cnt.settings.model import Channels
 
 
 class DqnSettings(Section):
-    seed: Seed = 0
-    num_envs: int = Field(default=8, ge=1, le=256)
-    channels: tuple[Channels, Channels, Channels] = (32, 64, 64)
-    hidden: int = Field(default=512, ge=1, le=8192)
-    frames: Literal["scaled", "standardised"] = "scaled"
-    lr: float = Field(default=6.25e-5, gt=0)
-    adam_epsilon: float = Field(default=1.5e-4, gt=0)
-    batch_size: int = Field(default=32, ge=1, le=8192)
-    discount: float = Field(default=0.99, ge=0, le=1)
-    horizon: int = Field(default=1, ge=1, le=50)  # steps of reward in a target
-    # These count steps, over all emulators.
-    update_period: int = Field(default=4, ge=1, le=10_000)
-    target_period: int = Field(default=8000, ge=1)
-    warmup: int = Field(default=20_000, ge=0)
-    epsilon_decay: int = Field(default=250_000, ge=1)
-    capacity: int = Field(default=1_000_000, ge=1, le=10_000_000)
-    final_epsilon: float = Field(default=0.01, ge=0, le=1)
-    fast: bool = True  # as `train.fast`, which also names it
+    seed: Seed = 0  # The seed of the weights, the emulators and the exploration.
+    num_envs: int = Field(default=8, ge=1, le=256)  # Emulators that are stepped together.
+    channels: tuple[Channels, Channels, Channels] = (32, 64, 64)  # Of the three convolutions.
+    hidden: int = Field(default=512, ge=1, le=8192)  # The width of the hidden layer.
+    frames: Literal["scaled", "standardised"] = "scaled"  # The same as `model.frames`.
+    lr: float = Field(default=6.25e-5, gt=0)  # Adam's learning rate.
+    adam_epsilon: float = Field(default=1.5e-4, gt=0)  # Adam's epsilon.
+    batch_size: int = Field(default=32, ge=1, le=8192)  # Transitions in each update.
+    discount: float = Field(default=0.99, ge=0, le=1)  # The discount for one step.
+    horizon: int = Field(default=1, ge=1, le=50)  # The n of the n-step TD target.
+    update_period: int = Field(default=4, ge=1, le=10_000)  # Steps, of all emulators, per update.
+    target_period: int = Field(default=8000, ge=1)  # Steps between copies to the target network.
+    warmup: int = Field(default=20_000, ge=0)  # Steps of random play before the first update.
+    epsilon_decay: int = Field(default=250_000, ge=1)  # Steps over which epsilon then falls.
+    capacity: int = Field(default=1_000_000, ge=1, le=10_000_000)  # Steps in the replay buffer.
+    final_epsilon: float = Field(default=0.01, ge=0, le=1)  # The exploration rate in the end.
+    fast: bool = True  # Use the CPU accelerators. `train.fast` is another name for this.
 
     def departures(self) -> dict[str, Any]:
         """Return the settings that differ from Dopamine's, which runs one emulator."""
