@@ -1,6 +1,6 @@
-"""How well `estimate` ranks policies, against the real simulator and beside d3rlpy's FQE.
+"""Measures how well `estimate` and d3rlpy's FQE rank policies, against their real returns.
 
-Each task's figures are added to the results file when they are whole, and are then not taken again.
+Each finished task is added to the results file, and a next_states call skips it.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from scipy.stats import spearmanr
 import dt_cnt
 from dt_cnt.data.spaces import mapped
 from dt_cnt.data.units import as_tensor
-from dt_cnt.evaluation.estimation.logs import Logs, Units, flat, nested
+from dt_cnt.evaluation.estimation.logs import Logs, Scaler, flat, nested
 from dt_cnt.files import write_json
 from dt_cnt.runs import Run
 
@@ -34,13 +34,13 @@ TASKS: dict[str, dict[str, Any]] = {
         "columns": {"observation": "inside,outside,tariff", "action": "valve"},
     },
 }
-TARGETS = 0.02, 0.2, 0.5, 1.0  # from the logs' worst return to their best
+TARGETS = 0.02, 0.2, 0.5, 1.0  # target returns, where 0 is the logs' worst and 1 is their best
 
 
-def trained(task: str, seed: int) -> list[Path]:
-    """Return a Decision Transformer's folder, then those of runs that keep five models each."""
+def train_policies(task: str, seed: int) -> list[Path]:
+    """Train a Decision Transformer, and other runs that keep five models. Return the folders."""
     arms = [("dt", 1000), ("iql", 1000), ("td3bc", 1000), ("iql", 100)]
-    if task == "CartPole":  # which is soon solved, so only early models differ
+    if task == "CartPole":  # It is soon solved, so only early models differ.
         arms = [("dt", 1000), ("iql", 25), ("cql", 50)]
     folders = [FOLDER / f"{task}-{policy}{steps}-{seed}" for policy, steps in arms]
     for (policy, steps), out in zip(arms, folders, strict=True):
@@ -54,15 +54,13 @@ def trained(task: str, seed: int) -> list[Path]:
 def truth(task: str, run: str, target: float | None) -> float:
     if task == "greenhouse":
         return float(GREENHOUSE["score"](run, target))
-    targets, games = (
-        [] if target is None else [target],
-        30 if task in ("Hopper", "CartPole") else 100,
-    )
-    return float(dt_cnt.evaluate(run, seeds=games, target_return=targets)["targets"][0]["mean"])
+    targets = [] if target is None else [target]
+    count = 30 if task in ("Hopper", "CartPole") else 100
+    return float(dt_cnt.evaluate(run, seeds=count, target_return=targets)["targets"][0]["mean"])
 
 
 def actions_in(run: str, logs: Logs, states: np.ndarray) -> np.ndarray:
-    """Return those of a policy that reads the newest state alone."""
+    """Return the actions (N, A) of a policy that reads only the current state."""
     policy = dt_cnt.load_policy(run)
     actor = policy._agent.algorithm.actor(policy.model, policy._rules.options)
     seen, zeros = actor.spec.spaces.observation, torch.zeros(len(states))
@@ -74,25 +72,25 @@ def actions_in(run: str, logs: Logs, states: np.ndarray) -> np.ndarray:
 
 def fqe(logs: Logs, runs: list[str]) -> list[float]:
     rows, choices = logs.logged, logs.spaces.action.n
-    known = ~np.isnan(rows.changes[:, 0]) | rows.ended
-    later, states = (rows.states + np.nan_to_num(rows.changes))[known], Units(rows.states)
+    known = ~np.isnan(rows.changes[:, 0]) | rows.terminated
+    next_states, states = (rows.states + np.nan_to_num(rows.changes))[known], Scaler(rows.states)
 
-    def coded(actions: np.ndarray) -> torch.Tensor:
+    def encode(actions: np.ndarray) -> torch.Tensor:
         chosen = torch.from_numpy(actions.argmax(1))
-        return chosen if choices else Units(rows.actions).encode(actions)
+        return chosen if choices else Scaler(rows.actions).encode(actions)
 
     case = {
         "states": states.encode(rows.states[known]),
-        "actions": coded(rows.actions[known]).reshape(len(later), -1).float(),
+        "actions": encode(rows.actions[known]).reshape(len(next_states), -1).float(),
         "rewards": torch.tensor(rows.rewards[known] / np.abs(rows.rewards).mean() / 10).float(),
-        "later": states.encode(later),
-        "ended": torch.tensor(rows.ended[known, None]).float(),
+        "next_states": states.encode(next_states),
+        "terminated": torch.tensor(rows.terminated[known, None]).float(),
         "starts": states.encode(logs.starts),
         "choices": choices,
         "policies": [
             {
-                k: coded(actions_in(run, logs, x))
-                for k, x in (("next", later), ("first", logs.starts))
+                k: encode(actions_in(run, logs, x))
+                for k, x in (("next", next_states), ("first", logs.starts))
             }
             for run in runs
         ],
@@ -107,7 +105,7 @@ def measure(task: str, seed: int, peer: bool = True) -> dict[str, Any]:
     if task == "greenhouse" and not (logged := Path(TASKS[task]["data"])).exists():
         logged.parent.mkdir(exist_ok=True)
         GREENHOUSE["log"](logged)
-    runs = trained(task, seed)
+    runs = train_policies(task, seed)
     store = dt_cnt.open_store(Run.read(Run(runs[0]).config)["data"]["store"])
     targets = store.returns.min() + np.ptp(store.returns) * np.array(TARGETS)
     start = time.process_time()
@@ -115,7 +113,7 @@ def measure(task: str, seed: int, peer: bool = True) -> dict[str, Any]:
     seconds, policies = time.process_time() - start, report["policies"]
     for one in policies:
         one["truth"] = truth(task, one["run"], one["target_return"])
-    if peer:  # it cannot take a policy that reads a history or a target
+    if peer:  # FQE cannot evaluate a policy that reads a history or a target return.
         markov = [one for one in policies if one["target_return"] is None]
         values = fqe(Logs(store, report["steps"]), [one["run"] for one in markov])
         for one, value in zip(markov, values, strict=True):
@@ -124,7 +122,7 @@ def measure(task: str, seed: int, peer: bool = True) -> dict[str, Any]:
 
 
 def ranking(policies: list[dict[str, Any]], key: str) -> str:
-    """Give the rank correlation, and how far the first lies under the best, over the range."""
+    """Format the rank correlation, and the top-ranked policy's regret over the range."""
     real, given = [p["truth"] for p in policies], [p for p in policies if p.get(key) is not None]
     if len(given) < 2:
         return "-"

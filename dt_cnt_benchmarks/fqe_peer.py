@@ -1,4 +1,4 @@
-"""d3rlpy's fitted Q evaluation of policies whose actions are saved. It imports nothing of ours."""
+"""Runs d3rlpy's fitted Q evaluation on policies' saved actions. It does not import dt_cnt."""
 
 import json
 import sys
@@ -9,7 +9,7 @@ import torch
 from d3rlpy import models, ope
 from d3rlpy.torch_utility import TorchMiniBatch
 
-# Its defaults move the target too seldom for a short run: these make 100 backups.
+# Its defaults update the target network too rarely for a short run. These give 100 updates of it.
 UPDATES, TARGET_INTERVAL, BATCH, RATE, DISCOUNT, LAYERS = 3000, 30, 256, 1e-3, 0.99, [64, 64]
 
 
@@ -28,11 +28,10 @@ def value(case: dict[str, Any], policy: dict[str, torch.Tensor]) -> float:
     fqe.create_impl(case["states"].shape[1:], case["choices"] or case["actions"].shape[1])
     for update in range(UPDATES):
         rows = torch.randint(len(case["states"]), (BATCH,))
-        states, actions, rewards, later, ended = (
-            case[name][rows] for name in ("states", "actions", "rewards", "later", "ended")
-        )
+        names = "states", "actions", "rewards", "next_states", "terminated"
+        states, actions, rewards, after, done = (case[name][rows] for name in names)
         ones = torch.ones_like(rewards)
-        batch = TorchMiniBatch(states, actions, rewards, later, actions, ones, ended, ones, "cpu:0")
+        batch = TorchMiniBatch(states, actions, rewards, after, actions, ones, done, ones, "cpu:0")
         fqe.impl.update(batch, update)
     return float(fqe.impl.predict_value(case["starts"], policy["first"]).detach().mean())
 

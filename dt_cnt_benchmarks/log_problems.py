@@ -1,4 +1,4 @@
-"""Small decision problems of the kinds that business logs have, each with a rule that does well.
+"""Small decision problems like those in business logs, each with a scripted rule that does well.
 
 An episode is a generator: it yields an observation, is sent the action, and calls `pay` with the
 reward. A logging policy reads only observations and its earlier actions, so nothing is confounded.
@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 Rng = np.random.Generator
-Seen = dict[str, Any]
+Obs = dict[str, Any]
 Pay = Callable[[float], None]
-Episode = Generator[Seen, Any, None]
-Rule = Callable[[Seen, list[Any], Rng], Any]  # given the episode's earlier actions too
+Episode = Generator[Obs, Any, None]
+Rule = Callable[[Obs, list[Any], Rng], Any]  # (observation, earlier actions, rng)
 
 
 @dataclass
-class Played:
-    seen: list[Seen] = field(default_factory=list)
+class Trajectory:
+    obs: list[Obs] = field(default_factory=list)
     actions: list[Any] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
 
@@ -28,42 +28,42 @@ class Played:
 class Problem(NamedTuple):
     episode: Callable[[Rng, Pay], Episode]
     logged: Rule
-    good: Rule  # it takes only actions that the logs take in such a state
+    good: Rule  # It takes only actions that the logs take in such a state.
     episodes: int
 
-    def play(
-        self, choose: Callable[[list[Played]], list[Any]], seed: int, count: int
-    ) -> list[Played]:
-        """Play episodes side by side. `choose` gives an action for each one that is still going."""
-        played = [Played() for _ in range(count)]
-        going = [
+    def rollout(
+        self, choose: Callable[[list[Trajectory]], list[Any]], seed: int, count: int
+    ) -> list[Trajectory]:
+        """Run episodes in parallel. `choose` returns an action for each unfinished one."""
+        episodes = [Trajectory() for _ in range(count)]
+        alive = [
             (one, self.episode(np.random.default_rng([seed, number]), one.rewards.append))
-            for number, one in enumerate(played)
+            for number, one in enumerate(episodes)
         ]
         actions: list[Any] = [None] * count
         while True:
-            for (one, episode), action in zip(going, actions, strict=True):
+            for (one, episode), action in zip(alive, actions, strict=True):
                 with suppress(StopIteration):
-                    one.seen.append({f"obs_{k}": x for k, x in episode.send(action).items()})
-            if not (going := [pair for pair in going if len(pair[0].seen) > len(pair[0].actions)]):
-                return played
-            actions = choose([one for one, _ in going])
-            for (one, _), action in zip(going, actions, strict=True):
+                    one.obs.append({f"obs_{k}": x for k, x in episode.send(action).items()})
+            if not (alive := [pair for pair in alive if len(pair[0].obs) > len(pair[0].actions)]):
+                return episodes
+            actions = choose([one for one, _ in alive])
+            for (one, _), action in zip(alive, actions, strict=True):
                 one.actions.append(action)
 
-    def follow(self, rule: Rule, seed: int, count: int) -> list[Played]:
+    def run_rule(self, rule: Rule, seed: int, count: int) -> list[Trajectory]:
         rng = np.random.default_rng([seed, count, 1])
-        return self.play(
-            lambda going: [rule(x.seen[-1], x.actions, rng) for x in going], seed, count
+        return self.rollout(
+            lambda alive: [rule(x.obs[-1], x.actions, rng) for x in alive], seed, count
         )
 
 
-def idle(rng: Rng, count: int) -> Seen:
+def idle(rng: Rng, count: int) -> Obs:
     return {f"idle{i}": value for i, value in enumerate(rng.normal(size=count).round(3).tolist())}
 
 
 def uniform(*actions: Any) -> Rule:
-    return lambda seen, taken, rng: actions[rng.integers(len(actions))]
+    return lambda obs, taken, rng: actions[rng.integers(len(actions))]
 
 
 def hiring(rng: Rng, pay: Pay) -> Episode:
@@ -75,8 +75,8 @@ def hiring(rng: Rng, pay: Pay) -> Episode:
         pay(3 * min(staff, rng.poisson(needed)) - staff - 4 * hires)
 
 
-def top_up(goal: float, seen: Seen, taken: list[Any]) -> int:
-    return int(np.clip(round(goal - 0.6 * seen["obs_staff"] - 0.8 * sum(taken[-5:])), 0, 3))
+def top_up(goal: float, obs: Obs, taken: list[Any]) -> int:
+    return int(np.clip(round(goal - 0.6 * obs["obs_staff"] - 0.8 * sum(taken[-5:])), 0, 3))
 
 
 def exam(rng: Rng, pay: Pay) -> Episode:
@@ -149,8 +149,8 @@ def shower(rng: Rng, pay: Pay) -> Episode:
         pay(-((heat - wanted) ** 2))
 
 
-def turn(gain: float, seen: Seen, pending: float) -> float:
-    return gain * (seen["obs_wanted"] - seen["obs_heat"] - 0.5 * pending)
+def turn(gain: float, obs: Obs, pending: float) -> float:
+    return gain * (obs["obs_wanted"] - obs["obs_heat"] - 0.5 * pending)
 
 
 PROBLEMS = {

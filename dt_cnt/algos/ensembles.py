@@ -1,4 +1,4 @@
-"""Small networks that learn side by side from a table, and a quick way to fit them."""
+"""Ensembles of small MLPs, and a short training loop that fits one to a table of steps."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -14,13 +14,14 @@ from dt_cnt.models.critics import Linears
 from dt_cnt.runs import Run
 from dt_cnt.settings.common import TrainSettings
 
-BATCH, RATE, DECAY, CHECKS, CHECKED_ROWS = 128, 2e-2, 0.02, 10, 4000
-SPARSITY = 0.2  # the weight of `input_norm`, times the square root of the number of rows
-RowLosses = Callable[[Tensor], Tensor]  # the numbers (B,) of rows to their losses (count, B)
+BATCH, LEARNING_RATE, WEIGHT_DECAY = 128, 2e-2, 0.02
+VALIDATIONS, VALIDATION_ROWS = 10, 4000  # held-out evaluations in one fit; the most rows in each
+SPARSITY = 0.2  # The group lasso's weight is this divided by the square root of the row count.
+RowLosses = Callable[[Tensor], Tensor]  # maps row indices (B,) to each network's losses (count, B)
 
 
 class Ensemble(nn.Module):
-    """MLPs with a linear path beside them, from (N, inputs) or (count, N, inputs)."""
+    """MLPs with a linear skip connection. They map (N, inputs) to (count, N, outputs)."""
 
     def __init__(self, count: int, inputs: int, outputs: int, width: int = 64) -> None:
         super().__init__()
@@ -29,12 +30,12 @@ class Ensemble(nn.Module):
         self.direct = nn.Parameter(torch.zeros(count, inputs, outputs))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.expand(self.count, -1, -1)
+        x = x.expand(self.count, -1, -1)  # Each network may also be given its own inputs.
         hidden = F.silu(self.first(x))
         return torch.baddbmm(self.head(hidden + F.silu(self.second(hidden))), x, self.direct)
 
     def input_norm(self) -> Tensor:
-        """Return the group lasso's penalty (count,), which switches off inputs that say nothing."""
+        """Return the group lasso penalty (count,), which zeroes the weights of useless inputs."""
         squares = self.first.weight.square().sum(-1) + self.direct.square().sum(-1)
         return (squares + 1e-8).sqrt().sum(-1)
 
@@ -45,12 +46,12 @@ class _Fit(Trainer):
         self.row_losses, self.rows, self.updates = losses, rows, updates
         self.device, self.sparsity = torch.device("cpu"), SPARSITY / math.sqrt(len(rows))
         adam = torch.optim.AdamW(
-            model.parameters(), RATE, (0.9, 0.99), weight_decay=DECAY, fused=True
+            model.parameters(), LEARNING_RATE, (0.9, 0.99), weight_decay=WEIGHT_DECAY, fused=True
         )
         self.optimisers = {"model": adam}
 
     def rate(self, update: int, phase: str) -> float:
-        return RATE * math.cos(math.pi / 2 * update / self.updates) ** 2
+        return LEARNING_RATE * math.cos(math.pi / 2 * update / self.updates) ** 2
 
     def losses(self, update: int, phase: str) -> Iterator[dict[str, Tensor]]:
         losses = self.row_losses(self.rows[torch.randint(len(self.rows), (BATCH,))]).mean(1)
@@ -63,33 +64,31 @@ class _Fit(Trainer):
         return {}
 
 
-def evenly(rows: Tensor, most: int) -> Tensor:
-    return rows[:: max(-(-len(rows) // most), 1)]
+def subsample(rows: Tensor, limit: int) -> Tensor:
+    return rows[:: max(math.ceil(len(rows) / limit), 1)]
 
 
-def fit(model: Ensemble, losses: RowLosses, held: Tensor, updates: int) -> None:
-    """Train on the rows that `held` (N,) does not mark. Each member ends at its best on those."""
-    checked = evenly(held.nonzero()[:, 0], CHECKED_ROWS)
-    task = _Fit(model, losses, (~held).nonzero()[:, 0], updates)
-    loop = Loop(task, Run("unsaved"), TrainSettings(batch_size=BATCH), aside=True)
-    best, kept = (
-        torch.full((model.count,), math.inf),
-        [x.detach().clone() for x in model.parameters()],
-    )
-    for _ in range(CHECKS):
+@torch.no_grad()
+def fit(model: Ensemble, losses: RowLosses, held_out: Tensor, updates: int) -> None:
+    """Train on the rows outside the mask `held_out` (N,). Each network keeps its best weights."""
+    validation = subsample(held_out.nonzero()[:, 0], VALIDATION_ROWS)
+    trainer = _Fit(model, losses, (~held_out).nonzero()[:, 0], updates)
+    loop = Loop(trainer, Run("unsaved"), TrainSettings(batch_size=BATCH), aside=True)
+    best_loss = torch.full((model.count,), math.inf)
+    best_weights = [weight.clone() for weight in model.parameters()]
+    for index in range(VALIDATIONS):
         with torch.enable_grad():
-            for _ in range(updates // CHECKS):
+            for _ in range(updates // VALIDATIONS):
                 loop.update()
-        with torch.no_grad():
-            found = losses(checked).mean(1) if len(checked) else -best.new_tensor(loop.state.update)
-            better, best = found < best, best.minimum(found)
-            for old, new in zip(kept, model.parameters(), strict=True):
-                old[better] = new[better]
-    with torch.no_grad():
-        for old, new in zip(kept, model.parameters(), strict=True):
-            new.copy_(old)
+        # Without held-out rows, the latest weights always count as the best.
+        loss = losses(validation).mean(1) if len(validation) else -best_loss.new_tensor(index)
+        improved, best_loss = loss < best_loss, best_loss.minimum(loss)
+        for best, weight in zip(best_weights, model.parameters(), strict=True):
+            best[improved] = weight[improved]
+    for best, weight in zip(best_weights, model.parameters(), strict=True):
+        weight.copy_(best)
 
 
-def some_episodes(times: Tensor, one_in: int, piece: int = 50) -> Tensor:
-    """Mark the rows of one episode in so many. A long episode counts as several pieces."""
-    return (times % piece == 0).cumsum(0) % one_in == 0
+def holdout_mask(times: Tensor, one_in: int, segment: int = 50) -> Tensor:
+    """Mark the rows (N,) of every `one_in`-th episode. Long episodes are split into segments."""
+    return (times % segment == 0).cumsum(0) % one_in == 0

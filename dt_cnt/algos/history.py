@@ -1,7 +1,7 @@
-"""An episode's past as a few numbers: recent steps, running totals, its start and the time.
+"""Features of an episode's history: recent steps, running totals, the first observation and time.
 
-They are fixed functions of the observations and actions, so a table of them is made once for all
-logged steps. A policy, a model of the logged policy and a simulator all read the same.
+They are not learned, so they are computed once for all logged steps. FQI, the behaviour model and
+the simulators all read them. States are flat rows (N, D), and actions are flat rows (N, A).
 """
 
 from typing import NamedTuple
@@ -12,17 +12,17 @@ from torch import Tensor, nn
 from dt_cnt.data import units
 from dt_cnt.models.encoders import Standardise
 
-Past = dict[str, Tensor]  # each is (N, ...), and all zeros before an episode's first step
-LAST_STEPS = 4  # over which the nearness of the end decays
+Past = dict[str, Tensor]  # The history so far. Each is (N, ...), and zero at an episode's start.
+END_DECAY = 4  # One feature is exp(-steps left / END_DECAY).
 
 
 class Lookback(NamedTuple):
-    """What is read beside the newest observation."""
+    """Which parts of the history are read, in addition to the current observation."""
 
     past_actions: int = 0
     past_observations: int = 0
-    totals: bool = False  # of the episode's observations and actions so far
-    products: bool = False  # totals of each observed value times each action
+    totals: bool = False  # sums of the episode's observations and actions so far
+    products: bool = False  # sums of each observation value times each action value
     first_observation: bool = False
     time: bool = False
 
@@ -44,16 +44,16 @@ class Lookback(NamedTuple):
 
 
 def _running_totals(rows: Tensor, times: Tensor) -> Tensor:
-    """Return the sum of each row's earlier ones in its episode."""
+    """For each row, return the sum of the earlier rows of its episode."""
     before = rows.double().cumsum(0) - rows
     return (before - before[torch.arange(len(rows)) - times]).float()
 
 
 class HistoryFeatures(nn.Module):
-    """From a `Past` and the newest observation, both flat, to standardised features (N, size)."""
+    """Maps a `Past` and the current state to standardised features (N, size)."""
 
     action_mean: Tensor
-    horizon: Tensor  # steps of the longest episode
+    horizon: Tensor  # the length of the longest logged episode
 
     def __init__(self, lookback: Lookback, observed: int, actions: int) -> None:
         super().__init__()
@@ -64,9 +64,9 @@ class HistoryFeatures(nn.Module):
         self.register_buffer("horizon", torch.ones(()))
 
     def table(self, states: Tensor, actions: Tensor, times: Tensor, fit: bool = False) -> Tensor:
-        """Return the features of whole episodes, row after row. `times` counts each one's steps.
+        """Return the features of consecutive whole episodes, whose timesteps are `times` (N,).
 
-        With `fit`, first take the scales from them.
+        With `fit`, first compute the statistics that standardise them.
         """
         if fit:
             self.observation = Standardise((), units.moments(states))
@@ -76,65 +76,61 @@ class HistoryFeatures(nn.Module):
             self.output = Standardise((), units.moments(raw))
         return self.output(raw)
 
-    def _records(self, states: Tensor, actions: Tensor) -> tuple[Past, Past]:
-        """Return what a step adds to the recent steps, and what it adds to the totals."""
-        s, state, action = self.lookback, self.observation(states), actions - self.action_mean
+    def _step_terms(self, states: Tensor, actions: Tensor) -> tuple[Past, Past]:
+        """Return what a step appends to the recent steps, and what it adds to the totals."""
+        state, action = self.observation(states), actions - self.action_mean
         recent = {"past_actions": action, "past_observations": state}
-        summed = {"totals": torch.cat([state, action], 1)} if s.totals else {}
-        if s.products:
+        summed = {"totals": torch.cat([state, action], 1)} if self.lookback.totals else {}
+        if self.lookback.products:
             summed["products"] = (state[:, :, None] * action[:, None]).flatten(1)
-        return {name: x for name, x in recent.items() if getattr(s, name)}, summed
+        return {name: x for name, x in recent.items() if getattr(self.lookback, name)}, summed
 
     def pasts(self, states: Tensor, actions: Tensor, times: Tensor) -> Past:
-        """Return each row's past, for whole episodes at once."""
-        (recent, summed), rows = self._records(states, actions), torch.arange(len(states))
-        found = {name: _running_totals(x, times) for name, x in summed.items()}
+        """Return every row's past at once. It equals `initial` followed by repeated `advance`."""
+        (recent, summed), rows = self._step_terms(states, actions), torch.arange(len(states))
+        past = {name: _running_totals(x, times) for name, x in summed.items()}
         for name, x in recent.items():
             lags = torch.arange(1, getattr(self.lookback, name) + 1)
-            found[name] = (
-                x[(rows[:, None] - lags).clamp(min=0)] * (lags <= times[:, None])[..., None]
-            )
+            in_episode = (lags <= times[:, None])[..., None]  # (N, lags, 1)
+            past[name] = x[(rows[:, None] - lags).clamp(min=0)] * in_episode
         if self.lookback.first_observation:
-            found["first"] = self.observation(states)[rows - times] * (times > 0)[:, None]
-        return found | {"time": times[:, None].float()}
+            past["first"] = self.observation(states)[rows - times] * (times > 0)[:, None]
+        return past | {"time": times[:, None].float()}
 
-    def blank(self, states: Tensor) -> Past:
-        """Return the past of episodes that start in these states."""
-        recent, summed = self._records(states, self.action_mean.expand(len(states), -1))
-        found = {name: torch.zeros_like(x) for name, x in summed.items()}
+    def initial(self, states: Tensor) -> Past:
+        """Return the empty past of episodes that start in these states."""
+        recent, summed = self._step_terms(states, self.action_mean.expand(len(states), -1))
+        past = {name: torch.zeros_like(x) for name, x in summed.items()}
         for name, x in recent.items():
-            found[name] = x.new_zeros(len(x), getattr(self.lookback, name), x.shape[1])
+            past[name] = x.new_zeros(len(x), getattr(self.lookback, name), x.shape[1])
         if self.lookback.first_observation:
-            found["first"] = torch.zeros_like(states)
-        return found | {"time": torch.zeros_like(states[:, :1])}
+            past["first"] = torch.zeros_like(states)
+        return past | {"time": torch.zeros_like(states[:, :1])}
 
     def advance(self, past: Past, states: Tensor, actions: Tensor) -> Past:
-        """Return the past after those actions were taken in those states."""
-        recent, summed = self._records(states, actions)
-        found = {name: past[name] + x for name, x in summed.items()}
+        """Return the past one step later, after these actions were taken in these states."""
+        recent, summed = self._step_terms(states, actions)
+        after = {name: past[name] + x for name, x in summed.items()}
         for name, x in recent.items():
-            found[name] = torch.cat([x[:, None], past[name]], 1)[:, :-1]
+            after[name] = torch.cat([x[:, None], past[name]], 1)[:, :-1]
         if self.lookback.first_observation:
-            found["first"] = past["first"].where(past["time"] > 0, self.observation(states))
-        return found | {"time": past["time"] + 1}
+            after["first"] = past["first"].where(past["time"] > 0, self.observation(states))
+        return after | {"time": past["time"] + 1}
 
     def forward(self, past: Past, states: Tensor) -> Tensor:
         return self.output(self._unscaled(past, states))
 
     def _unscaled(self, past: Past, states: Tensor) -> Tensor:
-        s, state, time = self.lookback, self.observation(states), past["time"]
-        features = [
-            state,
-            *(past[name] for name in ("totals", "products", "first") if name in past),
-        ]
-        if s.past_actions:
-            features += [past["past_actions"].flatten(1), time.clamp(max=s.past_actions)]
-        if s.past_observations:  # as changes, which are small beside the values themselves
-            lags = torch.arange(1, s.past_observations + 1, device=time.device)
+        reads, state, time = self.lookback, self.observation(states), past["time"]
+        features = [state] + [past[key] for key in ("totals", "products", "first") if key in past]
+        if reads.past_actions:
+            features += [past["past_actions"].flatten(1), time.clamp(max=reads.past_actions)]
+        if reads.past_observations:  # Differences show small changes that raw values would hide.
+            lags = torch.arange(1, reads.past_observations + 1, device=time.device)
             changes = (state[:, None] - past["past_observations"]) * (lags <= time)[..., None]
             features.append(changes.flatten(1))
-        if s.time:
-            # An episode that outlasts all logged ones is not about to end, so it counts as midway.
+        if reads.time:
+            # An episode that outlasts all logged ones is treated as half done, not as ending.
             left = (self.horizon - 1 - time).where(time < self.horizon, self.horizon / 2)
-            features += [left, (left == 0).float(), (-left / LAST_STEPS).exp()]
+            features += [left, (left == 0).float(), (-left / END_DECAY).exp()]
         return torch.cat(features, 1)

@@ -1,4 +1,4 @@
-"""Steps as rows of numbers, episode after episode, and batches of a few such rows in a row."""
+"""Logged steps as one flat table, and batches of n consecutive steps from it for FQI."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from dt_cnt.data.windows import Windows
 
 
 def flat(space: Space, steps: Nest) -> Tensor:
-    """Return a model's steps (N, ...) as rows of floats. A choice becomes a 1 among zeros."""
+    """Flatten a model's inputs (N, ...) to (N, width). Discrete values become one-hot."""
 
     def columns(part: Space, values: Tensor) -> Tensor:
         return (F.one_hot(values, part.n) if part.n else values.reshape(len(values), -1)).float()
@@ -32,21 +32,21 @@ def width(space: Space) -> int:
 class StepTable(NamedTuple):
     states: Tensor  # (N, D)
     actions: Tensor  # (N, A)
-    changes: Tensor  # (N, D) NaN where the logs lack the next state
+    changes: Tensor  # (N, D): the next state minus this one, or NaN where it was not logged
     rewards: Tensor  # (N,)
-    ended: Tensor  # (N,) by the task itself
-    times: Tensor  # (N,) within the episode
+    terminated: Tensor  # (N,)
+    times: Tensor  # (N,): the timestep within the episode
 
 
 class StepBatch(NamedTuple):
-    """A step and the n - 1 after it. Past its episode's end, the last state is repeated."""
+    """Windows of n steps. Past the end of an episode, its last state is repeated."""
 
     features: Tensor  # (B, n + 1, F)
-    allowed: Tensor  # (B, n + 1, choices) by the data's mask
+    allowed: Tensor  # (B, n + 1, actions): the data's action mask
     actions: Tensor  # (B, n), or (B, n, A)
     rewards: Tensor  # (B, n)
-    continues: Tensor  # (B, n) False where the task ends with that step
-    logged: Tensor  # (B, n) False past the episode's end
+    continues: Tensor  # (B, n): False where the episode terminates
+    logged: Tensor  # (B, n): False past the end of the episode
     episodes: Tensor  # (B,)
 
     @property
@@ -58,27 +58,28 @@ class StepBatch(NamedTuple):
         return self.actions[:, :1]
 
 
-class Steps(Windows):
-    """`features` has a row for each step, and one after each episode. The algorithm sets it."""
+class StepWindows(Windows):
+    """FQI sets `features`, with a row for each step and for each episode's final observation."""
 
     features: Tensor
 
-    def __init__(self, store: Store, episodes: Sequence[int], ahead: int, **options: Any) -> None:
+    def __init__(self, store: Store, episodes: Sequence[int], n: int, **options: Any) -> None:
         super().__init__(store, 1, episodes, **options | {"longest": None})
-        chosen, self.ahead = np.array(episodes, np.int64), ahead
+        chosen, self.horizon = np.array(episodes, np.int64), n
         self.terminated = torch.from_numpy(store.terminated[chosen])
         self.fixed_horizon = has_fixed_horizon(store)
         self._has_final = torch.from_numpy(store.has_final[chosen])
         finals = final_observations(self, store, chosen, self._ends)
         steps = torch.arange(len(self))
-        self.rows = steps + self._episodes(steps)  # of the steps, in `features`
+        self.rows = steps + self._episodes(steps)  # each step's row in `features`
         self._final_rows = self._ends + torch.arange(len(chosen))
         self.states = mapped(self.with_finals, self.observations[steps], finals)
 
     def with_finals(self, steps: Tensor, finals: Tensor | int = 0) -> Tensor:
-        found = steps.new_empty(len(self) + len(self._ends), *steps.shape[1:])
-        found[self.rows], found[self._final_rows] = steps, finals
-        return found
+        """Insert a row from `finals` after each episode's steps."""
+        merged = steps.new_empty(len(self) + len(self._ends), *steps.shape[1:])
+        merged[self.rows], merged[self._final_rows] = steps, finals
+        return merged
 
     def table(self) -> StepTable:
         steps, states = torch.arange(len(self)), flat(self.spaces.observation, self.states)
@@ -86,29 +87,25 @@ class Steps(Windows):
         last = steps + 1 == self._ends[episodes]
         changes = states[self.rows + 1] - states[self.rows]
         changes[last & ~self._has_final[episodes]] = torch.nan
-        actions, ended = (
-            flat(self.spaces.action, self.actions[:-1]),
-            last & self.terminated[episodes],
-        )
-        times = steps - self._starts[episodes]
-        return StepTable(states[self.rows], actions, changes, self.rewards[:-1], ended, times)
+        actions = flat(self.spaces.action, self.actions[:-1])
+        terminated, times = last & self.terminated[episodes], steps - self._starts[episodes]
+        return StepTable(states[self.rows], actions, changes, self.rewards[:-1], terminated, times)
 
     def times(self) -> Tensor:
-        """Return the episode time of each row of `features`."""
+        """Return the timestep of each row of `features`."""
         steps = torch.arange(len(self))
-        return self.with_finals(
-            steps - self._starts[self._episodes(steps)], self._ends - self._starts
-        )
+        times = steps - self._starts[self._episodes(steps)]
+        return self.with_finals(times, self._ends - self._starts)
 
     def fields(self, indices: Tensor) -> dict[str, Nest]:
         episode = self._episodes(indices)
         end = self._ends[episode, None]
-        ahead = indices[:, None] + torch.arange(self.ahead + 1, device=self.device)
-        rows, steps = ahead.minimum(end) + episode[:, None], ahead[:, :-1].minimum(end - 1)
+        window = indices[:, None] + torch.arange(self.horizon + 1, device=self.device)
+        rows, steps = window.minimum(end) + episode[:, None], window[:, :-1].minimum(end - 1)
         allowed = self.states[MASK][rows] != 0 if self.spaces.has_mask else rows[..., None] >= 0
         continues = ~(self.terminated[episode, None] & (steps + 1 == end))
         values = self.features[rows], allowed, self.actions[steps], self.rewards[steps], continues
-        return dict(zip(StepBatch._fields, (*values, ahead[:, :-1] < end, episode), strict=True))
+        return dict(zip(StepBatch._fields, (*values, window[:, :-1] < end, episode), strict=True))
 
     def assemble(self, fields: dict[str, Nest]) -> StepBatch:
         return StepBatch(**fields)

@@ -46,11 +46,11 @@ class Linear(dt_cnt.Algorithm):
 
 @pytest.fixture(autouse=True)
 def _short(monkeypatch):
-    monkeypatch.setattr(simulator, "MOST_UPDATES", 500)
+    monkeypatch.setattr(simulator, "MAX_UPDATES", 500)
     monkeypatch.setattr(simulator, "WIDTH", 32)
     monkeypatch.setattr(simulator, "LAYERS", 3)
     monkeypatch.setattr(simulator, "BATCH", 192)
-    monkeypatch.setattr(simulator, "FEWEST_NOISE_UPDATES", 150)
+    monkeypatch.setattr(simulator, "MIN_NOISE_UPDATES", 150)
     monkeypatch.setattr(behaviour, "UPDATES", 150)
     monkeypatch.setattr(doubly_robust, "VALUE_UPDATES", 50)
     monkeypatch.setattr(lookback, "ROUNDS", 0)
@@ -90,7 +90,7 @@ def exact(gain):
 
 
 def test_noisy_walks_from_training_to_the_report(cli, monkeypatch):
-    monkeypatch.setattr(simulator, "FEWEST_NOISE_UPDATES", 500)
+    monkeypatch.setattr(simulator, "MIN_NOISE_UPDATES", 500)
     store = write_walks()
     [first] = linear("good", 0.9, name="good")["estimates"]
     linear("slack", 0.3, eval_episodes=0, name="slack")
@@ -144,7 +144,7 @@ class Fixed(Linear):
         return torch.tensor(self.table, dtype=torch.float32)[states]
 
 
-def test_a_choice_that_the_logs_avoid_is_noticed_among_idle_columns():
+def test_a_choice_that_the_logs_avoid_is_noticed_among_irrelevant_columns():
     rng = np.random.default_rng(0)
     seen = np.hstack([rng.random((2000, 1)) < 0.3, rng.normal(size=(2000, 8))])
     actions = rng.integers(3 - seen[:, 0].astype(int))
@@ -165,7 +165,7 @@ def test_noise_that_the_policy_has_fitted_is_no_gain(monkeypatch, capsys):
     store = dt_cnt.write_store(
         "x.h5", [([s], [a], [r], True) for s, a, r in zip(shops, actions, rewards, strict=True)]
     )
-    trained, totals = ~Logs(store, None).held, np.zeros((60, 3))
+    trained, totals = ~Logs(store, None).held_out, np.zeros((60, 3))
     np.add.at(totals, (shops[trained], actions[trained]), rewards[trained])
     monkeypatch.setattr(Fixed, "table", totals)
     assert rewards[trained & (totals.argmax(1)[shops] == actions)].mean() > 0.2
@@ -200,8 +200,8 @@ def test_logged_propensities_weight_the_correction(monkeypatch):
     """Action 2 pays 1 to a hidden half of the visitors, so it is worth 0.5. They got it with
     probability 0.8 and the others with 0.2, so it averages 0.8 in the logs."""
     monkeypatch.setattr(estimator, "MAX_DISAGREEMENT", 1)
-    monkeypatch.setattr(simulator, "MOST_UPDATES", 60)
-    monkeypatch.setattr(simulator, "FEWEST_NOISE_UPDATES", 1)  # one-step episodes use no draw
+    monkeypatch.setattr(simulator, "MAX_UPDATES", 60)
+    monkeypatch.setattr(simulator, "MIN_NOISE_UPDATES", 1)  # one-step episodes use no draw
     monkeypatch.setattr(behaviour, "UPDATES", 10)
     rng, episodes = np.random.default_rng(0), []
     for keen in rng.random(4000) < 0.5:
@@ -310,33 +310,33 @@ def spinning(wall, episodes=60):
     return Logs(dt_cnt.write_store("x.h5", found), None), np.array(speeds)
 
 
-def test_what_a_sensor_cut_off_is_put_back_but_no_policy_sees_it():
+def test_a_saturated_sensor_is_restored_but_the_policy_sees_it_clipped():
     logs, speeds = spinning(wall=np.inf)
     assert speeds.max() > 3
     np.testing.assert_allclose(logs.all.states[:, 1], speeds[:, :-1].ravel(), atol=1e-3)
     changes = np.diff(speeds)
     changes[np.abs(speeds[:, -1]) >= 1, -1] = np.nan  # no later step tells of the last speed
     np.testing.assert_allclose(logs.all.changes[:, 1], changes.ravel(), atol=1e-3)
-    np.testing.assert_array_equal(logs.as_sensed(logs.all.states), logs.logged.states)
+    np.testing.assert_array_equal(logs.sensor_limits(logs.all.states), logs.logged.states)
 
 
-def test_a_wall_of_the_task_stays_one():
+def test_a_real_bound_of_the_task_is_kept():
     logs, _ = spinning(wall=1)
     np.testing.assert_equal(logs.all, logs.logged)
-    assert logs.possible(np.array([[0.0, 2.0]])).tolist() == [[0, 1]]
+    assert logs.valid_states(np.array([[0.0, 2.0]])).tolist() == [[0, 1]]
 
 
-def test_one_long_episode_is_cut_into_stretches():
+def test_one_long_episode_is_split_into_segments():
     steps = np.arange(1050.0)
     store = dt_cnt.write_store("x.h5", [(steps, np.sin(steps), steps, False)])
     logs = Logs(store, 100)
     assert logs.starts.ravel().tolist() == list(range(0, 1000, 100))
     assert logs.mean_return == steps[:1000].sum() / 10
-    with pytest.raises(dt_cnt.UserError, match="takes 10 episodes"):
+    with pytest.raises(dt_cnt.UserError, match="needs 10 episodes"):
         Logs(store, None)
 
 
-def test_the_interval_holds_a_task_that_is_like_its_members():
+def test_the_interval_holds_a_task_that_is_like_the_ensembles_models():
     rng = np.random.default_rng(0)
     draws = rng.normal(size=(2000, 5, 1)) + 3 * rng.normal(size=(2000, 5, 20))
     held = [low < rng.normal() < high for _, low, high in map(interval, draws)]
@@ -347,7 +347,7 @@ def test_what_cannot_be_estimated_is_refused(refused, trained):
     assert "images" in refused("estimate", trained)
     write_walks(episodes=20)
     assert "estimates" not in dt_cnt.train_gym(SHORT | {"data": "x.h5", "out": "few"})
-    assert "have 200 steps, and it takes 1,000" in refused("estimate", "few")
+    assert "have 200 steps, and it needs 1,000" in refused("estimate", "few")
     shutil.copy("few/model.safetensors", "alone.safetensors")
     assert "Name them with --data" in refused("estimate", "alone.safetensors")
 

@@ -1,4 +1,4 @@
-"""The default policy for logs: its history against a plain walk, and problems of known answer."""
+"""FQI, the default policy for logs: its history features, and problems with known answers."""
 
 import json
 from pathlib import Path
@@ -35,11 +35,11 @@ def reading(reads):
 
 def write(name, episodes):
     problem = PROBLEMS[name]
-    logs.write_logs(Path("logs.csv"), problem.follow(problem.logged, 0, episodes))
+    logs.write_logs(Path("logs.csv"), problem.run_rule(problem.logged, 0, episodes))
     return {"data": "logs.csv"}
 
 
-def test_the_table_of_features_equals_a_walk_through_each_episode():
+def test_the_table_of_features_equals_stepping_through_each_episode():
     torch.manual_seed(0)
     states, actions = torch.randn(12, 2), torch.randn(12, 3)
     times = torch.tensor([0, 1, 2, 3, 4, 5, 0, 0, 1, 2, 3, 4])
@@ -47,7 +47,7 @@ def test_the_table_of_features_equals_a_walk_through_each_episode():
     table = features.table(states, actions, times, fit=True)
     assert table.shape == (12, ALL.size(2, 3))
     for row, (state, action) in enumerate(zip(states[:, None], actions[:, None], strict=True)):
-        past = features.blank(state) if times[row] == 0 else past  # noqa: F821
+        past = features.initial(state) if times[row] == 0 else past  # noqa: F821
         assert_close(features(past, state)[0], table[row])
         past = features.advance(past, state, action)
     centred = actions - actions.mean(0)
@@ -77,7 +77,7 @@ def test_logs_that_choose_at_random_support_every_action():
     x, actions = torch.randn(2000, 3), torch.eye(2)[torch.randint(2, (2000,))]
     model = behaviour.Behaviour(3, 2, continuous=False)
     model.fit(x, actions, torch.zeros(2000))
-    assert (model.choices(x) >= model.threshold).all()
+    assert (model.log_probs(x) >= model.threshold).all()
 
 
 def test_it_credits_a_reward_at_the_end_to_the_answers_that_earned_it():
@@ -93,7 +93,7 @@ def test_it_gives_up_profit_to_keep_an_episode_going():
     assert [policy.reset() or policy.act({"obs_mood": mood}) for mood in moods] == [1, 0]
 
 
-def test_a_continuous_action_stays_out_of_the_gap_between_two_habits():
+def test_a_continuous_action_stays_out_of_the_gap_between_two_modes():
     """Rewards rise towards 0 from both sides, but the logs never go within 0.5 of it."""
     rng = np.random.default_rng(0)
     actions = rng.uniform(0.5, 1, 1000) * rng.choice([-1, 1], 1000)
@@ -112,8 +112,8 @@ def test_the_export_acts_as_the_policy_does(name, cli, monkeypatch):
     session, policy = onnxruntime.InferenceSession(f"{run}/model.onnx"), dt_cnt.load_policy(run)
     given = {i.name: np.zeros(i.shape, TYPES[i.type[7:-1]]) for i in session.get_inputs()}
     policy.reset()
-    [episode], taken = PROBLEMS[name].follow(PROBLEMS[name].logged, 1, 1), None
-    for seen, action in zip(episode.seen, episode.actions, strict=True):
+    [episode], taken = PROBLEMS[name].run_rule(PROBLEMS[name].logged, 1, 1), None
+    for seen, action in zip(episode.obs, episode.actions, strict=True):
         for key, value in seen.items():
             given[f"observation/{key}"][...] = value
         first, *state = session.run(None, given)

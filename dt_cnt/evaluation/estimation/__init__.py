@@ -1,1 +1,1 @@
-"""What a policy would score, by simulators that are learned from logs."""
+"""Off-policy evaluation from logs. Start at estimator.py; docs/estimate.md has the equations."""

@@ -1,4 +1,4 @@
-"""`dt-cnt estimate`, and the estimate with which training ends where there is no environment."""
+"""The `dt-cnt estimate` command, and the estimate that ends training without an environment."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from dt_cnt.data.store import Store, open_store
 from dt_cnt.envs.gym import datasets
 from dt_cnt.errors import UserError
 from dt_cnt.evaluation.estimation.estimator import Estimator
-from dt_cnt.evaluation.estimation.logs import CannotKnowError
+from dt_cnt.evaluation.estimation.logs import NoEstimateError
 from dt_cnt.evaluation.eval_config import changes, eval_config_for
 from dt_cnt.evaluation.rollout import keep_report
 from dt_cnt.progress import say
@@ -26,17 +26,17 @@ from dt_cnt.settings.rl import DataSettings
 Paths = str | Path | Sequence[str | Path]
 
 
-def _listed(paths: Paths) -> list[Path]:
+def _paths(paths: Paths) -> list[Path]:
     return [Path(p).expanduser() for p in ([paths] if isinstance(paths, str | Path) else paths)]
 
 
 def _config(file: Path) -> dict[str, Any] | None:
-    """Return that of the run which a model file is in."""
+    """Return the saved config of the run that holds this model file, if there is one."""
     return Run.read(run.config) if (run := run_of(file)) else None
 
 
-def _unseen(saved: dict[str, Any] | None, store: Store) -> np.ndarray:
-    """Mark the steps that a run has not learned from, and that were not picked by their return."""
+def _unseen_steps(saved: dict[str, Any] | None, store: Store) -> np.ndarray:
+    """Mark the steps that the run did not train on. After --top-fraction they are biased."""
     if saved is None or saved["data"]["fingerprint"] != store.fingerprint:
         return np.ones(store.steps, bool)
     data = DataSettings.model_validate(saved["settings"]["data"])
@@ -52,21 +52,21 @@ def _data_seed(saved: dict[str, Any] | None) -> int:
 def _reports(
     estimator: Estimator, agent: Agent, targets: Sequence[float], saved: dict[str, Any] | None
 ) -> list[dict[str, Any]]:
-    rules = eval_config_for(agent.card, changes("data"))
-    asked: Sequence[float | None] = targets or [rules.default_target]
+    config = eval_config_for(agent.card, changes("data"))
+    asked: Sequence[float | None] = targets or [config.default_target]
     if not agent.card.model.algorithm.reads_target:
         asked = [None]
-    unseen = _unseen(saved, estimator.logs.store)
-    return [estimator.of(agent, rules, target, unseen) for target in asked]
+    unseen = _unseen_steps(saved, estimator.logs.store)
+    return [estimator.report(agent, config, target, unseen) for target in asked]
 
 
 def _store(files: list[Path], data: list[Path], columns: NamedColumns) -> Store:
-    """Other logs are read as the first run's were, if they are files of the same kind."""
+    """Open the logs. A new file of the same format is read with the first run's settings."""
     saved = list(filter(None, map(_config, files)))
     if data:
         asked = datasets.Asked(columns=columns)
         if saved and Path((own := saved[0]["settings"])["data"]["path"]).suffix == data[0].suffix:
-            env = None if ":" in (own["env"] or "") else own["env"]  # a file never causes an import
+            env = None if ":" in (own["env"] or "") else own["env"]  # never import a saved name
             asked = datasets.Asked(
                 env, own.get("env_args", {}), columns or own["data"].get("columns", ())
             )
@@ -75,7 +75,7 @@ def _store(files: list[Path], data: list[Path], columns: NamedColumns) -> Store:
     if columns:
         raise UserError("--columns needs --data.")
     if len(saved) < len(files) or not Path(saved[0]["data"]["store"]).is_file():
-        raise UserError("The logs that it was trained on are not at hand. Name them with --data.")
+        raise UserError("The logs that it was trained on were not found. Name them with --data.")
     if len({one["data"]["fingerprint"] for one in saved}) > 1:
         raise UserError("These runs were trained on different logs. Name one set with --data.")
     return open_store(saved[0]["data"]["store"])
@@ -95,16 +95,16 @@ def estimate(
 ) -> dict[str, Any]:
     """Return what `estimate --json` prints. The keywords are its flags.
 
-    `runs` are run folders or model files. A run keeps its estimates in its `evals`.
+    `runs` are run folders or model files. Estimates are saved in each run's `evals` folder.
     """
     targets = np.atleast_1d(np.asarray(target_return, float)).tolist()
-    if not (named := _listed(runs)) or not all(map(math.isfinite, targets)):
-        raise UserError("An estimate takes at least one run, and finite targets.")
+    if not (named := _paths(runs)) or not all(map(math.isfinite, targets)):
+        raise UserError("An estimate needs at least one run, and finite target returns.")
     agents: dict[Path, Agent] = {}
     for path in named:
         agents[path] = agent = load_agent(path, torch.device("cpu"), model, encoder, None, policy)
         if agent.card.task == "atari":
-            raise UserError(f"{path} plays from images, which an estimate cannot simulate.")
+            raise UserError(f"{path} reads images, which an estimate cannot simulate.")
         for update in Run(path).kept_updates() if kept else ():
             if update != agent.card.update:
                 file = Run(path).kept(update)
@@ -114,7 +114,7 @@ def estimate(
         limits = {agent.card.environment.episode_steps for agent in agents.values()}
     if len(limits) > 1:
         raise UserError("These runs' episodes have different time limits. Pass --max-steps.")
-    store = _store(list(map(model_file, agents)), _listed(data), columns)
+    store = _store(list(map(model_file, agents)), _paths(data), columns)
     saved = {path: _config(model_file(path)) for path in agents}
     estimator, policies = Estimator(store, limits.pop(), _data_seed(saved[named[0]])), []
     for path, agent in agents.items():
@@ -129,11 +129,11 @@ def estimate(
 
 
 def during_training(agent: Agent, run: Run, store: Store) -> list[dict[str, Any]]:
-    """Print and return the estimates at the run's targets, if its logs allow any."""
+    """Print and return the estimates at the run's target returns, if its logs allow any."""
     saved = Run.read(run.config)
     try:
         estimator = Estimator(store, None, _data_seed(saved))
-    except CannotKnowError as reason:
+    except NoEstimateError as reason:
         say(str(reason))
         return []
     reports = _reports(estimator, agent, agent.card.eval.targets, saved)
@@ -144,7 +144,7 @@ def during_training(agent: Agent, run: Run, store: Store) -> list[dict[str, Any]
 def format_estimates(policies: list[dict[str, Any]]) -> str:
     first = policies[0]
     lines = [
-        "Estimates, from simulators that were learned from the logs. They are not scores.",
+        "These are estimates from simulators that were learned from the logs, not real scores.",
         f"The logs themselves earn {first['data_return']:.4g} in up to {first['steps']:,} steps.",
         f"{'estimate':>9} {'interval':>22} {'target':>9}  policy",
     ]

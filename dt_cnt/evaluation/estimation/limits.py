@@ -1,59 +1,60 @@
-"""The limits that logged values run into: those of the task, and those of a sensor."""
+"""The bounds of logged values, and the recovery of values that a saturated sensor clipped."""
 
 import numpy as np
 
 FITTED_ROWS, ROWS_PER_WEIGHT = 5000, 10
-# How far past a limit a fit must point: in its own errors, and in the column's spread.
-CLEAR_ERRORS, CLEAR_SPREADS = 3, 0.01
+# A sensor is saturated if the regression passes its bound by this many residual stds, and also by
+# this share of the column's std.
+RESIDUAL_STDS, COLUMN_STDS = 3, 0.01
 
 
 class Limits:
-    """What the values of rows can be: whole numbers, or within walls that the logs run into."""
+    """Clips rows (N, D) to the bounds of the logs, and rounds the columns that hold integers."""
 
     def __init__(self, rows: np.ndarray) -> None:
         low, high, often = rows.min(0), rows.max(0), max(2, len(rows) // 1000)
-        # An end that is no wall may be passed, so that a policy that goes on is seen to leave.
+        # An extreme that is rarely hit is no hard bound. It is widened so that a policy can leave.
         self.low = low - (high - low) / 2 * ((rows == low).sum(0) < often)
         self.high = high + (high - low) / 2 * ((rows == high).sum(0) < often)
-        self.whole = (rows % 1 == 0).all(0)
+        self.integer = (rows % 1 == 0).all(0)
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
-        return np.where(self.whole, rows.round(), rows).clip(self.low, self.high)
+        return np.where(self.integer, rows.round(), rows).clip(self.low, self.high)
 
     def reached(self, rows: np.ndarray) -> np.ndarray:
         return np.asarray((rows <= self.low) | (rows >= self.high))
 
 
-def uncapped(
+def unclipped(
     states: np.ndarray, actions: np.ndarray, changes: np.ndarray, times: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the states and their changes, with what saturated sensors cut off put back.
+    """Return the states and their changes (N, D), with the values of saturated sensors restored.
 
-    A speed that is logged up to 10 still shows in how far its position moves. So a column with a
-    wall is fitted, away from that, to each step's action and the other columns' changes around it.
-    If at the wall the fit points clearly past it, the wall is the sensor's, and not the task's.
+    A speed that is clipped at 10 still shows in how far the position moves. So we regress each
+    bounded column, on its unclipped rows, on the action and the other columns' changes. If the fit
+    clearly passes the bound on the clipped rows, the bound is the sensor's and not the task's.
     """
     limits = Limits(states)
-    at_wall = limits.reached(states)
-    walled, beyond = at_wall.any(0), np.zeros_like(states)
-    moves = changes[:, ~walled]
-    # The action that led there is no clue: it tells where a value would be without the wall.
-    clues = np.hstack([np.roll(moves, 1, 0), moves, actions, np.ones((len(moves), 1))])
+    at_bound = limits.reached(states)
+    bounded, excess = at_bound.any(0), np.zeros_like(states)
+    moves = changes[:, ~bounded]
+    # The previous action is left out, since it would predict past a real bound too.
+    inputs = np.hstack([np.roll(moves, 1, 0), moves, actions, np.ones((len(moves), 1))])
     known = (times > 0) & ~np.isnan(changes[:, 0])
-    for column in np.flatnonzero(walled & ~limits.whole):
-        values, cut = states[:, column], at_wall[:, column]
-        free = np.flatnonzero(known & ~cut)
-        if len(free) < ROWS_PER_WEIGHT * clues.shape[1] or not (known & cut).any():
+    for column in np.flatnonzero(bounded & ~limits.integer):
+        values, clipped = states[:, column], at_bound[:, column]
+        free = np.flatnonzero(known & ~clipped)
+        if len(free) < ROWS_PER_WEIGHT * inputs.shape[1] or not (known & clipped).any():
             continue
         free = free[:: -(-len(free) // FITTED_ROWS)]
-        fitted = clues @ np.linalg.lstsq(clues[free], values[free])[0]
+        fitted = inputs @ np.linalg.lstsq(inputs[free], values[free])[0]
         outward = np.where(values == limits.high[column], 1, -1)
-        past = np.where(known, outward * (fitted - values), np.nan)
-        clear = max(CLEAR_ERRORS * past[free].std(), CLEAR_SPREADS * values.std())
-        if np.nanmedian(past[cut]) > clear:
-            beyond[cut, column] = (outward * past.clip(min=0))[cut]
-    # Nothing tells of an episode's first and last states. A change from or to those is unknown.
-    unknown = beyond.any(0) & limits.reached(states + changes)
+        overshoot = np.where(known, outward * (fitted - values), np.nan)
+        threshold = max(RESIDUAL_STDS * overshoot[free].std(), COLUMN_STDS * values.std())
+        if np.nanmedian(overshoot[clipped]) > threshold:
+            excess[clipped, column] = (outward * overshoot.clip(min=0))[clipped]
+    # An episode's first and last states cannot be restored, so changes that touch them become NaN.
+    unknown = excess.any(0) & limits.reached(states + changes)
     last = np.roll(times == 0, -1)[:, None]
-    after = np.where(last, np.where(unknown, np.nan, 0), np.roll(beyond, -1, 0))
-    return states + np.nan_to_num(beyond), changes + after - beyond
+    next_excess = np.where(last, np.where(unknown, np.nan, 0), np.roll(excess, -1, 0))
+    return states + np.nan_to_num(excess), changes + next_excess - excess
