@@ -1,1 +1,1 @@
-"""The vision benchmarks: their data, networks and task."""
+"""Image classification with CNT. train.py is the way in, and trainer.py has the loss."""

@@ -11,9 +11,9 @@ from dt_cnt.cnt.noise import send
 def shift(
     images: Tensor, pad: int, generator: torch.Generator, places: Tensor, total: int
 ) -> Tensor:
-    """Move each image (B, C, H, W) by up to `pad` pixels over black.
+    """Shift each image (B, C, H, W) by up to `pad` pixels, and fill the gap with black.
 
-    The images stand at `places` in a batch of `total`, and the draws are made for all of that.
+    Shifts are drawn for the global batch of `total` images, and these images are at `places` in it.
     """
     (count, _, height, width), device = images.shape, images.device
     if pad:
@@ -30,14 +30,14 @@ def flip(images: Tensor, chosen: Tensor) -> Tensor:
 
 
 def smooth(targets: Tensor, amount: float, choices: int) -> Tensor:
-    """Blend dense targets with the uniform distribution over so many choices."""
+    """Apply label smoothing: blend the targets with a uniform distribution over `choices`."""
     return targets * (1 - amount) + amount / choices if amount else targets
 
 
 def mixup(
     images: Tensor, targets: Tensor, alpha: float, rng: np.random.Generator
 ) -> tuple[Tensor, Tensor]:
-    """Blend each example with its neighbour in the batch, which is in random order."""
-    share = float(rng.beta(alpha, alpha))
+    """Blend each example with the one before it. The batch is shuffled, so pairs are random."""
+    weight = float(rng.beta(alpha, alpha))
     images = images.float()
-    return images.roll(1, 0).lerp(images, share), targets.roll(1, 0).lerp(targets, share)
+    return images.roll(1, 0).lerp(images, weight), targets.roll(1, 0).lerp(targets, weight)

@@ -6,7 +6,7 @@ import numpy as np
 
 from dt_cnt.errors import UserError, suggestion
 
-SIZE, HALF = 75, 5
+SIZE, HALF = 75, 5  # an image's side, and half of an object's side, in pixels
 COLOURS = {
     "red": (255, 0, 0),
     "green": (0, 255, 0),
@@ -16,12 +16,12 @@ COLOURS = {
     "yellow": (255, 255, 0),
 }
 TYPES = ("unary", "binary", "ternary")
-# Three subtypes of each type.
+# Each type of question has three kinds. docs/vision.md says what each one asks.
 KINDS = ("shape", "left", "top", "nearest", "farthest", "alike", "box", "line", "obtuse")
 ANSWERS = ("yes", "no", "square", "circle", "0", "1", "2", "3", "4", "5")
 YES, NO, SQUARE, CIRCLE, ZERO = range(5)
 QUESTION_SIZE = 18  # one-hot: colour A (6), colour B (6), type (3), subtype (3)
-PER_TYPE = 10  # questions of each type an image
+PER_TYPE = 10  # questions of each type about each image
 LINE_PIXELS = 12
 OBJECTS = len(COLOURS)
 
@@ -32,16 +32,16 @@ class Scenes(NamedTuple):
 
 
 def make_scenes(count: int, rng: np.random.Generator) -> Scenes:
-    """Place objects that do not overlap, and whose nearest and farthest other are never tied."""
-    found = np.empty((0, OBJECTS, 2), int)
-    while len(found) < count:
+    """Place objects that do not overlap, and that have no tie for nearest or farthest neighbour."""
+    accepted = np.empty((0, OBJECTS, 2), int)
+    while len(accepted) < count:
         centres = rng.integers(HALF, SIZE - HALF, (min(4 * count, 50_000), OBJECTS, 2))
         gaps = centres[:, :, None] - centres[:, None]
         apart = (np.abs(gaps).max(-1) > 2 * HALF) | np.eye(OBJECTS, dtype=bool)
         ranked = np.sort((gaps**2).sum(-1), axis=-1)
         untied = (ranked[..., 1] < ranked[..., 2]) & (ranked[..., -2] < ranked[..., -1])
-        found = np.concatenate([found, centres[apart.all((1, 2)) & untied.all(1)]])
-    return Scenes(found[:count], rng.random((count, OBJECTS)) < 0.5)
+        accepted = np.concatenate([accepted, centres[apart.all((1, 2)) & untied.all(1)]])
+    return Scenes(accepted[:count], rng.random((count, OBJECTS)) < 0.5)
 
 
 def render(scenes: Scenes) -> np.ndarray:
@@ -63,7 +63,7 @@ def encode(kind: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarra
 
 
 def _answers(scenes: Scenes, kind: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Answer one question about each scene. All arithmetic is on whole numbers."""
+    """Answer one question about each scene. Integer arithmetic keeps the answers exact."""
     rows, (centres, circles) = np.arange(len(kind)), scenes
     a, b = centres[rows, first][:, None], centres[rows, second][:, None]  # (N, 1, 2)
     not_a = np.arange(OBJECTS) != first[:, None]
@@ -73,7 +73,8 @@ def _answers(scenes: Scenes, kind: np.ndarray, first: np.ndarray, second: np.nda
     in_box = (from_a * from_b <= 0).all(-1)
     cross = from_a[..., 1] * ab[..., 0] - from_a[..., 0] * ab[..., 1]
     near_line = np.abs(cross) <= LINE_PIXELS * np.abs(ab[..., 0])
-    angles = np.stack([from_a * ab, from_b * -ab, from_a * from_b]).sum(-1)  # their cosines' signs
+    # An angle of the triangle (a, b, other) is at least 90 degrees if its dot product is <= 0.
+    dot_products = np.stack([from_a * ab, from_b * -ab, from_a * from_b]).sum(-1)
     by_kind = [
         SQUARE + circles[rows, first],
         np.where(a[:, 0, 0] < SIZE / 2, YES, NO),
@@ -83,7 +84,7 @@ def _answers(scenes: Scenes, kind: np.ndarray, first: np.ndarray, second: np.nda
         ZERO + ((circles == circles[rows, first][:, None]) & not_a).sum(1),
         ZERO + (in_box & others).sum(1),
         np.where((near_line & others).any(1), YES, NO),
-        ZERO + ((angles <= 0).any(0) & others).sum(1),
+        ZERO + ((dot_products <= 0).any(0) & others).sum(1),
     ]
     return np.asarray(np.stack(by_kind)[kind, rows])
 
@@ -105,7 +106,7 @@ def question_types(questions: np.ndarray) -> np.ndarray:
 
 
 def guess(questions: np.ndarray, answers: np.ndarray, asked: np.ndarray) -> np.ndarray:
-    """Answer `asked` without an image: with each question's commonest answer in training."""
+    """Answer the questions `asked` with each one's commonest answer in the training set."""
     bits = 1 << np.arange(QUESTION_SIZE)
     counts = np.zeros((1 << QUESTION_SIZE, len(ANSWERS)), int)
     np.add.at(counts, (questions @ bits, answers), 1)
@@ -119,7 +120,8 @@ def parse_question(text: str) -> np.ndarray:
         if word not in known:
             advice = suggestion(word, known) or f" Choose from {', '.join(known)}."
             raise UserError(f"Unknown word {word!r} in the question.{advice}")
-    if not words or not len(words) == len(set(words)) == 2 + (words[0] in KINDS[6:]):
+    length = 3 if words and words[0] in KINDS[6:] else 2
+    if len(words) != length or len(set(words)) != length:
         raise UserError(
             f"A question is one of {', '.join(KINDS[:6])} and a colour, or one of "
             f"{', '.join(KINDS[6:])} and two different colours; not {text!r}."

@@ -1,8 +1,8 @@
-"""A network for photographs that learns in a few epochs.
+"""FastNet, a network for photographs that learns in a few epochs.
 
 Its ideas are those of the CIFAR-10 speed runs (Page 2019; Jordan 2024, arXiv 2404.00498): a fixed
 first layer that whitens patches, convolutions that start as the identity, pooling before the norm,
-and damped logits.
+and scaled-down logits.
 """
 
 from itertools import pairwise
@@ -13,10 +13,10 @@ from torch.nn import functional as F
 
 from dt_cnt.vision.networks import Layers
 
-STRIDES = {"plain": 1, "stride2": 2, "stride3": 3, "imagenet": 4}  # of the first layer, by stem
-COMPONENTS = 12  # of a patch that are kept: all that 2x2 colour pixels have
+STRIDES = {"plain": 1, "stride2": 2, "stride3": 3, "imagenet": 4}  # for each `model.stem`
+COMPONENTS = 12  # principal components kept for each patch; a 2x2 colour patch has just 12
 VARIANCE_FLOOR = 5e-4  # keeps the faintest components from being amplified without limit
-PATCHES_A_SIDE = 32  # at most so many are sampled along each side of an image
+PATCHES_A_SIDE = 32  # the whitening is fitted to at most this many patches along an image's side
 LOGIT_SCALE = 1 / 3
 
 
@@ -48,7 +48,7 @@ class Whitening(nn.Module):
 
 
 def _identity_conv(inputs: int, outputs: int) -> nn.Conv2d:
-    """The first filters copy their input channel. Any further ones start at random."""
+    """Return a convolution whose first filters copy their input channel. The rest are random."""
     conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
     nn.init.dirac_(conv.weight[:inputs])
     return conv

@@ -1,4 +1,4 @@
-"""From an image file, in whatever mode it was saved, to the pixels that a network takes."""
+"""Decoding an image file in any pixel format, and cropping it to a network's input size."""
 
 import math
 from contextlib import suppress
@@ -10,25 +10,12 @@ from PIL import ExifTags, Image
 
 from dt_cnt.errors import UserError
 
-# Pillow tells these apart by content. It reads others too, but EPS by running a program.
+# Pillow tells these apart by content. Others are refused: it would run a program to read EPS.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".ppm",
-    ".pgm",
-)
-CROP_AREA, CROP_RATIO = (0.08, 1.0), 4 / 3  # of a training crop, as is usual for ImageNet
-
-
-# What shows a photo upright, by its EXIF orientation.
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm",
+            ".pgm")  # fmt: skip
+CROP_AREA, CROP_RATIO = (0.08, 1.0), 4 / 3  # the usual limits of an ImageNet training crop
+# The transformation that makes a photograph upright, for each EXIF orientation.
 TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -48,9 +35,9 @@ def upright(image: Image.Image, channels: int) -> Image.Image:
             f"Its pixels are {kind} numbers, which do not say what is black and what is white. "
             "Save the images with 8 or 16 bits, unsigned."
         )
-    image.load()  # which turns a TIFF, and drops its tag
+    image.load()  # this rotates a TIFF upright, and drops its orientation tag
     # Pillow's exif_transpose also writes the tags again, and fails on one of the wrong type.
-    with suppress(Exception):  # no orientation, or EXIF that a viewer would pass over too
+    with suppress(Exception):  # no orientation, or damaged EXIF, which viewers ignore too
         image = image.transpose(TURNS[image.getexif()[ExifTags.Base.Orientation]])
     if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
         image = Image.fromarray((np.asarray(image).clip(0, 65_535) >> 8).astype(np.uint8))
@@ -72,16 +59,18 @@ def open_image(source: Path | IO[bytes], channels: int, name: object = None) -> 
         raise UserError(f"Cannot read the image {name or source}: {reason}.") from None
 
 
-def _pixels(image: Image.Image, size: int, box: tuple[float, float, float, float]) -> np.ndarray:
+def _resized_crop(
+    image: Image.Image, size: int, box: tuple[float, float, float, float]
+) -> np.ndarray:
     resized = image.resize((size, size), Image.Resampling.BILINEAR, box)
     return np.atleast_3d(np.asarray(resized)).transpose(2, 0, 1)
 
 
 def centre_crop(image: Image.Image, size: int, share: float = 1.0) -> np.ndarray:
-    """Return (C, size, size) from the central square, whose side is `share` of the shorter one."""
+    """Resize the central square, whose side is `share` of the shorter one, to (C, size, size)."""
     side = min(image.size) * share
     left, top = (image.width - side) / 2, (image.height - side) / 2
-    return _pixels(image, size, (left, top, left + side, top + side))
+    return _resized_crop(image, size, (left, top, left + side, top + side))
 
 
 def random_crop(image: Image.Image, size: int, rng: np.random.Generator) -> np.ndarray:
@@ -91,4 +80,4 @@ def random_crop(image: Image.Image, size: int, rng: np.random.Generator) -> np.n
     height = min(math.sqrt(area / ratio), image.height)
     left, top = rng.uniform(0, image.width - width), rng.uniform(0, image.height - height)
     right, bottom = min(left + width, image.width), min(top + height, image.height)
-    return _pixels(image, size, (left, top, right, bottom))
+    return _resized_crop(image, size, (left, top, right, bottom))

@@ -1,4 +1,4 @@
-"""A network with its input statistics and embeddings, and the card that describes it."""
+"""The whole classifier: input scaling, the hint's and the question's embeddings, and a network."""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -24,29 +24,36 @@ CONVOLUTIONAL = {"resnet18": ResNet, "resnet9": ResNet, "fastnet": FastNet, "caf
 
 
 def _question_embedding(inputs: int) -> nn.Module:
-    first, second = (
-        question_layer(inputs, QUESTION_WIDTH),
-        nn.Linear(QUESTION_WIDTH, QUESTION_WIDTH),
-    )
+    first = question_layer(inputs, QUESTION_WIDTH)
+    second = nn.Linear(QUESTION_WIDTH, QUESTION_WIDTH)
     nn.init.kaiming_normal_(second.weight)
     return nn.Sequential(first, nn.Mish(), second, nn.Mish())
 
 
-class Card(Section):
-    """All that classifying needs beside the weights. It is saved in the model file."""
+class PluginSpec(NamedTuple):
+    """The argument with which a plugin model or loss is built."""
+
+    num_classes: int
+    observation_shape: tuple[int, int, int]  # (C, H, W)
+    question_size: int  # if not 0, the network gets a question after the images
+    cnt: Recipe
+
+
+class ModelCard(Section):
+    """The JSON metadata in a model file: everything but the weights that classifying needs."""
 
     task: Literal["vision"] = "vision"
     dataset: TaskName
     update: int = 0
-    parts: dict[str, str] = {}  # the fingerprint of each of the user's own
+    parts: dict[str, str] = {}  # the fingerprint of each plugin's source code
     model: ModelSettings
     cnt: Recipe
     compute: Compute = Compute()
     classes: tuple[str, ...]
     channels: Literal[1, 3]
     size: int = Field(ge=1, le=1024)
-    crop: float = Field(gt=0, le=1)  # share of an image's shorter side that the network sees
-    mirror: bool = False  # predictions also read each image's mirror image
+    crop: float = Field(gt=0, le=1)  # the share of an image's shorter side that the network sees
+    mirror: bool = False  # whether a prediction averages an image and its mirror image
 
     @property
     def outputs(self) -> int:
@@ -57,51 +64,39 @@ class Card(Section):
         return clevr.QUESTION_SIZE if self.dataset == "sort-of-clevr" else 0
 
     @property
-    def spec(self) -> "Spec":
-        return Spec(
-            self.outputs, (self.channels, self.size, self.size), self.question_size, self.cnt
-        )
-
-
-class Spec(NamedTuple):
-    """What a network of one's own is built from."""
-
-    num_classes: int
-    observation_shape: tuple[int, int, int]  # (C, H, W)
-    question_size: int  # if not 0, the network gets a question after the images
-    cnt: Recipe
+    def spec(self) -> PluginSpec:
+        image_shape = self.channels, self.size, self.size
+        return PluginSpec(self.outputs, image_shape, self.question_size, self.cnt)
 
 
 class VisionModel(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, card: Card, own: str | Callable[..., nn.Module] | None = None) -> None:
+    def __init__(self, card: ModelCard, plugin: str | Callable[..., nn.Module] | None = None):
         super().__init__()
-        s, cnt = card.model, card.cnt
-        self.outputs, self.noise = card.outputs, cnt.noise
+        settings, cnt = card.model, card.cnt
+        self.outputs, self.noise, self.mirror = card.outputs, cnt.noise, card.mirror
+        self.is_plugin, self.conditional = plugin is not None, cnt.conditional
         self.register_buffer("mean", torch.zeros(card.channels, 1, 1))
         self.register_buffer("std", torch.ones(card.channels, 1, 1))
-        self.mirror = card.mirror
-        self.own, self.conditional = own is not None, cnt.conditional
-        if own is not None:
-            self.net = plugins.build_model(own, card.spec, s.args, card.outputs, cnt)
+        if plugin is not None:
+            self.net = plugins.build_model(plugin, card.spec, settings.args, card.outputs, cnt)
             return
-        # A convolutional network meets the question in its norm layers, in every method.
-        asked = bool(card.question_size) and s.name != "vit"
-        embedding_size = (2 * cnt.width if cnt.conditional else 0) + (
-            QUESTION_WIDTH if asked else 0
-        )
+        # A convnet gets the question through its conditional norms, even in the baseline.
+        in_norms = bool(card.question_size) and settings.name != "vit"
+        embedding_size = 2 * cnt.width if cnt.conditional else 0
+        embedding_size += QUESTION_WIDTH if in_norms else 0
         sizes, fast = (card.channels, card.size, card.outputs), card.compute.fast
-        if s.name == "vit":
-            self.net = VisionTransformer(s, *sizes, embedding_size, card.question_size, fast)
+        if settings.name == "vit":
+            self.net = VisionTransformer(settings, *sizes, embedding_size, card.question_size, fast)
         else:
-            self.net = CONVOLUTIONAL[s.name](Layers(s, embedding_size, fast), *sizes)
-        self.question_embedding = _question_embedding(card.question_size) if asked else None
-        # Drawn last, so that one seed starts all methods from the same shared weights.
+            self.net = CONVOLUTIONAL[settings.name](Layers(settings, embedding_size, fast), *sizes)
+        self.question_embedding = _question_embedding(card.question_size) if in_norms else None
+        # This is built last, so that a seed gives every method the same initial network.
         self.hint_embedding = embedding_for(cnt, card.outputs) if cnt.conditional else None
         apply_recipe(self, cnt)
-        # The weights decide the layout: that of an image with one channel is ambiguous.
+        # The weights must set the memory format, since a grey image's own format is ambiguous.
         self.net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def fit_inputs(self, images: Tensor) -> None:
@@ -112,7 +107,7 @@ class VisionModel(nn.Module):
             self.net.whitening.fit((images - self.mean) / self.std)
 
     def predict(self, images: Tensor, question: Tensor | None, hint: Hint) -> Tensor:
-        """Return the logits that a prediction goes by."""
+        """Return the logits for a prediction, averaged over the mirror image if that is set."""
         logits = self(images, question, hint)
         return (logits + self(images.flip(-1), question, hint)) / 2 if self.mirror else logits
 
@@ -122,24 +117,21 @@ class VisionModel(nn.Module):
         """Return logits for images (B, C, H, W) from 0 to 255. No hint means pure noise."""
         x = (images - self.mean) / self.std
         question = None if question is None else question.to(x.dtype)
-        shown = None
         if self.conditional:
             t, y = hint or pure_noise((len(x), self.outputs), self.noise, device=x.device)
-            shown = Hint(t.to(x.device), y.to(x.device))
-        if self.own:
-            return self._call_own(x, question, shown)
-        read = [self.hint_embedding(*shown)] if self.hint_embedding and shown else []
+            hint = Hint(t.to(x.device), y.to(x.device))
+        if self.is_plugin:
+            return self._call_plugin(x, question, hint if self.conditional else None)
+        embeddings = [self.hint_embedding(*hint)] if self.hint_embedding and hint else []
         if self.question_embedding is not None:
-            read.append(self.question_embedding(question))
+            embeddings.append(self.question_embedding(question))
         x = x.contiguous(memory_format=torch.channels_last)
-        return self.net(x, torch.cat(read, dim=1) if read else None, question)
+        return self.net(x, torch.cat(embeddings, dim=1) if embeddings else None, question)
 
-    def _call_own(self, x: Tensor, question: Tensor | None, hint: Hint | None) -> Tensor:
+    def _call_plugin(self, x: Tensor, question: Tensor | None, hint: Hint | None) -> Tensor:
         inputs = [x] if question is None else [x, question]
         logits = self.net(*inputs, **({"hint": hint} if hint else {}))
         if not isinstance(logits, Tensor) or logits.shape != (len(x), self.outputs):
-            found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-            raise UserError(
-                f"The model must return logits ({len(x)}, {self.outputs}), not {found}."
-            )
+            got = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+            raise UserError(f"The model must return logits ({len(x)}, {self.outputs}), not {got}.")
         return logits

@@ -1,4 +1,7 @@
-"""The networks. Each takes images, an embedding for its norm layers, and a question."""
+"""The ResNets, CaffeNet and the vision transformer.
+
+Each is called with images x, the embedding e that its conditional norms read, and a question.
+"""
 
 import math
 from dataclasses import dataclass
@@ -14,9 +17,10 @@ from dt_cnt.models.fast import dropout, mish
 from dt_cnt.models.gpt import ACTIVATIONS, GPT, GPTConfig, gpt_linear
 from dt_cnt.vision.settings import ModelSettings
 
-STEMS = {"plain": (3, 1), "stride2": (5, 2), "stride3": (5, 3), "imagenet": (7, 2)}  # size, stride
-GROUPS = 8  # of GroupNorm, or the most that divide the channels
-HEAD_WIDTH = 1024  # of the MLP head's two hidden layers
+# The first convolution's kernel size and stride, for each `model.stem`.
+STEMS = {"plain": (3, 1), "stride2": (5, 2), "stride3": (5, 3), "imagenet": (7, 2)}
+GROUPS = 8  # GroupNorm has this many groups, or fewer if they would not divide the channels
+HEAD_WIDTH = 1024  # the width of the MLP head's two hidden layers
 
 
 @dataclass(frozen=True)
@@ -24,8 +28,8 @@ class Layers:
     """The norm, activation and dropout that the settings choose for a convolutional network."""
 
     settings: ModelSettings
-    embedding_size: int  # of what the norms read; 0 makes them ordinary ones
-    fast: bool  # use the accelerators
+    embedding_size: int  # the length of e; with 0, the norms are not conditional
+    fast: bool  # whether to use the faster Mish and dropout of models/fast/
 
     def norm(self, channels: int) -> ConditionalScaleShift:
         if self.settings.norm == "group":
@@ -46,12 +50,12 @@ class Layers:
 
 
 def _conv(inputs: int, outputs: int, size: int, stride: int = 1, bias: bool = False) -> nn.Conv2d:
-    """Pad so that the output's side is the input's over the stride, rounded up."""
+    """Return a convolution that is padded so that its output's side is ceil(side / stride)."""
     return nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=bias)
 
 
 def question_layer(inputs: int, outputs: int) -> nn.Linear:
-    """A question has three or four ones. At torch's usual scale the network barely hears it."""
+    """Return a layer with large weights, since only three or four of a question's inputs are 1."""
     layer = nn.Linear(inputs, outputs)
     nn.init.normal_(layer.weight, std=0.5)
     return layer
@@ -88,33 +92,34 @@ class PreActivationBlock(nn.Module):
 class ResNet(nn.Module):
     def __init__(self, layers: Layers, channels: int, size: int, outputs: int) -> None:
         super().__init__()
-        s = layers.settings
-        self.layers, width = layers, s.channels
-        self.stem = _conv(channels, width, *STEMS[s.stem])
+        settings = layers.settings
+        self.layers, width = layers, settings.channels
+        self.stem = _conv(channels, width, *STEMS[settings.stem])
         self.blocks = nn.ModuleList()
         for stride in (1, 2, 2, 2):
             self.blocks.append(PreActivationBlock(layers, width, stride * width, stride))
             width *= stride
-            if s.name == "resnet18":
+            if settings.name == "resnet18":
                 self.blocks.append(PreActivationBlock(layers, width, width, 1))
-        self.norm = layers.norm(width) if s.head == "linear" else None
-        side = math.ceil(size / (8 * STEMS[s.stem][1] * (2 if s.stem == "imagenet" else 1)))
-        features = width * (side**2 if s.pool == "flatten" else 1)
-        features += layers.embedding_size if s.hint_at_head else 0
-        widths = [features, HEAD_WIDTH, HEAD_WIDTH] if s.head == "mlp" else [features]
+        self.norm = layers.norm(width) if settings.head == "linear" else None
+        total_stride = 8 * STEMS[settings.stem][1] * (2 if settings.stem == "imagenet" else 1)
+        side = math.ceil(size / total_stride)
+        features = width * side**2 if settings.pool == "flatten" else width
+        features += layers.embedding_size if settings.hint_at_head else 0
+        widths = [features, HEAD_WIDTH, HEAD_WIDTH] if settings.head == "mlp" else [features]
         self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
         self.head = nn.Linear(widths[-1], outputs)
 
     def forward(self, x: Tensor, e: Tensor | None, question: Tensor | None) -> Tensor:
-        s, x = self.layers.settings, self.stem(x)
-        if s.stem == "imagenet":
+        settings, x = self.layers.settings, self.stem(x)
+        if settings.stem == "imagenet":
             x = F.max_pool2d(x, 3, 2, 1)
         for block in self.blocks:
             x = block(x, e)
         if self.norm is not None:
             x = self.layers.activate(self.norm(x, e))
-        x = x.flatten(1) if s.pool == "flatten" else x.mean((2, 3))
-        if s.hint_at_head and e is not None:
+        x = x.flatten(1) if settings.pool == "flatten" else x.mean((2, 3))
+        if settings.hint_at_head and e is not None:
             x = torch.cat([x, e], dim=1)
         for layer in self.hidden:
             x = self.layers.activate(layer(x))
@@ -122,13 +127,13 @@ class ResNet(nn.Module):
 
 
 class CaffeNet(nn.Module):
-    """Three stages of c; c, 2c; and 2c, 4c channels, then one linear layer."""
+    """Three stages of convolutions, each ending in a max-pool and a norm, then a linear layer."""
 
     def __init__(self, layers: Layers, channels: int, size: int, outputs: int) -> None:
         super().__init__()
         self.layers, c = layers, layers.settings.channels
         stages = [(channels, c), (c, c, 2 * c), (2 * c, 2 * c, 4 * c)]
-        self.stages = [len(widths) - 1 for widths in stages]
+        self.depths = [len(widths) - 1 for widths in stages]
         self.convs = nn.ModuleList(
             _conv(*pair, 3, bias=True) for widths in stages for pair in pairwise(widths)
         )
@@ -137,7 +142,7 @@ class CaffeNet(nn.Module):
 
     def forward(self, x: Tensor, e: Tensor | None, question: Tensor | None) -> Tensor:
         convs = iter(self.convs)
-        for depth, norm in zip(self.stages, self.norms, strict=True):
+        for depth, norm in zip(self.depths, self.norms, strict=True):
             for _ in range(depth):
                 x = self.layers.activate(next(convs)(x))
             x = norm(F.max_pool2d(x, 3, 2, 1), e)
@@ -145,31 +150,33 @@ class CaffeNet(nn.Module):
 
 
 class VisionTransformer(nn.Module):
-    """A class token, a token for the question if there is one, and a token for each patch."""
+    """A ViT. Its tokens are a class token, one for each patch, and one for any question."""
 
     def __init__(
         self,
-        s: ModelSettings,
+        settings: ModelSettings,
         channels: int,
         size: int,
         outputs: int,
         embedding_size: int,
         question_size: int,
-        fast: bool = True,
+        fast: bool,
     ) -> None:
         super().__init__()
-        self.patch, self.margin = s.patch, -size % s.patch
-        self.patches = nn.Linear(channels * s.patch**2, s.width)
-        self.positions = nn.Parameter(torch.randn(math.ceil(size / s.patch) ** 2, s.width))
-        self.class_token = nn.Parameter(torch.randn(1, 1, s.width))
-        self.question = question_layer(question_size, s.width) if question_size else None
-        activation = ACTIVATIONS[s.activation]
-        config = GPTConfig(s.width, s.layers, s.heads, s.hidden, s.dropout, False, activation, fast)
+        self.patch, self.margin = settings.patch, -size % settings.patch
+        self.patches = nn.Linear(channels * settings.patch**2, settings.width)
+        patch_count = math.ceil(size / settings.patch) ** 2
+        self.positions = nn.Parameter(torch.randn(patch_count, settings.width))
+        self.class_token = nn.Parameter(torch.randn(1, 1, settings.width))
+        self.question = question_layer(question_size, settings.width) if question_size else None
+        activation = ACTIVATIONS[settings.activation]
+        sizes = settings.width, settings.layers, settings.heads, settings.hidden
+        config = GPTConfig(*sizes, settings.dropout, False, activation, fast)  # not causal
         self.transformer = GPT(config, embedding_size)
         for layer in self.transformer.modules():
-            if isinstance(layer, nn.Linear):  # as the Vision Transformer starts, and GPT does not
+            if isinstance(layer, nn.Linear):  # ViT's initialisation differs from GPT's
                 nn.init.xavier_uniform_(layer.weight)
-        self.head = gpt_linear(s.width, outputs)
+        self.head = gpt_linear(settings.width, outputs)
 
     def forward(self, x: Tensor, e: Tensor | None, question: Tensor | None) -> Tensor:
         if self.margin:

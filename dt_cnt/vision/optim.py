@@ -1,4 +1,4 @@
-"""The vision recipes' optimisers and schedules."""
+"""The built-in optimisers for vision, and the learning-rate schedules."""
 
 import math
 from collections import defaultdict
@@ -13,31 +13,27 @@ from dt_cnt.engine.muon import Muon
 from dt_cnt.errors import UserError
 from dt_cnt.vision.settings import OptimSettings
 
-DROPS = (0.5, 0.8)  # shares of the run at which the `steps` schedule divides the rate by 10
-MUON_SECOND_BETA = 0.95  # of the Adam that goes with Muon
+DROPS = (0.5, 0.8)  # the `steps` schedule divides the rate by 10 at these shares of the run
+MUON_SECOND_BETA = 0.95  # Adam's beta2, for the weights that Muon leaves to Adam
 # The most classes, and the widest hint embedding, that Muon's Adam trains at its full rate.
 FULL_RATE_CLASSES, FULL_RATE_WIDTH = 10, 16
 
 
-def _sgd(model: nn.Module, s: OptimSettings) -> torch.optim.Optimizer:
-    nesterov = s.nesterov and s.momentum > 0  # torch refuses it without momentum
-    decay = s.weight_decay
+def _sgd(model: nn.Module, config: OptimSettings) -> torch.optim.Optimizer:
+    lr, momentum, decay = config.lr, config.momentum, config.weight_decay
+    nesterov = config.nesterov and momentum > 0  # torch refuses it without momentum
     sgd = torch.optim.SGD(
-        model.parameters(), s.lr, s.momentum, weight_decay=decay, nesterov=nesterov, foreach=True
+        model.parameters(), lr, momentum, weight_decay=decay, nesterov=nesterov, foreach=True
     )
     norms = [m for m in model.modules() if isinstance(m, ConditionalScaleShift) and m.modulation]
 
     def centre_decay_on_one(*_: object) -> None:
-        """SGD adds decay * gamma to the gradient, and this makes that decay * (gamma - 1).
-
-        The layer then trains as norm(x) (1 + scale) + shift does, where one linear layer with a
-        bias gives the scale and the shift.
-        """
+        """Turn SGD's term decay * gamma into decay * (gamma - 1), as in norm(x) (1 + scale)."""
         for norm in norms:
             if norm.weight.grad is not None:
                 norm.weight.grad -= decay
 
-    if s.conditional_gamma_to_one:
+    if config.conditional_gamma_to_one:
         sgd.register_step_pre_hook(centre_decay_on_one)
     return sgd
 
@@ -60,7 +56,7 @@ def _hint_rate_factors(model: nn.Module) -> dict[Tensor, float]:
     return factors
 
 
-def _muon(model: nn.Module, s: OptimSettings) -> torch.optim.Optimizer:
+def _muon(model: nn.Module, config: OptimSettings) -> torch.optim.Optimizer:
     """Use Muon with weight decay for convolution kernels, and Adam without it for the rest."""
     kernels = [p for p in model.parameters() if p.ndim == 4]
     if not kernels:
@@ -69,32 +65,31 @@ def _muon(model: nn.Module, s: OptimSettings) -> torch.optim.Optimizer:
     for weight in (p for p in model.parameters() if p.ndim != 4):
         by_factor[min(factors.get(weight, 1), 1)].append(weight)
     groups: list[dict[str, Any]] = [
-        {"params": kernels, "weight_decay": s.weight_decay, "muon": True},
+        {"params": kernels, "weight_decay": config.weight_decay, "muon": True},
         *({"params": by_factor[f], "weight_decay": 0.0, "lr_factor": f} for f in by_factor),
     ]
-    return Muon(groups, s.lr, (s.momentum, MUON_SECOND_BETA), fused=True)
+    return Muon(groups, config.lr, (config.momentum, MUON_SECOND_BETA), fused=True)
 
 
-def optimiser(model: nn.Module, s: OptimSettings) -> torch.optim.Optimizer:
-    if s.name == "sgd":
-        return _sgd(model, s)
-    if s.name == "muon":
-        return _muon(model, s)
-    betas = s.momentum, 0.999
-    return torch.optim.AdamW(
-        model.parameters(), s.lr, betas, weight_decay=s.weight_decay, fused=True
-    )
+def optimiser(model: nn.Module, config: OptimSettings) -> torch.optim.Optimizer:
+    if config.name == "sgd":
+        return _sgd(model, config)
+    if config.name == "muon":
+        return _muon(model, config)
+    betas, decay = (config.momentum, 0.999), config.weight_decay
+    return torch.optim.AdamW(model.parameters(), config.lr, betas, weight_decay=decay, fused=True)
 
 
-def rate(update: int, updates: int, updates_per_epoch: float, s: OptimSettings) -> float:
-    """Return the rate for an update, counted from 0."""
-    warmup = min(s.warmup * updates, (s.max_warmup_epochs or math.inf) * updates_per_epoch)
+def rate(update: int, updates: int, updates_per_epoch: float, config: OptimSettings) -> float:
+    """Return the learning rate for an update. Updates are counted from 0."""
+    longest_warmup = (config.max_warmup_epochs or math.inf) * updates_per_epoch
+    warmup = min(config.warmup * updates, longest_warmup)
     if update + 1 < warmup:
-        return s.lr * (update + 1) / warmup
+        return config.lr * (update + 1) / warmup
     since_warmup = max(update - warmup, 0) / (updates - warmup)
-    if s.schedule == "cosine":
-        return s.lr * (1 + math.cos(math.pi * since_warmup)) / 2
-    if s.schedule == "linear":
-        return s.lr * (1 - since_warmup)
-    drops = sum(update >= share * updates for share in DROPS) if s.schedule == "steps" else 0
-    return float(s.lr / 10**drops)
+    if config.schedule == "cosine":
+        return config.lr * (1 + math.cos(math.pi * since_warmup)) / 2
+    if config.schedule == "linear":
+        return config.lr * (1 - since_warmup)
+    drops = sum(update >= share * updates for share in DROPS) if config.schedule == "steps" else 0
+    return float(config.lr / 10**drops)

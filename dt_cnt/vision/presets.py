@@ -1,140 +1,98 @@
-"""The recipes: `paper` for each experiment, and `quick` for minutes on two cores."""
+"""Choosing a vision run's preset file, and the defaults that depend on its data set or model."""
 
-from dt_cnt.config import Overlay, merged, method_overlay
-from dt_cnt.vision.settings import RESNETS, VisionSettings, build
+from pathlib import Path
+from typing import NamedTuple
 
-_UNAUGMENTED = {"data.flip": False, "data.pad": 0}  # a flip would change Sort-of-CLEVR's answers
-_SHAPES = {
-    **_UNAUGMENTED,
-    "model.patch": 8,
-    "paper.train.epochs": 200,
-    "quick.model.channels": 8,
-    "quick.model.stem": "stride3",
-}
-_PHOTOGRAPHS = {"paper.data.mixup": 1.0, "paper.train.epochs": 2000, "quick.model.name": "fastnet"}
-_LARGE = {
-    "paper.model.stem": "imagenet",
-    "paper.model.patch": 16,
-    "quick.data.size": 64,
-    "quick.model.stem": "stride2",
-    "quick.model.patch": 8,
-    "quick.train.steps": 2000,
-}
+from dt_cnt.config import Overlay, merged
+from dt_cnt.settings.layers import PRESETS, Resolved, apply_layers
+from dt_cnt.vision.settings import ALIASES, GENERATED, RESNETS, STREAMED, VisionSettings, build
 
-COMMON: Overlay = {
-    "model.patch": 4,
-    "paper.train.batch_size": 100,
-    "paper.cnt.width": 512,
-    "paper.cnt.init": "xavier",
-    "paper.optim.conditional_gamma_to_one": True,
-    "paper.optim.nesterov": True,
-    "paper.optim.warmup": 0.1,  # so only a run of under 100 epochs warms up for under 10
-    "paper.optim.max_warmup_epochs": 10,
-    "quick.model.name": "resnet9",
-    "quick.model.channels": 16,
-    "quick.model.activation": "relu",  # torch's Mish would take a quarter of a CPU's update
-    "quick.model.dropout": 0.0,
-    "quick.cnt.width": 16,
-    "quick.cnt.scale": 0.2,
-    "quick.optim.schedule": "cosine",
-    "quick.optim.warmup": 0.1,
-    "quick.optim.weight_decay": 5e-4,
-    "quick.train.batch_size": 64,
-    "quick.train.steps": 3000,
-    "quick.train.validate_every": 500,
+
+class DataSetDefaults(NamedTuple):
+    """The defaults that suit one data set under one preset. A preset file overrides them."""
+
+    model: str
+    stem: str
+    patch: int
+    length: int  # in epochs for `paper`, and in updates for `quick`
+    pad: int = 0  # where images may be shifted, they may also be flipped
+    validate_every: int = 500
+
+
+DATA_SETS = {
+    ("paper", "shapes"): DataSetDefaults("resnet18", "plain", 8, 200),
+    ("paper", "hard-shapes"): DataSetDefaults("resnet18", "plain", 8, 200),
+    ("paper", "sort-of-clevr"): DataSetDefaults("resnet18", "plain", 15, 100),
+    ("paper", "fashion-mnist"): DataSetDefaults("resnet18", "plain", 4, 200, pad=2),
+    ("paper", "cifar10"): DataSetDefaults("resnet18", "plain", 4, 2000, pad=4),
+    ("paper", "cifar100"): DataSetDefaults("resnet18", "plain", 4, 2000, pad=4),
+    ("paper", "tiny-imagenet"): DataSetDefaults("resnet18", "plain", 8, 1000, pad=4),
+    ("paper", "imagenet"): DataSetDefaults("resnet18", "imagenet", 16, 2000, pad=4),
+    ("paper", "folder"): DataSetDefaults("resnet18", "imagenet", 16, 200, pad=4),
+    ("quick", "shapes"): DataSetDefaults("resnet9", "stride3", 8, 3000),
+    ("quick", "hard-shapes"): DataSetDefaults("resnet9", "stride3", 8, 1500),
+    ("quick", "sort-of-clevr"): DataSetDefaults("resnet9", "stride3", 15, 16_000, 0, 1000),
+    ("quick", "fashion-mnist"): DataSetDefaults("resnet9", "plain", 4, 3000, 0, 1000),
+    ("quick", "cifar10"): DataSetDefaults("fastnet", "plain", 4, 3000, pad=4),
+    ("quick", "cifar100"): DataSetDefaults("fastnet", "plain", 4, 3000, pad=4),
+    ("quick", "tiny-imagenet"): DataSetDefaults("fastnet", "stride2", 8, 3000, pad=4),
+    ("quick", "imagenet"): DataSetDefaults("fastnet", "stride2", 8, 2000, pad=4),
+    ("quick", "folder"): DataSetDefaults("fastnet", "stride2", 8, 2000, pad=4),
 }
-TASKS: dict[str, Overlay] = {
-    "shapes": _SHAPES,
-    "hard-shapes": _SHAPES | {"quick.train.steps": 1500},
-    "sort-of-clevr": {
-        **_UNAUGMENTED,
-        "model.patch": 15,
-        "paper.train.epochs": 100,
-        "quick.model.stem": "stride3",
-        "quick.model.pool": "flatten",
-        "quick.cnt.width": 32,
-        "quick.optim.name": "adam",
-        "quick.optim.lr": 2e-3,
-        "quick.optim.warmup": 0.03,
-        "quick.train.steps": 16_000,
-        "quick.train.validate_every": 1000,
-    },
-    "fashion-mnist": {
-        "paper.train.epochs": 200,
-        "paper.data.pad": 2,
-        "quick.data.pad": 0,  # three passes are too few to overfit
-        "quick.data.flip": False,
-        "quick.train.validate_every": 1000,
-    },
-    "cifar10": _PHOTOGRAPHS,
-    "cifar100": _PHOTOGRAPHS,
-    "tiny-imagenet": {
-        **_PHOTOGRAPHS,
-        "model.patch": 8,
-        "paper.train.epochs": 1000,
-        "quick.model.stem": "stride2",
-    },
-    "imagenet": _PHOTOGRAPHS | _LARGE,
-    "folder": _PHOTOGRAPHS | _LARGE | {"paper.train.epochs": 200},
-}
-RESNET: Overlay = {"model.fast_dropout": True, "paper.model.head": "mlp"}
-FASTNET: Overlay = {
-    "model.activation": "gelu",
-    "quick.model.channels": 32,
-    "quick.data.alternate_flips": True,
-    "quick.data.pad_min_epochs": 10,  # shifts slow learning, and a few epochs hardly overfit
-    "quick.data.label_smoothing": 0.2,
-    "quick.optim.name": "muon",
-    "quick.optim.schedule": "linear",
-    "quick.optim.warmup": 0.03,
-    "quick.train.batch_size": 128,
-    "quick.train.steps": 1400,
-    "quick.train.validate_every": 200,
-    "quick.eval.examples": 500,
-}
-# TinyImageNet has twice CIFAR's images, and this is three epochs of them.
-FASTNET_ON_TINY_IMAGENET: Overlay = {"quick.train.steps": 2400, "quick.train.validate_every": 400}
-MUON: Overlay = {"optim.lr": 0.025, "optim.momentum": 0.7, "optim.weight_decay": 0.2}
-CAFFENET: Overlay = {"model.activation": "relu", "paper.model.channels": 32}
-TRANSFORMER: Overlay = {
-    "optim.name": "adam",
-    "optim.weight_decay": 0.0,
-    "paper.optim.lr": 1e-4,
-    "paper.optim.schedule": "constant",
-    "paper.optim.warmup": 0.0,
-    "paper.train.batch_size": 64,
-    "paper.cnt.width": 64,
-    "quick.optim.lr": 1e-3,
-    "quick.optim.grad_clip": 1.0,
-    "quick.model.width": 64,
-    "quick.model.hidden": 128,
-    "quick.model.layers": 3,
-}
+# Muon's rate suits no other optimiser, so changing to or from Muon also changes these settings.
+TO_MUON: Overlay = {"optim.lr": 0.025, "optim.momentum": 0.7, "optim.weight_decay": 0.2}
+FROM_MUON: Overlay = {"optim.lr": 0.1, "optim.momentum": 0.9, "optim.weight_decay": 5e-4}
+
+
+def preset_file(model: str, preset: str, task: str) -> Path:
+    """Return the most specific file in dt_cnt/presets/vision/ that there is for a run."""
+    task = task.removeprefix("hard-")
+    names = f"{model}-{preset}-{task}", f"{model}-{preset}", f"{preset}-{task}", preset
+    files = {path.stem: path for path in (PRESETS / "vision").iterdir()}
+    return next(files[name] for name in names if name in files)
+
+
+def _defaults(preset: str, user: Overlay) -> Overlay:
+    """Return the defaults that depend on the data set and the model that the user chose."""
+    deciding = "task", "model.name", "model.channels", "data.flip"
+    chosen = build({key: user[key] for key in deciding if key in user})
+    data_set = DATA_SETS[preset, chosen.task]
+    model = chosen.model.name if "model.name" in user else data_set.model
+    flip = chosen.data.flip if "data.flip" in user else data_set.pad > 0
+    defaults = {
+        "preset": preset,
+        "task": chosen.task,
+        "data.flip": flip,
+        "data.pad": data_set.pad,
+        "model.name": model,
+        "model.stem": data_set.stem,
+        "model.patch": data_set.patch,
+        "model.fast_dropout": model in RESNETS,
+        "train.epochs" if preset == "paper" else "train.steps": data_set.length,
+        "train.validate_every": data_set.validate_every,
+        "eval.mirror": flip and (model, preset) == ("fastnet", "quick"),
+    }
+    if preset == "quick" and chosen.task in STREAMED:
+        defaults["data.size"] = 64
+    if preset == "paper" and chosen.task not in (*GENERATED, "fashion-mnist"):
+        low_capacity = model == "resnet9" or chosen.model.channels <= 8
+        defaults["data.mixup"] = 0.5 if low_capacity else 1.0  # as in the paper
+    return defaults
+
+
+def resolve_layers(overlays: list[Overlay]) -> Resolved[VisionSettings]:
+    """Apply the defaults, then the preset file, then the user's overlays."""
+    preset = build({"preset": merged(overlays, None).get("preset", "quick")}).preset
+    user = merged(overlays, preset)
+    defaults = _defaults(preset, user)
+    task, model = defaults["task"], defaults["model.name"]
+    file, additions = preset_file(model, preset, task), {}
+    if optimiser := user.get("optim.name"):
+        from_muon = FROM_MUON if (model, preset) == ("fastnet", "quick") else {}
+        additions[f"for --optimiser {optimiser}"] = TO_MUON if optimiser == "muon" else from_muon
+    settings, origins = apply_layers(VisionSettings, file, user, ALIASES, defaults, additions)
+    return Resolved(settings, f"{task}-{model}-{settings.cnt.method}", {"task", *user}, origins)
 
 
 def resolve(overlays: list[Overlay]) -> VisionSettings:
-    """Apply the preset for the chosen task and model, then the user's overlays."""
-    preset = build({k: v for k, v in merged(overlays, None).items() if k == "preset"}).preset
-    task = build({k: v for k, v in merged(overlays, preset).items() if k == "task"}).task
-    recipe = [COMMON, TASKS[task]]
-    first = build(merged([*recipe, *overlays], preset))
-    if first.model.name == "vit":
-        recipe += [TRANSFORMER, {"quick.train.steps": 28_000} if task == "sort-of-clevr" else {}]
-    elif first.model.name == "caffenet":
-        recipe.append(CAFFENET)
-    elif first.model.name == "fastnet":
-        mirror = {"quick.eval.mirror": first.data.flip}
-        recipe += [FASTNET, mirror, FASTNET_ON_TINY_IMAGENET if task == "tiny-imagenet" else {}]
-        if task != "cifar10":  # 16 outputs are too few to tell 100 noisy classes apart
-            recipe.append({"quick.cnt.width": 128})
-    elif task == "sort-of-clevr":
-        recipe.append({"model.activation": "relu"})
-    if first.model.name in RESNETS:
-        recipe.append(RESNET)
-    if merged([*recipe, *overlays], preset).get("optim.name") == "muon":
-        recipe.append(MUON)
-    low_capacity = first.model.name == "resnet9" or first.model.channels <= 8
-    if preset == "paper" and low_capacity and merged(recipe, preset).get("data.mixup"):
-        recipe.append({"data.mixup": 0.5})
-    recipe.append(method_overlay(merged(overlays, preset)))
-    return build(merged([*recipe, *overlays, {"preset": preset}], preset))
+    return resolve_layers(overlays).settings

@@ -5,26 +5,27 @@ import numpy as np
 SIZE = 64
 HEADS = ("four sides", "equal sides")
 CLASSES = ("unequal triangle", "equilateral triangle", "rectangle", "square")
-# The longest side over the shortest, in an unequal shape. The gap from 1 is the margin.
+# The range of longest side / shortest side in an unequal shape. Nearer to 1 is harder.
 UNEQUAL = {"shapes": (1.3, 2.0), "hard-shapes": (1.05, 1.35)}
 MIN_ANGLE = np.radians(25)
 RADIUS = (10.0, 18.0)  # root mean square distance of the corners from their centre, in pixels
-POINTS, SPREAD, REACH = 8, 0.8, 2.0  # of a cluster: count, deviation, and limit along each axis
+POINTS, STD, REACH = 8, 0.8, 2.0  # a cluster's points, and their std and largest offset in pixels
 
 
 def _triangles(count: int, rng: np.random.Generator, task: str) -> np.ndarray:
-    found = np.empty((0, 3), complex)
-    while len(found) < count:
+    accepted = np.empty((0, 3), complex)
+    while len(accepted) < count:
         longest = rng.uniform(*UNEQUAL[task], count)
         middle = rng.uniform(1, longest)
         angle = np.arccos((longest**2 + middle**2 - 1) / (2 * longest * middle))  # the smallest
         apex = middle * np.exp(1j * angle * rng.choice([-1, 1], count))
-        found = np.concatenate([found, np.stack([0 * apex, longest, apex], 1)[angle >= MIN_ANGLE]])
-    return found[:count]
+        triangles = np.stack([0 * apex, longest, apex], 1)  # corners as complex numbers
+        accepted = np.concatenate([accepted, triangles[angle >= MIN_ANGLE]])
+    return accepted[:count]
 
 
 def corners(kind: int, count: int, rng: np.random.Generator, task: str = "shapes") -> np.ndarray:
-    """Return corners (count, 3 or 4), as x + iy, of shapes of one of the CLASSES.
+    """Return the corners (count, 3 or 4), as x + iy, of shapes of the class CLASSES[kind].
 
     Size, place and rotation are drawn in the same way for each class.
     """
@@ -54,7 +55,7 @@ def generate(
     for kind in range(len(CLASSES)):
         chosen = np.flatnonzero(kinds == kind)
         centres = corners(kind, len(chosen), rng, task).repeat(POINTS, axis=1)
-        scatter = rng.normal(0, SPREAD, (2, *centres.shape)).clip(-REACH, REACH)
+        scatter = rng.normal(0, STD, (2, *centres.shape)).clip(-REACH, REACH)
         x, y = (np.stack([centres.real, centres.imag]) + scatter).round().astype(int)
         images[chosen[:, None], 0, y, x] = 255
     return images, np.stack([kinds // 2, kinds % 2], axis=1)

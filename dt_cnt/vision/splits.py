@@ -1,4 +1,4 @@
-"""A split of a data set, in memory or in files, and how batches come out of it."""
+"""The two kinds of training or test split: images in memory, and images streamed from files."""
 
 import hashlib
 import os
@@ -20,9 +20,9 @@ from dt_cnt.progress import Progress
 from dt_cnt.runtime.limits import cores
 from dt_cnt.vision.images import centre_crop, open_image, random_crop
 
-TEST_CROP = 0.875  # of a streamed image's shorter side
-PREFETCH = 3  # batches
-MAX_CHECKED, SAMPLE_CHECKED = 50_000, 5000  # files of a split: all up to that many, else a sample
+TEST_CROP = 0.875  # a streamed test image is cropped to this share of its shorter side
+PREFETCH = 3  # batches that are read ahead
+MAX_CHECKED, SAMPLE_CHECKED = 50_000, 5000  # see `Streamed.check`
 
 
 class Examples(NamedTuple):
@@ -31,14 +31,14 @@ class Examples(NamedTuple):
     questions: Tensor | None  # (B, Q)
 
 
-# The examples of a batch, and a seed for each one's random crop; None for the central crop.
-Order = tuple[Tensor, Sequence[tuple[int, int]] | None]
+# A batch's example indices, and a seed for each random crop. Without seeds, crops are central.
+BatchRequest = tuple[Tensor, Sequence[tuple[int, int]] | None]
 Batches = Generator[Examples, None, None]
 
 
 @dataclass(frozen=True)
 class Resident:
-    """Images that live on the device. Each has the same number of examples, in a row."""
+    """Images in memory. Each has one example or, in Sort-of-CLEVR, 30 consecutive ones."""
 
     images: Tensor
     labels: Tensor
@@ -48,9 +48,9 @@ class Resident:
     def of(
         cls, images: np.ndarray, labels: np.ndarray, questions: np.ndarray | None = None
     ) -> Self:
-        asked = None if questions is None else torch.from_numpy(questions)
+        encoded = None if questions is None else torch.from_numpy(questions)
         pixels = torch.from_numpy(np.require(images, requirements=("C", "W")))
-        return cls(pixels, torch.from_numpy(labels.astype(np.int64)), asked)
+        return cls(pixels, torch.from_numpy(labels.astype(np.int64)), encoded)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -60,32 +60,32 @@ class Resident:
         return len(self.images)
 
     def to(self, device: torch.device) -> "Resident":
-        asked = None if self.questions is None else self.questions.to(device)
-        return Resident(self.images.to(device), self.labels.to(device), asked)
+        questions = None if self.questions is None else self.questions.to(device)
+        return Resident(self.images.to(device), self.labels.to(device), questions)
 
     def subset(self, images: Tensor) -> "Resident":
         def rows(column: Tensor) -> Tensor:
             return column.unflatten(0, (self.num_images, -1))[images].flatten(0, 1)
 
-        asked = None if self.questions is None else rows(self.questions)
-        return Resident(self.images[images], rows(self.labels), asked)
+        questions = None if self.questions is None else rows(self.questions)
+        return Resident(self.images[images], rows(self.labels), questions)
 
     def fingerprint(self) -> bytes:
         digest = hashlib.sha256(self.images.contiguous().numpy().data)
         digest.update(self.labels.numpy().tobytes())
         return digest.digest()
 
-    def batches(self, orders: Iterable[Order]) -> Batches:
-        for indices, _ in orders:
+    def batches(self, requests: Iterable[BatchRequest]) -> Batches:
+        for indices, _ in requests:
             rows = send(indices, self.images.device)
             images = self.images.index_select(0, rows // (len(self) // self.num_images))
-            asked = None if self.questions is None else self.questions[rows]
-            yield Examples(images, self.labels[rows], asked)
+            questions = None if self.questions is None else self.questions[rows]
+            yield Examples(images, self.labels[rows], questions)
 
 
 @dataclass(frozen=True)
 class Streamed:
-    """Image files, read ahead by threads: Pillow decodes and resizes outside Python's lock."""
+    """Image files, read ahead by threads: Pillow decodes and resizes without the GIL."""
 
     paths: Sequence[str]
     labels: Tensor
@@ -108,25 +108,20 @@ class Streamed:
         return replace(self, paths=paths, labels=self.labels[images])
 
     def fingerprint(self) -> bytes:
-        """Hash the labels, and every file's name and bytes. A large set is read only once."""
+        """Hash the labels, and every file's name and bytes. A large set's hash is cached."""
         names = b"/".join(os.fsencode(os.path.basename(path)) for path in self.paths)
-        total = hashlib.sha256(hashlib.sha256(names + self.labels.numpy().tobytes()).digest())
-        known = CACHE / f"images-{stamp(self.paths)[:16]}-{total.hexdigest()[:8]}.sha256"
-        if known.exists():
-            return known.read_bytes()
+        digest = hashlib.sha256(hashlib.sha256(names + self.labels.numpy().tobytes()).digest())
+        cached = CACHE / f"images-{stamp(self.paths)[:16]}-{digest.hexdigest()[:8]}.sha256"
+        if cached.exists():
+            return cached.read_bytes()
         with Progress("Reading", len(self), "images") as progress:
             for path in self.paths:
-                total.update(bytes.fromhex(file_hash(path)))
+                digest.update(bytes.fromhex(file_hash(path)))
                 progress.advance()
         if len(self) > SAMPLE_CHECKED:
-            with atomic(known) as temporary:
-                temporary.write_bytes(total.digest())
-        return total.digest()
-
-    def _checked(self) -> Tensor:
-        """Return every file, or an even sample of a set like ImageNet, so that it starts soon."""
-        count = len(self) if len(self) <= MAX_CHECKED else SAMPLE_CHECKED
-        return torch.arange(count) * len(self) // count
+            with atomic(cached) as temporary:
+                temporary.write_bytes(digest.digest())
+        return digest.digest()
 
     def _read(self, index: int, seed: tuple[int, int] | None, share: float) -> np.ndarray:
         image = open_image(Path(self.paths[index]), 3)
@@ -134,41 +129,40 @@ class Streamed:
             return centre_crop(image, self.size, share)
         return random_crop(image, self.size, np.random.default_rng(seed))
 
-    def _sent(self, tensor: Tensor) -> Tensor:
-        if self.device is None or self.device.type == "cpu":
-            return tensor
-        return tensor.pin_memory().to(self.device, non_blocking=True)
-
-    def batches(self, orders: Iterable[Order], share: float = TEST_CROP) -> Batches:
-        ahead: deque[tuple[Tensor, list[Future[np.ndarray]]]] = deque()
+    def batches(self, requests: Iterable[BatchRequest], share: float = TEST_CROP) -> Batches:
+        pending: deque[tuple[Tensor, list[Future[np.ndarray]]]] = deque()
 
         def oldest() -> Examples:
-            indices, jobs = ahead.popleft()
+            indices, jobs = pending.popleft()
             images = torch.from_numpy(np.stack([job.result() for job in jobs]))
-            return Examples(self._sent(images), self._sent(self.labels[indices]), None)
+            return Examples(
+                send(images, self.device), send(self.labels[indices], self.device), None
+            )
 
         pool = ThreadPoolExecutor(self.workers or cores())
         try:
-            for indices, seeds in orders:
+            for indices, seeds in requests:
                 pairs = zip_longest(indices.tolist(), seeds or ())
-                ahead.append((indices, [pool.submit(self._read, *pair, share) for pair in pairs]))
-                if len(ahead) > PREFETCH:
+                pending.append((indices, [pool.submit(self._read, *pair, share) for pair in pairs]))
+                if len(pending) > PREFETCH:
                     yield oldest()
-            while ahead:
+            while pending:
                 yield oldest()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _read_all(self, label: str, indices: Tensor) -> Batches:
-        orders = ((part, None) for part in indices.split(64))
+        requests = ((part, None) for part in indices.split(64))
         with Progress(label, len(indices), "images") as progress:
-            for batch in self.batches(orders, 1.0):
+            for batch in self.batches(requests, 1.0):
                 yield batch
                 progress.advance(len(batch.labels))
 
     def check(self) -> None:
-        """Read the files once, so that a damaged one is named before training starts."""
-        deque(self._read_all("Checking", self._checked()), maxlen=0)
+        """Decode the files, or a sample of a large set, to find damaged ones before training."""
+        count = len(self) if len(self) <= MAX_CHECKED else SAMPLE_CHECKED
+        for _ in self._read_all("Checking", torch.arange(count) * len(self) // count):
+            pass
 
     def loaded(self) -> Resident:
         batches = self._read_all("Loading", torch.arange(len(self)))
@@ -180,7 +174,7 @@ Split = Resident | Streamed
 
 class Dataset(NamedTuple):
     train: Split
-    test: Split | None  # None where the user's folder has no validation images
+    test: Split | None  # None if the user's folder has no validation images
     classes: tuple[str, ...]
 
 

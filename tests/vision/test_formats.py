@@ -183,6 +183,6 @@ def test_classes_that_disagree_are_refused(refused):
     ],
 )
 def test_a_missing_set_says_where_to_get_it(task, advice, refused, monkeypatch):
-    monkeypatch.setattr(fashion, "USUAL", fashion.USUAL[:2])
+    monkeypatch.setattr(fashion, "LOCATIONS", fashion.LOCATIONS[:2])
     assert advice in refused(*TRAIN, "--task", task)
     assert advice in refused(*TRAIN, "--task", task, "--data=nowhere")

@@ -8,7 +8,7 @@ import dt_cnt
 from dt_cnt.cnt.noise import Hint
 from dt_cnt.cnt.norms import fold_norms
 from dt_cnt.vision import optim
-from dt_cnt.vision.model import Card, VisionModel
+from dt_cnt.vision.model import ModelCard, VisionModel
 from dt_cnt_benchmarks.plain_resnet import PlainResNet9
 from tests.helpers import as_flags
 from tests.tasks import vision_settings
@@ -21,7 +21,7 @@ def paper_model(**given):
     s = vision_settings(task="cifar10", preset="paper", model="resnet9", channels=8, **given)
     sizes = {"channels": 3, "size": 16, "crop": 1, "classes": tuple("abcde")}
     torch.manual_seed(0)
-    card = Card(dataset=s.task, model=s.model, cnt=s.cnt, compute=s.train.compute, **sizes)
+    card = ModelCard(dataset=s.task, model=s.model, cnt=s.cnt, compute=s.train.compute, **sizes)
     return VisionModel(card), s
 
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from dt_cnt.cnt.noise import Hint
 from dt_cnt.engine.trainer import evaluating
 from dt_cnt.vision import augment
-from dt_cnt.vision.model import Card, VisionModel
+from dt_cnt.vision.model import ModelCard, VisionModel
 from dt_cnt.vision.splits import Resident
 from dt_cnt.vision.trainer import VisionTrainer
 from tests.tasks import loss_of, vision_settings, vision_task
@@ -44,7 +44,7 @@ def test_cnt_starts_as_the_baseline_and_every_parameter_learns(task, changes):
 def test_a_resnet18_with_a_linear_head_has_the_known_number_of_parameters():
     s = vision_settings(task="cifar10", preset="paper", **{"model.head": "linear"})
     sizes = {"channels": 3, "size": 32, "crop": 1, "classes": tuple("0123456789")}
-    model = VisionModel(Card(dataset=s.task, model=s.model, cnt=s.cnt, **sizes))
+    model = VisionModel(ModelCard(dataset=s.task, model=s.model, cnt=s.cnt, **sizes))
     assert sum(p.numel() for p in model.parameters()) == 11_172_170
 
 

@@ -14,6 +14,7 @@ from PIL import Image
 from pyarrow import parquet
 
 TINY = {
+    "allow_unused": True,  # these settings shrink every kind of model
     "steps": 3,
     "batch_size": 4,
     "channels": 2,

@@ -1,1 +1,1 @@
-"""One reader for each form in which users have image data."""
+"""Readers for the file formats in which image data sets are published."""

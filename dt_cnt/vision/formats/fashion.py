@@ -1,4 +1,4 @@
-"""Fashion-MNIST's four IDX files, gzipped or not."""
+"""Reading Fashion-MNIST's four IDX files, gzipped or not."""
 
 import gzip
 import math
@@ -17,7 +17,7 @@ CLASSES = (
     *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
 )
 # MNIST's files have the same names, so ./data as a whole is not searched.
-USUAL = ("data/fashion-mnist", "data/FashionMNIST", "/usr/share/datasets/fashion-mnist")
+LOCATIONS = ("data/fashion-mnist", "data/FashionMNIST", "/usr/share/datasets/fashion-mnist")
 ADVICE = (
     "Install Debian's dataset-fashion-mnist, or put the four .gz files of "
     "https://github.com/zalandoresearch/fashion-mnist in data/fashion-mnist, or pass --data."
@@ -25,7 +25,7 @@ ADVICE = (
 MAX_IMAGES = 1_000_000
 
 
-def _file(folder: Path, name: str) -> Path:
+def _idx_file(folder: Path, name: str) -> Path:
     # Some archivers and mirrors write "images.idx3" for "images-idx3".
     names = (f"{name}.gz", name, name.replace("-idx", ".idx"))
     return next(filter(Path.is_file, (folder / n for n in names)), folder / names[0])
@@ -45,15 +45,15 @@ def _read_idx(path: Path, row_shape: tuple[int, ...]) -> np.ndarray:
                 raise UserError(f"{path} claims {shape[0]:,} rows; the limit is {MAX_IMAGES:,}.")
             data = file.read(math.prod(shape) + 1)
         except (OSError, EOFError, zlib.error, struct.error):
-            data, shape = b"", [1]
+            data, shape = b"", [1]  # reported as damaged below
     if len(data) != math.prod(shape):
         raise UserError(f"{path} is truncated or damaged. Copy it again.")
     return np.frombuffer(data, np.uint8).reshape(shape)
 
 
-def _split(folder: Path, prefix: str) -> Resident:
-    images = _read_idx(_file(folder, f"{prefix}-images-idx3-ubyte"), (28, 28))
-    path = _file(folder, f"{prefix}-labels-idx1-ubyte")
+def _read_split(folder: Path, prefix: str) -> Resident:
+    images = _read_idx(_idx_file(folder, f"{prefix}-images-idx3-ubyte"), (28, 28))
+    path = _idx_file(folder, f"{prefix}-labels-idx1-ubyte")
     labels = _read_idx(path, ())
     if len(labels) != len(images) or labels.max() >= len(CLASSES):
         raise UserError(f"{path} should hold {len(images):,} labels from 0 to 9.")
@@ -64,9 +64,9 @@ def find(given: Path | None) -> Path:
     def holds(folder: Path) -> bool:
         return any(folder.glob("train-*idx?-ubyte*")) and "MNIST" not in folder.parts[-2:]
 
-    return locate(given, list(map(Path, USUAL)), holds, "Fashion-MNIST", ADVICE)
+    return locate(given, list(map(Path, LOCATIONS)), holds, "Fashion-MNIST", ADVICE)
 
 
 def read(given: Path | None) -> Dataset:
     folder = find(given)
-    return Dataset(_split(folder, "train"), _split(folder, "t10k"), CLASSES)
+    return Dataset(_read_split(folder, "train"), _read_split(folder, "t10k"), CLASSES)

@@ -1,4 +1,4 @@
-"""Images in a folder for each class: ImageNet, TinyImageNet, CIFAR, and a user's own."""
+"""Reading images from a folder for each class: ImageNet, TinyImageNet, CIFAR, and a user's own."""
 
 import re
 import unicodedata
@@ -15,9 +15,9 @@ from dt_cnt.vision.images import SUFFIXES, open_image
 from dt_cnt.vision.splits import Dataset, Streamed, class_names
 
 TINY_SIZE, TINY_CLASSES, TINY_COLUMNS = 64, 200, ("image", "label")
-# The sets that are held in memory, with the side of their images.
-OWN_SIZES = {"cifar10": 32, "cifar100": 32, "tiny-imagenet": TINY_SIZE}
-MAX_NESTING = 8  # of folders inside a class's own
+# The side of the images in each data set that is loaded into memory.
+IN_MEMORY_SIZES = {"cifar10": 32, "cifar100": 32, "tiny-imagenet": TINY_SIZE}
+MAX_NESTING = 8  # how deep folders may be nested inside a class folder
 VALIDATION = ("val", "valid", "validation")
 SPLITS = ("train", "test", *VALIDATION)
 TESTED_ON = {
@@ -29,7 +29,7 @@ KAGGLE_LABELS = "LOC_val_solution.csv"
 ARCHIVES = (".tar", ".tar.gz", ".tgz", ".zip")
 NOT_IMAGES = (".txt", ".xml", ".json", ".csv", ".db", ".ini")  # skipped without a notice
 LAYOUT = "train/CLASS/* and val/CLASS/*"
-SOURCES = {
+SOURCES = {  # each task's name, its default locations, and how to get it
     "tiny-imagenet": (
         "TinyImageNet",
         ("data/tiny-imagenet-200", "data/tiny-imagenet"),
@@ -43,21 +43,21 @@ SOURCES = {
     ),
     "folder": ("A folder of images", (), f"Pass --data a folder with {LAYOUT}, or with CLASS/*."),
 }
-ByClass = dict[str, list[str]]
+ByClass = dict[str, list[str]]  # each class's image files
 
 
 def images_under(folder: Path, skipped: list[str], depth: int = 0) -> list[str]:
     if depth > MAX_NESTING:
         raise UserError(f"{folder} is over {MAX_NESTING} folders deep. Is there a loop of links?")
-    found = []
+    images = []
     for entry in visible(folder):
         if entry.is_dir():
-            found += images_under(Path(entry), skipped, depth + 1)
+            images += images_under(Path(entry), skipped, depth + 1)
         elif entry.name.lower().endswith(SUFFIXES):
-            found.append(entry.path)
+            images.append(entry.path)
         elif not entry.name.lower().endswith(NOT_IMAGES):
             skipped.append(entry.path)
-    return found
+    return images
 
 
 def _subfolder(folder: Path, *names: str) -> Path | None:
@@ -66,7 +66,7 @@ def _subfolder(folder: Path, *names: str) -> Path | None:
 
 
 def _by_class(folder: Path, ignoring: str = "") -> ByClass:
-    found: ByClass = {}
+    by_class: ByClass = {}
     skipped: list[str] = []
     for entry in (e for e in visible(folder) if e.name != ignoring):
         if not entry.is_dir():
@@ -74,25 +74,22 @@ def _by_class(folder: Path, ignoring: str = "") -> ByClass:
                 skipped.append(entry.path)
             continue
         name = unicodedata.normalize("NFC", entry.name)  # macOS decomposes accents
-        found[name] = images_under(Path(entry), skipped)
-        if not found[name]:
+        by_class[name] = images_under(Path(entry), skipped)
+        if not by_class[name]:
             raise UserError(f"The class folder {entry.path} holds no {', '.join(SUFFIXES)} file.")
-    for path in map(Path, skipped):  # ImageNet's archive holds another for each class
-        if (
-            path.parent == folder
-            and re.fullmatch(r"n\d{8}.tar", path.name)
-            and path.stem not in found
-        ):
+    for path in map(Path, skipped):  # ImageNet's archive holds one archive for each class
+        is_class_archive = path.parent == folder and re.fullmatch(r"n\d{8}.tar", path.name)
+        if is_class_archive and path.stem not in by_class:
             raise UserError(f"{path} is still packed. Unpack each into a folder of its name.")
-    if not found:
+    if not by_class:
         raise UserError(f"{folder} has no class folders. Sort its images into one for each class.")
     if skipped:
-        say(f"Skipping {len(skipped):,} files that are no images in a class, such as {skipped[0]}.")
-    return found
+        say(f"Skipping {len(skipped):,} files that are not a class's images, such as {skipped[0]}.")
+    return by_class
 
 
-def _listed(folder: Path, listing: Path) -> ByClass:
-    """Read TinyImageNet's or Kaggle's validation labels: an image, its class, and boxes."""
+def _from_label_file(folder: Path, listing: Path) -> ByClass:
+    """Read TinyImageNet's or Kaggle's validation labels. A line has an image, then its class."""
     files, labels = {Path(path).stem: path for path in images_under(folder, [])}, {}
     for number, line in enumerate(read_text(listing).splitlines(), 1):
         fields = re.findall(r'[^\s,;"]+', line)
@@ -109,17 +106,18 @@ def _listed(folder: Path, listing: Path) -> ByClass:
         raise UserError(f"{listing} labels no image.")
     if rest := [path for path in files.values() if path not in labels]:
         say(f"Skipping {len(rest):,} images that {listing} does not label, such as {rest[0]}.")
-    found: ByClass = {}
+    by_class: ByClass = {}
     for path, name in labels.items():
-        found.setdefault(name, []).append(path)
-    return found
+        by_class.setdefault(name, []).append(path)
+    return by_class
 
 
-def _pictured(folder: Path) -> bool:
+def _has_images(folder: Path) -> bool:
     return any(entry.name.lower().endswith(SUFFIXES) for entry in visible(folder))
 
 
 def _validation(root: Path, task: str) -> tuple[Path | None, ByClass]:
+    """Return the folder or file that labels the test images, and those images by class."""
     folder = _subfolder(root, *TESTED_ON[task])
     if folder is None:
         if task != "folder":
@@ -127,36 +125,36 @@ def _validation(root: Path, task: str) -> tuple[Path | None, ByClass]:
         return None, {}
     if task == "folder" and (test := _subfolder(root, "test")) and test != folder:
         say(f"Testing on {folder}; {test} is not read.")
-    if task == "imagenet" and _pictured(folder):
+    if task == "imagenet" and _has_images(folder):
         above = (parent / KAGGLE_LABELS for parent in folder.absolute().parents[:4])
         if labels := next(filter(Path.is_file, above), None):
-            return labels, _listed(folder, labels)
+            return labels, _from_label_file(folder, labels)
         raise UserError(
             f"The images in {folder} have no labels. Sort them into a folder for each class, or "
             f"put Kaggle's {KAGGLE_LABELS} beside that folder."
         )
     listing, images = folder / "val_annotations.txt", folder / "images"
     if listing.is_file() and images.is_dir():
-        if _pictured(images):
-            return listing, _listed(images, listing)
+        if _has_images(images):
+            return listing, _from_label_file(images, listing)
         if visible(images):  # sorted into class folders in place
             return images, _by_class(images)
     return folder, _by_class(folder, ignoring="images" if listing.is_file() else "")
 
 
 def _training_folder(folder: Path) -> Path | None:
-    """Return its `train` folder, unless that is a class's, as beside `bus` and `car`."""
+    """Return the `train` subfolder, unless "train" is a class, as it is beside `bus` and `car`."""
     train = _subfolder(folder, "train")
     if train is None or "annotations" in (folder.name.lower(), folder.parent.name.lower()):
-        return None  # Kaggle's boxes are laid out as its images are
+        return None  # Kaggle's bounding boxes have the same folder layout as its images
     others = [e for e in visible(folder) if e.is_dir() and e.name.lower() not in SPLITS]
     sorted_inside = any(entry.is_dir() for entry in visible(train))
-    return None if others and _pictured(train) and not sorted_inside else train
+    return None if others and _has_images(train) and not sorted_inside else train
 
 
 def find(task: str, given: Path | None) -> Path:
     """Return the folder that holds the splits, or the classes, or TinyImageNet's parquet."""
-    name, usual, advice = SOURCES[task]
+    name, locations, advice = SOURCES[task]
     if given and given.is_file() and given.suffix != ".parquet":
         raise UserError(f"{given} is a file. Unpack it, and pass its folder as --data.")
     if given and given.is_dir() and given.name.lower() == "train":
@@ -165,13 +163,13 @@ def find(task: str, given: Path | None) -> Path:
     def holds(folder: Path) -> bool:
         if _training_folder(folder) or _tiny_parquet(task, folder):
             return True
-        return task == "folder" and any(_pictured(Path(e)) for e in visible(folder) if e.is_dir())
+        return task == "folder" and any(_has_images(Path(e)) for e in visible(folder) if e.is_dir())
 
-    tops = [given] if given else list(map(Path, usual))
+    roots = [given] if given else list(map(Path, locations))
     try:
-        return locate(given, tops, holds, name, advice)
+        return locate(given, roots, holds, name, advice)
     except MissingDataError:
-        entries = (entry for top in tops if top.is_dir() for entry in visible(top))
+        entries = (entry for root in roots if root.is_dir() for entry in visible(root))
         packed = [entry.path for entry in entries if entry.name.lower().endswith(ARCHIVES)]
         if not packed:
             raise
@@ -186,10 +184,7 @@ def find(task: str, given: Path | None) -> Path:
 
 
 def has_splits(folder: Path, classes: int, side: int) -> bool:
-    """Say whether it has train/CLASS/* beside test/, with so many classes and square images.
-
-    Only the first image is opened.
-    """
+    """Return whether train/CLASS/* is beside test/, and has this class count and image size."""
     train = _subfolder(folder, "train")
     if train is None or _subfolder(folder, "test") is None:
         return False
@@ -199,9 +194,8 @@ def has_splits(folder: Path, classes: int, side: int) -> bool:
 
 
 def _tiny_parquet(task: str, folder: Path) -> list[Path]:
-    return (
-        parquet.training_files(folder, TINY_COLUMNS, TINY_SIZE) if task == "tiny-imagenet" else []
-    )
+    is_tiny = task == "tiny-imagenet"
+    return parquet.training_files(folder, TINY_COLUMNS, TINY_SIZE) if is_tiny else []
 
 
 def _from_parquet(folder: Path, training: list[Path]) -> Dataset:
@@ -215,27 +209,23 @@ def _from_parquet(folder: Path, training: list[Path]) -> Dataset:
     return Dataset(train, test, class_names(names, TINY_CLASSES))
 
 
-def read(task: str, given: Path | None, size: int, workers: int | None) -> Dataset:
-    return read_at(find(task, given), task, size, workers)
-
-
-def read_at(found: Path, task: str, size: int, workers: int | None) -> Dataset:
+def read(location: Path, task: str, size: int, workers: int | None) -> Dataset:
     """Read the folder that `find` returned."""
-    train_folder = _training_folder(found) or found
-    root = None if train_folder == found else found
-    if root is None and (files := _tiny_parquet(task, found)):
-        return _from_parquet(found, files)
+    train_folder = _training_folder(location) or location
+    root = None if train_folder == location else location
+    if root is None and (files := _tiny_parquet(task, location)):
+        return _from_parquet(location, files)
     train = _by_class(train_folder)
     where, test = _validation(root, task) if root else (None, {})
-    classes, side = tuple(sorted(train)), OWN_SIZES.get(task, size)
+    classes, side = tuple(sorted(train)), IN_MEMORY_SIZES.get(task, size)
     if len(classes) < 2:
         raise UserError(f"{train_folder} has one class folder. Classifying takes at least two.")
     if where and set(test) != set(train):
-        odd = sorted(set(test) ^ set(train))
-        only = train_folder if odd[0] in train else where
+        unmatched = sorted(set(test) ^ set(train))
+        only = train_folder if unmatched[0] in train else where
         raise UserError(
-            f"The training and validation classes disagree in {len(odd):,} names: {odd[0]!r} is "
-            f"only in {only}."
+            f"The training and validation classes disagree in {len(unmatched):,} names: "
+            f"{unmatched[0]!r} is only in {only}."
         )
 
     def split(files: ByClass) -> Streamed:
@@ -243,6 +233,6 @@ def read_at(found: Path, task: str, size: int, workers: int | None) -> Dataset:
         counts = torch.tensor([len(files[name]) for name in classes])
         return Streamed(paths, torch.repeat_interleave(counts), side, workers)
 
-    if task in OWN_SIZES:
+    if task in IN_MEMORY_SIZES:
         return Dataset(split(train).loaded(), split(test).loaded(), classes)
     return Dataset(split(train), split(test) if where else None, classes)

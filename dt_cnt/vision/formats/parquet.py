@@ -1,4 +1,4 @@
-"""Images and labels in Hugging Face's parquet files."""
+"""Reading images and labels from Hugging Face's parquet files."""
 
 import io
 import json
@@ -14,7 +14,7 @@ from dt_cnt.progress import Progress
 from dt_cnt.vision.images import open_image
 from dt_cnt.vision.splits import Resident
 
-MAX_BYTES = 2 << 30  # of a file, decoded; TinyImageNet's has 1.2 GB
+MAX_BYTES = 2 << 30  # the largest decoded file; TinyImageNet's is 1.2 GB
 
 
 def _open(path: Path, side: int) -> Any:
@@ -31,7 +31,7 @@ def _open(path: Path, side: int) -> Any:
 
 
 def training_files(folder: Path, columns: Sequence[str], side: int) -> list[Path]:
-    """Return the folder's training shards, unless they lack the columns and so are another set."""
+    """Return the folder's training shards, or none if their columns show another data set."""
     files = sorted(folder.glob("train*.parquet"))
     return files if files and set(columns) <= set(_open(files[0], side).schema_arrow.names) else []
 
@@ -55,12 +55,13 @@ def read_split(
                         raise UserError(f"The image in row {row} of {path} is not {side}x{side}.")
                     images.append(np.asarray(image).transpose(2, 0, 1))
                     progress.advance()
-            about = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
-            names = about.get("info", {}).get("features", {}).get(columns[1], {}).get("names", [])
-            found = table[columns[1]].to_pylist()
+            metadata = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
+            features = metadata.get("info", {}).get("features", {})
+            names = features.get(columns[1], {}).get("names", [])
+            shard_labels = table[columns[1]].to_pylist()
         except (ArrowException, OSError, KeyError, TypeError, json.JSONDecodeError) as error:
             raise UserError(f"{path} is damaged, or of another data set: {error!r}.") from None
-        if not found or not all(label in range(classes) for label in found):
+        if not shard_labels or not all(label in range(classes) for label in shard_labels):
             raise UserError(f"{path} should hold labels from 0 to {classes - 1}.")
-        labels += found
+        labels += shard_labels
     return Resident.of(np.stack(images), np.array(labels)), names
