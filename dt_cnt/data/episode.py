@@ -111,7 +111,7 @@ def checked(episode: Episode, game: str | Spaces, where: object) -> Episode:
     if episode.rewards is None:
         raise UserError(f"{where} has no rewards, which Atari data needs.")
     frames, actions, rewards = map(np.asarray, (episode.frames, episode.actions, episode.rewards))
-    if not frames.size:
+    if not (frames.size and actions.size):
         raise UserError(f"{where} has an episode without steps.")
     if frames.shape[1:] != FRAME_SHAPE or frames.dtype != np.uint8:
         raise UserError(
@@ -124,8 +124,6 @@ def checked(episode: Episode, game: str | Spaces, where: object) -> Episode:
             f"{where} has {len(frames)} frames, but actions of shape {actions.shape} and rewards "
             f"of shape {rewards.shape}. Each step needs one of each."
         )
-    if not len(actions):
-        raise UserError(f"{where} has an episode without steps.")
     check_length(len(actions), where)
     check_steps(actions, rewards, game, where)
     typed = replace(

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -35,17 +35,12 @@ class Import:
 
     @classmethod
     def of(
-        cls,
-        given: str | Path,
-        request: Request,
-        transitions: int | None = None,
-        seed: int = 0,
-        uniform: bool = False,
+        cls, given: str | Path, request: Request, transitions: int | None = None, seed: int = 0
     ) -> Self:
         location = locate(given, request)
         source = open_source(location, request)
         transitions = transitions or (DEFAULT_TRANSITIONS if source.provenance.game else MAX_STEPS)
-        return cls(source, request, str(location.path.resolve()), transitions, seed, uniform)
+        return cls(source, request, str(location.path.resolve()), transitions, seed)
 
     @property
     def provenance(self) -> Any:
@@ -132,4 +127,4 @@ def import_path(
     out: Path | None = None,
     overwrite: bool = False,
 ) -> Store:
-    return Import.of(path, request, transitions, seed, uniform).to(out, overwrite)
+    return replace(Import.of(path, request, transitions, seed), uniform=uniform).to(out, overwrite)

@@ -1,21 +1,24 @@
 """Joining several stores into one, as for `--data A B`. Columns are matched by their names."""
 
 import hashlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
-from itertools import combinations
-from typing import Any
+from itertools import combinations, permutations
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dt_cnt.data.continuations import refuse_split_episodes
+from dt_cnt.data.discover import WITH_COLUMNS, locate, opener
 from dt_cnt.data.episode import Episode
 from dt_cnt.data.formats.roles import normalised
+from dt_cnt.data.formats.rows import Rows
 from dt_cnt.data.provenance import GymProvenance
+from dt_cnt.data.source import Request, parse_columns
 from dt_cnt.data.spaces import Space, leaves, mapped
-from dt_cnt.data.store import Fingerprint, Store, open_store
+from dt_cnt.data.store import Store, hash_episode, open_store
 from dt_cnt.data.writer import save_episodes
 from dt_cnt.errors import UserError
 from dt_cnt.files import CACHE, stamp
@@ -89,19 +92,23 @@ def _episodes(store: Store, orders: dict[str, list[int]]) -> Iterator[Episode]:
         )
 
 
-def _in_float32(episode: Episode) -> Episode:
+def _float32_hash(episode: Episode) -> str:
+    """Hash an episode so that its float32 and float64 copies are equal."""
+
     def rounded(steps: np.ndarray) -> np.ndarray:
         return steps.astype(np.float32) if steps.dtype.kind == "f" else steps
 
     frames, actions = mapped(rounded, episode.frames), rounded(episode.actions)
-    return replace(episode, frames=frames, actions=actions)
+    digest = hashlib.sha256()
+    hash_episode(digest, replace(episode, frames=frames, actions=actions))
+    return digest.hexdigest()
 
 
 def _check_overlap(stores: Sequence[Store], episodes: Sequence[Iterator[Episode]]) -> Iterator[str]:
     """Report episodes that are in two stores. Ignore any that also recurs within one store."""
     once = []
     for of_store in episodes:
-        counts = Counter(Fingerprint.of(_in_float32(episode)) for episode in of_store)
+        counts = Counter(map(_float32_hash, of_store))
         once.append({digest for digest, count in counts.items() if count == 1})
     for (one, ours), (other, theirs) in combinations(zip(stores, once, strict=True), 2):
         shared = len(ours & theirs)
@@ -113,6 +120,52 @@ def _check_overlap(stores: Sequence[Store], episodes: Sequence[Iterator[Episode]
             )
         if shared:
             yield f"{shared:,} episodes are in two of the sources, and count twice."
+
+
+class _Span(NamedTuple):
+    start: list[float]  # the time columns in the episode's first row. Empty if there are none
+    stop: list[float]  # and in its last row
+    ended: bool  # by an end marker, or by a last row without an action
+
+
+def _spans(store: Store) -> dict[str, _Span]:
+    """Return the span of each named episode. A store keeps no names, so its source is reread."""
+    origin, use = store.provenance.origin, store.provenance.columns
+    cached = store.path.parent == CACHE and origin.get("format") in WITH_COLUMNS
+    if not (cached and "episode" in use.roles and Path(origin["from"]).exists()):
+        return {}
+    request = Request(task="gym", columns=parse_columns(origin.get("columns", {})))
+    with opener(locate(origin["from"], request), request)() as recording:
+        if any(name not in recording.columns for names in use.roles.values() for name in names):
+            return {}  # the file has changed since this store was made from it
+        rows = Rows(recording, defaultdict(tuple, use.roles), dict(request.columns))
+        lasts, firsts = np.flatnonzero(rows.last), np.flatnonzero(np.roll(rows.last, 1))
+        ids = [rows[name].ravel()[lasts] for name in use.roles["episode"]]
+        times = [rows[name].ravel() for name in use.roles.get("time", ())]
+    times = [time.astype("M8[ns]") if time.dtype.kind == "M" else time for time in times]
+    table = np.array([time.astype(float) for time in times]).reshape(-1, rows.count).T
+    names = (", ".join(str(x).removesuffix(".0") for x in row) for row in zip(*ids, strict=True))
+    ended = (rows.ended | rows.final)[lasts]
+    spans = map(_Span, table[firsts].tolist(), table[lasts].tolist(), ended)
+    return dict(zip(names, spans, strict=True))
+
+
+def _refuse_split_episodes(stores: Sequence[Store]) -> None:
+    """Refuse sources in which an episode has not ended in one, and goes on later in another."""
+    for (first, old), (second, new) in permutations([(x, _spans(x)) for x in stores], 2):
+        shared = [name for name in old if name in new]
+        timed = all(old[name].stop and new[name].start for name in shared)
+        unended = [name for name in shared if not old[name].ended]
+        split = [name for name in unended if not timed or new[name].start > old[name].stop]
+        # Files that each count from 0 or 1 are separate logs, unless the times all say otherwise.
+        renumbered = all(next(iter(spans), "") in ("0", "1") for spans in (old, new))
+        if split and not (renumbered and (not timed or split != shared)):
+            one, other = _name(first), _name(second)
+            raise UserError(
+                f"Episode {split[0]} has not ended in {one}, and seems to continue in {other}. If "
+                "it is one episode, put its rows in one file. If they are two, give them different "
+                "names, or add a column `truncated` that is true in the last row of each episode."
+            )
 
 
 def _name(store: Store) -> str:
@@ -140,7 +193,7 @@ def joined(stores: Sequence[Store]) -> Store:
         raise UserError(f"{names} do not have the same kind of step: {error}.") from None
     notes = [*(note for store in stores for note in store.provenance.notes)]
     notes += _check_overlap(stores, [_episodes(*pair) for pair in pairs])
-    refuse_split_episodes(stores)
+    _refuse_split_episodes(stores)
     episodes = (episode for pair in pairs for episode in _episodes(*pair))
     if any(store.propensities is None for store in stores):
         episodes = (replace(episode, propensities=None) for episode in episodes)

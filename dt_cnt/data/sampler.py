@@ -1,6 +1,6 @@
 """Sampling whole episodes from a source, with an equal quota of steps from each shard."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
 
 import numpy as np
@@ -50,11 +50,7 @@ def _take(shard: Shard, used: set[int], wanted: int, chosen: set[int] | None) ->
 
 
 def sample(
-    shards: Sequence[Shard],
-    game: str | Spaces,
-    transitions: int,
-    seed: int = 0,
-    uniform: bool = False,
+    shards: list[Shard], game: str | Spaces, transitions: int, seed: int = 0, uniform: bool = False
 ) -> Iterator[Episode]:
     """Yield validated episodes until they total `transitions` steps, or until none is left.
 

@@ -73,16 +73,20 @@ class Space(Section):
             raise ValueError("a key of a Dict is empty, or has a slash")
         return self
 
-    @staticmethod
-    def of_parts(parts: dict[str, "Space"], what: str) -> "Space":
-        return _space(what, kind="dict", parts=parts)
+    @classmethod
+    def build(cls, what: str, **fields: Any) -> "Space":
+        """Construct a space. If it is invalid, raise a UserError that starts with `what`."""
+        try:
+            return cls(**fields)
+        except ValidationError as error:
+            raise UserError(f"{what} cannot be used: {error.errors()[0]['msg']}.") from None
 
     @classmethod
     def of_steps(cls, nest: Nest, what: str, action: bool) -> "Space":
         """Infer a space from steps (T, ...), for data that no environment describes."""
         if isinstance(nest, Mapping) and nest and not action:
             parts = {key: cls.of_steps(nest[key], what, False) for key in sorted(nest)}
-            return cls.of_parts(parts, what)
+            return cls.build(what, kind="dict", parts=parts)
         steps = np.asarray(nest)
         if steps.dtype.kind not in "biuf" or not steps.size or not steps.ndim:
             raise UserError(f"{what} should be an array of numbers, with a row for each step.")
@@ -91,7 +95,7 @@ class Space(Section):
             return cls.of_choices(steps, what)
         if whole and not shape:
             start = int(steps.min())
-            return _space(what, kind="discrete", n=int(steps.max()) + 1 - start, start=start)
+            return cls.build(what, kind="discrete", n=int(steps.max()) + 1 - start, start=start)
         if not action:
             return _box(shape or (1,), steps.dtype, what)
         if whole:
@@ -100,7 +104,7 @@ class Space(Section):
                 "are choices, with --columns choices=NAME."
             )
         unbounded = (None,) * math.prod(shape)
-        return _space(what, kind="vector", shape=shape or (1,), low=unbounded, high=unbounded)
+        return cls.build(what, kind="vector", shape=shape or (1,), low=unbounded, high=unbounded)
 
     @classmethod
     def of_choices(cls, steps: np.ndarray, what: str) -> "Space":
@@ -264,40 +268,34 @@ def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return _squeezed(shape[1:]) if shape[:1] == (1,) else shape
 
 
-def _space(what: str, **fields: Any) -> Space:
-    try:
-        return Space(**fields)
-    except ValidationError as error:
-        raise UserError(f"{what} cannot be used: {error.errors()[0]['msg']}.") from None
-
-
 def _box(shape: tuple[int, ...], dtype: np.dtype[Any], what: str) -> Space:
     image = dtype == np.uint8 and (len(shape) == 2 or (len(shape) == 3 and min(shape[::2]) <= 4))
-    return _space(what, kind="image" if image else "vector", shape=shape)
+    return Space.build(what, kind="image" if image else "vector", shape=shape)
 
 
 def _from_gymnasium(space: Any, what: str, action: bool) -> Space:
     kinds = {kind.__name__ for kind in type(space).__mro__}
     if "Discrete" in kinds:
-        return _space(what, kind="discrete", n=int(space.n), start=int(space.start))
+        return Space.build(what, kind="discrete", n=int(space.n), start=int(space.start))
     if "Box" in kinds and (not action or space.dtype.kind == "f"):
         box = _box(space.shape, space.dtype, what)
         if not action and (box.kind == "image" or box.size > MAX_BOUNDED):
             return box
         ends = (end.astype(float).ravel().tolist() for end in (space.low, space.high))
         low, high = ([x if abs(x) < 1e30 else None for x in end] for end in ends)
-        return _space(what, kind="vector", shape=space.shape, low=low, high=high)
+        return Space.build(what, kind="vector", shape=space.shape, low=low, high=high)
     if action and kinds & {"MultiDiscrete", "MultiBinary"} and len(space.shape) == 1:
         sizes = np.broadcast_to(getattr(space, "nvec", 2), space.shape).tolist()
         least = np.broadcast_to(getattr(space, "start", 0), space.shape).tolist()
         if (count := math.prod(sizes)) > MAX_CHOICES:
             raise UserError(f"{what} have {count:,} combinations; the limit is {MAX_CHOICES:,}.")
-        return _space(what, kind="discrete", n=count, factors=list(zip(least, sizes, strict=True)))
+        factors = list(zip(least, sizes, strict=True))
+        return Space.build(what, kind="discrete", n=count, factors=factors)
     if "MultiBinary" in kinds and not action:
-        return _space(what, kind="vector", shape=space.shape)
+        return Space.build(what, kind="vector", shape=space.shape)
     if "Dict" in kinds and not action and space.spaces:
         parts = {k: _from_gymnasium(space[k], what, False) for k in sorted(space.spaces)}
-        return _space(what, kind="dict", parts=parts)
+        return Space.build(what, kind="dict", parts=parts)
     usable = "Box, Discrete, MultiBinary, or a Dict of those"
     if action:
         usable = "Discrete, a flat MultiDiscrete or MultiBinary, or a Box of floats"

@@ -30,30 +30,16 @@ BLOCK_BYTES = 8 << 20
 JSON_ATTRIBUTES = ("protocol", "origin", "notes", "spaces", "env", "references", "columns")
 
 
-class Fingerprint:
-    """SHA-256 of the episodes' content, whatever the file's layout, name or origin."""
-
-    def __init__(self) -> None:
-        self._hash = hashlib.sha256()
-
-    @classmethod
-    def of(cls, episode: Episode) -> str:
-        fingerprint = cls()
-        fingerprint.add(episode)
-        return str(fingerprint)
-
-    def add(self, episode: Episode) -> None:
-        self._hash.update(np.array([len(episode), episode.terminated], "<i8").data)
-        for _, steps in leaves(episode.frames):
-            self._hash.update(np.ascontiguousarray(steps).data)
-        continuous = episode.actions.dtype.kind == "f"
-        self._hash.update(episode.actions.astype("<f8" if continuous else "<i4").data)
-        for steps in episode.rewards, episode.propensities:
-            if steps is not None:
-                self._hash.update(steps.astype("<f4").data)
-
-    def __str__(self) -> str:
-        return self._hash.hexdigest()
+def hash_episode(digest: Any, episode: Episode) -> None:
+    """Add an episode to a fingerprint, which ignores the file's layout, name and origin."""
+    digest.update(np.array([len(episode), episode.terminated], "<i8").data)
+    for _, steps in leaves(episode.frames):
+        digest.update(np.ascontiguousarray(steps).data)
+    continuous = episode.actions.dtype.kind == "f"
+    digest.update(episode.actions.astype("<f8" if continuous else "<i4").data)
+    for steps in episode.rewards, episode.propensities:
+        if steps is not None:
+            digest.update(steps.astype("<f4").data)
 
 
 def seal(file: h5py.File) -> str:
@@ -186,12 +172,12 @@ class Store:
         return self.written_fingerprint if untouched else self.read_fingerprint()
 
     def read_fingerprint(self) -> str:
-        fingerprint = Fingerprint()
+        digest = hashlib.sha256()
         with Progress("Reading", self.steps, "steps") as progress:
             for episode in self:
-                fingerprint.add(episode)
+                hash_episode(digest, episode)
                 progress.advance(len(episode))
-        return str(fingerprint)
+        return digest.hexdigest()
 
     def _damaged(self, how: str) -> UserError:
         return UserError(f"The store {self.path} is damaged: {how}.")

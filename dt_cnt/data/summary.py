@@ -25,14 +25,10 @@ def _return_statistics(store: Store) -> dict[str, Any]:
     estimates = returns_in_play(store, env and env.episode_steps)
     reachable = _statistics(estimates[~np.isnan(estimates)])
     targets = {"typical": reachable["median"], "good": reachable["p90"], "best": reachable["max"]}
-    origins = [
-        {
-            "value": value,
-            "episodes": int((store.origins == value).sum()),
-            "mean_return": store.returns[store.origins == value].mean(),
-        }
-        for value in np.unique(store.origins[np.isfinite(store.origins)]).tolist()
-    ]
+    origins = []
+    for value in np.unique(store.origins[np.isfinite(store.origins)]).tolist():
+        returns = store.returns[store.origins == value]
+        origins.append({"value": value, "episodes": len(returns), "mean_return": returns.mean()})
     return {"returns": _statistics(store.returns), "by_origin": origins, "target_returns": targets}
 
 

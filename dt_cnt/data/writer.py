@@ -1,5 +1,6 @@
 """Writing a store, one episode at a time."""
 
+import hashlib
 import io
 import json
 from collections import defaultdict
@@ -14,7 +15,7 @@ import numpy as np
 from dt_cnt.data.episode import Episode, checked
 from dt_cnt.data.provenance import AnyProvenance
 from dt_cnt.data.spaces import leaves
-from dt_cnt.data.store import ATARI_VERSION, JSON_ATTRIBUTES, MAX_STEPS, Fingerprint, Store, seal
+from dt_cnt.data.store import ATARI_VERSION, JSON_ATTRIBUTES, MAX_STEPS, Store, hash_episode, seal
 from dt_cnt.errors import UserError
 from dt_cnt.files import atomic
 from dt_cnt.progress import Progress
@@ -139,24 +140,23 @@ def save_episodes(
     expected_steps: int | None = None,
 ) -> Store:
     """Validate the episodes and write them as a store. A failure leaves no partial file."""
-    fingerprint, game = Fingerprint(), provenance.game
-    ends: list[int] = []
-    terminated, origins, has_final = [], [], []
+    digest, game, steps = hashlib.sha256(), provenance.game, 0
+    ends, terminated, origins, has_final = [], [], [], []
     with _new_hdf5(path) as (file, sink), Progress(label, expected_steps, "steps") as progress:
         columns = _Columns(file)
         for number, unchecked in enumerate(episodes):
             where = f"Episode {number}"
             episode = checked(unchecked, game or provenance.spaces, where)
-            start = ends[-1] if ends else 0
-            if start + len(episode) > MAX_STEPS:
+            steps += len(episode)
+            if steps > MAX_STEPS:
                 raise UserError(f"A store holds at most {MAX_STEPS:,} steps.")
             arrays = _arrays(episode, provenance, where)
             if number and ("propensities" in arrays) != ("propensities" in columns.types):
                 raise UserError(f"Every episode has propensities, or none. {where} differs.")
             columns.add(arrays, where)
             sink.check()
-            fingerprint.add(episode)
-            ends.append(start + len(episode))
+            hash_episode(digest, episode)
+            ends.append(steps)
             terminated.append(episode.terminated)
             origins.append(episode.origin)
             has_final.append(episode.final is not None)
@@ -173,7 +173,7 @@ def save_episodes(
             file.attrs[name] = json.dumps(value) if name in JSON_ATTRIBUTES else value
         file.attrs["differences"] = json.dumps(provenance.differences())
         file.attrs["num_actions"] = provenance.spaces.action.size
-        file.attrs["fingerprint"] = str(fingerprint)
+        file.attrs["fingerprint"] = digest.hexdigest()
         file.attrs["format_version"] = ATARI_VERSION if game else FORMAT_VERSION
         file.flush()
         sink.check()

@@ -4,7 +4,6 @@ import gzip
 import io
 import threading
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,24 +43,17 @@ _CORRUPTION_ERRORS = BadRecordError, EOFError, gzip.BadGzipFile, zlib.error
 _RETRIED = _TemporaryError, *_NETWORK_ERRORS, *_CORRUPTION_ERRORS
 
 
-class _Body(io.RawIOBase):
-    def __init__(self, response: requests.Response, on_read: Callable[[int], None]) -> None:
-        self._response, self._on_read = response, on_read
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._response.raw.read(min(len(buffer), READ_BYTES))
-        buffer[: len(data)] = data
-        self._on_read(len(data))
-        return len(data)
-
-
-class _ShortReads(io.BufferedReader):
+class _Body(io.BufferedReader):
     """Caps each read, since gzip in Python 3.12 asks for 128 KB, which may be more than we need."""
 
+    def __init__(self, stream: Any, stop: threading.Event) -> None:
+        stream.auto_close = False  # or else reading at its end would be an error
+        super().__init__(stream, READ_BYTES)
+        self._stop = stop
+
     def read(self, size: int | None = -1, /) -> bytes:
+        if self._stop.is_set():
+            raise InterruptedError
         return super().read(size and min(size, READ_BYTES))
 
 
@@ -84,14 +76,11 @@ class Fetcher:
     def __init__(self, folder: Path, timeout: float) -> None:
         self.folder, self.timeout = folder, timeout
         self.stop = threading.Event()
-        self.bytes_read = 0
-        self._lock = threading.Lock()
+        self._streams: list[Any] = []  # the body of every response so far
 
-    def _on_read(self, count: int) -> None:
-        if self.stop.is_set():
-            raise InterruptedError
-        with self._lock:
-            self.bytes_read += count
+    @property
+    def bytes_read(self) -> int:
+        return sum(stream.tell() for stream in self._streams)
 
     def _pause(self, seconds: float) -> None:
         if self.stop.wait(seconds):
@@ -108,7 +97,8 @@ class Fetcher:
         headers = {"Accept-Encoding": "gzip"}  # otherwise the bucket may send it decompressed
         with requests.get(url, headers=headers, stream=True, timeout=self.timeout) as response:
             _check_status(response, url)
-            body = _ShortReads(_Body(response, self._on_read), READ_BYTES)
+            self._streams.append(response.raw)
+            body = _Body(response.raw, self.stop)
             start = body.peek(1)
             if not start:
                 raise _TemporaryError("the server sent nothing")

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from isal import igzip
 from pydantic import BaseModel, ValidationError
 
 from dt_cnt.data.atari.emulation import FRAME_SHAPE, FRAME_STACK, STEP_LIMIT
 from dt_cnt.data.atari.games import game_in_path
 from dt_cnt.data.episode import MAX_EPISODE_STEPS, Episode, check_length
-from dt_cnt.data.formats.npy import GzippedArray
+from dt_cnt.data.formats.npy import GzippedArray, read_array
 from dt_cnt.data.provenance import Provenance, SourceName
 from dt_cnt.data.source import Entries, Entry, Found, Request, Shard, Source, find_clash
 from dt_cnt.errors import UserError
@@ -81,22 +82,18 @@ def find(folder: Path, names: list[str]) -> Iterator[Found]:
         yield Found("d4rl-atari", run, game_in_path(folder), _run_number(run), files)
 
 
-def _column(path: Path, kinds: str) -> np.ndarray:
-    with GzippedArray(path, (), kinds) as array:
-        return array.read_all()
-
-
 class _RingBuffer:
     """One checkpoint. A time counts from its oldest step, and a row from the start of the file."""
 
-    def __init__(self, paths: dict[str, Path], frames: GzippedArray) -> None:
-        self.frames, self.size = frames, frames.rows
+    def __init__(self, paths: dict[str, Path], frames_file: Any) -> None:
+        self.frames = frames = GzippedArray(frames_file, FRAME_SHAPE, "iuf")
+        self.size = frames.rows
         if frames.dtype != np.uint8:
             raise UserError(f"{frames.path} holds {frames.dtype} frames; expected uint8.")
         frames.check_whole()
-        self.actions = _column(paths["action"], "iuf")
-        self.rewards = _column(paths["reward"], "iuf")
-        self.terminals = _column(paths["terminal"], "biuf")
+        self.actions = read_array(paths["action"], (), "iuf")
+        self.rewards = read_array(paths["reward"], (), "iuf")
+        self.terminals = read_array(paths["terminal"], (), "biuf")
         columns = {"action": self.actions, "reward": self.rewards, "terminal": self.terminals}
         for name, column in columns.items():
             if len(column) != self.size:
@@ -105,8 +102,7 @@ class _RingBuffer:
                     f"{self.size:,}. They are not of the same checkpoint."
                 )
         if "add_count" in paths and paths["add_count"].exists():
-            with GzippedArray(paths["add_count"], None, "iu") as array:
-                added = int(array.read_all()[0])
+            added = int(read_array(paths["add_count"], None, "iu")[0])
             if added < 0:
                 raise UserError(f"{paths['add_count']} holds a negative count.")
             self.length, self.from_start = min(added, self.size), added <= self.size
@@ -172,8 +168,8 @@ class _RingBuffer:
 
 def _entries(paths: dict[str, Path], checkpoint: int, manifest: Manifest | None) -> Entries:
     known = manifest.episodes.get(checkpoint, {}) if manifest else {}
-    with GzippedArray(paths["observation"], FRAME_SHAPE, "iuf") as frames:
-        ring = _RingBuffer(paths, frames)
+    with igzip.open(paths["observation"], "rb") as file:
+        ring = _RingBuffer(paths, file)
         spans = ring.spans()
 
         def load(start: int, stop: int) -> list[Episode]:
@@ -186,7 +182,7 @@ def _entries(paths: dict[str, Path], checkpoint: int, manifest: Manifest | None)
                 actions, rewards = ring.actions[rows], ring.rewards[rows]
                 episodes.append(Episode(pixels, actions, rewards, terminated, origin))
             if (start, stop) == spans[-1]:
-                frames.finish()
+                ring.frames.finish()
             return episodes
 
         for start, stop in spans:
@@ -194,8 +190,8 @@ def _entries(paths: dict[str, Path], checkpoint: int, manifest: Manifest | None)
 
 
 def _looks_clipped(paths: dict[str, Path]) -> bool:
-    with GzippedArray(paths["observation"], FRAME_SHAPE, "iuf") as frames:
-        ring = _RingBuffer(paths, frames)
+    with igzip.open(paths["observation"], "rb") as file:
+        ring = _RingBuffer(paths, file)
     return bool((np.abs(ring.rewards[: ring.length]) <= 1).all())
 
 

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from dt_cnt.data.atari.emulation import STEP_LIMIT, Emulation
+from dt_cnt.data.environment import PASSIVE_WRAPPERS
 from dt_cnt.errors import UserError
 
 # Arguments and wrappers whose effect is known, or is checked on the data itself.
@@ -20,9 +21,7 @@ REWARD_WRAPPERS = ("ClipReward", "ClipRewardEnv", "TransformReward")
 WRAPPERS = {
     *("AtariPreprocessing", "TimeLimit", *SKIP_WRAPPERS, *REWARD_WRAPPERS),
     *("GrayscaleObservation", "GrayScaleObservation", "ResizeObservation"),
-    *("FrameStackObservation", "FrameStack", "OrderEnforcing", "PassiveEnvChecker"),
-    *("RecordEpisodeStatistics", "RecordVideo", "RenderCollection", "HumanRendering"),
-    "DataCollector",
+    *("FrameStackObservation", "FrameStack", *PASSIVE_WRAPPERS),
 }
 
 

@@ -22,25 +22,9 @@ _BLOCK = 4 << 20
 
 
 class GzippedArray:
-    def __init__(self, path: Path, row_shape: tuple[int, ...] | None, kinds: str) -> None:
-        """Read the header. `row_shape` None means a single number."""
-        self.path, self._file = path, igzip.open(path, "rb")
-        try:
-            self._read_header(row_shape, kinds)
-        except BaseException:
-            self._file.close()
-            raise
-
-    @contextmanager
-    def _reporting_damage(self) -> Iterator[None]:
-        try:
-            yield
-        except (*GZIP_ERRORS, ValueError, TokenError) as error:
-            empty = not self.path.stat().st_size
-            how = "empty" if empty else f"truncated, damaged, or not a gzipped array ({error})"
-            raise UserError(f"{self.path} is {how}. Copy it again.") from None
-
-    def _read_header(self, row_shape: tuple[int, ...] | None, kinds: str) -> None:
+    def __init__(self, file: Any, row_shape: tuple[int, ...] | None, kinds: str) -> None:
+        """Read the header of an open gzip file. `row_shape` None means a single number."""
+        self.path, self._file = Path(file.name), file
         with self._reporting_damage():
             short = npy.read_magic(self._file) == (1, 0)
             read = npy.read_array_header_1_0 if short else npy.read_array_header_2_0
@@ -61,6 +45,15 @@ class GzippedArray:
                 f"file can hold or than the limit of {MAX_ROWS:,}."
             )
 
+    @contextmanager
+    def _reporting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except (*GZIP_ERRORS, ValueError, TokenError) as error:
+            empty = not self.path.stat().st_size
+            how = "empty" if empty else f"truncated, damaged, or not a gzipped array ({error})"
+            raise UserError(f"{self.path} is {how}. Copy it again.") from None
+
     def read(self, first: int, count: int) -> np.ndarray:
         """Return `count` rows from `first`. Seeking backwards decompresses from the start again."""
         with self._reporting_damage():
@@ -77,11 +70,6 @@ class GzippedArray:
             if not self._file.read(min(gap, _BLOCK)):
                 raise EOFError("it ends before its last row")
 
-    def read_all(self) -> np.ndarray:
-        rows = self.read(0, self.rows)
-        self.finish()
-        return rows
-
     def finish(self) -> None:
         """Read to the end, where gzip checks its CRC."""
         with self._reporting_damage():
@@ -96,8 +84,11 @@ class GzippedArray:
         if size != self._size % 2**32:  # truncated, or else made of several gzip members
             self.finish()
 
-    def __enter__(self) -> "GzippedArray":
-        return self
 
-    def __exit__(self, *error: object) -> None:
-        self._file.close()
+def read_array(path: Path, row_shape: tuple[int, ...] | None, kinds: str) -> np.ndarray:
+    """Read all of a small array, and check the file's CRC."""
+    with igzip.open(path, "rb") as file:
+        array = GzippedArray(file, row_shape, kinds)
+        rows = array.read(0, array.rows)
+        array.finish()
+    return rows

@@ -84,7 +84,8 @@ class ObservationReader:
             return wanted  # validating the first episode will then fail, and name the keys
         if isinstance(parts, dict):
             spaces = {k: self.space(parts[k], wanted and wanted.parts[k]) for k in sorted(parts)}
-            return Space.of_parts(spaces, f"The observations of {self.recording.where}")
+            what = f"The observations of {self.recording.where}"
+            return Space.build(what, kind="dict", parts=spaces)
         if not (space := wanted or self.choices.get(parts[0])):
             steps = self.read(self.column, slice(0, 16), parts)
             steps = space_sample(self.column(parts[0])) if steps.ndim == 1 else steps

@@ -15,11 +15,10 @@ def store_entries(store: Store, request: Request) -> Entries:
 
 def read_store(location: Found, request: Request) -> Source:
     store = open_store(location.path)
-    if request.is_atari(bool(store.game)) != bool(store.game):
-        other = f"{store.game} data. train-atari takes that" if store.game else ""
-        raise UserError(f"{location.path} holds {other or 'no Atari data. train-gym takes it'}.")
     if store.game:
         request.resolve_game(store.game, location.path)
+    elif request.is_atari(False):
+        raise UserError(f"{location.path} holds no Atari data. train-gym takes it.")
     if request.checkpoints and store.provenance.episode_origin != "checkpoint":
         raise UserError(f"{location.path} names no checkpoints, so --checkpoints cannot apply.")
     shard = Shard(store.path, partial(store_entries, store, request), True)

@@ -24,9 +24,7 @@ class Breakout:
     LEAD = 2  # steps to look ahead
     TOLERANCE = 7  # pixels of error that are not worth a move
     LAG = 11  # pixels that the paddle will still move because of the previous action
-
-    def __init__(self) -> None:
-        self.ball = (0, 0)
+    ball = (0, 0)  # its position at the previous step
 
     def __call__(self, ram: Sequence[int], last: int) -> int:
         (old_x, old_y), x, y = self.ball, ram[99], ram[101]
@@ -48,9 +46,7 @@ class Pong:
     TOLERANCE = 9  # pixels of error that are not worth a move
     LAG = 11  # pixels that the paddle will still move because of the previous action
     SPOT = 6  # the point on the paddle that should meet the ball
-
-    def __init__(self) -> None:
-        self.ball = (0, 0)
+    ball = (0, 0)  # its position at the previous step
 
     def __call__(self, ram: Sequence[int], last: int) -> int:
         (old_x, old_y), x, y = self.ball, ram[49], ram[54]
@@ -77,9 +73,7 @@ class Qbert:
         (29, 53, 77, 105, 129),
         (17, 41, 65, 93, 117, 141),
     )
-
-    def __init__(self) -> None:
-        self.first_colour = -1
+    first_colour = -1  # of the cubes when the round began
 
     def __call__(self, ram: Sequence[int], last: int) -> int:
         colours = {

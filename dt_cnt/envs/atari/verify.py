@@ -1,5 +1,6 @@
 """Verifying a store: its structure, its fingerprint, and its episodes against the emulator."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -20,15 +21,13 @@ STUCK_EVIDENCE = 10  # or if it needs this many fewer stuck frames: odds of a mi
 ANOTHER_GAME = 0.1  # a screen that differs in more than this share of pixels is from another game
 
 
-def _check_contents(store: Store) -> list[str]:
-    problems = []
+def _check_contents(store: Store) -> Iterator[str]:
     try:
         store.check_values()
     except UserError as error:
-        problems.append(str(error))
+        yield str(error)
     if store.rewards_clipped and np.abs(store.rewards).max() > 1:
-        problems.append("The store says that its rewards are clipped, but some exceed 1.")
-    return problems
+        yield "The store says that its rewards are clipped, but some exceed 1."
 
 
 def _shifted(episode: Episode, column: str, steps: int) -> Episode:
@@ -146,7 +145,7 @@ def verify(path: Path, episodes: int = 10, max_steps: int = 3000) -> dict[str, A
     A built-in recording is instead rerun in full from its seed, up to the last of those episodes.
     """
     store = Store(path)
-    problems = _check_contents(store)
+    problems = list(_check_contents(store))
     verdict: dict[str, Any] = {
         "file": str(path),
         "game": store.game,
@@ -174,11 +173,8 @@ def format_verdict(verdict: dict[str, Any]) -> str:
         return f"episode {place['episode']}, step {place['step']}: {place['detail']}.{cause}"
 
     lines = [f"{verdict['file']}: {verdict['status']}", *verdict["problems"]]
-    lines.append(
-        "The fingerprint matches."
-        if verdict["fingerprint_matches"]
-        else "The fingerprint does not match: the content changed after the store was written."
-    )
+    changed = "The fingerprint does not match: the content changed after the store was written."
+    lines.append("The fingerprint matches." if verdict["fingerprint_matches"] else changed)
     if verdict["unreplayable"]:
         lines.append(f"The emulator cannot replay this data: {verdict['unreplayable']}.")
     elif not verdict["problems"]:

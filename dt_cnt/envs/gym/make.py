@@ -120,14 +120,13 @@ def described(
         made = _describe(env)
     module, present = task.id.removesuffix(bare(task.id)), {w.name for w in made.wrappers}
     unlimited = declared and recorded and bare(recorded.id) == made.id and not task.max_steps
-    return task.model_copy(
-        update={
-            "id": module + made.id,  # with its version
-            "max_steps": None if unlimited else task.max_steps or made.max_steps,
-            "wrappers": tuple(w for w in wrappers if w.options is not None or w.name in present),
-            "entry_point": made.entry_point,
-        }
-    )
+    resolved = {
+        "id": module + made.id,  # with its version
+        "max_steps": None if unlimited else task.max_steps or made.max_steps,
+        "wrappers": tuple(w for w in wrappers if w.options is not None or w.name in present),
+        "entry_point": made.entry_point,
+    }
+    return task.model_copy(update=resolved)
 
 
 def own_references(env: Environment | None) -> tuple[float, float] | None:
@@ -173,9 +172,8 @@ def require_spaces(
     related = related and recorded and all(w.options is not None for w in recorded.wrappers)
     for name in ("observation", "action"):
         ours, theirs = (dict(leaves(getattr(spaces, name).nest)) for spaces in (own, given))
-        if ours.keys() != theirs.keys() or not all(
-            _fits(theirs[k], ours[k], given.declared) for k in ours
-        ):
+        same_keys = ours.keys() == theirs.keys()
+        if not (same_keys and all(_fits(theirs[k], ours[k], given.declared) for k in ours)):
             raise UserError(
                 f"The {name}s of {whose} are {getattr(given, name)}, but those of "
                 f"{title} are {getattr(own, name)}."

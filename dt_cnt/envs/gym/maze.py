@@ -22,21 +22,14 @@ class Layout(NamedTuple):
     references: tuple[float, float]  # D4RL's random and expert returns
 
 
+UMAZE = "##### #GOO# ###O# #OOO# #####"
+MEDIUM = "######## #OO##OO# #OO#OOO# ##OOO### #OO#OOO# #O#OO#O# #OOO#OG# ########"
+LARGE = """############ #OOOO#OOOOO# #O##O#O#O#O# #OOOOOO#OOO# #O####O###O# #OO#O#OOOOO#
+    ##O#O#O#O### #OO#OOO#OGO# ############"""
 LAYOUTS = {
-    "umaze": Layout("##### #GOO# ###O# #OOO# #####", 300, 1_000_000, (23.85, 161.86)),
-    "medium": Layout(
-        "######## #OO##OO# #OO#OOO# ##OOO### #OO#OOO# #O#OO#O# #OOO#OG# ########",
-        600,
-        2_000_000,
-        (13.13, 277.39),
-    ),
-    "large": Layout(
-        "############ #OOOO#OOOOO# #O##O#O#O#O# #OOOOOO#OOO# #O####O###O# #OO#O#OOOOO# "
-        "##O#O#O#O### #OO#OOO#OGO# ############",
-        800,
-        4_000_000,
-        (6.7, 273.99),
-    ),
+    "umaze": Layout(UMAZE, 300, 1_000_000, (23.85, 161.86)),
+    "medium": Layout(MEDIUM, 600, 2_000_000, (13.13, 277.39)),
+    "large": Layout(LARGE, 800, 4_000_000, (6.7, 273.99)),
 }
 IDS = {f"dt_cnt/Maze2D-{name}-v0": name for name in LAYOUTS}
 

@@ -39,9 +39,7 @@ class Obstacle(gymnasium.Env[np.ndarray, np.ndarray]):
         return self._observation(), float(arrived), crashed or self.row == STEPS, False, {}
 
     def render(self) -> Any:
-        rows, x = np.meshgrid(
-            np.linspace(STEPS + 1, -1, 168), np.linspace(-0.7, 0.7, 168), indexing="ij"
-        )
+        x, rows = np.meshgrid(np.linspace(-0.7, 0.7, 168), np.linspace(STEPS + 1, -1, 168))
         picture = np.full((168, 168, 3), 255, np.uint8)
         picture[(rows > WALL_ROWS[0]) & (rows < WALL_ROWS[-1]) & (abs(x) < WALL_REACH)] = 90
         picture[(abs(rows - STEPS) < 0.2) & (abs(x) < GOAL_REACH)] = 0, 158, 115
