@@ -137,20 +137,22 @@ def page() -> str:
         for name, cls in sections(root):
             add(f"### `{name}`{suffix}", cls, name, root, aliases)
 
-    add("## Every task", common.RunSettings, "", common.RunSettings, common.COMMON_ALIASES)
-    add_sections(common.RunSettings, common.COMMON_ALIASES)
-    add("## Atari", AtariSettings, "", AtariSettings, rl.ALIASES)
-    add("## Gymnasium", GymSettings, "", GymSettings, rl.ALIASES)
+    add("## Every task", common.RunSettings, "", common.RunSettings, common.RunSettings.aliases)
+    add_sections(common.RunSettings, common.RunSettings.aliases)
+    add("## Atari", AtariSettings, "", AtariSettings, rl.RlSettings.aliases)
+    add("## Gymnasium", GymSettings, "", GymSettings, rl.RlSettings.aliases)
     lines.extend(["", "## Atari and Gymnasium"])
-    add_sections(rl.RlSettings, rl.ALIASES, " in RL")
+    add_sections(rl.RlSettings, rl.RlSettings.aliases, " in RL")
     lines.extend(["", "## The algorithms"])
     for name in algorithms.SECTIONS:
         if name in CLASSES:
             add(f"### `{name}`", CLASSES[name].Settings, name, rl.RlSettings, {})
     plugin = "A [plugin algorithm](own-idea.md#an-algorithm) defines this section itself."
     lines.extend(["", f"### `{algorithms.PLUGIN_SECTION}`", "", plugin])
-    add("## Vision", vision.VisionSettings, "", vision.VisionSettings, vision.ALIASES)
-    add_sections(vision.VisionSettings, vision.ALIASES, " in vision")
+    add(
+        "## Vision", vision.VisionSettings, "", vision.VisionSettings, vision.VisionSettings.aliases
+    )
+    add_sections(vision.VisionSettings, vision.VisionSettings.aliases, " in vision")
     add("## The DQN of `prepare-data collect`", DqnSettings, "", DqnSettings, {})
     return "\n".join(lines) + "\n"
 

@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from dt_cnt.cnt.recipe import CNT_PLUS
 from dt_cnt.errors import UserError, suggestion
 from dt_cnt.files import read_text
 
@@ -81,15 +80,13 @@ def check_names(keys: Iterable[str], known: Iterable[str], where: str = "") -> N
             raise UserError(f"Unknown setting {key!r}{where}.{advice}")
 
 
-def normalise(
-    schema: type[BaseModel], given: Mapping[str, Any], aliases: Mapping[str, str], where: str = ""
-) -> Overlay:
+def normalise(schema: Any, given: Mapping[str, Any], where: str = "") -> Overlay:
     """Turn flag names and nested tables into dotted keys, and refuse unknown ones.
 
     Keys under a preset's name, such as `quick.`, keep that prefix, and apply only with that preset.
     """
     overlay: Overlay = {}
-    known = [*setting_names(schema), *aliases, *COMMAND_OPTIONS, "policies", "critic"]
+    known = [*setting_names(schema), *schema.aliases, *COMMAND_OPTIONS, "policies", "critic"]
     for full_key, value in flatten(given).items():
         preset, _, key = full_key.partition(".")
         prefix, key = (f"{preset}.", key) if preset in PRESET_NAMES and key else ("", full_key)
@@ -98,7 +95,7 @@ def normalise(
         if key == "dry_run" and not isinstance(value, bool):
             raise UserError(f"dry_run takes true or false, not {value!r}.")
         check_names([key], known, where)
-        key = prefix + aliases.get(key, key)
+        key = prefix + schema.aliases.get(key, key)
         if key in overlay and overlay[key] != value:
             raise UserError(f"{key} is set twice{where}: to {overlay[key]!r} and to {value!r}.")
         overlay[key] = str(value) if isinstance(value, Path) else value
@@ -138,19 +135,14 @@ def for_policy(overlays: list[Overlay]) -> list[Overlay]:
     return applicable
 
 
-def method_overlay(chosen: Overlay) -> Overlay:
-    """Return the settings that `--method cnt-plus` stands for, if the user chose it."""
-    return flatten({"cnt": CNT_PLUS}) if chosen.get("cnt.method") == "cnt-plus" else {}
-
-
-def label(key: str, aliases: Mapping[str, str] | None) -> str:
+def label(key: str, schema: Any) -> str:
     """Name a setting in a message, with its flag if it has one."""
-    flags = [name.replace("_", "-") for name, target in (aliases or {}).items() if target == key]
-    return f"{key} (--{flags[0]})" if flags else key
+    flags = [name for name, target in getattr(schema, "aliases", {}).items() if target == key]
+    return f"{key} (--{flags[0].replace('_', '-')})" if flags else key
 
 
 @contextmanager
-def naming_bad_values(*section: str, aliases: Mapping[str, str] | None = None) -> Iterator[None]:
+def naming_bad_values(*section: str, schema: Any = None) -> Iterator[None]:
     """Turn pydantic's report into one line that names the first bad setting."""
     try:
         yield
@@ -159,10 +151,10 @@ def naming_bad_values(*section: str, aliases: Mapping[str, str] | None = None) -
         key = ".".join(part for part in (*section, *first["loc"]) if isinstance(part, str))
         reason = first["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
         value = "" if isinstance(first["input"], dict) else f" {first['input']!r}"
-        raise UserError(f"Bad value{value} for {label(key, aliases)}: {reason}.") from None
+        raise UserError(f"Bad value{value} for {label(key, schema)}: {reason}.") from None
 
 
-def build(schema: type[S], overlay: Overlay, aliases: Mapping[str, str] | None = None) -> S:
+def build(schema: type[S], overlay: Overlay) -> S:
     """Validate an overlay, and return it as settings. Missing keys get their defaults."""
     nested: dict[str, Any] = {}
     for key, value in overlay.items():
@@ -171,34 +163,27 @@ def build(schema: type[S], overlay: Overlay, aliases: Mapping[str, str] | None =
         for section in sections:
             place = place.setdefault(section, {})
         place[name] = value
-    with naming_bad_values(aliases=aliases):
+    with naming_bad_values(schema=schema):
         return schema.model_validate(nested)
 
 
-def build_some(
-    schema: type[S], overlay: Overlay, keys: Iterable[str], aliases: Mapping[str, str]
-) -> S:
+def build_some(schema: type[S], overlay: Overlay, keys: Iterable[str]) -> S:
     """Validate only these keys, which are needed before the preset can be chosen."""
-    return build(schema, {key: overlay[key] for key in keys if key in overlay}, aliases)
+    return build(schema, {key: overlay[key] for key in keys if key in overlay})
 
 
 def resumed(
-    schema: type[S],
-    saved: Mapping[str, Any],
-    chosen: Overlay,
-    folder: Path,
-    free: frozenset[str] = frozenset(),
-    aliases: Mapping[str, str] | None = None,
+    schema: type[S], saved: Mapping[str, Any], chosen: Overlay, folder: Path, free: frozenset[str]
 ) -> S:
     """Return a run's saved settings. The user may change only the `free` ones."""
     before = flatten(saved)
     check_names(before, setting_names(schema), f" in {folder / 'config.json'}")
-    settings = build(schema, before | chosen, aliases)
+    settings = build(schema, before | chosen)
     old, new = (flatten(s.model_dump(mode="json")) for s in (build(schema, before), settings))
     for key in chosen:
         if key not in free and old.get(key) != new.get(key):
             raise UserError(
-                f"{folder} was started with {label(key, aliases)} = {old.get(key)}, not "
+                f"{folder} was started with {label(key, schema)} = {old.get(key)}, not "
                 f"{new.get(key)}. Leave that out to resume it, or choose another --out."
             )
     return settings

@@ -1,18 +1,15 @@
 """The kinds of training run, by name, for code that handles them all: studies and reports."""
 
-from types import ModuleType
 from typing import Any
 
-from dt_cnt.envs.atari import settings as atari_settings
-from dt_cnt.envs.gym import settings as gym_settings
-from dt_cnt.vision import settings as vision_settings
+from dt_cnt.envs.atari.settings import AtariSettings
+from dt_cnt.envs.gym.settings import GymSettings
+from dt_cnt.settings.common import RunSettings
+from dt_cnt.vision.settings import VisionSettings
 
-# Each module has SCHEMA, ALIASES, OF_THE_DATA, `normalise` and `read_config`, and needs no torch.
-TASKS = {"atari": atari_settings, "gym": gym_settings, "vision": vision_settings}
-
-
-def settings_of(task: str) -> ModuleType:
-    return TASKS[task]
+TASKS: dict[str, type[RunSettings]] = {
+    schema.family: schema for schema in (AtariSettings, GymSettings, VisionSettings)
+}
 
 
 def spec_of(task: str) -> Any:

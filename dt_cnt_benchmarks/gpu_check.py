@@ -21,8 +21,8 @@ from dt_cnt.data.episode import Episode
 from dt_cnt.data.recordings import write_store
 from dt_cnt.data.store import Store, open_store
 from dt_cnt.engine.loop import Loop
-from dt_cnt.envs.atari import settings as atari
-from dt_cnt.envs.gym import settings as gym
+from dt_cnt.envs.atari.settings import AtariSettings
+from dt_cnt.envs.gym.settings import GymSettings
 from dt_cnt.envs.spec import AtariEnvSpec, GymEnvSpec
 from dt_cnt.progress import Progress
 from dt_cnt.runs import Run
@@ -94,11 +94,11 @@ def made_up_task(folder: Path, algorithm: str, changes: Overlay, device: torch.d
     store, chosen = _store(folder / f"{case.data}.h5"), {"steps": 1000} | case.chosen | changes
     preset = str(chosen.pop("preset", "quick"))
     if case.data == "frames":
-        user = atari.normalise(chosen | {"game": "Breakout"})
-        on_atari, _ = apply_preset(atari.AtariSettings, preset, user)
+        user = AtariSettings.normalise(chosen | {"game": "Breakout"})
+        on_atari, _ = apply_preset(AtariSettings, preset, user)
         return RlTrainer(on_atari, store, AtariEnvSpec.of(store), Run("unused"), device)
     settings, _ = apply_preset(
-        gym.GymSettings, preset, gym.normalise(chosen | {"eval_episodes": 0})
+        GymSettings, preset, GymSettings.normalise(chosen | {"eval_episodes": 0})
     )
     return RlTrainer(settings, store, GymEnvSpec(spaces=store.spaces), Run("unused"), device)
 

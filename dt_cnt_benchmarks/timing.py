@@ -20,9 +20,9 @@ from dt_cnt.data.formats.dopamine_export import export_dopamine
 from dt_cnt.data.importer import import_path
 from dt_cnt.data.source import Request
 from dt_cnt.data.store import Store
-from dt_cnt.envs.atari import settings as atari
 from dt_cnt.envs.atari.builtin import RECIPE
 from dt_cnt.envs.atari.datasets import plan_data
+from dt_cnt.envs.atari.settings import AtariSettings
 from dt_cnt.envs.spec import AtariEnvSpec
 from dt_cnt.errors import UserError
 from dt_cnt.progress import Progress, say
@@ -130,8 +130,8 @@ class Bench:
     notes: list[str]
 
     def task(self, **changes: str) -> RlTrainer:
-        chosen = self.chosen | atari.normalise(changes)
-        settings, _ = apply_preset(atari.AtariSettings, "paper", chosen | {"game": self.store.game})
+        chosen = self.chosen | AtariSettings.normalise(changes)
+        settings, _ = apply_preset(AtariSettings, "paper", chosen | {"game": self.store.game})
         return RlTrainer(
             settings, self.store, AtariEnvSpec.of(self.store), Run(self.scratch), self.device
         )
@@ -218,10 +218,12 @@ def benchmark(
     only: str | None = None,
 ) -> dict[str, Any]:
     """Time the `paper` presets, changed by the `assignments`."""
-    chosen = config.merged((atari.normalise(config.parse_assignment(a)) for a in assignments), None)
+    chosen = config.merged(
+        (AtariSettings.normalise(config.parse_assignment(a)) for a in assignments), None
+    )
     plan = plan_data(game, data)
     user = {"data.recording": RECIPE} | chosen | {"game": plan.game}
-    settings, _ = apply_preset(atari.AtariSettings, "paper", user)
+    settings, _ = apply_preset(AtariSettings, "paper", user)
     device, store = choose_device(settings.train.device), plan.prepare(settings.data)
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))

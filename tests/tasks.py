@@ -2,34 +2,34 @@
 
 import torch
 
-from dt_cnt.envs.atari import settings as atari
-from dt_cnt.envs.gym import settings as gym
+from dt_cnt.envs.atari.settings import AtariSettings
+from dt_cnt.envs.gym.settings import GymSettings
 from dt_cnt.envs.spec import AtariEnvSpec, GymEnvSpec
 from dt_cnt.runs import Run
 from dt_cnt.training.resolver import apply_preset
 from dt_cnt.training.trainer import RlTrainer
 from dt_cnt.vision import datasets, presets
-from dt_cnt.vision import settings as vision
+from dt_cnt.vision.settings import VisionSettings
 from dt_cnt.vision.trainer import VisionTrainer
 from tests import helpers
 from tests.vision import writers
 
 
 def atari_task(store, changes, model=None, device="cpu"):
-    user = atari.normalise(helpers.TINY | changes | {"game": "Breakout"})
-    chosen, _ = apply_preset(atari.AtariSettings, "quick", user)
+    user = AtariSettings.normalise(helpers.TINY | changes | {"game": "Breakout"})
+    chosen, _ = apply_preset(AtariSettings, "quick", user)
     return RlTrainer(chosen, store, AtariEnvSpec.of(store), Run("run"), torch.device(device), model)
 
 
 def gym_task(store, changes, preset="paper"):
-    chosen, _ = apply_preset(gym.GymSettings, preset, gym.normalise(changes))
+    chosen, _ = apply_preset(GymSettings, preset, GymSettings.normalise(changes))
     return RlTrainer(
         chosen, store, GymEnvSpec(spaces=store.spaces), Run("run"), torch.device("cpu")
     )
 
 
 def vision_settings(**given):
-    return presets.resolve([vision.normalise(given)])
+    return presets.resolve([VisionSettings.normalise(given)])
 
 
 def vision_task(device="cpu", **given):

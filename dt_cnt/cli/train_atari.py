@@ -4,7 +4,7 @@ import argparse
 
 from dt_cnt.cli import flags, training_flags
 from dt_cnt.cli.outcome import Outcome
-from dt_cnt.envs.atari import settings as atari_settings
+from dt_cnt.envs.atari.settings import AtariSettings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> Outcome:
-    user_settings = training_flags.user_settings(args, atari_settings)
+    user_settings = training_flags.user_settings(args, AtariSettings)
 
     # These import torch, which --help and a mistyped flag need not wait for.
     from dt_cnt.engine.life_cycle import train

@@ -4,7 +4,7 @@ import argparse
 
 from dt_cnt.cli import flags, training_flags
 from dt_cnt.cli.outcome import Outcome
-from dt_cnt.envs.gym import settings as gym_settings
+from dt_cnt.envs.gym.settings import GymSettings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> Outcome:
-    user_settings = training_flags.user_settings(args, gym_settings)
+    user_settings = training_flags.user_settings(args, GymSettings)
 
     from dt_cnt.engine.life_cycle import train
     from dt_cnt.training.task import GYM_TASK

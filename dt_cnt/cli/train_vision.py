@@ -4,7 +4,7 @@ import argparse
 
 from dt_cnt.cli import flags, training_flags
 from dt_cnt.cli.outcome import Outcome
-from dt_cnt.vision import settings as vision_settings
+from dt_cnt.vision.settings import VisionSettings
 
 GENERATED = "shapes", "hard-shapes", "sort-of-clevr"
 ON_DISK = "cifar10", "cifar100", "tiny-imagenet", "imagenet", "fashion-mnist", "folder"
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> Outcome:
-    user_settings = training_flags.user_settings(args, vision_settings)
+    user_settings = training_flags.user_settings(args, VisionSettings)
 
     from dt_cnt.engine.life_cycle import train
     from dt_cnt.vision.train import TASK_SPEC

@@ -1,13 +1,13 @@
 """The flags that the training commands share, and how they become the user's settings."""
 
 import argparse
-from types import ModuleType
 
 from dt_cnt.cli import flags
 from dt_cnt.cli.flags import COUNT, SEED
 from dt_cnt.cnt.recipe import METHODS
 from dt_cnt.config import Overlay, parse_assignment
 from dt_cnt.settings.algorithms import ALGORITHMS
+from dt_cnt.settings.common import RunSettings
 
 PRESETS = {
     "quick": "takes minutes on a CPU",
@@ -16,13 +16,13 @@ PRESETS = {
 }
 
 
-def user_settings(args: argparse.Namespace, task_settings: ModuleType) -> list[Overlay]:
+def user_settings(args: argparse.Namespace, task_settings: type[RunSettings]) -> list[Overlay]:
     """Return the settings of --config, of each --set, and of the other flags. Later ones win."""
     given = {name: value for name, value in vars(args).items() if value is not None}
     del given["command"]
     if "env_args" in given:
         given["env_args"] = flags.env_args(given["env_args"])
-    overlays = [task_settings.read_config(given.pop("config"))] if args.config else []
+    overlays = [task_settings.read(given.pop("config"))] if args.config else []
     overlays += [task_settings.normalise(parse_assignment(text)) for text in given.pop("set")]
     return [*overlays, task_settings.normalise(given)]
 

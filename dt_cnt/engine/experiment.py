@@ -1,7 +1,7 @@
 """What the life cycle works with: a task, an experiment on that task, and its data."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -34,10 +34,8 @@ class Data(NamedTuple):
 class TaskSpec(Generic[S]):
     """A kind of training. training/task.py defines Atari's and Gymnasium's."""
 
-    name: str
     schema: type[S]
-    aliases: Mapping[str, str]  # from a flag's name to its setting
-    resolve: Callable[[list[Overlay]], Resolved[S] | tuple[Any, Any, Any]]  # applies the preset
+    resolve: Callable[[list[Overlay]], Resolved[S]]  # applies the preset
     check: Callable[[S, nn.Module | None], None]  # refuse what can be refused without the data
     data_key: Callable[[S], Hashable]  # equal for runs that can share one `load`
     data_name: Callable[["Experiment[S]"], str]
@@ -64,7 +62,7 @@ class Experiment(Generic[S]):
 
     def described(self) -> dict[str, Any]:
         settings = self.settings.model_dump(mode="json")
-        return {"task": self.task.name, **self.about, "settings": settings}
+        return {"task": self.task.schema.family, **self.about, "settings": settings}
 
     def identity(self) -> Identity:
         return Identity.of(self.described(), self.task.schema)
@@ -80,8 +78,10 @@ class Experiment(Generic[S]):
 
 
 def saved_identity(task: TaskSpec[S], saved: dict[str, Any], where: object) -> Identity:
-    if saved.get("task") != task.name or not {"settings", "data", "hardware"} <= set(saved):
-        raise UserError(f"{where} holds no {task.name} run. Choose another --out.")
+    if saved.get("task") != task.schema.family or not {"settings", "data", "hardware"} <= set(
+        saved
+    ):
+        raise UserError(f"{where} holds no {task.schema.family} run. Choose another --out.")
     config.check_names(
         config.flatten(saved["settings"]), config.setting_names(task.schema), f" in {where}"
     )

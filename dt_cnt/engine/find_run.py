@@ -22,7 +22,6 @@ from dt_cnt.errors import MissingDataError, NoTaskError, UserError
 from dt_cnt.files import file_hash
 from dt_cnt.runs import RUNS, Run
 from dt_cnt.settings.common import PLUGIN_FLAGS
-from dt_cnt.settings.layers import Resolved
 
 PATHS = "data.path", "train.init_from"
 
@@ -52,12 +51,12 @@ def _new(
     task: TaskSpec[S], overlays: list[Overlay], model: nn.Module | None, run: Run | None
 ) -> Experiment[S]:
     """Without --out, name the folder after the user's settings, so the same command finds it."""
-    settings, title, chosen, origins = Resolved(*task.resolve(overlays))
+    settings, title, chosen, origins = task.resolve(overlays)
     given = frozenset(config.merged(overlays, settings.preset))
     about: dict[str, Any] = {}
     if settings.train.init_from:
-        initial = InitialWeights(settings.train.init_from, task.name)
-        settings, title, _, origins = Resolved(*task.resolve([initial.overlay(), *overlays]))
+        initial = InitialWeights(settings.train.init_from, task.schema.family)
+        settings, title, _, origins = task.resolve([initial.overlay(), *overlays])
         origins = origins | dict.fromkeys(initial.overlay().keys() - given, "user (--init-from)")
         initial.check(settings)
         about["init_from"] = initial.described()
@@ -87,9 +86,7 @@ def resume(
     """
     started = saved_identity(task, saved, run.folder)
     given = config.merged(overlays, saved["settings"].get("preset"))
-    settings = config.resumed(
-        task.schema, saved["settings"], given, run.folder, ADJUSTABLE, task.aliases
-    )
+    settings = config.resumed(task.schema, saved["settings"], given, run.folder, ADJUSTABLE)
     for key, name in settings.plugins().items():
         if key not in given:
             raise UserError(
@@ -107,7 +104,7 @@ def resume(
         about |= {key: saved[key] for key in ("parts", "model_fingerprint") if key in saved}
     source = given.get("train.init_from")
     if source and (Path(source).expanduser().exists() or "init_from" not in saved):
-        found = InitialWeights(source, task.name).described()
+        found = InitialWeights(source, task.schema.family).described()
         about["init_from"] = saved.get("init_from", found) | {"sha256": found["sha256"]}
     elif "init_from" in saved:  # a run with a checkpoint no longer needs that file
         about["init_from"] = saved["init_from"]

@@ -104,7 +104,9 @@ def check(experiment: Experiment[S], model: nn.Module | None = None) -> None:
 
 def _load_initial_weights(experiment: Experiment[S], trainer: Trainer) -> None:
     if "init_from" in experiment.about and not experiment.run.checkpoint.exists():
-        start = InitialWeights(str(experiment.settings.train.init_from), experiment.task.name)
+        start = InitialWeights(
+            str(experiment.settings.train.init_from), experiment.task.schema.family
+        )
         if start.described()["sha256"] != experiment.about["init_from"]["sha256"]:
             raise UserError(f"{start.path} has changed. Start from a finished run or a kept model.")
         start.load_into(trainer.model)

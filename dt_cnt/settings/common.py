@@ -1,7 +1,9 @@
 """The settings that every task shares."""
 
 import re
+from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import (
@@ -15,8 +17,8 @@ from pydantic import (
     model_validator,
 )
 
+from dt_cnt import config
 from dt_cnt.cnt.recipe import Recipe
-from dt_cnt.config import flatten
 from dt_cnt.errors import UserError
 from dt_cnt.settings.conditions import OnlyIf
 
@@ -147,6 +149,20 @@ WITH_CNT = OnlyIf("the method is not `baseline`", lambda s, _: s.cnt.conditional
 class RunSettings(Section):
     """The settings that every task has."""
 
+    family: ClassVar[str]  # the task's name: "atari", "gym" or "vision"
+    data_keys: ClassVar[tuple[str, ...]]  # they choose the data, and are no part of a method
+    # The flags' names for the commonest settings. Config files and Python calls may use them too.
+    aliases: ClassVar[dict[str, str]] = {
+        "method": "cnt.method",
+        "noise": "cnt.noise",
+        **{key: f"train.{key}" for key in ("steps", "batch_size", "seed", "checkpoint_every")},
+        **{key: f"train.{key}" for key in ("device", "wandb", "tensorboard")},
+        **{key: f"train.{key}" for key in ("init_from", "keep_every")},
+        "model": "model.name",
+        "optimiser": "optim.name",
+        "loss": "loss.name",
+    }
+
     # The run's label in reports.
     name: Name | None = None
     # The preset: `quick` takes minutes on a CPU, and `paper` is the published recipe. If unset,
@@ -159,9 +175,21 @@ class RunSettings(Section):
     train: TrainSettings = TrainSettings()
     loss: LossSettings = LossSettings()
 
+    @classmethod
+    def normalise(cls, given: Mapping[str, Any], where: str = "") -> config.Overlay:
+        """Turn flag names and nested tables into dotted keys, and refuse unknown ones."""
+        return config.normalise(cls, given, where)
+
+    @classmethod
+    def read(cls, source: Mapping[str, Any] | str | Path) -> config.Overlay:
+        """Return the user's settings, from a mapping or from a TOML file."""
+        if not isinstance(source, str | Path):
+            return cls.normalise(source)
+        return cls.normalise(config.read_toml(Path(source)), f" in {source}")
+
     def plugins(self) -> dict[str, str]:
         """Return the settings that name a plugin. Refuse arguments that have no plugin."""
-        values = flatten(self.model_dump())
+        values = config.flatten(self.model_dump())
         named = {key: values[key] for key in PLUGIN_FLAGS if ":" in str(values.get(key))}
         for key, flag in PLUGIN_FLAGS.items():
             # The arguments of `model.name` are `model.args`, and so on.
@@ -177,16 +205,3 @@ class RunSettings(Section):
         if cnt.width > MAX_CNT_WIDTH:
             raise ValueError(f"width must be at most {MAX_CNT_WIDTH:,}, not {cnt.width:,}")
         return cnt
-
-
-# The flags' names for the commonest settings. Config files and Python calls may use them too.
-COMMON_ALIASES = {
-    "method": "cnt.method",
-    "noise": "cnt.noise",
-    **{key: f"train.{key}" for key in ("steps", "batch_size", "seed", "checkpoint_every")},
-    **{key: f"train.{key}" for key in ("device", "wandb", "tensorboard")},
-    **{key: f"train.{key}" for key in ("init_from", "keep_every")},
-    "model": "model.name",
-    "optimiser": "optim.name",
-    "loss": "loss.name",
-}

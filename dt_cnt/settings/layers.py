@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from dt_cnt import config
+from dt_cnt.cnt.recipe import CNT_PLUS
 from dt_cnt.config import Overlay
 from dt_cnt.settings.common import RunSettings
 from dt_cnt.settings.conditions import unmet_condition
@@ -24,14 +25,13 @@ class Resolved(NamedTuple, Generic[S]):
     settings: S
     title: str  # the start of the run folder's automatic name
     chosen: Collection[str]  # the keys whose values go into that name's digest
-    origins: Origins = {}
+    origins: Origins
 
 
 def apply_layers(
     schema: type[S],
     preset_file: Path,
     user: Overlay,
-    aliases: Mapping[str, str],
     defaults: Mapping[str, Any] = {},
     preset_additions: Mapping[str, Overlay] = {},
 ) -> tuple[S, Origins]:
@@ -40,17 +40,18 @@ def apply_layers(
     `defaults` has those that the schema cannot state, such as where the data was found.
     `preset_additions` has settings that count as part of the preset, by where they come from.
     """
-    preset = config.normalise(schema, config.read_toml(preset_file), aliases, f" in {preset_file}")
+    preset = schema.read(preset_file)
+    cnt_plus = CNT_PLUS if user.get("cnt.method") == "cnt-plus" else {}
     layers = {
         "default": dict(defaults),
         f"preset {preset_file.parent.name}/{preset_file.name}": preset,
         **{f"preset ({source})": values for source, values in preset_additions.items()},
-        "user (--method cnt-plus)": config.method_overlay(user),
+        "user (--method cnt-plus)": config.flatten({"cnt": cnt_plus}),
         "user": user,
     }
     values = config.merged(layers.values(), None)
     origins = {key: name for name, layer in layers.items() for key in layer if key in values}
-    return config.build(schema, values, aliases), origins
+    return config.build(schema, values), origins
 
 
 def explain(settings: RunSettings, origins: Origins) -> dict[str, dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, field_validator
 
@@ -10,7 +10,6 @@ from dt_cnt.cnt.recipe import MAX_SAMPLE_STEPS, Recipe
 from dt_cnt.errors import UserError
 from dt_cnt.settings import algorithms
 from dt_cnt.settings.common import (
-    COMMON_ALIASES,
     Args,
     Fraction,
     LossSettings,
@@ -156,7 +155,23 @@ def _policy_has(section: str) -> OnlyIf:
 class RlSettings(RunSettings):
     """Beside these sections, an algorithm may have one that its own `Settings` class defines."""
 
-    family: ClassVar[str]  # "atari" or "gym"
+    aliases = RunSettings.aliases | {
+        "data": "data.path",
+        "transitions": "data.transitions",
+        "data_seed": "data.seed",
+        "top_fraction": "data.top_fraction",
+        "policy": "model.policy",
+        "encoder": "model.encoder",
+        "chunk": "model.chunk",
+        "execute": "eval.execute",
+        "score": "eval.score",
+        "columns": "data.columns",
+        "train_episodes": "data.episodes",
+        "sample_steps": "eval.sample_steps",
+        "eval_episodes": "eval.episodes",
+        "eval_every": "eval.every",
+        "eval_targets": "eval.targets",
+    }
     model_config = ConfigDict(extra="allow")
     open_sections = {section: _policy_has(section) for section in algorithms.SECTIONS}
     __pydantic_extra__: dict[str, Args]
@@ -198,22 +213,3 @@ def resolve_eval(
     if execute > model.chunk > 0:
         raise UserError(f"--execute {execute} is more than the model's --chunk of {model.chunk}.")
     return evaluation.model_copy(update={"sample_steps": steps, "execute": execute})
-
-
-ALIASES = COMMON_ALIASES | {
-    "data": "data.path",
-    "transitions": "data.transitions",
-    "data_seed": "data.seed",
-    "top_fraction": "data.top_fraction",
-    "policy": "model.policy",
-    "encoder": "model.encoder",
-    "chunk": "model.chunk",
-    "execute": "eval.execute",
-    "score": "eval.score",
-    "columns": "data.columns",
-    "train_episodes": "data.episodes",
-    "sample_steps": "eval.sample_steps",
-    "eval_episodes": "eval.episodes",
-    "eval_every": "eval.every",
-    "eval_targets": "eval.targets",
-}

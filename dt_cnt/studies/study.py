@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -20,7 +19,7 @@ from dt_cnt.config import PRESET_NAMES, Overlay
 from dt_cnt.engine.identity import ADJUSTABLE
 from dt_cnt.errors import UserError, suggestion
 from dt_cnt.runs import RUNS, Run
-from dt_cnt.settings.common import Section
+from dt_cnt.settings.common import RunSettings, Section
 from dt_cnt.studies import results
 
 _PACKAGE = Path(__file__).parents[1]
@@ -123,7 +122,7 @@ def _folder_name(choice: dict[str, Any]) -> str:
     return safe if safe == full else f"{safe}-{digest}"
 
 
-def _overlays(task: ModuleType, given: Overlay, path: Path) -> list[Overlay]:
+def _overlays(task: type[RunSettings], given: Overlay, path: Path) -> list[Overlay]:
     if "out" in given:
         raise UserError(f"{path} sets `out`, but each run gets its own folder. Pass --out instead.")
     if "dry_run" in given:
@@ -132,7 +131,7 @@ def _overlays(task: ModuleType, given: Overlay, path: Path) -> list[Overlay]:
     if "config" in given:  # look for the file beside the study first
         file = Path(str(given["config"]))
         beside = path.parent / file
-        overlays.insert(0, task.read_config(beside if beside.exists() else file))
+        overlays.insert(0, task.read(beside if beside.exists() else file))
     return overlays
 
 
@@ -166,15 +165,15 @@ def _read_tables(path: Path) -> tuple[str, Overlay, Overlay, Overlay]:
     return command.removeprefix("train-"), tables["settings"], tables["grid"], tables["slurm"]
 
 
-def _canonical(task: ModuleType, key: str) -> str:
+def _canonical(task: type[RunSettings], key: str) -> str:
     """Return the dotted key of a setting that is given as a flag, an alias or a preset's key."""
     key = key.partition(".")[2] if key.partition(".")[0] in PRESET_NAMES else key
     key = key.replace("-", "_")
-    return str(task.ALIASES.get("method" if key == "cnt" else key, key))
+    return str(task.aliases.get("method" if key == "cnt" else key, key))
 
 
 def _check_axes(
-    task: ModuleType, axes: dict[str, list[Any]], shared: Overlay, overrides: Overlay
+    task: type[RunSettings], axes: dict[str, list[Any]], shared: Overlay, overrides: Overlay
 ) -> None:
     """Refuse a setting that would override a grid axis, which would make the folders' names wrong.
 
@@ -211,7 +210,7 @@ def read_study(
             raise UserError(f"{path} does not exist.{suggestion(path.stem, known)}")
         path = known[path.stem]
     task_name, settings, grid, slurm = _read_tables(path)
-    task, folder, overrides = tasks.settings_of(task_name), out or RUNS / path.stem, []
+    task, folder, overrides = tasks.TASKS[task_name], out or RUNS / path.stem, []
     if folder.exists() and (not folder.is_dir() or Run(folder).config.exists()):
         raise UserError(f"--out {folder} is a file or a single run. Name a folder for the study.")
     axes = {axis: values if isinstance(values, list) else [values] for axis, values in grid.items()}

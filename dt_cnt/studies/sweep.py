@@ -46,7 +46,9 @@ def _experiment(point: Point) -> Experiment:
 
 def _require_images(checked: list[Experiment]) -> None:
     """Name all missing image data in one error. RL data is looked for with the settings."""
-    waiting = (one.settings for one in checked if one.task.name == "vision" and not one.finished)
+    waiting = (
+        one.settings for one in checked if one.task.schema.family == "vision" and not one.finished
+    )
     missing = []
     for settings in {(s.task, s.data.path): s for s in waiting}.values():
         try:

@@ -14,7 +14,7 @@ from dt_cnt.envs.family import Family, S
 from dt_cnt.errors import UserError
 from dt_cnt.settings import algorithms
 from dt_cnt.settings.layers import PRESETS, Origins, Resolved, apply_layers
-from dt_cnt.settings.rl import ALIASES, RlSettings
+from dt_cnt.settings.rl import RlSettings
 
 # FQI has none of these, so a user who sets one for a table of logs must want the transformer.
 NOT_FOR_FQI = (
@@ -31,7 +31,7 @@ def resolve(family: Family[S], overlays: list[Overlay]) -> Resolved[S]:
     found = data.location | {"preset": data.preset}
     user |= {key: value for key, value in found.items() if key in user}  # such as an absolute path
     if "model.policy" in user:
-        policy = config.build_some(family.schema, user, ["model.policy"], ALIASES).model.policy
+        policy = config.build_some(family.schema, user, ["model.policy"]).model.policy
         require_actions(policy, family.continuous)
         if not data.has_rewards:
             require_rewards(policy, data.location["data.path"])
@@ -60,10 +60,10 @@ def apply_preset(
     if ":" in policy:  # a plugin's `presets` lie on top of the file
         for group in ("all", preset, schema.family, f"{schema.family} {preset}"):
             values, where = algorithm.presets.get(group, {}), f" in the presets of {policy}"
-            additions[f"{policy}, {group}"] = config.normalise(schema, values, ALIASES, where)
+            additions[f"{policy}, {group}"] = schema.normalise(values, where)
     if preset == "demos" and ":" in str(user.get("model.name")):
         additions["for a plugin model"] = {"model.guess": False}  # only built-in models have one
-    settings, origins = apply_layers(schema, file, user, ALIASES, defaults, additions)
+    settings, origins = apply_layers(schema, file, user, defaults, additions)
 
     # Write out the algorithm's settings, so that a saved run keeps them if a default changes.
     validated = own_settings(algorithm, policy, settings.of_algorithm)

@@ -10,14 +10,12 @@ from torch import nn
 from dt_cnt.data.spaces import leaves
 from dt_cnt.engine import life_cycle
 from dt_cnt.engine.experiment import Data, Experiment, TaskSpec
-from dt_cnt.envs.atari import settings as atari_settings
 from dt_cnt.envs.atari.datasets import AtariFamily
 from dt_cnt.envs.family import Family, S
-from dt_cnt.envs.gym import settings as gym_settings
 from dt_cnt.envs.gym.datasets import GymFamily
 from dt_cnt.envs.spec import GymEnvSpec
 from dt_cnt.settings.conditions import refuse_unused
-from dt_cnt.settings.rl import ALIASES, RlSettings, resolve_eval
+from dt_cnt.settings.rl import RlSettings, resolve_eval
 from dt_cnt.training import resolver, trainer
 from dt_cnt.training.preparation import in_model_units
 
@@ -25,9 +23,7 @@ from dt_cnt.training.preparation import in_model_units
 def _task_spec(family: Family[S]) -> TaskSpec[S]:
     is_atari = family.schema.family == "atari"
     return TaskSpec(
-        name=family.schema.family,
         schema=family.schema,
-        aliases=ALIASES,
         resolve=partial(resolver.resolve, family),
         check=partial(_check, family),
         data_key=family.data_key,
@@ -89,15 +85,11 @@ def train_atari(
     as `model(returns_to_go, states, actions, first_step)`, with `hint=(t, y)` unless the method is
     `baseline`, and returns logits (B, K, actions).
     """
-    if isinstance(config, str | Path):
-        return life_cycle.train(ATARI_TASK, [atari_settings.read_config(Path(config))], model)
-    return life_cycle.train(ATARI_TASK, [atari_settings.normalise(config)], model)
+    return life_cycle.train(ATARI_TASK, [ATARI_TASK.schema.read(config)], model)
 
 
 def train_gym(
     config: Mapping[str, Any] | str | Path, model: nn.Module | None = None
 ) -> dict[str, Any]:
     """Do what `dt-cnt train-gym` does. The arguments and the result are as in `train_atari`."""
-    if isinstance(config, str | Path):
-        return life_cycle.train(GYM_TASK, [gym_settings.read_config(Path(config))], model)
-    return life_cycle.train(GYM_TASK, [gym_settings.normalise(config)], model)
+    return life_cycle.train(GYM_TASK, [GYM_TASK.schema.read(config)], model)

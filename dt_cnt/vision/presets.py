@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from dt_cnt.config import Overlay, merged
+from dt_cnt.config import Overlay, build_some, merged
 from dt_cnt.settings.layers import PRESETS, Resolved, apply_layers
-from dt_cnt.vision.settings import ALIASES, GENERATED, RESNETS, STREAMED, VisionSettings, build
+from dt_cnt.vision.settings import GENERATED, RESNETS, STREAMED, VisionSettings
 
 
 class DataSetDefaults(NamedTuple):
@@ -55,7 +55,7 @@ def preset_file(model: str, preset: str, task: str) -> Path:
 def _defaults(preset: str, user: Overlay) -> Overlay:
     """Return the defaults that depend on the data set and the model that the user chose."""
     deciding = "task", "model.name", "model.channels", "data.flip"
-    chosen = build({key: user[key] for key in deciding if key in user})
+    chosen = build_some(VisionSettings, user, deciding)
     data_set = DATA_SETS[preset, chosen.task]
     model = chosen.model.name if "model.name" in user else data_set.model
     flip = chosen.data.flip if "data.flip" in user else data_set.pad > 0
@@ -82,7 +82,7 @@ def _defaults(preset: str, user: Overlay) -> Overlay:
 
 def resolve_layers(overlays: list[Overlay]) -> Resolved[VisionSettings]:
     """Apply the defaults, then the preset file, then the user's overlays."""
-    preset = build({"preset": merged(overlays, None).get("preset", "quick")}).preset
+    preset = build_some(VisionSettings, merged(overlays, None), ["preset"]).preset
     user = merged(overlays, preset)
     defaults = _defaults(preset, user)
     task, model = defaults["task"], defaults["model.name"]
@@ -90,7 +90,7 @@ def resolve_layers(overlays: list[Overlay]) -> Resolved[VisionSettings]:
     if optimiser := user.get("optim.name"):
         from_muon = FROM_MUON if (model, preset) == ("fastnet", "quick") else {}
         additions[f"for --optimiser {optimiser}"] = TO_MUON if optimiser == "muon" else from_muon
-    settings, origins = apply_layers(VisionSettings, file, user, ALIASES, defaults, additions)
+    settings, origins = apply_layers(VisionSettings, file, user, defaults, additions)
     return Resolved(settings, f"{task}-{model}-{settings.cnt.method}", {"task", *user}, origins)
 
 

@@ -1,15 +1,10 @@
 """The vision task's settings. The comment above each field is its entry in docs/settings.md."""
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from dt_cnt import config
-from dt_cnt.config import Overlay
 from dt_cnt.settings.common import (
-    COMMON_ALIASES,
     Args,
     Fraction,
     RunSettings,
@@ -162,6 +157,17 @@ class EvalSettings(Section):
 
 
 class VisionSettings(RunSettings):
+    family = "vision"
+    data_keys = (
+        *("task", "data.seed", "data.holdout", "data.size"),
+        *("data.train_images", "data.test_images", "data.label_noise"),
+    )
+    aliases = RunSettings.aliases | {
+        "data": "data.path",
+        "channels": "model.channels",
+        "epochs": "train.epochs",
+    }
+
     # The data set. `folder` is your own images, in one folder for each class.
     task: TaskName = "shapes"
     # The preset: `quick` takes minutes on a CPU, and `paper` is the CNT paper's recipe.
@@ -170,27 +176,3 @@ class VisionSettings(RunSettings):
     model: ModelSettings = ModelSettings()
     optim: OptimSettings = OptimSettings()
     eval: EvalSettings = EvalSettings()
-
-
-SCHEMA = VisionSettings
-OF_THE_DATA = (  # a report compares only runs that agree in these
-    *("task", "data.seed", "data.holdout", "data.size"),
-    *("data.train_images", "data.test_images", "data.label_noise"),
-)
-ALIASES = COMMON_ALIASES | {
-    "data": "data.path",
-    "channels": "model.channels",
-    "epochs": "train.epochs",
-}
-
-
-def normalise(given: Mapping[str, Any], where: str = "") -> Overlay:
-    return config.normalise(VisionSettings, given, ALIASES, where)
-
-
-def read_config(path: Path) -> Overlay:
-    return normalise(config.read_toml(path), f" in {path}")
-
-
-def build(layer: Overlay) -> VisionSettings:
-    return config.build(VisionSettings, layer, ALIASES)

@@ -79,9 +79,7 @@ def _load(experiment: Experiment) -> experiments.Data:
 
 
 TASK_SPEC = experiments.TaskSpec(
-    "vision",
     VisionSettings,
-    vision.ALIASES,
     _resolve,
     _check,
     data_key=lambda settings: (settings.task, settings.data),
@@ -95,6 +93,4 @@ def train_vision(config: Mapping[str, Any] | str | Path) -> dict[str, Any]:
 
     `config` is a TOML file, or a mapping of flag names, dotted settings or whole sections.
     """
-    if isinstance(config, str | Path):
-        return life_cycle.train(TASK_SPEC, [vision.read_config(Path(config))])
-    return life_cycle.train(TASK_SPEC, [vision.normalise(config)])
+    return life_cycle.train(TASK_SPEC, [VisionSettings.read(config)])

@@ -10,7 +10,7 @@ import torch
 import dt_cnt
 from dt_cnt import config
 from dt_cnt.engine.loop import Loop
-from dt_cnt.envs.atari import settings as atari
+from dt_cnt.envs.atari.settings import AtariSettings
 from dt_cnt.training.resolver import apply_preset
 from tests.gym import SHORT, TRAIN
 from tests.helpers import assert_same_run
@@ -95,11 +95,11 @@ def test_mistakes(flags, cause, cli):
 
 
 def test_the_transformers_recipes_leave_cqls_alone():
-    overlays = [atari.read_config(Path("Breakout-6000.toml")), {"model.policy": "cql"}]
+    overlays = [AtariSettings.read(Path("Breakout-6000.toml")), {"model.policy": "cql"}]
     user = config.merged(config.for_policy(overlays), "quick") | {"game": "Breakout"}
-    found, _ = apply_preset(atari.AtariSettings, "quick", user)
+    found, _ = apply_preset(AtariSettings, "quick", user)
     assert (found.train.steps, found.optim.lr, found.optim.weight_decay) == (6000, 1e-3, 0)
-    assert apply_preset(atari.AtariSettings, "paper", user)[0].eval.protocol == "data"
+    assert apply_preset(AtariSettings, "paper", user)[0].eval.protocol == "data"
 
 
 def test_play_runs_the_weights_as_a_fused_optimiser_has_left_them(trained):

@@ -7,7 +7,7 @@ import pytest
 
 import dt_cnt
 from dt_cnt import config
-from dt_cnt.envs.atari import settings as atari
+from dt_cnt.envs.atari.settings import AtariSettings
 from dt_cnt.envs.gym.settings import GymSettings
 from dt_cnt.settings.layers import PRESETS
 from dt_cnt.training.resolver import apply_preset, preset_file
@@ -81,7 +81,7 @@ def test_the_most_specific_preset_file_is_chosen(arguments, name):
     assert preset_file(*arguments).stem == name
 
 
-@pytest.mark.parametrize("schema", [atari.AtariSettings, GymSettings])
+@pytest.mark.parametrize("schema", [AtariSettings, GymSettings])
 def test_every_preset_file_is_valid_and_can_be_chosen(schema):
     for file in (PRESETS / schema.family).glob("*.toml"):
         [preset] = [name for name in config.PRESET_NAMES if f"-{name}" in file.stem]
@@ -98,10 +98,10 @@ def test_every_preset_file_is_valid_and_can_be_chosen(schema):
 
 def test_the_shipped_config_files_do_what_they_say():
     general, undone = dry_run(game="Pong", steps=6000), {"game": "Breakout"}
-    undone |= config.merged([atari.read_config(Path("Breakout-6000.toml"))], "quick")
+    undone |= config.merged([AtariSettings.read(Path("Breakout-6000.toml"))], "quick")
     differing = [key for key, (value, _) in dry_run(**undone).items() if value != general[key][0]]
     assert differing == ["game"]
-    pong = dry_run(**atari.read_config(Path("Pong-K50.toml")))
+    pong = dry_run(**AtariSettings.read(Path("Pong-K50.toml")))
     assert (pong["model.context"][0], pong["train.batch_size"][0]) == (50, 512)
 
 

@@ -21,7 +21,7 @@ def test_the_page_is_up_to_date():
 
 @pytest.mark.parametrize("task", tasks.TASKS)
 def test_the_page_lists_every_setting(task):
-    names = config.setting_names(tasks.settings_of(task).SCHEMA)
+    names = config.setting_names(tasks.TASKS[task])
     listed = re.findall(r"^\| `([\w.]+)`", PAGE, re.MULTILINE)
     assert {name for name in names if "*" not in name} <= set(listed)
 

@@ -4,7 +4,7 @@ import csv
 from pathlib import Path
 
 from dt_cnt.data.atari.emulation import Emulation
-from dt_cnt.envs.atari import settings
+from dt_cnt.envs.atari.settings import AtariSettings
 from dt_cnt.runs import Run
 from dt_cnt.training.resolver import apply_preset
 
@@ -24,10 +24,10 @@ def evaluation(scores, protocol="data", update=100, **emulator):
 
 def fake(name, score, seed=0, game="Breakout", source="scripted", data="aa", played=None, **chosen):
     run = Run(Path("study", name))
-    user = settings.normalise(chosen | {"seed": seed, "game": game})
-    resolved, _ = apply_preset(settings.AtariSettings, "quick", user)
+    user = AtariSettings.normalise(chosen | {"seed": seed, "game": game})
+    resolved, _ = apply_preset(AtariSettings, "quick", user)
     about = {"task": "atari", "custom_model": False, "updates": 100}
-    about["chosen"] = list(settings.normalise(chosen))
+    about["chosen"] = list(AtariSettings.normalise(chosen))
     about |= {"data": {"fingerprint": data + game, "source": source}}
     run.write(run.config, about | {"settings": resolved.model_dump(mode="json")})
     for update in (20, 50):

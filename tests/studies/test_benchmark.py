@@ -5,16 +5,16 @@ import sys
 
 import pytest
 
-from dt_cnt.vision import presets
-from dt_cnt_benchmarks import contenders, others
+from dt_cnt_benchmarks import contenders, images, others
 from dt_cnt_benchmarks import timing as benchmark
 from tests.helpers import TINY, as_flags
 
 
 @pytest.fixture
 def small(monkeypatch, store_path):
-    monkeypatch.setitem(presets.COMMON, "paper.model.channels", 2)
-    monkeypatch.setitem(presets.COMMON, "paper.train.batch_size", 4)
+    monkeypatch.setitem(images.RESNET18, "model.channels", 2)
+    monkeypatch.setitem(images.RESNET18, "train.batch_size", 4)
+    monkeypatch.setitem(images.NARROW_RESNET9, "train.batch_size", 4)
     monkeypatch.setattr(contenders, "PLAY_STEPS", 2)
     monkeypatch.setattr(contenders, "GAMES", 2)
     monkeypatch.setattr(contenders, "MATRIX_SIDE", 16)

@@ -191,7 +191,7 @@ def test_each_point_of_our_studies_is_another_valid_run(path):
         if point.task == "vision":
             settings = presets.resolve(point.overlays)
         else:
-            settings, _ = apply_preset(tasks.settings_of(point.task).SCHEMA, preset, chosen)
+            settings, _ = apply_preset(tasks.TASKS[point.task], preset, chosen)
         resolved.add(repr(settings))
         assert chosen["preset"] == preset
     assert len(resolved) == len(points) == {"paper-atari": 120}.get(path.stem, len(points))

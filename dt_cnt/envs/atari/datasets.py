@@ -21,7 +21,7 @@ from dt_cnt.envs.spec import AtariEnvSpec
 from dt_cnt.errors import MissingDataError, NoTaskError, UserError
 from dt_cnt.files import DATA
 from dt_cnt.progress import say
-from dt_cnt.settings.rl import ALIASES, DataSettings, resolve_eval
+from dt_cnt.settings.rl import DataSettings, resolve_eval
 
 BUILTIN_TRANSITIONS = {"quick": 100_000, "paper": 500_000}
 
@@ -30,7 +30,7 @@ class AtariFamily(Family[AtariSettings]):
     schema, continuous = AtariSettings, False
 
     def find(self, user: Overlay) -> FoundData:
-        named = config.build_some(AtariSettings, user, ("game", "preset", "data.path"), ALIASES)
+        named = config.build_some(AtariSettings, user, ("game", "preset", "data.path"))
         plan = plan_data(named.game, named.data.path)
         preset = named.preset or ("paper" if plan.source == "dqn-replay" else "quick")
         location = {"game": plan.game, "data.path": plan.path}

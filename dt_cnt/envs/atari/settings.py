@@ -4,22 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dt_cnt import config
 from dt_cnt.config import Overlay
 from dt_cnt.data.atari.games import canonical_game
-from dt_cnt.settings.rl import ALIASES, RlSettings
+from dt_cnt.settings.rl import RlSettings
 
-
-class AtariSettings(RlSettings):
-    family = "atari"
-
-    # The game, such as Breakout. If unset, it is the game that the data names.
-    game: str | None = None
-
-
-SCHEMA = AtariSettings
-# These settings choose the data, so a report does not treat them as part of a method.
-OF_THE_DATA = "game", "data.transitions", "data.seed", "data.recording"
 _PACKAGE = Path(__file__).parents[2]
 # An installed wheel has this folder inside the package, and a checkout has it beside the package.
 CONFIGS = next(
@@ -27,15 +15,23 @@ CONFIGS = next(
 )
 
 
-def normalise(given: Mapping[str, Any], where: str = "") -> Overlay:
-    overlay = config.normalise(AtariSettings, given, ALIASES, where)
-    if overlay.get("game") is not None:
-        overlay["game"] = canonical_game(str(overlay["game"]))
-    return overlay
+class AtariSettings(RlSettings):
+    family = "atari"
+    data_keys = "game", "data.transitions", "data.seed", "data.recording"
 
+    # The game, such as Breakout. If unset, it is the game that the data names.
+    game: str | None = None
 
-def read_config(path: Path) -> Overlay:
-    """A bare file name that is not in the working folder may name a file in atari_configs/."""
-    if not path.exists() and (CONFIGS / path.name).is_file() and len(path.parts) == 1:
-        path = CONFIGS / path.name
-    return normalise(config.read_toml(path), f" in {path}")
+    @classmethod
+    def normalise(cls, given: Mapping[str, Any], where: str = "") -> Overlay:
+        overlay = super().normalise(given, where)
+        if overlay.get("game") is not None:
+            overlay["game"] = canonical_game(str(overlay["game"]))
+        return overlay
+
+    @classmethod
+    def read(cls, source: Mapping[str, Any] | str | Path) -> Overlay:
+        """A bare file name that is not in the working folder may name a file in atari_configs/."""
+        if isinstance(source, str | Path) and not Path(source).exists():
+            source = {file.name: file for file in CONFIGS.iterdir()}.get(str(source), source)
+        return super().read(source)

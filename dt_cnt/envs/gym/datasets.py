@@ -26,7 +26,6 @@ from dt_cnt.envs.gym.settings import GymSettings
 from dt_cnt.envs.spec import GymEnvSpec
 from dt_cnt.errors import NoTaskError, UserError
 from dt_cnt.progress import say
-from dt_cnt.settings.rl import ALIASES
 
 if TYPE_CHECKING:
     from dt_cnt.engine.experiment import Experiment
@@ -47,7 +46,7 @@ class GymFamily(Family[GymSettings]):
 
     def find(self, user: Overlay) -> FoundData:
         keys = "env", "preset", "data.path", "data.more", "data.columns"
-        named = config.build_some(GymSettings, user, keys, ALIASES)
+        named = config.build_some(GymSettings, user, keys)
         env, path, rewarded, is_table = named.env, named.data.path, True, False
         if path is not None and not path.strip():
             raise UserError("--data is empty. Give a path, a Minari id, or `builtin`.")

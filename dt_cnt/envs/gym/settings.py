@@ -1,7 +1,6 @@
 """The settings of train-gym, and how they are read from flags, files and Python calls."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field
@@ -9,11 +8,12 @@ from pydantic import Field
 from dt_cnt import config
 from dt_cnt.config import Overlay
 from dt_cnt.settings.common import Args
-from dt_cnt.settings.rl import ALIASES, RlSettings
+from dt_cnt.settings.rl import RlSettings
 
 
 class GymSettings(RlSettings):
     family = "gym"
+    data_keys = "env", "data.transitions", "data.seed"
 
     # The preset: `quick` takes minutes on a CPU, `paper` is the published recipe, and `demos` is
     # for copying demonstrations. If unset, it is `demos` for data without rewards, else `quick`.
@@ -24,24 +24,15 @@ class GymSettings(RlSettings):
     # The keyword arguments for `gymnasium.make`.
     env_args: Args = {}
 
-
-SCHEMA = GymSettings
-# These settings choose the data, so a report does not treat them as part of a method.
-OF_THE_DATA = "env", "data.transitions", "data.seed"
-
-
-def normalise(given: Mapping[str, Any], where: str = "") -> Overlay:
-    """Here `data` may also be a list of paths, and `columns` a mapping from roles to names."""
-    flat = config.flatten(given)
-    if flat.get("data") is not None:
-        paths = flat["data"] if isinstance(flat["data"], list | tuple) else [flat["data"]]
-        flat |= {"data": next(iter(paths), ""), "data.more": list(map(str, paths[1:]))}
-    for key in [key for key in flat if key.startswith("columns.")]:
-        role, names = key.removeprefix("columns."), flat.pop(key)
-        names = names if isinstance(names, str) else ",".join(names)
-        flat["columns"] = [*flat.get("columns", ()), f"{role}={names}"]
-    return config.normalise(GymSettings, flat, ALIASES, where)
-
-
-def read_config(path: Path) -> Overlay:
-    return normalise(config.read_toml(path), f" in {path}")
+    @classmethod
+    def normalise(cls, given: Mapping[str, Any], where: str = "") -> Overlay:
+        """Here `data` may also be a list of paths, and `columns` a mapping from roles to names."""
+        flat = config.flatten(given)
+        if flat.get("data") is not None:
+            paths = flat["data"] if isinstance(flat["data"], list | tuple) else [flat["data"]]
+            flat |= {"data": next(iter(paths), ""), "data.more": list(map(str, paths[1:]))}
+        for key in [key for key in flat if key.startswith("columns.")]:
+            role, names = key.removeprefix("columns."), flat.pop(key)
+            names = names if isinstance(names, str) else ",".join(names)
+            flat["columns"] = [*flat.get("columns", ()), f"{role}={names}"]
+        return super().normalise(flat, where)

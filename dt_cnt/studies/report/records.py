@@ -172,10 +172,10 @@ def _unscored(entry: Entry, label: str) -> Record:
     numeric = all(isinstance(value, int | float) for line in metrics for value in line.values())
     if not numeric or any("update" not in line for line in metrics):
         raise UserError("metrics.jsonl is damaged")
-    task_module = tasks.settings_of(saved["task"])
-    identity, data = Identity.of(saved, task_module.SCHEMA), saved["data"]
+    schema = tasks.TASKS[saved["task"]]
+    identity, data = Identity.of(saved, schema), saved["data"]
     settings = {key: value for key, value in identity.settings.items() if key not in INCIDENTAL}
-    task = {key: settings.pop(key) for key in task_module.OF_THE_DATA}
+    task = {key: settings.pop(key) for key in schema.data_keys}
     task |= {key: str(data[key]) for key in ("source", "split") if key in data}
     task |= {key: settings.pop(key) for key in list(settings) if key.startswith("env_args.")}
     task["data"] = str(data["fingerprint"])

@@ -30,7 +30,7 @@ class Trend(NamedTuple):
 
 def setting_key(given: str, records: Sequence[Record]) -> str:
     """Return the dotted key of a setting or a flag."""
-    aliases = {k: v for task in tasks.TASKS for k, v in tasks.settings_of(task).ALIASES.items()}
+    aliases = {k: v for task in tasks.TASKS for k, v in tasks.TASKS[task].aliases.items()}
     key = given.removeprefix("--").replace("-", "_")
     known = {name for record in records for name in (*record.settings, *record.task)}
     if known:
