@@ -47,8 +47,7 @@ def _calls_torch_once(layer: nn.Module, weight: Tensor) -> bool:
     calls: list[bool] = []
 
     def affine(x: Tensor, gamma: Tensor | None, beta: Tensor | None, last: bool) -> Tensor:
-        pairs = (gamma, probe.weight), (beta, getattr(probe, "bias", None))
-        calls.append(all(_same(passed, stored) for passed, stored in pairs))
+        calls.append(_same(gamma, probe.weight) and _same(beta, getattr(probe, "bias", None)))
         return x
 
     channels = tuple(weight.shape)
@@ -66,7 +65,7 @@ def _calls_torch_once(layer: nn.Module, weight: Tensor) -> bool:
 def _same(passed: Tensor | None, stored: object) -> bool:
     if passed is None or not isinstance(stored, Tensor):
         return passed is None and not isinstance(stored, Tensor)
-    return passed.shape == stored.shape and torch.equal(passed.float(), stored.float())
+    return torch.equal(passed.float(), stored.float())
 
 
 def _obstacle(layer: nn.Module, skipped: set[nn.Module]) -> str:
@@ -125,10 +124,8 @@ def survey(
                 "A norm layer can be left as it is with skip=[name]."
             )
         if isinstance(layer, NORMS) and layer.weight is not None and layer not in skipped:
-            shift = getattr(layer, "bias", None) is not None
-            sites.append(
-                SiteSpec(name, tuple(layer.weight.shape), shift, layer in time_major, None)
-            )
+            shape, shift = tuple(layer.weight.shape), getattr(layer, "bias", None) is not None
+            sites.append(SiteSpec(name, shape, shift, layer in time_major, None))
     for name in dict.fromkeys(_checked_names(net, places, "places")):
         layer = net.get_submodule(name)
         parent = net.get_submodule(name.rpartition(".")[0])

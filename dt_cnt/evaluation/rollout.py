@@ -1,6 +1,5 @@
 """Rolling out whole episodes, and reporting their scores."""
 
-import itertools
 import math
 import statistics
 import time
@@ -66,11 +65,6 @@ class _ControllerBatch:
         return (self.rollout.target or 0) - self.rollout.score
 
 
-class _AgentBatch(Histories):
-    def act(self, observations: Any, rewards: np.ndarray) -> list[Any]:
-        return super().act(mapped(lambda *each: np.stack(each), *observations), rewards)
-
-
 def _run_batch(
     player: Player, config: EvalConfig, rollouts: Sequence[Rollout]
 ) -> Iterator[list[Rollout]]:
@@ -79,15 +73,18 @@ def _run_batch(
     live = [(rollout, config.make_env()) for rollout in rollouts]
     observations = [env.reset(seed=rollout.seed)[0] for rollout, env in live]
     rewards = np.zeros(len(live))
-    batch: _AgentBatch | _ControllerBatch
+    batch: Histories | _ControllerBatch
     if isinstance(player, Agent):
         generators = [play_generator(rollout.seed) for rollout in rollouts]
-        batch = _AgentBatch(player, config, [r.target or 0 for r in rollouts], generators)
+        batch = Histories(player, config, [r.target or 0 for r in rollouts], generators)
     else:
         batch = _ControllerBatch(player, *rollouts)
     while live:
         continuing = []
-        for i, action in enumerate(batch.act(observations, rewards)):
+        shown = observations
+        if isinstance(batch, Histories):  # an agent takes them stacked
+            shown = mapped(lambda *each: np.stack(each), *observations)
+        for i, action in enumerate(batch.act(shown, rewards)):
             rollout, env = live[i]
             observations[i], reward, terminated, truncated, _ = env.step(action)
             rewards[i] = reward = as_reward(reward, "The environment's")
@@ -111,17 +108,6 @@ def _run_batch(
         if not live or rollout.steps % ROUND_STEPS == 0:
             yield ended
             ended = []
-
-
-def _run_in_workers(
-    player: Player, config: EvalConfig, rollouts: list[Rollout], progress: Progress
-) -> Iterator[Rollout]:
-    batches = workers.split(player, rollouts) if isinstance(player, Agent) else [rollouts]
-    with closing(workers.in_rounds([_run_batch(player, config, b) for b in batches])) as rounds:
-        for number, ended_by_worker in enumerate(rounds, 1):
-            progress.note = f"step {number * ROUND_STEPS:,}"
-            progress.advance(sum(map(len, ended_by_worker)))
-            yield from itertools.chain(*ended_by_worker)
 
 
 def _summarise(config: EvalConfig, rollouts: list[Rollout]) -> dict[str, Any]:
@@ -163,11 +149,18 @@ def roll_out(
     """Run an episode for each target and seed. Return the report and each target's first one."""
     targets = targets or [config.default_target]
     todo = [Rollout(t, seed, recorded=seed == seeds[0]) for t in targets for seed in seeds]
-    size, finished = (num_envs or DEFAULT_NUM_ENVS) if isinstance(player, Agent) else 1, {}
+    size = (num_envs or DEFAULT_NUM_ENVS) if isinstance(player, Agent) else 1
+    finished: dict[tuple[float | None, int], Rollout] = {}  # a worker returns copies
     with Progress("Evaluating", len(todo), "episodes") as progress:
         for first in range(0, len(todo), size):
-            for rollout in _run_in_workers(player, config, todo[first : first + size], progress):
-                finished[rollout.target, rollout.seed] = rollout
+            chunk = todo[first : first + size]
+            batches = workers.split(player, chunk) if isinstance(player, Agent) else [chunk]
+            jobs = [_run_batch(player, config, batch) for batch in batches]
+            with closing(workers.in_rounds(jobs)) as rounds:
+                for number, ended_by_worker in enumerate(rounds, 1):
+                    progress.note = f"step {number * ROUND_STEPS:,}"
+                    progress.advance(sum(map(len, ended_by_worker)))
+                    finished |= {(r.target, r.seed): r for ended in ended_by_worker for r in ended}
     by_target = [[finished[target, seed] for seed in seeds] for target in targets]
     report = {
         **config.environment.described(config.overrides),

@@ -76,14 +76,13 @@ def evaluate(
         from dt_cnt.evaluation import video as videos
 
         videos.check_path(video := Path(video), len(targets))
-    given: dict[str, Any] = {"temperature": temperature, "sample_steps": sample_steps}
-    given["execute"] = execute
+    given = {"temperature": temperature, "sample_steps": sample_steps, "execute": execute}
     env_flags = sticky, max_steps, env, env_args
     player: rollout.Player
     if isinstance(run, str | Path):
         player = load_agent(run, choose_device(str(device)), model, encoder, update, policy)
         overrides = changes(protocol or player.card.eval.protocol, *env_flags)
-        config = eval_config_for(player.card, overrides, **given)
+        config = eval_config_for(player.card, overrides, folded=False, **given)
         say(f"Evaluating {run}.")
     elif update is not None or model or encoder or policy:
         raise UserError("This policy is already loaded. Pass update and model to load_policy.")

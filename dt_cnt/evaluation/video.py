@@ -103,10 +103,9 @@ def write_video(path: Path, config: EvalConfig, rollouts: Sequence[Rollout]) -> 
     with config.make_env() as env:
         fps = round(env.metadata.get("render_fps") or FPS)
     frames = (_gif_frames if gif else _mp4_frames)(lambda: _pictures(config, rollouts))
+    length = 1 + max(rollout.steps for rollout in rollouts)
     with (
-        Progress(
-            "Writing the video", 1 + max(rollout.steps for rollout in rollouts), "frames"
-        ) as progress,
+        Progress("Writing the video", length, "frames") as progress,
         atomic(path) as temporary,
         temporary.open("wb") as file,  # given a name, FFmpeg would read "a:b" as a protocol
         av.open(file, "w", format="gif" if gif else "mp4") as container,

@@ -149,30 +149,28 @@ def _stop(processes: list[Process]) -> None:
 def run_here(study: Study, jobs: int) -> list[str]:
     """Train the unfinished runs, `jobs` at a time. Return a message for each run that failed."""
     waiting, environments, failures = deque(study.unfinished), shares(jobs), []
-    points: dict[int, Point] = {}  # the run in each job slot
-    processes: dict[int, Process] = {}
+    running: dict[int, tuple[Point, Process | None]] = {}  # by job slot; None until it starts
     with Progress("Study", len(study.points), "runs", len(study.points) - len(waiting)) as progress:
         try:
-            while waiting or points:
+            while waiting or running:
                 for job in range(jobs):
-                    if job not in points and waiting:
-                        point = points[job] = waiting.popleft()
+                    if job not in running and waiting:
+                        point = waiting.popleft()
+                        running[job] = point, None
                         verb = "Starting" if point.state == "new" else "Resuming"
                         say(f"{verb} {point.name}; its output goes to {point.log.name}.")
-                    if job not in points:
-                        continue
-                    if job not in processes:
-                        if process := start(points[job], environments[job]):
-                            processes[job] = process
-                    elif (code := processes[job].poll()) is not None:
-                        point, _ = points.pop(job), processes.pop(job)
+                for job, (point, process) in list(running.items()):
+                    if process is None:
+                        running[job] = point, start(point, environments[job])
+                    elif (code := process.poll()) is not None:
+                        del running[job]
                         results.record(point.results, [point.run])
                         failures += [failure_message(point, code)] if code else []
                         say(failures[-1] if code else f"Finished {point.name}.")
                         progress.advance()
                 time.sleep(POLL_SECONDS)
         except BaseException:
-            _stop(list(processes.values()))
+            _stop([process for _, process in running.values() if process])
             say("The same command resumes the study.")
             raise
     return failures

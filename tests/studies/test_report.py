@@ -228,3 +228,14 @@ def test_a_run_that_takes_no_target_is_compared_with_one_that_does(report):
         run.write(run.result, evaluation({None: 50 + seed}))
     report("study", "--control=baseline")
     assert [row["verdict"] for row in table("comparisons")] == ["critic is better than baseline"]
+
+
+def test_estimates_at_several_target_returns_are_drawn(report):
+    shutil.copytree(Path(__file__).parents[1] / "released/v9/estimated", "study")
+    path = Path("study/result.json")
+    result = json.loads(path.read_text())
+    first = result["estimates"][0]
+    result["estimates"] = [first | {"target_return": x, "estimate": x / 2} for x in (1, 2)]
+    path.write_text(json.dumps(result))
+    report()
+    assert Path("runs/report/report-targets.png").exists()

@@ -1,6 +1,7 @@
 """The report's tables of scores."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,6 @@ from dt_cnt.envs.atari import published
 from dt_cnt.studies.report import stats
 from dt_cnt.studies.report.pooling import Arm, Group, contrasts, suites
 from dt_cnt.studies.report.records import Record
-from dt_cnt.studies.report.stats import Estimate
 from dt_cnt.studies.report.tables import INTERVAL, Cell, Number, Score, Table, numbers
 from dt_cnt.vision.settings import SHAPES
 
@@ -128,15 +128,8 @@ def vision_scores(groups: Sequence[Group]) -> Table:
     return table
 
 
-def _normalised(group: Group, arm: Arm, seeds: int) -> list[float]:
-    random, human = published.RANDOM_AND_HUMAN[group.subject]
-    return [100 * (score - random) / (human - random) for score in arm.scores[:seeds]]
-
-
-def _aggregates(
-    suite: list[Group], control: str | None
-) -> Iterator[tuple[str, int, Estimate, str]]:
-    """Yield (measure, seeds, estimate, format) for arms with two or more seeds in every game."""
+def _aggregates(suite: list[Group], control: str | None) -> Iterator[list[Cell]]:
+    """Yield each measure's name, seeds and estimate, for arms with several seeds in every game."""
     by_name: dict[str, tuple[list[Arm], int]] = {}
     for first in suite[0].arms:
         arms = [arm for group in suite for arm in group.arms if arm.name == first.name]
@@ -144,14 +137,17 @@ def _aggregates(
         recipes = {repr(arm.recipe) for arm in arms}
         if len(arms) == len(suite) and seeds > 1 and len(recipes) == 1:
             by_name[first.name] = arms, seeds
-            games = [_normalised(*pair, seeds) for pair in zip(suite, arms, strict=True)]
-            yield f"IQM of {first.name}", seeds, stats.interquartile_mean(games), ",.1f"
+            games: list[Any] = [  # a suite has only games with a human score, so none is None
+                [published.human_normalised(r.subject, r.score) for r in arm.records[:seeds]]
+                for arm in arms
+            ]
+            yield [f"IQM of {first.name}", seeds, *numbers(stats.interquartile_mean(games), ",.1f")]
     for arm, rival in contrasts(suite[0], control):
         if arm.name in by_name and rival.name in by_name:
             (ours, one), (theirs, other) = by_name[arm.name], by_name[rival.name]
             scores = [(a.scores, b.scores) for a, b in zip(ours, theirs, strict=True)]
             chance = stats.probability_of_improvement(scores)
-            yield f"P({arm.name} beats {rival.name})", min(one, other), chance, ".2f"
+            yield [f"P({arm.name} beats {rival.name})", min(one, other), *numbers(chance, ".2f")]
 
 
 def across_games(groups: Sequence[Group], control: str | None) -> Table:
@@ -168,8 +164,7 @@ def across_games(groups: Sequence[Group], control: str | None) -> Table:
         labels: list[Cell] = ["; ".join(group.name for group in suite), c["source"], c["protocol"]]
         networks = [group.arms[0].network for group in suite]
         differ = ", ".join(k for k in networks[0] if len({repr(n.get(k)) for n in networks}) > 1)
-        for measure, seeds, estimate, style in _aggregates(suite, control):
-            table.rows.append([*labels, measure, seeds, *numbers(estimate, style), differ or None])
+        table.rows += [[*labels, *cells, differ or None] for cells in _aggregates(suite, control)]
     return table
 
 
@@ -178,10 +173,9 @@ def runs(groups: Sequence[Group]) -> Table:
     table = Table("runs", "Runs", "The score of every run in the tables above.", columns)
     for group in groups:
         for arm in group.arms:
-            table.rows += [
-                [r.run, group.name, arm.name, r.seed, *numbers([r.score, *r.interval], group.style)]
-                for r in arm.records
-            ]
+            for record in arm.records:
+                scores = numbers([record.score, *record.interval], group.style)
+                table.rows.append([record.run, group.name, arm.name, record.seed, *scores])
     return table
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from dt_cnt import tasks
 from dt_cnt.config import Overlay
@@ -135,16 +135,14 @@ def find_sources(top: Path, seen: set[str]) -> Iterator[Path]:
             yield file
 
 
-def _evaluations(
-    entry: Entry, settings: Overlay
-) -> Iterable[tuple[Overlay, Overlay, dict[Any, _TargetScore]]]:
-    """Return (conditions, action settings, scores) for each way the final model was evaluated.
+def _evaluated(record: Record, entry: Entry) -> list[Record]:
+    """Return a scored record for each way in which the final model was evaluated.
 
     Only the first evaluation of a target return counts, so repeating one cannot raise the score.
     """
-    result = entry["result"]
+    result, settings = entry["result"], record.settings
     reports = [result, *entry["evals"]] if "targets" in result else entry["evals"]
-    distinct: dict[str, tuple[Overlay, Overlay, dict[Any, _TargetScore]]] = {}
+    distinct: dict[str, Record] = {}
     for e in (_Evaluation.model_validate(x) for x in reports if "estimate" not in x):
         if e.update != result["update"]:
             continue
@@ -158,10 +156,17 @@ def _evaluations(
         acting = {"eval.temperature": e.temperature, "eval.sample_steps": e.sample_steps}
         acting["eval.execute"] = e.execute if settings["model.chunk"] != 1 else None
         acting = {key: settings[key] if x is None else x for key, x in acting.items()}
-        *_, scores = distinct.setdefault(repr((conditions, acting)), (conditions, acting, {}))
-        for row in e.targets:
-            scores.setdefault(row.target_return, row)
-    return distinct.values()
+        first = e.targets[0]  # the score is that of the first target return, not the best one
+        task = record.task | conditions | {"target": first.target_return}
+        curves = [] if distinct else record.metrics  # training evaluated only in the first way
+        new = replace(record, task=task, settings=settings | acting, metrics=curves)
+        new = replace(new, score=first.mean, by_target={}, normalised={})
+        scored = distinct.setdefault(repr((conditions, acting)), new)
+        for row in (row for row in e.targets if row.target_return not in scored.by_target):
+            scored.by_target[row.target_return] = row.mean
+            if row.normalised is not None:
+                scored.normalised[row.target_return] = row.normalised
+    return list(distinct.values())
 
 
 def _unscored(entry: Entry, label: str) -> Record:
@@ -201,7 +206,6 @@ def _unscored(entry: Entry, label: str) -> Record:
         settings,
         tuple(str(name).split(", ")) if name else (),
         metrics=metrics,
-        # Format 1 does not say. A game's file set only the length then.
         chosen=frozenset(saved["chosen"]),
         sizes=sizes | {"data.train_images": data.get("train")},
         data_name=Path(saved["settings"]["data"].get("path") or "").name,
@@ -221,16 +225,7 @@ def _scored(record: Record, entry: Entry) -> list[Record]:
             if key.startswith("accuracy_")
         }
         return [replace(record, score=100 * float(result["accuracy"]), breakdown=breakdown)]
-    records: list[Record] = []
-    for conditions, acting, rows in _evaluations(entry, record.settings):
-        scores = {target: row.mean for target, row in rows.items()}
-        scaled = {target: x for target, row in rows.items() if (x := row.normalised) is not None}
-        target, score = next(iter(scores.items()))  # the first target return, not the best one
-        task = record.task | conditions | {"target": target}
-        curves = [] if records else record.metrics  # training evaluated only in the first way
-        evaluated = replace(record, task=task, settings=record.settings | acting, metrics=curves)
-        records.append(replace(evaluated, score=score, by_target=scores, normalised=scaled))
-    return records or [_estimated(record, entry)]
+    return _evaluated(record, entry) or [_estimated(record, entry)]
 
 
 def _estimated(record: Record, entry: Entry) -> Record:
@@ -253,20 +248,15 @@ def _estimated(record: Record, entry: Entry) -> Record:
     return replace(record, task=task, score=first.estimate, by_target=scores, interval=interval)
 
 
-def _runs_in(source: Path, label: str) -> list[tuple[str, str | None]]:
-    """Return each run's label, and its line if the source is a results file."""
-    if source.is_dir():
-        return [(label, None)]
-    return [(f"{label}:{number}", text) for number, text in results.lines(source)]
-
-
 def read_runs(tops: Iterable[Path]) -> RunCollection:
     """Read every run under these paths. Labels are relative paths, because reports get shared."""
     runs, visited, already_read = RunCollection(), set[str](), set[str]()
     sources = [(source, top) for top in tops for source in find_sources(top, visited)]
     for source, top in sorted(sources, key=lambda pair: pair[0].is_file()):
         relative = source.relative_to(top.parent) if top.is_absolute() else source
-        for label, line in _runs_in(source, relative.as_posix()):
+        # A run folder holds one run. A results file holds one on each line.
+        for number, line in results.lines(source) if source.is_file() else [(0, "")]:
+            label = f"{relative.as_posix()}:{number}" if line else relative.as_posix()
             try:
                 if not (line or Run(source).config.exists()):
                     raise UserError("it has no config.json, so it may have failed to start")
@@ -289,6 +279,6 @@ def read_runs(tops: Iterable[Path]) -> RunCollection:
             except UserError as error:
                 runs.declined += [record] if isinstance(error, _DeclinedError) else []
                 runs.left_out.append((label, str(error).replace(f"{source}{os.sep}", "")))
-            except (KeyError, TypeError, ValueError, AttributeError, ValidationError):
+            except (KeyError, TypeError, ValueError, AttributeError):  # pydantic's errors too
                 runs.left_out.append((label, "its JSON is damaged"))
     return runs

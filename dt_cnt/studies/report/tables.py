@@ -90,9 +90,8 @@ class Table:
 
     def csv(self) -> str:
         text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows(
-            [map(_csv_cell, self.columns), *(map(_csv_cell, row) for row in self.rows)]
-        )
+        rows = [map(_csv_cell, self.columns), *(map(_csv_cell, row) for row in self.rows)]
+        csv.writer(text, lineterminator="\n").writerows(rows)
         return text.getvalue()
 
     def latex(self) -> str:

@@ -1,6 +1,6 @@
 """`dt-cnt report --by`: the score as a function of a numeric setting."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -38,37 +38,31 @@ def setting_key(given: str, records: Sequence[Record]) -> str:
     return aliases.get(key, key)
 
 
-def _value(record: Record, key: str) -> float | None:
-    value = (record.settings | record.task).get(key)
-    value = record.sizes.get(key) if value is None else value
-    return float(value) if isinstance(value, int | float) else None
-
-
-def _without(key: str, records: Sequence[Record]) -> list[tuple[Record, float]]:
-    """Remove the setting from each record, with any name that belongs to just one of its values."""
-    valued = [(record, x) for record in records if (x := _value(record, key)) is not None]
+def _without(key: str, records: Sequence[Record]) -> Iterator[Record]:
+    """Move the setting into `sizes`, and drop any name that belongs to just one of its values."""
+    valued = []
+    for record in records:
+        value = (record.settings | record.task).get(key)
+        value = record.sizes.get(key) if value is None else value
+        if isinstance(value, int | float):
+            valued.append((record, float(value)))
     names = {name for record, _ in valued for name in record.names}
     shared_names = {name for name in names if len({x for r, x in valued if name in r.names}) > 1}
-    pairs = []
     for record, x in valued:
         ignored = (key, *FOLLOW_THE_DATA) if key in record.task else (key,)
         task = {k: "any" if k in ignored else v for k, v in record.task.items()}
         settings = {k: v for k, v in record.settings.items() if k != key}
         its_names = tuple(name for name in record.names if name in shared_names)
-        pairs.append((replace(record, task=task, settings=settings, names=its_names), x))
-    return pairs
+        yield replace(record, task=task, settings=settings, names=its_names, sizes={key: x})
 
 
 def trends(key: str, records: Sequence[Record], control: str | None) -> list[Trend]:
-    pairs = _without(key, records)
-    values = {id(record): x for record, x in pairs}
-
     def scores(arm: Arm) -> dict[float, list[float]]:
-        alike = group_by(arm.records, lambda record: values[id(record)])
-        return {values[id(same[0])]: [record.score for record in same] for same in alike}
+        alike = group_by(arm.records, lambda record: record.sizes[key])
+        return {same[0].sizes[key]: [record.score for record in same] for same in alike}
 
     results = []
-    for group in pool([record for record, _ in pairs], control):
+    for group in pool(_without(key, records), control):
         controls = [arm for arm in group.arms if arm.is_control]
         baselines = [arm for arm in group.arms if arm.kind == "baseline"]
         reference = next(iter(controls or baselines[: len(baselines) == 1]), None)

@@ -43,15 +43,14 @@ def write_report(
     all_tables += [verdicts.table(tests), findings.across_games(groups, control)]
     all_tables += [trends.table(by_setting), left_out]
     tables = [table for table in all_tables if table.rows]
-    pictures = list(figures.draw_all(groups, tests, by_setting, loaded.unfinished))
+    pictures = figures.draw_all(groups, tests, by_setting, loaded.unfinished)
 
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     page = jinja2.Environment(loader=loader, autoescape=True).get_template("page.html")
     context = {"verdict": verdict, "tables": tables, "pictures": pictures, "runs": runs}
     markdown = [f"{markdown_text(verdict)}\n", *(table.markdown() for table in tables)]
-    markdown += [
-        f"## {p.title}\n\n{p.caption}\n\n![{p.title}](report-{p.name}.png)\n" for p in pictures
-    ]
+    for name, title, caption, *_ in pictures:
+        markdown.append(f"## {title}\n\n{caption}\n\n![{title}](report-{name}.png)\n")
     helpers = {"cell_text": cell_text, "is_best": is_best, "base64": base64.b64encode}
     texts = {
         ".html": page.render(context, **helpers),
