@@ -75,7 +75,7 @@ class Card(Section):
             self.spaces,
             self.model,
             self.cnt,
-            registry.own_settings(kind, self.model.policy, self.algorithm),
+            registry.validated_settings(kind, self.model.policy, self.algorithm),
             self.compute.fast,
             self.max_timestep,
             self.return_range,
@@ -104,7 +104,7 @@ class Agent:
     device: torch.device
 
     @property
-    def stock(self) -> bool:
+    def built_in(self) -> bool:
         """Say whether none of the user's code runs in it."""
         own = self.card.parts.keys() & {"model.name", "model.encoder", "model.policy"}
         return not (self.card.custom_model or own)

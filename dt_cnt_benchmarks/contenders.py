@@ -23,7 +23,7 @@ from dt_cnt.envs.spec import EnvOverrides
 from dt_cnt.errors import UserError
 from dt_cnt.evaluation import workers
 from dt_cnt.evaluation.eval_config import eval_config_for
-from dt_cnt.evaluation.policy import Histories, play_generator
+from dt_cnt.evaluation.policy import BatchedPolicy, rollout_generator
 from dt_cnt.evaluation.rollout import ROUND_STEPS
 from dt_cnt.runs import Run
 from dt_cnt.settings.common import TrainSettings
@@ -92,8 +92,10 @@ def our_play(task: RlTrainer, store: Store) -> Iterator[Work]:
 
     def endless(games: Sequence[int]) -> Iterator[None]:
         config = eval_config_for(task.agent.card, EnvOverrides())
-        generators = list(map(play_generator, games))
-        steps = play(store, Histories(task.agent, config, [90] * len(games), generators).act, games)
+        generators = list(map(rollout_generator, games))
+        steps = play(
+            store, BatchedPolicy(task.agent, config, [90] * len(games), generators).act, games
+        )
         while True:
             with evaluating(task.model, task.device):
                 steps()
@@ -140,7 +142,7 @@ def d3rlpy(python: Path, task: RlTrainer, store: Store, scratch: Path) -> Iterat
         "kind": kind,
         "episodes": str(scratch / f"{kind}.npz"),
         "observation": task.spec.observation_shape,
-        "quantiles": task.settings.of_algorithm.get("quantiles"),
+        "quantiles": task.settings.algorithm_settings.get("quantiles"),
         "actions": task.spec.num_actions,
         "max_timestep": int(store.lengths.max()),
         "batch_size": task.settings.train.batch_size,

@@ -62,7 +62,7 @@ def truth(task: str, run: str, target: float | None) -> float:
 def actions_in(run: str, logs: Logs, states: np.ndarray) -> np.ndarray:
     """Return the actions (N, A) of a policy that reads only the current state."""
     policy = dt_cnt.load_policy(run)
-    actor = policy._agent.algorithm.actor(policy.model, policy._rules.options)
+    actor = policy._agent.algorithm.actor(policy.model, policy._config.options)
     seen, zeros = actor.spec.spaces.observation, torch.zeros(len(states))
     with torch.no_grad():
         shown = mapped(as_tensor, seen.nest, nested(seen, states))

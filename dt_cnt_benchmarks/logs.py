@@ -16,7 +16,7 @@ import torch
 import dt_cnt
 from dt_cnt import progress
 from dt_cnt.data.spaces import mapped
-from dt_cnt.evaluation.policy import Histories, play_generator
+from dt_cnt.evaluation.policy import BatchedPolicy, rollout_generator
 from dt_cnt.files import write_json
 from dt_cnt_benchmarks.log_problems import PROBLEMS, Problem, Trajectory
 
@@ -49,8 +49,8 @@ def true_returns(problem: Problem, run: str, count: int, target: float | None = 
     """Return the policy's real returns. It acts as in `load_policy`, but on a batch."""
     policy = dt_cnt.load_policy(run)
     asked = policy.default_target if target is None else target
-    generators = list(map(play_generator, range(count)))
-    actor = Histories(policy._agent, policy._rules, [asked] * count, generators)
+    generators = list(map(rollout_generator, range(count)))
+    actor = BatchedPolicy(policy._agent, policy._config, [asked] * count, generators)
     before: list[Trajectory] = []
 
     def choose(alive: list[Trajectory]) -> list[Any]:

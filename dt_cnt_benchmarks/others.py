@@ -18,7 +18,7 @@ from dt_cnt.envs.gym.settings import GymSettings
 from dt_cnt.envs.spec import EnvOverrides, GymEnvSpec
 from dt_cnt.evaluation.eval_config import eval_config_for
 from dt_cnt.evaluation.export import export_policy
-from dt_cnt.evaluation.policy import Histories, Policy, play_generator
+from dt_cnt.evaluation.policy import BatchedPolicy, Policy, rollout_generator
 from dt_cnt.runs import Run
 from dt_cnt.runtime.devices import using_threads
 from dt_cnt.training.resolver import apply_preset
@@ -52,8 +52,8 @@ def vector_task(
 def deciding(task: RlTrainer, seen: np.ndarray, sample_steps: int = 1) -> Work:
     """Choose an action for each of `len(seen)` episodes, with full windows and no environment."""
     config = eval_config_for(task.agent.card, EnvOverrides(), sample_steps=sample_steps)
-    generators = [play_generator(seed) for seed in range(len(seen))]
-    histories = Histories(task.agent, config, [90] * len(seen), generators)
+    generators = [rollout_generator(seed) for seed in range(len(seen))]
+    histories = BatchedPolicy(task.agent, config, [90] * len(seen), generators)
 
     def steps(count: int) -> None:
         with evaluating(task.model, task.device):
@@ -97,8 +97,8 @@ def planning(scratch: Path, chosen: Overlay, onnx: bool) -> dict[str, Work]:
 
     @using_threads(1)
     def act(steps: int) -> None:
-        assert policy._histories
-        policy._histories.state["steps"] = torch.tensor([steps])
+        assert policy._batch
+        policy._batch.state["steps"] = torch.tensor([steps])
         policy.act(seen)
 
     works: dict[str, Work] = {}

@@ -18,7 +18,7 @@ import torch
 from dt_cnt import config, progress
 from dt_cnt.data.formats.dopamine_export import export_dopamine
 from dt_cnt.data.importer import import_path
-from dt_cnt.data.source import Request
+from dt_cnt.data.source import ReadOptions
 from dt_cnt.data.store import Store
 from dt_cnt.envs.atari.builtin import RECIPE
 from dt_cnt.envs.atari.datasets import plan_data
@@ -66,9 +66,9 @@ def _command(*arguments: object) -> float:
 
 
 def _importing(store: Store, scratch: Path) -> tuple[Work, int]:
-    sample = import_path(store.path, Request(), IMPORT_STEPS, out=scratch / "sample.h5")
+    sample = import_path(store.path, ReadOptions(), IMPORT_STEPS, out=scratch / "sample.h5")
     export_dopamine(sample, scratch / "dopamine")
-    work = partial(import_path, scratch / "dopamine", Request(), out=scratch / "imported.h5")
+    work = partial(import_path, scratch / "dopamine", ReadOptions(), out=scratch / "imported.h5")
     return work, len(sample.actions)
 
 

@@ -24,7 +24,7 @@ State = dict[str, Nest]  # each tensor is (N, ...)
 
 
 @dataclass(frozen=True)
-class PlayOptions:
+class ActorOptions:
     """How actions are chosen in a rollout."""
 
     temperature: float = 1.0  # 0 is greedy
@@ -49,7 +49,7 @@ class Actor(nn.Module):
 
     start_shift: Tensor
 
-    def __init__(self, model: nn.Module, spec: Spec, options: PlayOptions) -> None:
+    def __init__(self, model: nn.Module, spec: Spec, options: ActorOptions) -> None:
         super().__init__()
         self.register_buffer("start_shift", torch.tensor(options.start_shift, dtype=torch.float64))
         self.model, self.spec, self.options, self.coder = model, spec, options, ActionCoder(spec)
@@ -183,7 +183,7 @@ class MarkovActor(Actor):
         self,
         model: nn.Module,
         spec: Spec,
-        options: PlayOptions,
+        options: ActorOptions,
         act: Callable[[nn.Module, Nest], Tensor],
     ) -> None:
         super().__init__(model, spec, options)

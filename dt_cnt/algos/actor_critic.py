@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dt_cnt.algos import timescales
-from dt_cnt.algos.actor import Actor, PlayOptions
+from dt_cnt.algos.actor import Actor, ActorOptions
 from dt_cnt.algos.base import Losses
 from dt_cnt.algos.chunked import ChunkActor, ChunkedDt, Window, chunk_outputs
 from dt_cnt.cnt.noise import Hint, pure_noise
@@ -63,10 +63,8 @@ class CriticSettings(Section):
     # How a TD target combines the critics: 0 takes their mean and 1 their minimum. Unset, it is 0
     # with chunks of 4 steps or more, and otherwise 1.
     q_aggregation: float | None = Field(default=None, ge=0, le=1)
-    # The number of critics in the ensemble.
-    critics: int = Field(default=2, ge=1, le=100)
-    # The number of hidden layers in each critic.
-    layers: int = Field(default=2, ge=1, le=96)
+    critics: int = Field(default=2, ge=1, le=100)  # The number of critics in the ensemble.
+    layers: int = Field(default=2, ge=1, le=96)  # The number of hidden layers in each critic.
     # The rate of the target networks' soft update. Unset, it is 0.16 for continuous chunks of under
     # 4 steps, and otherwise 0.08.
     target_rate: float | None = Field(default=None, gt=0, le=1)
@@ -76,8 +74,7 @@ class CriticSettings(Section):
     ramp: int = Field(default=2400, ge=1)
     # How many chunks a sampling policy draws at each decision. It takes the one with the highest Q.
     candidates: int = Field(default=16, ge=1, le=1024)
-    # Clip rewards to between -1 and 1 for the critics.
-    clip_rewards: bool = False
+    clip_rewards: bool = False  # Clip rewards to between -1 and 1 for the critics.
 
 
 def defaults_from_data(
@@ -246,14 +243,14 @@ class ActorCritic(ChunkedDt):
     def check(self, model: nn.Module, batch: Any) -> None:
         """There is nothing to check, since the policy network is always a built-in one."""
 
-    def actor(self, model: Any, options: PlayOptions) -> Actor:
+    def actor(self, model: Any, options: ActorOptions) -> Actor:
         return BestOfNActor(model, self.spec, options)
 
 
 class BestOfNActor(ChunkActor):
     """Samples several chunks, and carries out the one with the highest Q."""
 
-    def __init__(self, model: Networks, spec: Spec, options: PlayOptions) -> None:
+    def __init__(self, model: Networks, spec: Spec, options: ActorOptions) -> None:
         super().__init__(model.policy, spec, options)
         self.networks = model
 

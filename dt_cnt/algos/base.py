@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dt_cnt.algos import contract
-from dt_cnt.algos.actor import Actor, MarkovActor, PlayOptions
+from dt_cnt.algos.actor import Actor, ActorOptions, MarkovActor
 from dt_cnt.cnt.noise import Hint
 from dt_cnt.config import Overlay
 from dt_cnt.data.spaces import Nest
@@ -109,6 +109,6 @@ class Algorithm(ABC):
         outputs = self.spec.masked(self.act(model, batch.states), batch.states)
         return outputs if self.spec.continuous else outputs.argmax(-1), total
 
-    def actor(self, model: nn.Module, options: PlayOptions) -> Actor:
+    def actor(self, model: nn.Module, options: ActorOptions) -> Actor:
         """Return the actor that runs the model in rollouts, `load_policy` and the export."""
         return MarkovActor(model, self.spec, options, self.act)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dt_cnt.algos import leaks, timescales
-from dt_cnt.algos.actor import Actor, PlayOptions, State
+from dt_cnt.algos.actor import Actor, ActorOptions, State
 from dt_cnt.algos.base import Algorithm, Loss, Losses
 from dt_cnt.algos.contract import call_model, require_episodes
 from dt_cnt.algos.dt import DecisionTransformer
@@ -140,7 +140,7 @@ class ChunkedDt(Algorithm):
         with evaluating(model, batch.mask.device):
             self.predict(model, batch, hint if self.spec.cnt.conditional else None)
 
-    def actor(self, model: nn.Module, options: PlayOptions) -> Actor:
+    def actor(self, model: nn.Module, options: ActorOptions) -> Actor:
         return ChunkActor(model, self.spec, options)
 
 

@@ -27,18 +27,14 @@ def _td_loss(values: Tensor, targets: Tensor) -> Tensor:
 
 class Cql(Algorithm):
     class Settings(Section):
-        # The weight of the conservative term in the loss.
-        alpha: float = Field(default=4.0, ge=0)
+        alpha: float = Field(default=4.0, ge=0)  # The weight of the conservative term in the loss.
         # The number of quantiles of each action's return. With 1 it learns plain Q-values.
         quantiles: int = Field(default=200, ge=1, le=1000)
-        # The discount for one step.
-        discount: float = Field(default=0.99, ge=0, le=1)
-        # The n of the n-step TD target.
-        horizon: int = Field(default=1, ge=1, le=50)
+        discount: float = Field(default=0.99, ge=0, le=1)  # The discount for one step.
+        horizon: int = Field(default=1, ge=1, le=50)  # The n of the n-step TD target.
         # The number of updates between copies to the target network.
         target_period: int = Field(default=2000, ge=1)
-        # Clip rewards to between -1 and 1.
-        clip_rewards: bool = True
+        clip_rewards: bool = True  # Clip rewards to between -1 and 1.
 
     actions = ("discrete",)
 

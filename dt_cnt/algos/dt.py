@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dt_cnt.algos import leaks
-from dt_cnt.algos.actor import Actor, PlayOptions
+from dt_cnt.algos.actor import Actor, ActorOptions
 from dt_cnt.algos.base import Algorithm, Losses
 from dt_cnt.algos.contract import call_model, require_episodes
 from dt_cnt.algos.dt_actor import DtActor
@@ -198,7 +198,7 @@ class Dt(Algorithm):
         leaks.check_signature(model, self.spec.cnt)
         leaks.check_leaks(model, self.spec, batch)
 
-    def actor(self, model: nn.Module, options: PlayOptions) -> Actor:
+    def actor(self, model: nn.Module, options: ActorOptions) -> Actor:
         return DtActor(model, self.spec, options, cache_features=_is_encoder_then_decide(model))
 
 

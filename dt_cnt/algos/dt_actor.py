@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dt_cnt.algos.actor import Actor, PlayOptions, State
+from dt_cnt.algos.actor import Actor, ActorOptions, State
 from dt_cnt.algos.contract import call_model
 from dt_cnt.cnt.noise import Hint
 from dt_cnt.data.spaces import Nest, mapped
@@ -17,7 +17,7 @@ class DtActor(Actor):
     model: Any
 
     def __init__(
-        self, model: nn.Module, spec: Spec, options: PlayOptions, cache_features: bool
+        self, model: nn.Module, spec: Spec, options: ActorOptions, cache_features: bool
     ) -> None:
         """With `cache_features`, each state is encoded once, and the history keeps the result."""
         super().__init__(model, spec, options)

@@ -17,7 +17,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from dt_cnt.algos import ensembles, lookback
-from dt_cnt.algos.actor import Actor, PlayOptions, State
+from dt_cnt.algos.actor import Actor, ActorOptions, State
 from dt_cnt.algos.base import Algorithm, Loss, Losses
 from dt_cnt.algos.behaviour import COMPONENTS, Behaviour
 from dt_cnt.algos.history import HistoryFeatures, Lookback
@@ -249,7 +249,7 @@ class Fqi(Algorithm):
             outputs = outputs.masked_fill(~batch.allowed[:, 0], -torch.inf).argmax(-1)
         return outputs[:, None], self.losses("critic", model, batch, hint)["critic"]
 
-    def actor(self, model: Any, options: PlayOptions) -> Actor:
+    def actor(self, model: Any, options: ActorOptions) -> Actor:
         return HistoryActor(model, self.spec, options)
 
 

@@ -54,17 +54,14 @@ class Iql(Algorithm):
         expectile: float = Field(default=0.7, gt=0, lt=1)
         # The inverse temperature of the advantage weights. Higher values are greedier.
         temperature: float = Field(default=3.0, ge=0)
-        # The largest advantage weight.
-        max_weight: float = Field(default=100.0, gt=0)
-        # The discount for one step.
-        discount: float = Field(default=0.99, ge=0, le=1)
+        max_weight: float = Field(default=100.0, gt=0)  # The largest advantage weight.
+        discount: float = Field(default=0.99, ge=0, le=1)  # The discount for one step.
         # The rate of the target networks' soft update.
         target_rate: float = Field(default=0.005, gt=0, le=1)
         # Rewards are multiplied by this. Unset, it is the longest episode's length divided by the
         # range of the returns, as in the paper's locomotion tasks.
         reward_scale: float | None = Field(default=None, gt=0)
-        # This is added to each reward after the scaling.
-        reward_shift: float = 0.0
+        reward_shift: float = 0.0  # This is added to each reward after the scaling.
 
     def build(self) -> nn.Module:
         return Networks(self.spec)

@@ -43,7 +43,7 @@ def algorithm_class(policy: Any) -> type[Algorithm]:
     return algorithm
 
 
-def own_settings(algorithm_type: type[Algorithm], policy: str, values: dict[str, Any]) -> Any:
+def validated_settings(algorithm_type: type[Algorithm], policy: str, values: dict[str, Any]) -> Any:
     """Return the algorithm's `Settings`, or refuse the values."""
     section, schema = algorithms.section_of(policy), algorithm_type.Settings
     known = [f.name for f in fields(schema)] if is_dataclass(schema) else schema.model_fields

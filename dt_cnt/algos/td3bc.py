@@ -28,8 +28,7 @@ class Td3Bc(Algorithm):
     class Settings(Section):
         # The weight of the actor's Q term, after Q is divided by its mean absolute value.
         alpha: float = Field(default=2.5, ge=0)
-        # The discount for one step.
-        discount: float = Field(default=0.99, ge=0, le=1)
+        discount: float = Field(default=0.99, ge=0, le=1)  # The discount for one step.
         # The rate of the target networks' soft update.
         target_rate: float = Field(default=0.005, gt=0, le=1)
         # The standard deviation of the noise on the next action in a TD target.

@@ -22,11 +22,11 @@ def execute(args: argparse.Namespace) -> Outcome:
 
     from dt_cnt.agent import load_agent
     from dt_cnt.evaluation import export
-    from dt_cnt.evaluation.eval_config import changes, eval_config_for
+    from dt_cnt.evaluation.eval_config import env_overrides, eval_config_for
 
     export.check_path(out)
     agent = load_agent(run, torch.device("cpu"), args.model, args.encoder, args.update, args.policy)
     chosen = {name: getattr(args, name) for name in ("temperature", "sample_steps", "execute")}
-    asked = changes(args.protocol or agent.card.eval.protocol)
+    asked = env_overrides(args.protocol or agent.card.eval.protocol)
     export.export_policy(agent, eval_config_for(agent.card, asked, **chosen), out)
     return Outcome(f"Wrote {out}.")

@@ -112,7 +112,7 @@ def _written(store: "Store") -> Outcome:
 def _builtin(args: argparse.Namespace) -> Outcome:
     """Record a scripted policy at several levels of skill. This needs no download."""
     from dt_cnt.data.atari.games import canonical_game
-    from dt_cnt.data.writer import check_free
+    from dt_cnt.data.writer import check_overwrite
     from dt_cnt.envs.atari.builtin import builtin_name, builtin_provenance, record_builtin
     from dt_cnt.files import DATA
 
@@ -124,28 +124,28 @@ def _builtin(args: argparse.Namespace) -> Outcome:
         builtin.recording(name := make.described(args.env).id)
         out = args.out or builtin.builtin_path(name, args.transitions, args.seed)
         if not args.overwrite:
-            check_free(out, builtin.builtin_provenance(name, args.transitions, args.seed))
+            check_overwrite(out, builtin.builtin_provenance(name, args.transitions, args.seed))
         return _written(builtin.record_builtin(out, name, args.transitions, args.seed))
     recipe = canonical_game(args.game), args.transitions or BUILTIN_SIZE, args.seed
     provenance, out = builtin_provenance(*recipe), args.out or DATA / builtin_name(*recipe)
     if not args.overwrite:
-        check_free(out, provenance)
+        check_overwrite(out, provenance)
     return _written(record_builtin(out, *recipe))
 
 
 def _import(args: argparse.Namespace) -> Outcome:
     """Make a store from data in another format, or from a sample of it."""
     from dt_cnt.data.importer import import_path
-    from dt_cnt.data.source import Request
+    from dt_cnt.data.source import ReadOptions
     from dt_cnt.envs.gym import datasets
 
     if args.env or args.env_args or args.columns:
         if args.game or args.run or args.checkpoints or args.source or args.rewards:
             raise UserError("--game, --run, --checkpoints, --source and --rewards are for Atari.")
-        asked = datasets.Asked(args.env, flags.env_args(args.env_args), args.columns or ())
+        asked = datasets.EnvOptions(args.env, flags.env_args(args.env_args), args.columns or ())
         job = datasets.import_job(args.path, asked, args.transitions, args.seed)
         return _written(datasets.relabelled(job, asked).to(args.out, args.overwrite))
-    request = Request(
+    request = ReadOptions(
         args.game, args.run, args.checkpoints, args.source, args.rewards, args.reward_shift
     )
     sampling = args.transitions, args.seed, args.uniform
@@ -155,9 +155,9 @@ def _import(args: argparse.Namespace) -> Outcome:
 def _download(args: argparse.Namespace) -> Outcome:
     """Download a sample of DQN replay, the standard offline Atari data, from RL Unplugged."""
     from dt_cnt.data.atari.download import download
-    from dt_cnt.data.source import Request
+    from dt_cnt.data.source import ReadOptions
 
-    request = Request(args.game, args.run, args.checkpoints, reward_shift=args.reward_shift)
+    request = ReadOptions(args.game, args.run, args.checkpoints, reward_shift=args.reward_shift)
     network = args.base_url, args.connections, args.timeout
     return _written(download(request, args.transitions or SIZE, args.out, args.overwrite, *network))
 
@@ -181,11 +181,11 @@ def _collect(args: argparse.Namespace) -> Outcome:
 def _info(args: argparse.Namespace) -> Outcome:
     """Describe a store, or any data that `import` reads."""
     from dt_cnt.data.importer import Import
-    from dt_cnt.data.source import Request, parse_columns
+    from dt_cnt.data.source import ReadOptions, parse_columns
     from dt_cnt.data.store import open_store
     from dt_cnt.data.summary import format_summary, summarise
 
-    job = Import.of(args.file, Request(columns=parse_columns(args.columns or ())))
+    job = Import.of(args.file, ReadOptions(columns=parse_columns(args.columns or ())))
     is_store = job.source.format == "store" and args.file.is_file()
     summary = summarise(open_store(args.file) if is_store else job.cached())
     return Outcome(format_summary(summary), summary)

@@ -53,7 +53,7 @@ def training_hint(
     if recipe.hint_share < 1:
         hinted = torch.rand(t.shape, generator=generator, device=t.device) < recipe.hint_share
         t = t.where(hinted, 1)
-    return hint_at(target, send(t, target.device).expand(target.shape[:-1]), recipe, generator)
+    return hint_at(target, to_device(t, target.device).expand(target.shape[:-1]), recipe, generator)
 
 
 def hint_at(
@@ -61,7 +61,7 @@ def hint_at(
 ) -> Hint:
     """Return the hint for one-hot, multi-hot or soft targets (..., D) at noise levels t (...,)."""
     y = 2 * target - 1 if recipe.coding == "signed" else target
-    z = draw(target.shape, recipe.noise, generator, target.device)
+    z = draw_noise(target.shape, recipe.noise, generator, target.device)
     # a(1) is not quite 0. At t = 1 the hint must be pure noise, exactly as at inference.
     return Hint(t, torch.where(t.unsqueeze(-1) < 1, add_noise(y, t, z, recipe.betas), z))
 
@@ -73,7 +73,7 @@ def pure_noise(
     device: torch.device | None = None,
 ) -> Hint:
     """Return the hint for inference, t = 1 and y = z, for targets of shape (..., D)."""
-    return Hint(torch.ones(shape[:-1], device=device), draw(shape, noise, generator, device))
+    return Hint(torch.ones(shape[:-1], device=device), draw_noise(shape, noise, generator, device))
 
 
 def retargeted(hint: Hint, change: Tensor, recipe: Recipe) -> Hint:
@@ -95,10 +95,10 @@ def corrupt(
         raise ValueError(f"expected y (B, D) and t (B,), not {tuple(y.shape)} and {tuple(t.shape)}")
     if not torch.compiler.is_compiling() and not ((t >= 0) & (t <= 1)).all():
         raise ValueError("noise levels t must lie between 0 and 1")
-    return add_noise(y, t, draw(y.shape, noise, generator, y.device), betas)
+    return add_noise(y, t, draw_noise(y.shape, noise, generator, y.device), betas)
 
 
-def draw(
+def draw_noise(
     shape: tuple[int, ...],
     noise: Noise,
     generator: torch.Generator | None = None,
@@ -113,10 +113,10 @@ def draw(
         z = (pair[0] - pair[1]) / math.sqrt(2)
     else:
         raise ValueError(f"noise must be 'gaussian' or 'laplace', not {noise!r}")
-    return send(z, device)
+    return to_device(z, device)
 
 
-def send(x: Tensor, device: torch.device | None) -> Tensor:
+def to_device(x: Tensor, device: torch.device | None) -> Tensor:
     """Copy x to a device. A copy from the CPU to a GPU uses pinned memory and does not block."""
     if device is not None and device.type == "cuda" and x.is_cpu:
         return x.pin_memory().to(device, non_blocking=True)

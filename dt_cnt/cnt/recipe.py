@@ -34,10 +34,8 @@ class Recipe:
     method: Method = "baseline"
     # The distribution of the noise z in the noisy target y(t) = a(t) y + s(t) z. Its variance is 1.
     noise: Noise = "gaussian"
-    # The rate at which the schedule adds noise at level t = 0.
-    beta_min: float = BETAS[0]
-    # The rate at which the schedule adds noise at level t = 1.
-    beta_max: float = BETAS[1]
+    beta_min: float = BETAS[0]  # The rate at which the schedule adds noise at level t = 0.
+    beta_max: float = BETAS[1]  # The rate at which the schedule adds noise at level t = 1.
     # The noise level t is a uniform draw raised to this power. A power below 1 gives noisier hints.
     level_power: float = 1.0
     # The fraction of training over which the lowest noise level rises to 1. From then on, every
@@ -51,8 +49,7 @@ class Recipe:
     gate: bool = False
     # The output size of each of the two MLPs that embed the noise level and the noisy target.
     width: int = 64
-    # The number of random Fourier frequencies that encode the noise level.
-    features: int = 32
+    features: int = 32  # The number of random Fourier frequencies that encode the noise level.
     # The standard deviation of the random Fourier frequencies that encode the noise level.
     scale: float = 16.0
     # Which norm layers read the hint: `all`, the `early` half, the `late` half or the `last` one.

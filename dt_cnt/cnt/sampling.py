@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dt_cnt.cnt.adapter import CntModel
-from dt_cnt.cnt.noise import Hint, draw, schedule
+from dt_cnt.cnt.noise import Hint, draw_noise, schedule
 from dt_cnt.cnt.recipe import MAX_SAMPLE_STEPS, Recipe
 
 
@@ -50,7 +50,7 @@ def sample(
         def guess(hint: Hint) -> Tensor:
             return (output(cnt_model(*args, hint=hint, **kwargs)) - mean) / std
 
-        z = draw(prediction.shape, cnt_model.noise, generator, prediction.device)
+        z = draw_noise(prediction.shape, cnt_model.noise, generator, prediction.device)
         return mean + std * denoise(guess, z, steps, cnt_model.recipe)
     finally:
         for module, mode in modes:

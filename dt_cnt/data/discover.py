@@ -13,7 +13,7 @@ from dt_cnt.data.formats.columns import open_arrays
 from dt_cnt.data.formats.minari_files import MAIN_FILE, METADATA
 from dt_cnt.data.formats.steps import Opener, source_of
 from dt_cnt.data.formats.stores import read_store
-from dt_cnt.data.source import Found, Request, Source
+from dt_cnt.data.source import DataLocation, ReadOptions, Source
 from dt_cnt.data.store import Store, open_hdf5
 from dt_cnt.errors import MissingDataError, UserError
 from dt_cnt.files import read_json
@@ -40,10 +40,10 @@ READERS = {
     "store": read_store,
 }
 # These formats have named columns for --columns to pick. Only --env can give them an environment.
-WITH_COLUMNS = "arrays", "episodes", "diffusion-policy", "lerobot", "robomimic", "table"
+FORMATS_WITH_COLUMNS = "arrays", "episodes", "diffusion-policy", "lerobot", "robomimic", "table"
 
 
-def opener(location: Found, request: Request) -> Opener:
+def opener(location: DataLocation, request: ReadOptions) -> Opener:
     """Return a function that opens the named columns of one of the formats in WITH_COLUMNS."""
     readers = {"arrays": arrays, "episodes": listed, "diffusion-policy": replay_buffer}
     if location.format in ("table", "lerobot"):
@@ -53,7 +53,7 @@ def opener(location: Found, request: Request) -> Opener:
     return partial(readers.get(location.format, robomimic).recording, location, request)
 
 
-def _in_array_file(path: Path, named: bool = False) -> Iterator[Found]:
+def _in_array_file(path: Path, named: bool = False) -> Iterator[DataLocation]:
     """Identify an HDF5 or .npz file. If the user `named` it, its reader will say what it lacks."""
     if path.suffix.lower() == ".npz":
         with open_arrays(path) as arrays:
@@ -63,38 +63,38 @@ def _in_array_file(path: Path, named: bool = False) -> Iterator[Found]:
             names, is_store = set(file), "format_version" in file.attrs
             demos = bool(robomimic.demonstrations(file))
     if is_store:
-        yield Found("store", path, Store(path).game or None)
+        yield DataLocation("store", path, Store(path).game or None)
     elif "obs" in names and names & {"episode_starts", "indices"}:
-        yield Found("episodes", path, None)
+        yield DataLocation("episodes", path, None)
     elif replay_buffer.ENDS in names or demos:
-        yield Found("robomimic" if demos else "diffusion-policy", path, None)
+        yield DataLocation("robomimic" if demos else "diffusion-policy", path, None)
     elif named or names & {"num_episodes", "observations"}:
         games = filter(None, map(recognise_game, [path.stem, *re.split(r"[-_. ]", path.stem)]))
-        yield Found("arrays", path, next(games, game_in_path(path.parent, 1)))
+        yield DataLocation("arrays", path, next(games, game_in_path(path.parent, 1)))
 
 
-def _in_folder(folder: Path, names: list[str]) -> Iterator[Found]:
+def _in_folder(folder: Path, names: list[str]) -> Iterator[DataLocation]:
     for reader in (dopamine, rlu, minari):
         yield from reader.find(folder, names)
 
 
-def _self_contained(path: Path) -> list[Found]:
+def _self_contained(path: Path) -> list[DataLocation]:
     """Recognise a folder or archive that is one data set, so that it need not be searched."""
     if replay_buffer.is_zarr(path):
-        return [Found("diffusion-policy", path, None)]
+        return [DataLocation("diffusion-policy", path, None)]
     if not path.is_dir():
         return []
     if (info := path / "meta/info.json").is_file() and "codebase_version" in read_json(info):
-        return [Found("lerobot", path, None)]
+        return [DataLocation("lerobot", path, None)]
     if files := sorted(path.glob("data-*-of-*.arrow")):  # as the `imitation` library saves them
-        return [Found("episodes", path, None, files=dict(enumerate(files)))]
+        return [DataLocation("episodes", path, None, files=dict(enumerate(files)))]
     files = [*path.glob("[!._]*.parquet"), *path.glob("*=*/**/[!._]*.parquet")]
     if files and all(file.is_file() and _TABLE_PART.fullmatch(file.name) for file in files):
-        return [Found("table", path, None, files=dict(enumerate(files)))]
+        return [DataLocation("table", path, None, files=dict(enumerate(files)))]
     return []
 
 
-def _search_folder(top: Path, damaged: list[str]) -> Iterator[Found]:
+def _search_folder(top: Path, damaged: list[str]) -> Iterator[DataLocation]:
     seen, any_found = set(), False
     for folder, folders, names in os.walk(top, followlinks=True):
         here = Path(folder)
@@ -124,7 +124,7 @@ def _search_folder(top: Path, damaged: list[str]) -> Iterator[Found]:
         raise UserError(damaged[0])
 
 
-def _at_file(path: Path) -> list[Found]:
+def _at_file(path: Path) -> list[DataLocation]:
     """Identify one file. It is a data set, one shard or checkpoint, or a data set's metadata."""
     siblings = sorted(os.listdir(path.parent))
     if path.name in ("dataset_info.json", dopamine.MANIFEST, METADATA, MAIN_FILE):
@@ -134,19 +134,19 @@ def _at_file(path: Path) -> list[Found]:
     if checkpoint := re.search(r"_ckpt\.\d+\.gz$", path.name):
         return list(_in_folder(path.parent, [n for n in siblings if n.endswith(checkpoint[0])]))
     if (suffix := path.suffix.lower()) in (*TABLES, *listed.SUFFIXES):
-        return [Found("table" if suffix in TABLES else "episodes", path, None)]
+        return [DataLocation("table" if suffix in TABLES else "episodes", path, None)]
     with path.open("rb") as file:
         start = file.read(4)
     if start == b"\x89HDF" or path.suffix.lower() in SUFFIXES:
         return list(_in_array_file(path, named=True))
     if start.startswith(b"\x1f\x8b") and not path.name.endswith(ARCHIVES):  # a renamed shard
-        return [Found("rl-unplugged", path, game_in_path(path.parent, 2), None, {0: path})]
+        return [DataLocation("rl-unplugged", path, game_in_path(path.parent, 2), None, {0: path})]
     return []
 
 
-def _merged(found: list[Found]) -> list[Found]:
+def _merged(found: list[DataLocation]) -> list[DataLocation]:
     """Merge the checkpoints of one run, which d4rl-atari keeps in separate folders."""
-    sets: dict[tuple[str, Path, int | None], Found] = {}
+    sets: dict[tuple[str, Path, int | None], DataLocation] = {}
     for data in found:
         key = data.format, data.path, data.run
         if key in sets:
@@ -157,7 +157,7 @@ def _merged(found: list[Found]) -> list[Found]:
     return list(sets.values())
 
 
-def _unread_files(location: Found) -> tuple[str, ...]:
+def _unread_files(location: DataLocation) -> tuple[str, ...]:
     """Return a notice of files that look like shards but are not read, such as renamed copies."""
     if location.format not in ("dopamine", "rl-unplugged", "tfds"):
         return ()
@@ -176,7 +176,7 @@ def minari_home() -> Path:
     return Path(os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets").expanduser()
 
 
-def locate(given: str | Path, request: Request) -> Found:
+def locate(given: str | Path, request: ReadOptions) -> DataLocation:
     """Return the one data set at a path or a local Minari id that matches the request."""
     path = Path(given).expanduser()
     if not path.exists() and not (path := minari_home() / given).is_dir():
@@ -223,11 +223,11 @@ def locate(given: str | Path, request: Request) -> Found:
     return replace(chosen, notices=(*chosen.notices, *notices, *damaged))
 
 
-def open_source(location: Found, request: Request) -> Source:
+def open_source(location: DataLocation, request: ReadOptions) -> Source:
     """Read a data set's metadata, and apply the options that override it."""
-    if request.checkpoints and location.format in ("minari", *WITH_COLUMNS):
+    if request.checkpoints and location.format in ("minari", *FORMATS_WITH_COLUMNS):
         raise UserError(f"{location.path} names no checkpoints, so --checkpoints cannot apply.")
-    if request.columns and location.format not in WITH_COLUMNS:
+    if request.columns and location.format not in FORMATS_WITH_COLUMNS:
         raise UserError(f"{location.path} is {location.format} data, so --columns cannot apply.")
     if location.format in READERS:
         source = READERS[location.format](location, request)

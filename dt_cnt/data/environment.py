@@ -51,14 +51,14 @@ def _wrapper(name: str, entry_point: str, kwargs: Mapping[str, Any] | None) -> W
         return Wrapper(name=name)
 
 
-def bare(name: str) -> str:
+def without_module(name: str) -> str:
     """Return an environment's id without its module: `package:Task-v0` gives `Task-v0`."""
     return name.rpartition(":")[2]
 
 
-def family(name: str) -> str:
+def without_version(name: str) -> str:
     """Return an environment's id without its module and version: `package:Task-v0` gives `Task`."""
-    return re.sub(r"-v\d+$", "", bare(name))
+    return re.sub(r"-v\d+$", "", without_module(name))
 
 
 class Environment(Section):
@@ -93,7 +93,7 @@ class Environment(Section):
 
     @property
     def endless(self) -> bool:
-        return family(self.id) in ENDLESS
+        return without_version(self.id) in ENDLESS
 
     @property
     def episode_steps(self) -> int | None:
@@ -110,7 +110,7 @@ class Environment(Section):
 
     def same_task(self, other: "Environment | None") -> bool:
         """Return whether the two are the same task, so that their scores can be compared."""
-        if other is None or bare(self.id) != bare(other.id):
+        if other is None or without_module(self.id) != without_module(other.id):
             return False
         rules = {"options", "max_steps", "wrappers"}
         return self.model_dump(include=rules) == other.model_dump(include=rules)

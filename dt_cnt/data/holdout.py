@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from dt_cnt.data.returns import returns_in_play
+from dt_cnt.data.returns import reachable_returns
 from dt_cnt.data.store import Store
 from dt_cnt.errors import UserError
 from dt_cnt.runtime.seeds import generator
@@ -46,7 +46,7 @@ def split_store(
     may_split = settings.stretch and len(store) == 1 and not settings.episodes
     if may_split and settings.holdout * store.steps >= MIN_HELD_OUT_STEPS:
         return store.split(round((1 - settings.holdout) * store.steps)), [0], [1]
-    returns = returns_in_play(store, steps) if store.has_rewards else None
+    returns = reachable_returns(store, steps) if store.has_rewards else None
     return store, *split_episodes(store, returns, settings, seed)
 
 

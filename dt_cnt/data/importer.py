@@ -11,9 +11,9 @@ from typing import Any, Self
 from dt_cnt.data.discover import locate, open_source
 from dt_cnt.data.episode import Episode
 from dt_cnt.data.sampler import sample
-from dt_cnt.data.source import Request, Source
+from dt_cnt.data.source import ReadOptions, Source
 from dt_cnt.data.store import MAX_STEPS, Store, open_store
-from dt_cnt.data.writer import check_free, save_episodes
+from dt_cnt.data.writer import check_overwrite, save_episodes
 from dt_cnt.errors import UserError
 from dt_cnt.files import CACHE, DATA, stamp
 from dt_cnt.progress import say
@@ -27,7 +27,7 @@ class Import:
     """One import: the source, the user's options, and how many transitions to sample."""
 
     source: Source
-    request: Request
+    request: ReadOptions
     where: str  # the path or address that the source is read from
     transitions: int = DEFAULT_TRANSITIONS
     seed: int = 0
@@ -35,7 +35,7 @@ class Import:
 
     @classmethod
     def of(
-        cls, given: str | Path, request: Request, transitions: int | None = None, seed: int = 0
+        cls, given: str | Path, request: ReadOptions, transitions: int | None = None, seed: int = 0
     ) -> Self:
         location = locate(given, request)
         source = open_source(location, request)
@@ -111,7 +111,7 @@ class Import:
         if out.exists() and any(out.samefile(part.path) for part in source.shards):
             raise UserError(f"{out} is the data being imported. Choose another --out.")
         if not overwrite:
-            check_free(out, self.provenance)
+            check_overwrite(out, self.provenance)
         say(f"Reading {source.format} data from {self.where}.")
         for notice in (*source.notices, *source.provenance.reading()):
             say(notice)
@@ -120,7 +120,7 @@ class Import:
 
 def import_path(
     path: Path,
-    request: Request,
+    request: ReadOptions,
     transitions: int | None = None,
     seed: int = 0,
     uniform: bool = False,

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dt_cnt.data.discover import WITH_COLUMNS, locate, opener
+from dt_cnt.data.discover import FORMATS_WITH_COLUMNS, locate, opener
 from dt_cnt.data.episode import Episode
 from dt_cnt.data.formats.roles import normalised
 from dt_cnt.data.formats.rows import Rows
 from dt_cnt.data.provenance import GymProvenance
-from dt_cnt.data.source import Request, parse_columns
+from dt_cnt.data.source import ReadOptions, parse_columns
 from dt_cnt.data.spaces import Space, leaves, mapped
 from dt_cnt.data.store import Store, hash_episode, open_store
 from dt_cnt.data.writer import save_episodes
@@ -131,10 +131,10 @@ class _Span(NamedTuple):
 def _spans(store: Store) -> dict[str, _Span]:
     """Return the span of each named episode. A store keeps no names, so its source is reread."""
     origin, use = store.provenance.origin, store.provenance.columns
-    cached = store.path.parent == CACHE and origin.get("format") in WITH_COLUMNS
+    cached = store.path.parent == CACHE and origin.get("format") in FORMATS_WITH_COLUMNS
     if not (cached and "episode" in use.roles and Path(origin["from"]).exists()):
         return {}
-    request = Request(task="gym", columns=parse_columns(origin.get("columns", {})))
+    request = ReadOptions(task="gym", columns=parse_columns(origin.get("columns", {})))
     with opener(locate(origin["from"], request), request)() as recording:
         if any(name not in recording.columns for names in use.roles.values() for name in names):
             return {}  # the file has changed since this store was made from it

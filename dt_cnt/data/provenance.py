@@ -63,7 +63,7 @@ class GymProvenance(Section):
         return [*lines, *self.notes]
 
 
-class Provenance(Section):
+class AtariProvenance(Section):
     """The provenance of Atari data."""
 
     game: str
@@ -107,4 +107,4 @@ class Provenance(Section):
         return [*lines, *self.notes]
 
 
-AnyProvenance = Provenance | GymProvenance
+Provenance = AtariProvenance | GymProvenance

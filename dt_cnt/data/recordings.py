@@ -13,11 +13,11 @@ from dt_cnt.config import build
 from dt_cnt.data.atari.emulation import FRAME_SHAPE, Emulation
 from dt_cnt.data.atari.games import canonical_game
 from dt_cnt.data.ends import hit_time_limit
-from dt_cnt.data.environment import Environment, bare
+from dt_cnt.data.environment import Environment, without_module
 from dt_cnt.data.episode import NOT_GIVEN, Episode
 from dt_cnt.data.formats.steps import source_of
-from dt_cnt.data.provenance import GymProvenance, Provenance
-from dt_cnt.data.source import Request, parse_columns
+from dt_cnt.data.provenance import AtariProvenance, GymProvenance
+from dt_cnt.data.source import ReadOptions, parse_columns
 from dt_cnt.data.spaces import Nest, Space, Spaces, mapped, space_sample
 from dt_cnt.data.store import Store
 from dt_cnt.data.writer import save_episodes
@@ -88,7 +88,7 @@ def _with_ends(episodes: list[Episode], provenance: GymProvenance) -> list[Episo
     if env and not provenance.spaces.declared:  # only an id, whose step limit Gymnasium may know
         from gymnasium import registry
 
-        spec = registry.get(bare(env.id))
+        spec = registry.get(without_module(env.id))
         env = env.model_copy(update={"max_steps": spec.max_episode_steps if spec else None})
     timeouts = hit_time_limit(np.array(list(map(len, episodes))), env)
     return [
@@ -103,7 +103,7 @@ def _write_table(path: Path, table: Any, env: Any, columns: Mapping[str, Any]) -
     from dt_cnt.data.formats.tables import recording_of
 
     environment, spaces = _describe_env(env)
-    request = Request(env=environment, spaces=spaces, columns=parse_columns(columns))
+    request = ReadOptions(env=environment, spaces=spaces, columns=parse_columns(columns))
     if environment and not spaces:
         raise UserError("With a table, env= must be the environment itself, and not its id.")
     try:
@@ -160,7 +160,7 @@ def write_store(
         return save_episodes(path, _with_ends(listed, metadata), metadata)
     if env is not None:
         raise UserError("Pass game= for Atari or env= for another task, not both.")
-    provenance = Provenance(
+    provenance = AtariProvenance(
         game=canonical_game(game),
         source="other",
         rewards_clipped=rewards_clipped,

@@ -5,7 +5,7 @@ import numpy as np
 from dt_cnt.data.store import Store
 
 
-def returns_in_play(store: Store, steps: int | None) -> np.ndarray:
+def reachable_returns(store: Store, steps: int | None) -> np.ndarray:
     """Estimate each episode's return over a rollout of `steps` steps. NaN means no estimate.
 
     A longer episode counts only its first `steps` rewards. One that the recording's shorter time

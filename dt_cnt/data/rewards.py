@@ -39,7 +39,7 @@ def has_fixed_horizon(store: Store) -> bool:
     return bool(not store.terminated.any() or (store.terminated == longest).all())
 
 
-def normalising(store: Store) -> RewardTransform:
+def fit_reward_transform(store: Store) -> RewardTransform:
     """Return the transform that brings the rewards to the scale that the presets were tuned on.
 
     An offset is removed only if the horizon is fixed. Otherwise a constant reward pays the agent

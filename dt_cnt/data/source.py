@@ -54,7 +54,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadOptions:
     """The user's options for reading the data. Where one is None, the files decide."""
 
     game: str | None = None
@@ -87,7 +87,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Found:
+class DataLocation:
     """The location and format of one data set on disk, before any of its episodes is read."""
 
     format: str
@@ -98,7 +98,7 @@ class Found:
     clash: str = ""  # if not empty, the reason why these files cannot be one data set
     notices: tuple[str, ...] = ()  # about files that are missing or not read
 
-    def chosen_files(self, request: Request) -> list[tuple[int, Any]]:
+    def chosen_files(self, request: ReadOptions) -> list[tuple[int, Any]]:
         chosen = [item for item in sorted(self.files.items()) if request.wants_checkpoint(item[0])]
         if not chosen:
             raise UserError(

@@ -18,7 +18,7 @@ from pydantic import ValidationError
 
 from dt_cnt.data.atari.games import NUM_ACTIONS
 from dt_cnt.data.episode import REWARD, Episode, check_length, check_steps
-from dt_cnt.data.provenance import GymProvenance, Provenance
+from dt_cnt.data.provenance import AtariProvenance, GymProvenance
 from dt_cnt.data.spaces import Nest, leaves, mapped
 from dt_cnt.errors import UserError
 from dt_cnt.progress import Progress
@@ -190,7 +190,7 @@ class Store:
         try:
             attrs |= {name: json.loads(attrs[name]) for name in JSON_ATTRIBUTES if name in attrs}
             upgraded("store", attrs, version, self.path)
-            kind = Provenance if version == ATARI_VERSION else GymProvenance
+            kind = AtariProvenance if version == ATARI_VERSION else GymProvenance
             fields = {name: attrs[name] for name in kind.model_fields if name in attrs}
             provenance = kind(**fields)
             self.written_fingerprint = str(attrs["fingerprint"])

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from dt_cnt.data.column_use import ColumnUse
-from dt_cnt.data.returns import returns_in_play
+from dt_cnt.data.returns import reachable_returns
 from dt_cnt.data.store import Store
 
 SHOWN_ACTIONS = 18  # as many as an Atari game can have
@@ -22,7 +22,7 @@ def _return_statistics(store: Store) -> dict[str, Any]:
     if not store.has_rewards:
         return {"returns": None, "by_origin": [], "target_returns": {}}
     env = store.provenance.env
-    estimates = returns_in_play(store, env and env.episode_steps)
+    estimates = reachable_returns(store, env and env.episode_steps)
     reachable = _statistics(estimates[~np.isnan(estimates)])
     targets = {"typical": reachable["median"], "good": reachable["p90"], "best": reachable["max"]}
     origins = []

@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 
 from dt_cnt.data.episode import Episode, checked
-from dt_cnt.data.provenance import AnyProvenance
+from dt_cnt.data.provenance import Provenance
 from dt_cnt.data.spaces import leaves
 from dt_cnt.data.store import ATARI_VERSION, JSON_ATTRIBUTES, MAX_STEPS, Store, hash_episode, seal
 from dt_cnt.errors import UserError
@@ -25,7 +25,7 @@ CHUNK_STEPS = 4096
 CHUNK_BYTES = 128 * 84 * 84  # large chunks compress well, since consecutive frames are alike
 
 
-def check_free(path: Path, provenance: AnyProvenance, ignoring: tuple[str, ...] = ()) -> None:
+def check_overwrite(path: Path, provenance: Provenance, ignoring: tuple[str, ...] = ()) -> None:
     """Refuse to overwrite a file, unless it is a store that was made with the same options."""
     if path.is_dir():
         raise UserError(f"--out {path} is a folder. Name a file, such as {path / 'store.h5'}.")
@@ -117,7 +117,7 @@ class _Columns:
         self.size = 0
 
 
-def _arrays(episode: Episode, provenance: AnyProvenance, where: str) -> dict[str, np.ndarray]:
+def _arrays(episode: Episode, provenance: Provenance, where: str) -> dict[str, np.ndarray]:
     """Return the rows that an episode adds to each of the store's datasets."""
     if (episode.rewards is not None) != provenance.has_rewards:
         raise UserError(f"Either every episode has rewards or none. {where} differs.")
@@ -135,7 +135,7 @@ def _arrays(episode: Episode, provenance: AnyProvenance, where: str) -> dict[str
 def save_episodes(
     path: Path,
     episodes: Iterable[Episode],
-    provenance: AnyProvenance,
+    provenance: Provenance,
     label: str = "Writing",
     expected_steps: int | None = None,
 ) -> Store:

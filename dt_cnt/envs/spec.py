@@ -52,7 +52,7 @@ class AtariEnvSpec(Section):
         """None, because a game's time limit is only a safeguard, and not part of the task."""
 
     @property
-    def unplayable(self) -> str:
+    def why_unavailable(self) -> str:
         """The reason why rollouts cannot run here, or "" if they can."""
         installed = find_spec("ale_py") and find_spec("gymnasium")
         return "" if installed else "ale-py or gymnasium is not installed"
@@ -75,7 +75,7 @@ class AtariEnvSpec(Section):
 
         return AtariEnv(self.game, self.protocol)
 
-    def cuts_at(self, overrides: EnvOverrides) -> int | None:
+    def truncates_at(self, overrides: EnvOverrides) -> int | None:
         return self.protocol.max_steps
 
     def described(self, overrides: EnvOverrides) -> dict[str, Any]:
@@ -98,7 +98,7 @@ class GymEnvSpec(Section):
         return self.env.episode_steps if self.env else None
 
     @property
-    def unplayable(self) -> str:
+    def why_unavailable(self) -> str:
         return "" if self.env else "Neither the data nor --env names an environment"
 
     def changed(self, overrides: EnvOverrides) -> Self:
@@ -128,9 +128,9 @@ class GymEnvSpec(Section):
             raise UserError("This run names no environment. Pass --env.")
         env = make(self.env, overrides.env is not None, render)
         require_compatible(env, self.spaces, self.env)
-        return TimeLimit(env, limit) if (limit := self.cuts_at(overrides)) else env
+        return TimeLimit(env, limit) if (limit := self.truncates_at(overrides)) else env
 
-    def cuts_at(self, overrides: EnvOverrides) -> int | None:
+    def truncates_at(self, overrides: EnvOverrides) -> int | None:
         """Return the step at which a rollout is truncated, or None at the task's own limit."""
         limit = overrides.max_steps or self.episode_steps or STEP_LIMIT
         return limit if limit != self.episode_steps else None
@@ -144,7 +144,7 @@ class GymEnvSpec(Section):
         return {
             "env": self.env.id,
             **{f"env_{key}": value for key, value in details.items() if value},
-            "emulator": {"max_steps": self.cuts_at(overrides) or self.episode_steps},
+            "emulator": {"max_steps": self.truncates_at(overrides) or self.episode_steps},
         }
 
     def normalised(self, score: float) -> dict[str, float | None]:

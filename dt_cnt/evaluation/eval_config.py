@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dt_cnt.agent import Card, read_model
-from dt_cnt.algos.actor import PlayOptions
+from dt_cnt.algos.actor import ActorOptions
 from dt_cnt.config import build
 from dt_cnt.envs.spec import EnvOverrides, EnvSpec
 from dt_cnt.errors import UserError
@@ -18,14 +18,14 @@ class EvalConfig:
     environment: EnvSpec  # with the overrides applied
     overrides: EnvOverrides
     default_target: float | None = None
-    options: PlayOptions = PlayOptions()  # noqa: RUF009
+    options: ActorOptions = ActorOptions()  # noqa: RUF009
     score: str = "sum"  # an episode's score is the "sum" or the "max" of its rewards
 
     def make_env(self, render: bool = False) -> Any:
         return self.environment.make(self.overrides, render)
 
 
-def changes(
+def env_overrides(
     protocol: str,
     sticky: float | None = None,
     max_steps: int | None = None,
@@ -58,7 +58,7 @@ def eval_config_for(
     span = None  # the range of target returns over which sharpening rises
     if card.model.algorithm.reads_target and target is not None and target > card.lowest_target:
         span = card.lowest_target, target
-    options = PlayOptions(s.temperature, s.epsilon, *counts, clip, lowest, folded, s.sharpen, span)
+    options = ActorOptions(s.temperature, s.epsilon, *counts, clip, lowest, folded, s.sharpen, span)
     if card.start_shift and target is not None:
         options = replace(options, shifted_target=target, start_shift=card.start_shift)
     return EvalConfig(environment, overrides, target, options, s.score)
@@ -75,5 +75,5 @@ def make_env(
 ) -> Any:
     """Return a run's Gymnasium environment. Atari gives 84x84 uint8 frames and raw rewards."""
     _, card = read_model(run)
-    overrides = changes(protocol or card.eval.protocol, sticky, max_steps, env, env_args)
+    overrides = env_overrides(protocol or card.eval.protocol, sticky, max_steps, env, env_args)
     return eval_config_for(card, overrides).make_env()

@@ -86,7 +86,7 @@ def _unflatten(nest: Nest, named: dict[str, Tensor], path: str) -> Nest:
 def _folded(agent: Agent, config: EvalConfig) -> Actor:
     """Return an actor whose hint is fixed at y = 0. The built-in GPT folds it into its norms."""
     card, model, algorithm = agent.card, agent.model, agent.algorithm
-    foldable = agent.stock and card.cnt.conditional and config.options.sample_steps == 1
+    foldable = agent.built_in and card.cnt.conditional and config.options.sample_steps == 1
     if foldable and isinstance(model, DecisionTransformer) and model.hint_embedding:
         fold_norms(model, model.hint_embedding(torch.ones(()), torch.zeros(model.hint_size)))
         model.hint_embedding = None

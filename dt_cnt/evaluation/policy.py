@@ -1,4 +1,4 @@
-"""Choosing actions with a trained agent: `Policy` for one episode, `Histories` for a batch."""
+"""Choosing actions with a trained agent: `Policy` for one episode, `BatchedPolicy` for a batch."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,16 +11,16 @@ from torch import Tensor, nn
 
 from dt_cnt.agent import Agent, Factory, load_agent
 from dt_cnt.algos.actor import State
-from dt_cnt.cnt.noise import draw
+from dt_cnt.cnt.noise import draw_noise
 from dt_cnt.data.spaces import MASK, Nest, mapped
 from dt_cnt.data.units import as_tensor
 from dt_cnt.errors import UserError
-from dt_cnt.evaluation.eval_config import EvalConfig, changes, eval_config_for
+from dt_cnt.evaluation.eval_config import EvalConfig, env_overrides, eval_config_for
 from dt_cnt.runtime.devices import choose_device, computing
 from dt_cnt.runtime.seeds import generator
 
 
-class Histories:
+class BatchedPolicy:
     """An agent's state in a batch of episodes that started together.
 
     Each episode draws its noise and its actions from its own random generator, so its result does
@@ -35,7 +35,7 @@ class Histories:
         generators: Sequence[torch.Generator],
     ) -> None:
         self.device, self.generators, self.steps = agent.device, list(generators), 0
-        self._without_gradients = torch.inference_mode if agent.stock else torch.no_grad
+        self._without_gradients = torch.inference_mode if agent.built_in else torch.no_grad
         self.compute = agent.card.compute
         self.actor = agent.algorithm.actor(agent.model, config.options).to(self.device)
         self.spec, count = self.actor.spec, len(targets)
@@ -57,7 +57,7 @@ class Histories:
         noise = torch.zeros(len(self.generators), 2, spec.hint_size)
         for (hint_noise, head_noise), stream in zip(noise, self.generators, strict=True):
             if spec.cnt.conditional:
-                hint_noise.copy_(draw(hint_noise.shape, spec.cnt.noise, stream))
+                hint_noise.copy_(draw_noise(hint_noise.shape, spec.cnt.noise, stream))
             if spec.model.gaussian:
                 head_noise.normal_(generator=stream)
         return noise
@@ -110,7 +110,7 @@ def as_reward(given: Any, whose: str) -> float:
     return float(reward.item())
 
 
-def play_generator(seed: int) -> torch.Generator:
+def rollout_generator(seed: int) -> torch.Generator:
     return generator(int(seed), "play")
 
 
@@ -118,18 +118,18 @@ class Policy:
     """An agent for your own environment loop. Call `reset` before each episode, then `act`."""
 
     def __init__(self, agent: Agent, config: EvalConfig) -> None:
-        self._agent, self._rules = agent, config
-        self._generator = play_generator(0)
-        self._histories: Histories | None = None
+        self._agent, self._config = agent, config
+        self._generator = rollout_generator(0)
+        self._batch: BatchedPolicy | None = None
         self.game, self.model = getattr(agent.card.environment, "game", ""), agent.model
         self.default_target = config.default_target or 0.0
 
     @property
     def probabilities(self) -> np.ndarray:
         """The distribution that the last discrete action was drawn from."""
-        if self._histories is None or not self._histories.steps or self._histories.spec.continuous:
+        if self._batch is None or not self._batch.steps or self._batch.spec.continuous:
             raise UserError("Probabilities exist only after act(), and for discrete actions.")
-        return self._histories.found[0].numpy().copy()
+        return self._batch.found[0].numpy().copy()
 
     def reset(self, target_return: float | None = None, *, seed: int | None = None) -> None:
         """Start an episode. As in Gymnasium, the generator is reseeded only if `seed` is given."""
@@ -137,8 +137,8 @@ class Policy:
         if not math.isfinite(target):
             raise UserError(f"The target return must be a finite number, not {target}.")
         if seed is not None:
-            self._generator = play_generator(seed)
-        self._histories = Histories(self._agent, self._rules, [float(target)], [self._generator])
+            self._generator = rollout_generator(seed)
+        self._batch = BatchedPolicy(self._agent, self._config, [float(target)], [self._generator])
 
     def act(self, frame: Nest, reward: float = 0.0, executed: Any = None, mask: Any = None) -> Any:
         """Return an action for an observation, given the raw reward of the last action.
@@ -148,15 +148,15 @@ class Policy:
         that had missing values in training may be None or NaN. Pass `executed` if the previous
         action was not the one that `act` returned. `mask` has a 1 for each allowed discrete action.
         """
-        if self._histories is None:
+        if self._batch is None:
             raise UserError("Call reset(target_return) before act().")
-        spaces, self._histories.mask = self._agent.card.spaces, None
+        spaces, self._batch.mask = self._agent.card.spaces, None
         if mask is not None:
             if np.shape(mask) != (spaces.action.n,) or not np.any(mask):
                 raise UserError(
                     f"mask= needs a 0 or 1 for each of {spaces.action}, and one 1 at least."
                 )
-            self._histories.mask = torch.tensor(np.array([mask]) != 0, device=self._agent.device)
+            self._batch.mask = torch.tensor(np.array([mask]) != 0, device=self._agent.device)
             if spaces.has_mask and isinstance(frame, Mapping):
                 frame = {**frame, MASK: mask}
         if columns := self._agent.card.columns:
@@ -169,8 +169,8 @@ class Policy:
             )
         checked = space.checked(batch, "The observations that act() got")
         if executed is not None:
-            self._histories.override(executed)
-        return self._histories.act(checked, np.array([as_reward(reward, "The")]))[0]
+            self._batch.override(executed)
+        return self._batch.act(checked, np.array([as_reward(reward, "The")]))[0]
 
 
 def load_policy(
@@ -194,6 +194,6 @@ def load_policy(
     that the run kept. With `folded`, the hint's noise is fixed at zero, as in an exported policy.
     """
     agent = load_agent(run, choose_device(str(device)), model, encoder, update, policy)
-    overrides = changes(protocol or agent.card.eval.protocol)
+    overrides = env_overrides(protocol or agent.card.eval.protocol)
     settings = {"temperature": temperature, "sample_steps": sample_steps, "execute": execute}
     return Policy(agent, eval_config_for(agent.card, overrides, folded, **settings))

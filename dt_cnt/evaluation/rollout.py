@@ -15,7 +15,7 @@ from dt_cnt.agent import Agent
 from dt_cnt.data.spaces import mapped
 from dt_cnt.evaluation import workers
 from dt_cnt.evaluation.eval_config import EvalConfig
-from dt_cnt.evaluation.policy import Histories, as_reward, play_generator
+from dt_cnt.evaluation.policy import BatchedPolicy, as_reward, rollout_generator
 from dt_cnt.progress import Progress, say
 from dt_cnt.runs import run_of
 from dt_cnt.settings.algorithms import IMITATION, facts_of
@@ -52,7 +52,7 @@ Player = Agent | Controller
 
 
 class _ControllerBatch:
-    """Gives a controller the interface of `Histories`, for a batch of one episode."""
+    """Gives a controller the interface of `BatchedPolicy`, for a batch of one episode."""
 
     def __init__(self, controller: Controller, rollout: Rollout) -> None:
         self.controller, self.rollout = controller, rollout
@@ -69,20 +69,20 @@ def _run_batch(
     player: Player, config: EvalConfig, rollouts: Sequence[Rollout]
 ) -> Iterator[list[Rollout]]:
     """Step the episodes in lockstep. Every ROUND_STEPS steps, yield those that have just ended."""
-    ended, step_limit = [], config.environment.cuts_at(config.overrides)
+    ended, step_limit = [], config.environment.truncates_at(config.overrides)
     live = [(rollout, config.make_env()) for rollout in rollouts]
     observations = [env.reset(seed=rollout.seed)[0] for rollout, env in live]
     rewards = np.zeros(len(live))
-    batch: Histories | _ControllerBatch
+    batch: BatchedPolicy | _ControllerBatch
     if isinstance(player, Agent):
-        generators = [play_generator(rollout.seed) for rollout in rollouts]
-        batch = Histories(player, config, [r.target or 0 for r in rollouts], generators)
+        generators = [rollout_generator(rollout.seed) for rollout in rollouts]
+        batch = BatchedPolicy(player, config, [r.target or 0 for r in rollouts], generators)
     else:
         batch = _ControllerBatch(player, *rollouts)
     while live:
         continuing = []
         shown = observations
-        if isinstance(batch, Histories):  # an agent takes them stacked
+        if isinstance(batch, BatchedPolicy):  # an agent takes them stacked
             shown = mapped(lambda *each: np.stack(each), *observations)
         for i, action in enumerate(batch.act(shown, rewards)):
             rollout, env = live[i]
@@ -103,7 +103,7 @@ def _run_batch(
         if len(continuing) < len(live):
             live, rewards = [live[i] for i in continuing], rewards[continuing]
             observations = [observations[i] for i in continuing]
-            if isinstance(batch, Histories):
+            if isinstance(batch, BatchedPolicy):
                 batch.keep(continuing)
         if not live or rollout.steps % ROUND_STEPS == 0:
             yield ended
@@ -174,7 +174,7 @@ def roll_out(
     return report, [rollouts[0] for rollouts in by_target]
 
 
-def keep_report(model: Path, report: dict[str, Any], kind: str = "rollout") -> None:
+def save_report(model: Path, report: dict[str, Any], kind: str = "rollout") -> None:
     """Save the report in the run folder's `evals`, if the model file belongs to a run."""
     if run := run_of(model):
         try:

@@ -16,7 +16,7 @@ from dt_cnt.engine.tracking import tracker
 from dt_cnt.envs.spec import AtariEnvSpec, EnvOverrides, GymEnvSpec
 from dt_cnt.errors import UserError
 from dt_cnt.evaluation import rollout
-from dt_cnt.evaluation.eval_config import EvalConfig, changes, eval_config_for
+from dt_cnt.evaluation.eval_config import EvalConfig, env_overrides, eval_config_for
 from dt_cnt.evaluation.policy import Policy
 from dt_cnt.progress import say
 from dt_cnt.runs import Run, model_file
@@ -81,20 +81,23 @@ def evaluate(
     player: rollout.Player
     if isinstance(run, str | Path):
         player = load_agent(run, choose_device(str(device)), model, encoder, update, policy)
-        overrides = changes(protocol or player.card.eval.protocol, *env_flags)
+        overrides = env_overrides(protocol or player.card.eval.protocol, *env_flags)
         config = eval_config_for(player.card, overrides, folded=False, **given)
         say(f"Evaluating {run}.")
     elif update is not None or model or encoder or policy:
         raise UserError("This policy is already loaded. Pass update and model to load_policy.")
     elif isinstance(run, Policy):
-        player, loaded = run._agent, run._rules
+        player, loaded = run._agent, run._config
         given = {k: getattr(loaded.options, k) if v is None else v for k, v in given.items()}
-        overrides = changes(protocol or loaded.overrides.protocol, *env_flags)
+        overrides = env_overrides(protocol or loaded.overrides.protocol, *env_flags)
         config = eval_config_for(player.card, overrides, loaded.options.folded, **given)
     elif any(value is not None for value in given.values()):
         raise UserError("A controller takes no temperature, sample_steps or execute.")
     else:
-        player, config = run, _config_for_controller(run, changes(protocol or "data", *env_flags))
+        player, config = (
+            run,
+            _config_for_controller(run, env_overrides(protocol or "data", *env_flags)),
+        )
     if score is not None:
         config = replace(config, score=build(EvalSettings, {"score": score}).score)
     if video:
@@ -102,7 +105,7 @@ def evaluate(
     episode_seeds = range(first_seed, first_seed + seeds)
     report, recorded = rollout.roll_out(player, config, episode_seeds, targets, num_envs)
     if isinstance(run, str | Path):
-        rollout.keep_report(model_file(run), report)
+        rollout.save_report(model_file(run), report)
     if video:
         videos.write_video(Path(video), config, recorded)
         say(f"Wrote {video}.")
@@ -112,7 +115,7 @@ def evaluate(
 def during_training(agent: Agent, run: Run, env: str | None) -> dict[str, Any]:
     """Evaluate with the run's `eval` settings. Print the report, save it and log it."""
     s, update = agent.card.eval, agent.card.update
-    config = eval_config_for(agent.card, changes(s.protocol, max_steps=s.max_steps, env=env))
+    config = eval_config_for(agent.card, env_overrides(s.protocol, max_steps=s.max_steps, env=env))
     seeds = range(s.first_seed, s.first_seed + s.episodes)
     report, recorded = rollout.roll_out(agent, config, seeds, s.targets)
     run.write(run.evals / f"train-{update:09d}.json", report)

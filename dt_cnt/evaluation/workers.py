@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 def split(agent: Agent, episodes: Sequence[T]) -> list[Sequence[T]]:
     """Make a batch of episodes for each of torch's threads, or just one if forking is unsafe."""
-    safe = forks.allowed() and agent.device.type == "cpu" and agent.stock
+    safe = forks.allowed() and agent.device.type == "cpu" and agent.built_in
     count = min(torch.get_num_threads(), len(episodes)) if safe else 1
     return [episodes[first::count] for first in range(count)]
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from dt_cnt.cnt.noise import send
+from dt_cnt.cnt.noise import to_device
 
 
 def derive(*key: int | str) -> int:
@@ -44,7 +44,7 @@ class Shuffle:
             epoch, offset = divmod(place, self.size)
             if self._order is None or self._order[0] != (seed, epoch):
                 order = torch.randperm(self.size, generator=generator(seed, self.name, epoch))
-                self._order = (seed, epoch), send(order, self.device)
+                self._order = (seed, epoch), to_device(order, self.device)
             pieces.append(self._order[1][offset : offset + stop - place])
             place += len(pieces[-1])
         return torch.cat(pieces)

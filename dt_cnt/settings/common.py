@@ -62,7 +62,7 @@ class Section(BaseModel):
         return None if int in allowed or float in allowed else value
 
 
-def stock_or_own(*builtin: str) -> AfterValidator:
+def builtin_or_plugin(*builtin: str) -> AfterValidator:
     """Accept one of the built-in names, or a plugin's MODULE:OBJECT."""
     return AfterValidator(partial(_check_choice, builtin))
 
@@ -76,9 +76,8 @@ def _check_choice(builtin: tuple[str, ...], name: str | None) -> str | None:
 class LossSettings(Section):
     # A plugin loss. If unset, it is cross-entropy for classes and discrete actions, and the squared
     # error for continuous actions.
-    name: Annotated[str | None, stock_or_own()] = None
-    # The keyword arguments for a plugin loss.
-    args: Args = {}
+    name: Annotated[str | None, builtin_or_plugin()] = None
+    args: Args = {}  # The keyword arguments for a plugin loss.
 
 
 class Compute(Section):
@@ -114,18 +113,14 @@ class TrainSettings(Compute):
     # The number of CPU threads. If unset, a new run takes torch's default, and a resumed run takes
     # the number that it started with.
     threads: int | None = Field(default=None, ge=1, le=1024)
-    # Whether the forward pass runs in bfloat16, under autocast.
-    bf16: bool = False
-    # Whether the forward pass is compiled with `torch.compile`.
-    compile: bool = False
+    bf16: bool = False  # Whether the forward pass runs in bfloat16, under autocast.
+    compile: bool = False  # Whether the forward pass is compiled with `torch.compile`.
     # Whether updates are replayed as CUDA graphs. This needs one process, and one optimiser.
     cuda_graphs: bool = False
     # A run folder or a model file. The new run starts from its weights and its network's shape.
     init_from: str | None = Field(default=None, min_length=1)
-    # Whether to also log to Weights & Biases.
-    wandb: bool = False
-    # Whether to also log for TensorBoard, in the run folder.
-    tensorboard: bool = False
+    wandb: bool = False  # Whether to also log to Weights & Biases.
+    tensorboard: bool = False  # Whether to also log for TensorBoard, in the run folder.
     # The number of updates between the copies of the model that are kept in `models/`. If unset,
     # only the latest model is kept.
     keep_every: int | None = Field(default=None, ge=1)
@@ -163,8 +158,7 @@ class RunSettings(Section):
         "loss": "loss.name",
     }
 
-    # The run's label in reports.
-    name: Name | None = None
+    name: Name | None = None  # The run's label in reports.
     # The preset: `quick` takes minutes on a CPU, and `paper` is the published recipe. If unset,
     # it is `paper` for Atari's DQN replay data, and otherwise `quick`.
     preset: Literal["quick", "paper"] | None = None

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from dt_cnt.settings.algorithms import ALGORITHMS, AlgorithmFacts, facts_of
-from dt_cnt.settings.common import Args, Section, stock_or_own
+from dt_cnt.settings.common import Args, Section, builtin_or_plugin
 from dt_cnt.settings.conditions import OnlyIf
 
 MAX_PARAMETERS = 1_000_000_000
@@ -49,15 +49,13 @@ CONTINUOUS = _read_if(
 class ModelSettings(Section):
     # The algorithm. If none is given, it is `chunked-bc` with the `demos` preset, `chunked-dt` with
     # `--chunk` or `--model mlp`, `fqi` for a table of logs with no environment, and otherwise `dt`.
-    policy: Annotated[str, stock_or_own(*ALGORITHMS)] = "dt"
+    policy: Annotated[str, builtin_or_plugin(*ALGORITHMS)] = "dt"
     # The policy's network. `mlp` is a residual MLP, for the chunked algorithms and `critic`.
-    name: Annotated[str, stock_or_own("transformer", "mlp"), SEQUENCE_MODEL] = "transformer"
-    # The keyword arguments for a plugin model.
-    args: Args = {}
+    name: Annotated[str, builtin_or_plugin("transformer", "mlp"), SEQUENCE_MODEL] = "transformer"
+    args: Args = {}  # The keyword arguments for a plugin model.
     # A plugin that replaces the built-in encoder of observations.
-    encoder: Annotated[str | None, stock_or_own()] = None
-    # The keyword arguments for a plugin encoder.
-    encoder_args: Args = {}
+    encoder: Annotated[str | None, builtin_or_plugin()] = None
+    encoder_args: Args = {}  # The keyword arguments for a plugin encoder.
     # The number of consecutive steps in a training sample. For a sequence model, this is the
     # context length K.
     context: int = Field(default=30, ge=1, le=1024)

@@ -16,7 +16,7 @@ from dt_cnt.settings.common import (
     RunSettings,
     Section,
     Seed,
-    stock_or_own,
+    builtin_or_plugin,
 )
 from dt_cnt.settings.conditions import OnlyIf
 from dt_cnt.settings.model import ATARI, GYM, READS_TARGET, ModelSettings
@@ -77,11 +77,9 @@ class DataSettings(Section):
 
 class OptimSettings(Section):
     # The optimiser. `muon` trains the hidden weight matrices with Muon, and the rest with AdamW.
-    name: Annotated[str, stock_or_own("adamw", "muon")] = "adamw"
-    # The keyword arguments for a plugin optimiser.
-    args: Args = {}
-    # The peak learning rate.
-    lr: float = Field(default=6e-4, gt=0)
+    name: Annotated[str, builtin_or_plugin("adamw", "muon")] = "adamw"
+    args: Args = {}  # The keyword arguments for a plugin optimiser.
+    lr: float = Field(default=6e-4, gt=0)  # The peak learning rate.
     # AdamW's decay rates for its running means of the gradient and of its square.
     betas: Annotated[tuple[Fraction, Fraction], BUILTIN_OPTIMISER] = (0.9, 0.95)
     # The constant in AdamW's denominator.
@@ -136,8 +134,7 @@ class EvalSettings(Section):
     execute: int | None = Field(default=None, ge=1)
     # Whether an episode's score is the sum of its rewards, or the largest of them.
     score: Literal["sum", "max"] = "sum"
-    # The device to evaluate on. If unset, it is the training device.
-    device: str | None = None
+    device: str | None = None  # The device to evaluate on. If unset, it is the training device.
 
     @field_validator("targets", mode="before")
     @classmethod
@@ -183,7 +180,7 @@ class RlSettings(RunSettings):
     eval: EvalSettings = EvalSettings()
 
     @property
-    def of_algorithm(self) -> Args:
+    def algorithm_settings(self) -> Args:
         """The section of the run's algorithm, such as `cql`."""
         return self.__pydantic_extra__.get(algorithms.section_of(self.model.policy), {})
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dt_cnt.agent import Card
-from dt_cnt.algos.registry import algorithm_class, own_settings
+from dt_cnt.algos.registry import algorithm_class, validated_settings
 from dt_cnt.data import units
 from dt_cnt.data.holdout import split_store
-from dt_cnt.data.returns import returns_in_play
-from dt_cnt.data.rewards import RewardTransform, normalising
+from dt_cnt.data.returns import reachable_returns
+from dt_cnt.data.rewards import RewardTransform, fit_reward_transform
 from dt_cnt.data.spaces import Spaces
 from dt_cnt.data.store import Store
 from dt_cnt.data.windows import Windows
@@ -43,10 +43,12 @@ def _return_facts(store: Store, returns: Any, quantile: float, steps: int | None
 
 def _reward_transform(store: Store, settings: RlSettings) -> RewardTransform | None:
     """Return the rewards' normalisation, unless the algorithm's own settings transform them."""
-    raw = any(map(settings.of_algorithm.get, ("clip_rewards", "reward_scale", "reward_shift")))
+    raw = any(
+        map(settings.algorithm_settings.get, ("clip_rewards", "reward_scale", "reward_shift"))
+    )
     if raw or not (settings.data.normalise_rewards and store.has_rewards):
         return None
-    found = normalising(store)
+    found = fit_reward_transform(store)
     if outliers := int(((store.rewards < found.low) | (store.rewards > found.high)).sum()):
         say(
             f"Rewards far from all others: {outliers}. Training clips them to {found.low:.4g} and "
@@ -105,13 +107,14 @@ def prepare(
     """
     plugin_names, steps = settings.plugins(), environment.episode_steps
     store, trained, held = split_store(store, settings.data, settings.train.seed, steps)
-    returns = returns_in_play(store, steps) if store.has_rewards else None
+    returns = reachable_returns(store, steps) if store.has_rewards else None
     continuous = not environment.spaces.action.n
     algorithm_type = algorithm_class(policy := settings.model.policy)
     algorithm_settings = {
-        name: resumed.get(name) if x is None else x for name, x in settings.of_algorithm.items()
+        name: resumed.get(name) if x is None else x
+        for name, x in settings.algorithm_settings.items()
     }
-    asked = own_settings(algorithm_type, policy, algorithm_settings)
+    asked = validated_settings(algorithm_type, policy, algorithm_settings)
     inferred = algorithm_type.infer_from_data(asked, store, steps, settings.model.chunk)
     model = settings.model.model_copy(update={"chunk": settings.model.chunk or inferred["chunk"]})
     algorithm_settings = {

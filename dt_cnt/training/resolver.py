@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from dt_cnt import config
-from dt_cnt.algos.registry import algorithm_class, own_settings
+from dt_cnt.algos.registry import algorithm_class, validated_settings
 from dt_cnt.config import Overlay
 from dt_cnt.data import environment
 from dt_cnt.envs.family import Family, S
@@ -66,7 +66,7 @@ def apply_preset(
     settings, origins = apply_layers(schema, file, user, defaults, additions)
 
     # Write out the algorithm's settings, so that a saved run keeps them if a default changes.
-    validated = own_settings(algorithm, policy, settings.of_algorithm)
+    validated = validated_settings(algorithm, policy, settings.algorithm_settings)
     if section := TypeAdapter(algorithm.Settings).dump_python(validated, mode="json"):
         settings = settings.model_copy(update={algorithms.section_of(policy): section})
     return settings, origins
@@ -94,7 +94,7 @@ def preset_file(
         prefixes = [f"chunked-{model}", "chunked", "dt"]
     else:
         prefixes = ["plugin" if ":" in policy else "dt" if policy == "bc" else policy]
-    subjects = (subject, environment.family(subject)) if subject else ()
+    subjects = (subject, environment.without_version(subject)) if subject else ()
     suffixes = [*(f"-{name.replace('/', '-')}" for name in subjects), ""]
     files = {file.stem: file for file in (PRESETS / family).glob("*.toml")}
     for name in (f"{prefix}-{preset}{suffix}" for prefix in prefixes for suffix in suffixes):

@@ -88,10 +88,10 @@ class RlTrainer(Trainer):
         self.micro_batch = self._micro_batch_size()
         self._slices = micro_batches(share, self.micro_batch)
         self.validator = Validator(self.agent, self.loader, held_out, self.micro_batch)
-        if settings.eval.episodes and environment.unplayable:
-            say(f"{environment.unplayable}, so the model will be saved but not played.")
+        if settings.eval.episodes and environment.why_unavailable:
+            say(f"{environment.why_unavailable}, so the model will be saved but not played.")
         self.algorithm.fit(self.model, self.loader.sample(SAMPLED_STEPS, self.micro_batch))
-        if not self.agent.stock:
+        if not self.agent.built_in:
             self._check_plugin_model()
 
         # The optimisers.
@@ -142,7 +142,7 @@ class RlTrainer(Trainer):
         if self.spec.cnt.conditional:
             figures["noise_sensitivity"] = self.validator.noise_sensitivity()
         agent = replace(agent, card=agent.card.model_copy(update={"update": update}))
-        if not s.episodes or agent.card.environment.unplayable:
+        if not s.episodes or agent.card.environment.why_unavailable:
             if self.algorithm.reports_action_error:
                 figures |= self._action_errors()
             if s.episodes and agent.card.task == "gym":

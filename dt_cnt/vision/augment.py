@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dt_cnt.cnt.noise import send
+from dt_cnt.cnt.noise import to_device
 
 
 def shift(
@@ -18,7 +18,7 @@ def shift(
     (count, _, height, width), device = images.shape, images.device
     if pad:
         corners = torch.randint(2 * pad + 1, (2, total), generator=generator)
-        top, left = send(corners[:, places], device)
+        top, left = to_device(corners[:, places], device)
         crops = F.pad(images, (pad,) * 4).unfold(2, height, 1).unfold(3, width, 1)
         images = crops[torch.arange(count, device=device), :, top, left]
     return images
@@ -26,7 +26,7 @@ def shift(
 
 def flip(images: Tensor, chosen: Tensor) -> Tensor:
     """Mirror the images (B, C, H, W) for which `chosen` (B,) is true."""
-    return torch.where(send(chosen, images.device).view(-1, 1, 1, 1), images.flip(-1), images)
+    return torch.where(to_device(chosen, images.device).view(-1, 1, 1, 1), images.flip(-1), images)
 
 
 def smooth(targets: Tensor, amount: float, choices: int) -> Tensor:

@@ -10,7 +10,7 @@ from dt_cnt.settings.common import (
     RunSettings,
     Section,
     Seed,
-    stock_or_own,
+    builtin_or_plugin,
 )
 from dt_cnt.settings.conditions import OnlyIf
 
@@ -62,8 +62,7 @@ class DataSettings(Section):
     size: Annotated[int, IF_STREAMED] = Field(default=224, ge=16, le=1024)
     # The number of threads that decode image files. If unset, there is one for each core.
     workers: Annotated[int | None, ON_DISK] = Field(default=None, ge=1, le=256)
-    # Whether half of the training images are mirrored from left to right.
-    flip: bool = True
+    flip: bool = True  # Whether half of the training images are mirrored from left to right.
     # Whether each image is mirrored in every other epoch, and not at random.
     alternate_flips: Annotated[bool, FLIPPING] = False
     # The largest random shift of a training image, in pixels.
@@ -78,13 +77,11 @@ class DataSettings(Section):
 
 class ModelSettings(Section):
     # The network. docs/vision.md describes the built-in ones.
-    name: Annotated[str, stock_or_own(*CONVNETS, "vit")] = "resnet18"
-    # The keyword arguments for a plugin model.
-    args: Args = {}
+    name: Annotated[str, builtin_or_plugin(*CONVNETS, "vit")] = "resnet18"
+    args: Args = {}  # The keyword arguments for a plugin model.
     # The activation function.
     activation: Annotated[Literal["mish", "relu", "gelu"], BUILT_IN] = "mish"
-    # The dropout rate.
-    dropout: Annotated[Fraction, BUILT_IN] = 0.1
+    dropout: Annotated[Fraction, BUILT_IN] = 0.1  # The dropout rate.
     # Whether a CPU makes dropout masks from 16 random bits, which is faster than torch's way.
     fast_dropout: Annotated[bool, RESNET] = False
     # The number of channels in the first stage. Each later stage has twice as many as the last.
@@ -101,12 +98,10 @@ class ModelSettings(Section):
     hint_at_head: Annotated[bool, RESNET] = False
     # The side of the square patch that becomes one token, in pixels.
     patch: Annotated[int, VIT] = Field(default=15, ge=1, le=1024)
-    # The width of a token.
-    width: Annotated[int, VIT] = Field(default=256, ge=1, le=4096)
+    width: Annotated[int, VIT] = Field(default=256, ge=1, le=4096)  # The width of a token.
     # The width of the hidden layer in each block's MLP.
     hidden: Annotated[int, VIT] = Field(default=512, ge=1, le=16_384)
-    # The number of transformer blocks.
-    layers: Annotated[int, VIT] = Field(default=4, ge=1, le=96)
+    layers: Annotated[int, VIT] = Field(default=4, ge=1, le=96)  # The number of transformer blocks.
     # The number of attention heads. It must divide `model.width`.
     heads: Annotated[int, VIT] = Field(default=4, ge=1)
 
@@ -123,15 +118,12 @@ class ModelSettings(Section):
 
 class OptimSettings(Section):
     # The optimiser. `adam` is AdamW. `muon` is Muon for convolutions and Adam for all else.
-    name: Annotated[str, stock_or_own("sgd", "adam", "muon")] = "sgd"
-    # The keyword arguments for a plugin optimiser.
-    args: Args = {}
-    # The peak learning rate.
-    lr: float = Field(default=0.1, gt=0)
+    name: Annotated[str, builtin_or_plugin("sgd", "adam", "muon")] = "sgd"
+    args: Args = {}  # The keyword arguments for a plugin optimiser.
+    lr: float = Field(default=0.1, gt=0)  # The peak learning rate.
     # The momentum, which for Adam is the first beta.
     momentum: Annotated[Fraction, BUILT_IN_OPTIMISER] = 0.9
-    # Whether the momentum is Nesterov's.
-    nesterov: Annotated[bool, SGD] = False
+    nesterov: Annotated[bool, SGD] = False  # Whether the momentum is Nesterov's.
     # The weight decay. With `muon`, only the convolutions are decayed.
     weight_decay: Annotated[float, BUILT_IN_OPTIMISER] = Field(default=1e-4, ge=0)
     # Whether weight decay pulls a conditional norm's gamma towards 1, and not towards 0.

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dt_cnt.cnt.noise import send
+from dt_cnt.cnt.noise import to_device
 from dt_cnt.files import CACHE, atomic, file_hash, stamp
 from dt_cnt.progress import Progress
 from dt_cnt.runtime.limits import cores
@@ -77,7 +77,7 @@ class Resident:
 
     def batches(self, requests: Iterable[BatchRequest]) -> Batches:
         for indices, _ in requests:
-            rows = send(indices, self.images.device)
+            rows = to_device(indices, self.images.device)
             images = self.images.index_select(0, rows // (len(self) // self.num_images))
             questions = None if self.questions is None else self.questions[rows]
             yield Examples(images, self.labels[rows], questions)
@@ -136,7 +136,7 @@ class Streamed:
             indices, jobs = pending.popleft()
             images = torch.from_numpy(np.stack([job.result() for job in jobs]))
             return Examples(
-                send(images, self.device), send(self.labels[indices], self.device), None
+                to_device(images, self.device), to_device(self.labels[indices], self.device), None
             )
 
         pool = ThreadPoolExecutor(self.workers or cores())

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dt_cnt import corrupt
-from dt_cnt.cnt.noise import draw, schedule, training_hint
+from dt_cnt.cnt.noise import draw_noise, schedule, training_hint
 from dt_cnt.cnt.recipe import Recipe
 
 
@@ -20,7 +20,7 @@ def test_the_smallest_noise_level_does_not_cancel():
 
 @pytest.mark.parametrize(("noise", "mean_size"), [("gaussian", 0.79788), ("laplace", 0.70711)])
 def test_noise_has_unit_variance_and_its_own_shape(noise, mean_size):
-    z = draw((400_000,), noise, torch.Generator().manual_seed(0))
+    z = draw_noise((400_000,), noise, torch.Generator().manual_seed(0))
     assert [z.mean(), z.std(), z.abs().mean()] == pytest.approx([0, 1, mean_size], abs=0.01)
 
 

@@ -77,7 +77,7 @@ def test_which_norms_are_conditioned_in_a_network_and_in_play(norms, places, sto
     layers = [m for m in policy.model.modules() if isinstance(m, ConditionalScaleShift)]
     assert [place for place, layer in enumerate(layers) if layer.modulation] == places
     policy.reset(5)
-    frames, history = dt_cnt.open_store(store_path)[0].frames[:1], policy._histories
+    frames, history = dt_cnt.open_store(store_path)[0].frames[:1], policy._batch
     played = history.observe(frames, np.zeros(1))
     returns, actions, noise = (history.state[k][:, -1:] for k in ("returns", "actions", "noise"))
     inputs = returns, history.state["stack"][:, None], actions, torch.zeros(1, dtype=int)

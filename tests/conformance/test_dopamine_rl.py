@@ -13,7 +13,7 @@ from dt_cnt import write_store
 from dt_cnt.data.atari.emulation import Emulation
 from dt_cnt.data.formats.dopamine_export import export_dopamine
 from dt_cnt.data.importer import import_path
-from dt_cnt.data.source import Request
+from dt_cnt.data.source import ReadOptions
 from dt_cnt.envs.atari.emulator import AtariEnv
 from tests.helpers import assert_same_episodes, make_episodes
 
@@ -43,7 +43,7 @@ def test_we_read_what_its_buffer_writes(capacity, unadded, whole):
         memory.add(e.frames[t], e.actions[t], e.rewards[t], last and e.terminated, episode_end=last)
     Path("Breakout").mkdir()
     memory.save("Breakout", 0)
-    assert_same_episodes(import_path(Path("Breakout"), Request()), [EPISODES[i] for i in whole])
+    assert_same_episodes(import_path(Path("Breakout"), ReadOptions()), [EPISODES[i] for i in whole])
 
 
 @pytest.mark.parametrize("capacity", [None, 500])

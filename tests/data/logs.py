@@ -14,14 +14,14 @@ from pyarrow import parquet
 
 import dt_cnt
 from dt_cnt.data.importer import import_path
-from dt_cnt.data.source import Request, parse_columns
+from dt_cnt.data.source import ReadOptions, parse_columns
 from tests.gym import SHORT
 
 RNG = np.random.default_rng(0)
 
 
 def imported(path, *columns):
-    request = Request(columns=parse_columns(columns))
+    request = ReadOptions(columns=parse_columns(columns))
     return import_path(Path(path), request, out=Path(path).with_name("x.h5"), overwrite=True)
 
 

@@ -7,7 +7,7 @@ import pytest
 from dt_cnt import UserError, open_store
 from dt_cnt.data.atari.games import NUM_ACTIONS, canonical_game, rom_id
 from dt_cnt.data.importer import import_path
-from dt_cnt.data.source import Request
+from dt_cnt.data.source import ReadOptions
 from tests.data.writers import dopamine_rows, write_checkpoint, write_dopamine
 from tests.helpers import assert_same_episodes, make_episodes
 
@@ -46,7 +46,7 @@ def test_a_path_too_high_or_too_low(below):
     folder = write_dopamine(Path("my data [1]"), EPISODES)
     (folder / ".DS_Store").write_bytes(b"\0")
     (folder / "._$store$_action_ckpt.7.gz").write_bytes(b"\0")
-    assert_same_episodes(import_path(Path("my data [1]", below), Request()), EPISODES)
+    assert_same_episodes(import_path(Path("my data [1]", below), ReadOptions()), EPISODES)
 
 
 def test_games_and_runs_are_told_apart(refused):
@@ -56,9 +56,9 @@ def test_games_and_runs_are_told_apart(refused):
         write_dopamine(Path("all"), [episode], game=game, run=run)
     assert "3 data sets" in refused("prepare-data", "import", "all")
     assert "no run 3" in refused("prepare-data", "import", "all", "--game=Pong", "--run=3")
-    assert_same_episodes(import_path(Path("all"), Request("Pong")), EPISODES[:1])
+    assert_same_episodes(import_path(Path("all"), ReadOptions("Pong")), EPISODES[:1])
     assert_same_episodes(
-        import_path(Path("all"), Request("Pong", 2), overwrite=True), EPISODES[1:2]
+        import_path(Path("all"), ReadOptions("Pong", 2), overwrite=True), EPISODES[1:2]
     )
 
 

@@ -16,11 +16,11 @@ from dt_cnt import open_store, write_store
 from dt_cnt.data.discover import locate, open_source
 from dt_cnt.data.importer import import_path
 from dt_cnt.data.sampler import sample
-from dt_cnt.data.source import Request
+from dt_cnt.data.source import ReadOptions
 from tests.data.writers import dopamine_rows, save_gz, write_checkpoint, write_dopamine
 from tests.helpers import assert_same_episodes, make_episodes
 
-REQUEST = Request("Breakout")
+REQUEST = ReadOptions("Breakout")
 EPISODES = make_episodes([9, 6, 11, 8])
 
 

@@ -13,7 +13,7 @@ from dt_cnt import open_store
 from dt_cnt.data.atari import fetch
 from dt_cnt.data.atari.download import shard_urls
 from dt_cnt.data.importer import import_path
-from dt_cnt.data.source import Request
+from dt_cnt.data.source import ReadOptions
 from tests.data.writers import example, record, rlu_features, write_rlu
 from tests.helpers import make_episodes
 
@@ -81,7 +81,7 @@ def server(shards, monkeypatch):
 
 
 def assert_equals_import(root, transitions, checkpoints=None):
-    request = Request(checkpoints=checkpoints)
+    request = ReadOptions(checkpoints=checkpoints)
     imported, got = (
         import_path(root, request, transitions, out=Path("own.h5")),
         open_store("got.h5"),
@@ -137,7 +137,7 @@ def test_refusals_are_explained_at_once_and_never_saved(fault, cause, server, re
 
 
 def test_shard_names():
-    urls = shard_urls("http://127.0.0.1", "Gravitar", Request(run=3, checkpoints=(47, 60)))
+    urls = shard_urls("http://127.0.0.1", "Gravitar", ReadOptions(run=3, checkpoints=(47, 60)))
     assert list(urls.values()) == [
         f"http://127.0.0.1/Gravitar/run_3-000{n}-of-00049" for n in (47, 48)
     ]

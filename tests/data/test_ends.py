@@ -16,7 +16,7 @@ from numpy.testing import assert_equal
 
 import dt_cnt
 from dt_cnt.data.importer import import_path
-from dt_cnt.data.source import Request
+from dt_cnt.data.source import ReadOptions
 from tests.gym import SHORT, TRAIN, play, save
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -40,7 +40,7 @@ def walk(lengths, seed=0):
 
 def imported(columns, folder=Path()):
     save(str(folder / "x.npz"), columns)
-    return import_path(folder / "x.npz", Request(), out=folder / "x.h5", overwrite=True)
+    return import_path(folder / "x.npz", ReadOptions(), out=folder / "x.h5", overwrite=True)
 
 
 WAYS = {
@@ -73,7 +73,7 @@ def test_the_way_of_writing_ends_changes_nothing(way, tmp_path_factory, lengths)
 
 def test_d3rlpys_cartpole(real_sample):
     path = real_sample.parent / "others/d3rlpy-v1/cartpole_v1.1.0.h5"
-    store = import_path(path, Request(), out=Path("x.h5"))
+    store = import_path(path, ReadOptions(), out=Path("x.h5"))
     assert (len(store), round(store.returns.mean(), 1)) == (1582, 63.1)
 
 
@@ -125,7 +125,7 @@ def test_a_long_episode_of_minari_is_whole(form):
     seen, actions = np.zeros((steps + 1, 4), "f4"), np.zeros(steps, int)
     episode = EpisodeBuffer(0, None, None, seen, actions, np.ones(steps), over, over & False, {})
     minari.create_dataset_from_buffers("a-v0", [episode], "CartPole-v1", data_format=form)
-    store = import_path(Path("minari/a-v0"), Request(), out=Path("x.h5"))
+    store = import_path(Path("minari/a-v0"), ReadOptions(), out=Path("x.h5"))
     assert store.lengths.tolist() == [steps]
 
 

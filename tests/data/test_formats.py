@@ -11,7 +11,7 @@ import pytest
 
 from dt_cnt import open_store
 from dt_cnt.data.importer import import_path
-from dt_cnt.data.source import Request
+from dt_cnt.data.source import ReadOptions
 from tests.data import writers
 from tests.helpers import assert_same_episodes, make_episodes
 
@@ -73,7 +73,7 @@ def test_truncated_and_empty_files_are_refused_by_name(form, keep, root, refused
 
 
 def test_the_real_shard(real_sample):
-    store = import_path(real_sample, Request("asterix"))
+    store = import_path(real_sample, ReadOptions("asterix"))
     assert store.lengths.tolist() == [854, 310]
     assert store.returns.tolist() == [40, 17]
     assert (store.source, store.num_actions, store.rewards_clipped) == ("dqn-replay", 9, True)
@@ -81,7 +81,7 @@ def test_the_real_shard(real_sample):
 
 def test_reward_shift_is_a_setting(root):
     writers.write_rlu(root, EPISODES[:1])
-    [episode] = import_path(root, Request(reward_shift=0))
+    [episode] = import_path(root, ReadOptions(reward_shift=0))
     np.testing.assert_array_equal(episode.rewards[:-1], EPISODES[0].rewards[1:])
 
 
@@ -90,8 +90,8 @@ def test_a_shard_that_was_gunzipped_or_renamed(root):
     renamed = root / "download (1)"
     renamed.write_bytes(path.read_bytes())
     path.write_bytes(gzip.decompress(path.read_bytes()))
-    assert_same_episodes(import_path(path, Request()), EPISODES)
-    assert_same_episodes(import_path(renamed, Request("Breakout"), overwrite=True), EPISODES)
+    assert_same_episodes(import_path(path, ReadOptions()), EPISODES)
+    assert_same_episodes(import_path(renamed, ReadOptions("Breakout"), overwrite=True), EPISODES)
 
 
 def flipped(data):
@@ -124,14 +124,14 @@ def test_bad_records(cause, root, refused):
 
 def test_tfds_checkpoints_come_from_the_records(root):
     writers.write_tfds(root, EPISODES)
-    store = import_path(root, Request(checkpoints=(2, 4)))
+    store = import_path(root, ReadOptions(checkpoints=(2, 4)))
     assert_same_episodes(store, EPISODES[2:5])
     assert store.origins.tolist() == [2, 3, 4]
 
 
 def test_a_padded_d3rlpy_dump_loses_its_fragment(root):
     writers.write_d3rlpy(root, EPISODES, padding=range(1, 99))
-    assert_same_episodes(import_path(root, Request()), EPISODES[1:])
+    assert_same_episodes(import_path(root, ReadOptions()), EPISODES[1:])
 
 
 @pytest.mark.parametrize("chunks", [None, True])
@@ -150,7 +150,7 @@ def test_minari_screens_are_shrunk_and_their_differences_recorded(root):
     options = {"repeat_action_probability": 0, "frameskip": 4}
     spec = EnvSpec("ALE/Breakout-v5", "ale_py.env:AtariEnv", kwargs=options)
     writers.write_minari(root, [replace(EPISODES[5], frames=screens)], jpeg=True, env_spec=spec)
-    store = import_path(root, Request())
+    store = import_path(root, ReadOptions())
     assert np.abs(store[0].frames[:, :38].astype(int) - 110).max() <= 2
     assert store[0].frames[:, 46:].max() <= 2
     assert (store.protocol.sticky, store.protocol.max_pool) == (0, False)

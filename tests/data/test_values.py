@@ -18,7 +18,7 @@ import dt_cnt
 from dt_cnt.data import importer
 from dt_cnt.data.formats import roles
 from dt_cnt.data.joining import joined
-from dt_cnt.data.source import Request
+from dt_cnt.data.source import ReadOptions
 from examples.play_onnx import TYPES
 from tests.data.logs import RNG, imported, lerobot, log, saved, trained, zarr_store
 from tests.gym import TRAIN, trained_on
@@ -135,7 +135,7 @@ def joined_parts(cut, **columns):
     table = pd.read_csv(log(**columns))
     table[:cut].to_csv("a.csv")
     table[cut:].to_csv("b.csv")
-    return joined([importer.Import.of(name, Request()).cached() for name in ("b.csv", "a.csv")])
+    return joined([importer.Import.of(name, ReadOptions()).cached() for name in ("b.csv", "a.csv")])
 
 
 @pytest.mark.parametrize(

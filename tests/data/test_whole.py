@@ -13,7 +13,7 @@ from gymnasium import wrappers
 
 from dt_cnt import open_store
 from dt_cnt.data.importer import import_path
-from dt_cnt.data.source import Request
+from dt_cnt.data.source import ReadOptions
 from tests.data import writers
 from tests.helpers import assert_same_episodes, make_episodes
 
@@ -33,11 +33,11 @@ def split_by_checkpoint():
 
 def test_tfds_with_a_split_for_each_checkpoint():
     split_by_checkpoint()
-    store = import_path(ROOT, Request())
+    store = import_path(ROOT, ReadOptions())
     assert_same_episodes(store, EPISODES)
     assert store.origins.tolist() == [0, 7, 49]
     assert_same_episodes(
-        import_path(ROOT, Request(checkpoints=(5, 9)), overwrite=True), EPISODES[1:2]
+        import_path(ROOT, ReadOptions(checkpoints=(5, 9)), overwrite=True), EPISODES[1:2]
     )
 
 
@@ -109,7 +109,7 @@ def small_and_grey(env):
 )
 def test_minari_wrappers_give_the_protocol(wrap, options, protocol):
     recorded(wrap, **options)
-    store = import_path(ROOT, Request())
+    store = import_path(ROOT, ReadOptions())
     assert store.protocol.model_dump(exclude_defaults=True) == protocol
     assert store.provenance.unreplayable == ""
 
@@ -118,7 +118,7 @@ def test_minari_wrappers_give_the_protocol(wrap, options, protocol):
 def test_minari_rewards_under_a_transform_are_judged_by_their_values(scale, clipped):
     episodes = [replace(episode, rewards=scale * episode.rewards) for episode in EPISODES]
     recorded(lambda env: wrappers.TransformReward(env, np.sign), episodes)
-    assert import_path(ROOT, Request()).rewards_clipped == clipped
+    assert import_path(ROOT, ReadOptions()).rewards_clipped == clipped
 
 
 def test_minari_names_what_it_does_not_understand(cli):
@@ -139,7 +139,7 @@ def test_minari_from_before_its_metadata_named_the_encoding(jpeg, data_format):
     metadata = json.loads(path.read_text())
     del metadata["jpeg_encoding"]
     path.write_text(json.dumps(metadata))
-    store = import_path(ROOT, Request())
+    store = import_path(ROOT, ReadOptions())
     assert ("JPEG" in store.provenance.unreplayable) == jpeg
     error = np.abs(store[0].frames.astype(int) - EPISODES[0].frames).mean()
     assert error < 9 if jpeg else error == 0
@@ -147,4 +147,4 @@ def test_minari_from_before_its_metadata_named_the_encoding(jpeg, data_format):
 
 def test_too_little_built_in_data_gets_a_notice(cli):
     out = cli("prepare-data", "builtin", "--game=Breakout", "--transitions=1")[1]
-    assert "no spread of returns" in out
+    assert "no range of returns" in out

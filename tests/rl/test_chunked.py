@@ -93,7 +93,7 @@ def test_play_carries_out_the_first_actions_of_what_training_would_predict(model
     played = np.array([policy.act(episode.observations[t], rewards[t]) for t in range(9)])
     replayed = dt_cnt.write_store("y.h5", [(episode.observations, played, episode.rewards)])
     returns, states, actions, first_step, *_ = Chunks(replayed, 3, [0], 4).gather([0, 3, 6])
-    actor = policy._histories.actor
+    actor = policy._batch.actor
     window = returns, states, actor.coder.encode(actions), first_step
     plans = actor.coder.decode(chunk_outputs(policy.model, actor.spec, window, None))
     assert_allclose(played, plans[:, :3].flatten(0, 1).detach(), atol=1e-5)

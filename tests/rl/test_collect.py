@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dt_cnt import open_store
-from dt_cnt.data.provenance import Provenance
+from dt_cnt.data.provenance import AtariProvenance
 from dt_cnt.training.collector.replay import Replay
 from dt_cnt.training.collector.settings import DqnSettings
 from dt_cnt.training.collector.trainer import DqnTrainer
@@ -50,7 +50,7 @@ def test_q_values_converge_to_the_discounted_return():
     episode = replace(episode, actions=np.array([1, 1, 1]), rewards=np.array([0, 0, 1.0]))
     options = {"channels": (4, 4, 4), "hidden": 32, "num_envs": 1, "batch_size": 8, "capacity": 99}
     settings = DqnSettings(**options, warmup=0, lr=2e-3, discount=0.5, target_period=1)
-    provenance = Provenance(game="Breakout", source="collected", rewards_clipped=True)
+    provenance = AtariProvenance(game="Breakout", source="collected", rewards_clipped=True)
     task = DqnTrainer(provenance, settings, 1, Path("log"), torch.device("cpu"))
     for action in list(range(4)) * 2:
         task.replay.add_episode(replace(episode, actions=np.full(3, action)))

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import dt_cnt
-from dt_cnt.evaluation.policy import play_generator
+from dt_cnt.evaluation.policy import rollout_generator
 from examples.play_onnx import TYPES
 from tests.helpers import ROOT, TINY
 
@@ -22,7 +22,7 @@ def compare(cli, *flags, **style):
     assert cli("export-policy", "run", "--out=a.onnx", *flags)[0] == 0
     assert str(ROOT).encode() not in Path("a.onnx").read_bytes()
     policy, env = dt_cnt.load_policy("run", folded=True, **style), dt_cnt.make_env("run")
-    session, noise = onnxruntime.InferenceSession("a.onnx"), play_generator(3)
+    session, noise = onnxruntime.InferenceSession("a.onnx"), rollout_generator(3)
     given = {i.name: np.zeros(i.shape, TYPES[i.type[7:-1]]) for i in session.get_inputs()}
     pasts = [name for name in given if name.startswith("past/")]
     policy.reset(2, seed=3)

@@ -162,4 +162,4 @@ def test_the_transformers_default_target_is_no_luck_and_follows_the_start():
     for shop, target, expected in ("small", None, 1), ("large", None, 11), ("large", 3, 3):
         policy.reset(target)
         policy.act({"obs_shop": shop})
-        assert policy._histories.remaining(0) == pytest.approx(expected, abs=0.2)
+        assert policy._batch.remaining(0) == pytest.approx(expected, abs=0.2)

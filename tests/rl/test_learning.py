@@ -75,10 +75,12 @@ def one_choice(modes, shares):
 
 
 def draws(count, **style):
-    from dt_cnt.evaluation.policy import Histories, play_generator
+    from dt_cnt.evaluation.policy import BatchedPolicy, rollout_generator
 
     policy = dt_cnt.load_policy("run", **style)
-    games = Histories(policy._agent, policy._rules, [0.0] * count, [play_generator(0)] * count)
+    games = BatchedPolicy(
+        policy._agent, policy._config, [0.0] * count, [rollout_generator(0)] * count
+    )
     return np.array(games.act(np.zeros((count, 3)), np.zeros(count)))
 
 
@@ -119,8 +121,8 @@ def test_remembering_the_earlier_steps_changes_no_draw(preset):
             lambda _, x: tokens.append(x[0].shape[1])
         )
         policy.reset(seed=0)
-        assert isinstance(policy._histories.actor, DtActor)
-        policy._histories.actor.cache_features = split
+        assert isinstance(policy._batch.actor, DtActor)
+        policy._batch.actor.cache_features = split
         found.append([policy.act(np.full(3, step / 5), -1.0) for step in range(6)])
     assert_close(*found, atol=1e-5, rtol=1e-4)
     assert (tokens[20:24], tokens[-4:]) == ([9, 3, 3, 3], [9] * 4)

@@ -17,8 +17,8 @@ from dt_cnt.envs.atari.emulator import AtariEnv
 from dt_cnt.envs.atari.published import human_normalised
 from dt_cnt.envs.spec import AtariEnvSpec
 from dt_cnt.evaluation import rollout
-from dt_cnt.evaluation.eval_config import changes, eval_config_for
-from dt_cnt.evaluation.policy import Histories, play_generator
+from dt_cnt.evaluation.eval_config import env_overrides, eval_config_for
+from dt_cnt.evaluation.policy import BatchedPolicy, rollout_generator
 
 CLIPPED = AtariEnvSpec(game="Breakout", rewards_clipped=True)
 
@@ -36,8 +36,11 @@ def agent(trained):
 def test_the_same_history_gives_the_same_logits_in_training_and_in_play(agent, store_path):
     store = dt_cnt.open_store(store_path)
     episode, windows = store[3], dt_cnt.Windows(store, 5, [3])
-    histories = Histories(
-        agent, eval_config_for(agent.card, changes("data")), [store.returns[3]], [play_generator(0)]
+    histories = BatchedPolicy(
+        agent,
+        eval_config_for(agent.card, env_overrides("data")),
+        [store.returns[3]],
+        [rollout_generator(0)],
     )
     noise = []
     for step in range(len(episode)):
@@ -79,14 +82,14 @@ def test_make_env_is_a_gymnasium_environment(trained):
 
 def test_the_protocols(agent):
     card = agent.card.model_copy(update={"source": "dqn-replay", "environment": CLIPPED})
-    data, published = (eval_config_for(card, changes(name)) for name in ("data", "published"))
+    data, published = (eval_config_for(card, env_overrides(name)) for name in ("data", "published"))
     assert (data.environment.protocol.sticky, data.environment.protocol.noop_max) == (0.25, 0)
     assert data.options.clip_rewards
     assert published.environment.protocol.sticky == 0
     assert published.environment.protocol.noop_max == 29
     assert (published.default_target, published.options.clip_rewards) == (90, False)
     collected = eval_config_for(
-        card.model_copy(update={"source": "collected"}), changes("published")
+        card.model_copy(update={"source": "collected"}), env_overrides("published")
     )
     assert collected.default_target == card.default_target
     assert collected.options.clip_rewards
@@ -100,8 +103,10 @@ def test_the_target_falls_in_the_protocols_unit(clip, clamp, left, agent):
     chosen = agent.card.eval.model_copy(update={"clamp_target": clamp})
     agent.card = agent.card.model_copy(update={"eval": chosen})
     game = CLIPPED if clip else agent.card.environment
-    config = eval_config_for(agent.card.model_copy(update={"environment": game}), changes("data"))
-    histories = Histories(agent, config, [10], [play_generator(0)])
+    config = eval_config_for(
+        agent.card.model_copy(update={"environment": game}), env_overrides("data")
+    )
+    histories = BatchedPolicy(agent, config, [10], [rollout_generator(0)])
     for reward in (0.0, 25.0):
         histories.act(np.zeros((1, 84, 84), np.uint8), np.array([reward]))
     assert histories.state["returns"][:, -2:].tolist() == [[10, left]]
@@ -111,8 +116,11 @@ def test_actions_are_sampled_from_the_softmax(agent):
     agent.card = agent.card.model_copy(
         update={"eval": agent.card.eval.model_copy(update={"temperature": 1})}
     )
-    histories = Histories(
-        agent, eval_config_for(agent.card, changes("data")), [0], [play_generator(0)] * 8000
+    histories = BatchedPolicy(
+        agent,
+        eval_config_for(agent.card, env_overrides("data")),
+        [0],
+        [rollout_generator(0)] * 8000,
     )
     chances = torch.tensor([0.1, 0.6, 0.0, 0.3])
     counts = np.bincount(histories.sample(chances.expand(8000, 4)))
@@ -140,7 +148,7 @@ def test_seeds_differ_and_a_seeds_game_is_the_same_alone_in_a_batch_and_in_ones_
 
 def test_a_policy_that_never_serves_is_cut_at_the_step_limit(agent):
     agent.model.head.register_forward_hook(lambda *call: call[2] + torch.tensor([1e6, 0, 0, 0]))
-    config = eval_config_for(agent.card, changes("data", max_steps=300))
+    config = eval_config_for(agent.card, env_overrides("data", max_steps=300))
     [row] = rollout.roll_out(agent, config, [0])[0]["targets"]
     assert (row["returns"], row["steps"], row["cut"]) == ([0], [300], [True])
 

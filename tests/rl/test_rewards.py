@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import dt_cnt
-from dt_cnt.data.rewards import RewardTransform, normalising
+from dt_cnt.data.rewards import RewardTransform, fit_reward_transform
 
 SMALL = {"steps": 150, "batch_size": 64, "model.width": 32, "optim.lr": 5e-3, "eval_episodes": 0}
 SHORTER = {
@@ -59,7 +59,9 @@ def test_where_an_action_ends_the_episode_an_offset_decides_which_is_best(offset
 
 def transform(rewards):
     steps = np.zeros(len(rewards))
-    return normalising(dt_cnt.write_store("x.h5", [(steps, steps, np.array(rewards), False)]))
+    return fit_reward_transform(
+        dt_cnt.write_store("x.h5", [(steps, steps, np.array(rewards), False)])
+    )
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from dt_cnt import open_store
 from dt_cnt.data.atari.emulation import Emulation
 from dt_cnt.data.episode import Episode
 from dt_cnt.data.importer import import_path
-from dt_cnt.data.source import Request
+from dt_cnt.data.source import ReadOptions
 from dt_cnt.data.writer import save_episodes
 from dt_cnt.envs.atari import builtin, replayer
 from dt_cnt.envs.atari.builtin import Recorder, record_builtin, scripted_episodes
@@ -24,7 +24,7 @@ from tests.helpers import ROOT, assert_same_episodes
 def store(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("verify") / "x.h5"
     if request.param == "Asterix":
-        return import_path(request.getfixturevalue("real_sample"), Request(), out=path)
+        return import_path(request.getfixturevalue("real_sample"), ReadOptions(), out=path)
     return record_builtin(path, request.param, 1, 0)
 
 

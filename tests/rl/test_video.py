@@ -9,13 +9,13 @@ from PIL import Image, ImageSequence
 
 from dt_cnt.agent import load_agent
 from dt_cnt.evaluation import rollout, video
-from dt_cnt.evaluation.eval_config import changes, eval_config_for
+from dt_cnt.evaluation.eval_config import env_overrides, eval_config_for
 
 
 @pytest.mark.parametrize("protocol", ["data", "published"])
 def test_the_gif_shows_the_game_that_was_scored_in_its_own_colours(protocol, trained):
     agent = load_agent(trained, torch.device("cpu"))
-    config = eval_config_for(agent.card, changes(protocol))
+    config = eval_config_for(agent.card, env_overrides(protocol))
     games = (rollout.roll_out(agent, config, [seed], [50])[1][0] for seed in range(1000, 1020))
     game = next(game for game in games if game.score)
     screens, scores, remaining = zip(*video.replay(config, game), strict=True)

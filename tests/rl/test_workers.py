@@ -11,7 +11,7 @@ import torch
 from dt_cnt.agent import load_agent
 from dt_cnt.errors import UserError
 from dt_cnt.evaluation import rollout, workers
-from dt_cnt.evaluation.eval_config import changes, eval_config_for
+from dt_cnt.evaluation.eval_config import env_overrides, eval_config_for
 from dt_cnt.runtime.devices import using_threads
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="play forks on Linux only")
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="play forks on L
 
 def test_shared_games_are_the_games_of_one_process(trained):
     agent = load_agent(trained, torch.device("cpu"))
-    config = eval_config_for(agent.card, changes("data", max_steps=200))
+    config = eval_config_for(agent.card, env_overrides("data", max_steps=200))
     alone = rollout.roll_out(agent, config, [3, 4, 5], [40, 2])
     with using_threads(2):
         assert workers.split(agent, [3, 4, 5]) == [[3, 5], [4]]

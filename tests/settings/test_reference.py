@@ -37,3 +37,7 @@ def test_every_flag_has_a_help_text():
                 parsers.extend(action.choices.values())
             else:
                 assert action.help, action.dest
+
+
+def test_every_setting_has_a_description():
+    assert re.findall(r"^\| (`[\w.]+`).*\|  (?:It applies[^|]*)?\|$", PAGE, re.MULTILINE) == []

@@ -14,9 +14,9 @@ from dt_cnt.data.atari.fetch import Fetcher
 from dt_cnt.data.atari.games import canonical_game
 from dt_cnt.data.formats import rlu
 from dt_cnt.data.importer import Import
-from dt_cnt.data.source import Entries, Request, Shard, Source
+from dt_cnt.data.source import Entries, ReadOptions, Shard, Source
 from dt_cnt.data.store import Store
-from dt_cnt.data.writer import check_free
+from dt_cnt.data.writer import check_overwrite
 from dt_cnt.errors import UserError
 from dt_cnt.progress import Progress, say
 
@@ -25,7 +25,7 @@ SHARDS = 50
 GAMES_WITH_49_SHARDS = ("Carnival", "Gravitar", "StarGunner")
 
 
-def shard_urls(base_url: str, game: str, request: Request) -> dict[int, str]:
+def shard_urls(base_url: str, game: str, request: ReadOptions) -> dict[int, str]:
     count = SHARDS - (game in GAMES_WITH_49_SHARDS)
     if not base_url.lower().startswith(("http://", "https://")):
         raise UserError(f"--base-url must start with http:// or https://, not {base_url!r}.")
@@ -41,7 +41,7 @@ def shard_urls(base_url: str, game: str, request: Request) -> dict[int, str]:
     return urls
 
 
-def _entries(fetcher: Fetcher, url: str, shard: int, quota: int, request: Request) -> Entries:
+def _entries(fetcher: Fetcher, url: str, shard: int, quota: int, request: ReadOptions) -> Entries:
     """Yield a remote shard's episodes. Fetch past `quota` steps only if the sampler wants more."""
     listed = 0
     while True:
@@ -72,7 +72,7 @@ def _prefetch(fetcher: Fetcher, urls: list[str], quota: int, connections: int) -
 
 
 def download(
-    request: Request,
+    request: ReadOptions,
     transitions: int,
     out: Path | None = None,
     overwrite: bool = False,
@@ -89,7 +89,7 @@ def download(
     job = Import(source, request, f"{base_url}/{game}", transitions)
     out = out or job.default_path()
     if not overwrite:
-        check_free(out, job.provenance)
+        check_overwrite(out, job.provenance)
 
     address = hashlib.sha256(job.where.encode()).hexdigest()[:8]
     fetcher = Fetcher(out.with_name(f".{out.name}.download-{address}"), timeout)

@@ -15,8 +15,16 @@ from dt_cnt.data.episode import Episode, append_final
 from dt_cnt.data.formats.columns import Columns, Concatenated, Layout, Recording, open_arrays
 from dt_cnt.data.formats.dopamine import PADDING
 from dt_cnt.data.formats.steps import StepReader
-from dt_cnt.data.provenance import Provenance
-from dt_cnt.data.source import Entries, Entry, Found, Request, Shard, Source, reward_notices
+from dt_cnt.data.provenance import AtariProvenance
+from dt_cnt.data.source import (
+    DataLocation,
+    Entries,
+    Entry,
+    ReadOptions,
+    Shard,
+    Source,
+    reward_notices,
+)
 from dt_cnt.errors import UserError
 
 MARKERS = {"terminated": "terminat(ed|ions)", "done": "(is_)?(terminal|done)s?"}
@@ -47,7 +55,7 @@ def _read_d3rlpy_v2(file: Columns, path: Path) -> Recording:
 
 
 @contextmanager
-def recording(location: Found, request: Request) -> Iterator[Recording]:
+def recording(location: DataLocation, request: ReadOptions) -> Iterator[Recording]:
     path, tabular = location.path, "observation" in request.columns
     with open_arrays(path) as file:
         if "num_episodes" in file:
@@ -89,7 +97,7 @@ def _atari_source(game: str, steps: StepReader, shard: Shard) -> Source:
                 length = max(count - PADDING * padded, 1)
                 yield Entry(length, partial(_load_atari, path, padded, load))
 
-    provenance = Provenance(
+    provenance = AtariProvenance(
         game=game,
         source="other",
         rewards_clipped=bool((np.abs(steps.rewards) <= 1).all()),
@@ -99,7 +107,7 @@ def _atari_source(game: str, steps: StepReader, shard: Shard) -> Source:
     return Source("d3rlpy", provenance, [replace(shard, entries=entries)], notices)
 
 
-def read(location: Found, request: Request) -> Source:
+def read(location: DataLocation, request: ReadOptions) -> Source:
     path, reopen = location.path, partial(recording, location, request)
     with reopen() as given:
         steps = StepReader(given, request)

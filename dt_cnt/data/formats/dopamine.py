@@ -18,8 +18,8 @@ from dt_cnt.data.atari.emulation import FRAME_SHAPE, FRAME_STACK, STEP_LIMIT
 from dt_cnt.data.atari.games import game_in_path
 from dt_cnt.data.episode import MAX_EPISODE_STEPS, Episode, check_length
 from dt_cnt.data.formats.npy import GzippedArray, read_array
-from dt_cnt.data.provenance import Provenance, SourceName
-from dt_cnt.data.source import Entries, Entry, Found, Request, Shard, Source, find_clash
+from dt_cnt.data.provenance import AtariProvenance, SourceName
+from dt_cnt.data.source import DataLocation, Entries, Entry, ReadOptions, Shard, Source, find_clash
 from dt_cnt.errors import UserError
 from dt_cnt.files import read_json
 from dt_cnt.upgrade import check_version
@@ -37,7 +37,7 @@ class Manifest(BaseModel):
     """The metadata beside our own export, so that importing it does not take it for DQN replay."""
 
     format_version: int = MANIFEST_VERSION
-    provenance: Provenance
+    provenance: AtariProvenance
     # By checkpoint, then by the episode's last row: whether it terminated, and its origin.
     episodes: dict[int, dict[int, tuple[bool, float | None]]]
 
@@ -60,7 +60,7 @@ def _run_number(folder: Path) -> int | None:
     return int(folder.name) if folder.name.isdecimal() else None
 
 
-def find(folder: Path, names: list[str]) -> Iterator[Found]:
+def find(folder: Path, names: list[str]) -> Iterator[DataLocation]:
     """Yield the data sets that the files `names` in a folder make up."""
     files: dict[int, Any] = {}
     matches = list(filter(None, map(_NAME.fullmatch, names)))
@@ -73,13 +73,13 @@ def find(folder: Path, names: list[str]) -> Iterator[Found]:
         game = manifest.provenance.game if manifest else game_in_path(folder)
         clash = find_clash(((match[2], int(match[3])), match[0]) for match in matches)
         above = folder.absolute().parent if folder.name == "replay_logs" else folder
-        yield Found("dopamine", folder, game, _run_number(above), files, clash)
+        yield DataLocation("dopamine", folder, game, _run_number(above), files, clash)
     if any(f"{column}.gz" in names for column in COLUMNS):
         # In d4rl-atari each checkpoint has a folder of its own. `locate` merges those of one run.
         checkpoint = _run_number(folder.absolute())
         files = {checkpoint or 0: {column: folder / f"{column}.gz" for column in COLUMNS}}
         run = folder if checkpoint is None else folder.absolute().parent
-        yield Found("d4rl-atari", run, game_in_path(folder), _run_number(run), files)
+        yield DataLocation("d4rl-atari", run, game_in_path(folder), _run_number(run), files)
 
 
 class _RingBuffer:
@@ -195,7 +195,7 @@ def _looks_clipped(paths: dict[str, Path]) -> bool:
     return bool((np.abs(ring.rewards[: ring.length]) <= 1).all())
 
 
-def read(location: Found, request: Request) -> Source:
+def read(location: DataLocation, request: ReadOptions) -> Source:
     game, files = request.resolve_game(location.game, location.path), location.chosen_files(request)
     for path in (paths[column] for _, paths in files for column in COLUMNS):
         if not path.is_file():  # fail now, and not after minutes of reading
@@ -206,7 +206,7 @@ def read(location: Found, request: Request) -> Source:
     else:
         clipped = _looks_clipped(files[-1][1])
         source: SourceName = "dqn-replay" if clipped and request.rewards != "raw" else "other"
-        provenance = Provenance(
+        provenance = AtariProvenance(
             game=game, source=source, rewards_clipped=clipped, episode_origin="checkpoint"
         )
     shards = [Shard(p["observation"], partial(_entries, p, n, manifest)) for n, p in files]

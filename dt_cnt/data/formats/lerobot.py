@@ -7,7 +7,7 @@ import numpy as np
 
 from dt_cnt.data.formats.columns import Columns, Layout, Recording
 from dt_cnt.data.formats.tables import read_parquet, recording_of
-from dt_cnt.data.source import Found, Request
+from dt_cnt.data.source import DataLocation, ReadOptions
 from dt_cnt.errors import UserError
 from dt_cnt.files import read_json
 
@@ -15,7 +15,7 @@ SYNONYMS = {"agent_pos": "state", "pixels": "image"}  # as LeRobot's own environ
 
 
 @contextmanager
-def recording(location: Found, request: Request) -> Iterator[Recording]:
+def recording(location: DataLocation, request: ReadOptions) -> Iterator[Recording]:
     folder, info = location.path, read_json(location.path / "meta/info.json")
     if not str(version := info["codebase_version"]).startswith(("v2.", "v3.")):
         raise UserError(f"{folder} is of LeRobot {version}. Versions 2 and 3 are read.")

@@ -12,7 +12,7 @@ from dt_cnt.data.formats import pickles
 from dt_cnt.data.formats.arrays import LAYOUT
 from dt_cnt.data.formats.columns import Columns, Concatenated, Recording, open_arrays
 from dt_cnt.data.formats.roles import normalised
-from dt_cnt.data.source import Found, Request
+from dt_cnt.data.source import DataLocation, ReadOptions
 from dt_cnt.data.spaces import leaves
 from dt_cnt.errors import UserError
 from dt_cnt.runtime import limits
@@ -73,7 +73,7 @@ def _of_list(given: list[Any], path: Path) -> Recording:
 
 
 @contextmanager
-def recording(location: Found, request: Request) -> Iterator[Recording]:
+def recording(location: DataLocation, request: ReadOptions) -> Iterator[Recording]:
     path, files = location.path, list(location.files.values())
     if 4 * sum(file.stat().st_size for file in files or [path]) > limits.memory():
         raise UserError(f"{path} is over the limit of a quarter of this machine's memory.")

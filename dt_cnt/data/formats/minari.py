@@ -17,8 +17,16 @@ from dt_cnt.data.environment import Environment
 from dt_cnt.data.episode import REWARD, Episode
 from dt_cnt.data.formats.gymnasium_spec import read_spec
 from dt_cnt.data.formats.minari_files import MAIN_FILE, METADATA, MinariFiles
-from dt_cnt.data.provenance import GymProvenance, Provenance
-from dt_cnt.data.source import Entries, Entry, Found, Request, Shard, Source, reward_notices
+from dt_cnt.data.provenance import AtariProvenance, GymProvenance
+from dt_cnt.data.source import (
+    DataLocation,
+    Entries,
+    Entry,
+    ReadOptions,
+    Shard,
+    Source,
+    reward_notices,
+)
 from dt_cnt.data.spaces import Space, Spaces, leaves, mapped
 from dt_cnt.errors import UserError
 from dt_cnt.files import read_json
@@ -45,7 +53,7 @@ def _environment(metadata: dict[str, Any]) -> dict[str, Any]:
     return dict(json.loads(metadata.get("env_spec") or "{}"))
 
 
-def find(folder: Path, names: list[str]) -> Iterator[Found]:
+def find(folder: Path, names: list[str]) -> Iterator[DataLocation]:
     if MAIN_FILE in names or (METADATA in names and folder.absolute().name == "data"):
         metadata = read_json(folder / METADATA)
         if MAIN_FILE in names or "total_episodes" in metadata:
@@ -53,7 +61,7 @@ def find(folder: Path, names: list[str]) -> Iterator[Found]:
                 words = [_environment(metadata).get("id", "")]
                 words += metadata.get("dataset_id", "").split("/")
                 game = next(filter(None, map(recognise_game, words)), game_in_path(folder))
-            yield Found("minari", folder, game)
+            yield DataLocation("minari", folder, game)
 
 
 def _spaces(metadata: dict[str, Any], folder: Path) -> Spaces:
@@ -77,9 +85,9 @@ def _game_source(game: str, metadata: dict[str, Any], spaces: Spaces, files: Min
             f"{game} has {NUM_ACTIONS[game]}. Only data with the minimal action set can be used."
         )
     if MANIFEST_KEY in metadata:
-        return Source("minari", Provenance.model_validate_json(metadata[MANIFEST_KEY]), [])
+        return Source("minari", AtariProvenance.model_validate_json(metadata[MANIFEST_KEY]), [])
     protocol, skip, rewards_may_differ, unknown = read_spec(spec, folder)
-    doubts = [f"{name} is not understood, so play leaves it out" for name in unknown]
+    doubts = [f"{name} is not understood, so rollouts leave it out" for name in unknown]
     if not spec:
         protocol, rewards_may_differ = Emulation(max_pool=not is_screen(shape)), True
         doubts.append("the data set names no environment, so DQN replay's protocol is assumed")
@@ -92,7 +100,7 @@ def _game_source(game: str, metadata: dict[str, Any], spaces: Spaces, files: Min
     each = (files.read(index, {"rewards": REWARD})[0].ravel() for index in range(files.count))
     rewards = np.concatenate([[], *each])
     resized = ["frames were made grey and resized from whole screens"] if is_screen(shape) else []
-    provenance = Provenance(
+    provenance = AtariProvenance(
         game=game,
         source="other",
         rewards_clipped=rewards_may_differ and bool((np.abs(rewards) <= 1).all()),
@@ -136,7 +144,7 @@ def _entries(files: MinariFiles, spaces: Spaces, atari: bool, ours: bool) -> Ent
         yield Entry(steps, partial(_load, files, spaces, atari, ours, index))
 
 
-def read(location: Found, request: Request) -> Source:
+def read(location: DataLocation, request: ReadOptions) -> Source:
     folder, metadata = location.path, read_json(location.path / METADATA)
     with reporting_damage(folder):
         spaces, files = _spaces(metadata, folder), MinariFiles(folder, metadata)

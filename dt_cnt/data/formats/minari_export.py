@@ -10,7 +10,7 @@ import numpy as np
 
 from dt_cnt.data.atari.games import rom_id
 from dt_cnt.data.discover import minari_home
-from dt_cnt.data.environment import Environment, bare
+from dt_cnt.data.environment import Environment, without_module
 from dt_cnt.data.episode import append_final
 from dt_cnt.data.formats.minari import MANIFEST_KEY, VERSION_KEY, reporting_damage
 from dt_cnt.data.provenance import GymProvenance
@@ -48,12 +48,16 @@ def _gym_spec(provenance: GymProvenance) -> Any:
 
     if (env := provenance.env) is None or any(wrapper.options is None for wrapper in env.wrappers):
         return None
-    known = Environment.of_spec(vars(registry[bare(env.id)])) if bare(env.id) in registry else env
+    known = (
+        Environment.of_spec(vars(registry[without_module(env.id)]))
+        if without_module(env.id) in registry
+        else env
+    )
     if not (entry_point := env.entry_point or known.entry_point):
         return None
     specs = [WrapperSpec(w.name, f"gymnasium.wrappers:{w.name}", w.options) for w in env.wrappers]
     return EnvSpec(
-        bare(env.id),
+        without_module(env.id),
         entry_point,
         max_episode_steps=env.max_steps if provenance.spaces.declared else known.max_steps,
         kwargs=known.options | env.options,

@@ -10,7 +10,7 @@ import numpy as np
 
 from dt_cnt.data.formats import columns
 from dt_cnt.data.formats.columns import Columns, Layout, Recording
-from dt_cnt.data.source import Found, Request
+from dt_cnt.data.source import DataLocation, ReadOptions
 from dt_cnt.errors import UserError
 
 ENDS = "episode_ends"
@@ -63,7 +63,7 @@ def _zarr(path: Path) -> Iterator[Columns]:
 
 
 @contextmanager
-def recording(location: Found, request: Request) -> Iterator[Recording]:
+def recording(location: DataLocation, request: ReadOptions) -> Iterator[Recording]:
     path = location.path
     with _zarr(path) if is_zarr(path) else columns.open_arrays(path) as arrays:
         try:

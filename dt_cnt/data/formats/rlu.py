@@ -17,8 +17,8 @@ from dt_cnt.data.atari.games import game_in_path, recognise_game
 from dt_cnt.data.episode import Episode, check_length
 from dt_cnt.data.formats.npy import GZIP_ERRORS
 from dt_cnt.data.formats.tfrecord import BadRecordError, parse_example, records
-from dt_cnt.data.provenance import Provenance
-from dt_cnt.data.source import Entries, Entry, Found, Request, Shard, Source, find_clash
+from dt_cnt.data.provenance import AtariProvenance
+from dt_cnt.data.source import DataLocation, Entries, Entry, ReadOptions, Shard, Source, find_clash
 from dt_cnt.errors import UserError
 from dt_cnt.files import read_json
 
@@ -57,7 +57,7 @@ def _missing(matches: list[re.Match[str]], folder: Path) -> tuple[str, ...]:
     return (f"{folder} has {present:,} of {total:,} shards.",) if present < total else ()
 
 
-def find(folder: Path, names: list[str]) -> Iterator[Found]:
+def find(folder: Path, names: list[str]) -> Iterator[DataLocation]:
     runs = defaultdict(list)
     for match in filter(None, map(_SHARD.fullmatch, names)):
         runs[int(match["split"])].append(match)
@@ -65,7 +65,9 @@ def find(folder: Path, names: list[str]) -> Iterator[Found]:
         files = {int(match["shard"]): folder / match[0] for match in matches}
         clash = find_clash((int(match["shard"]), match[0]) for match in matches)
         game = game_in_path(folder, 2)
-        yield Found("rl-unplugged", folder, game, run, files, clash, _missing(matches, folder))
+        yield DataLocation(
+            "rl-unplugged", folder, game, run, files, clash, _missing(matches, folder)
+        )
     # A TFDS data set may have a split for each checkpoint, and all use the same shard numbers.
     if matches := list(filter(None, map(_TFDS_SHARD.fullmatch, names))):
         matches.sort(key=lambda match: (_split_checkpoint(match[0]) or 0, match[0]))
@@ -73,7 +75,9 @@ def find(folder: Path, names: list[str]) -> Iterator[Found]:
         sets = {match["split"].rpartition("-")[0]: match[0] for match in matches}
         clash = find_clash(((match["split"], int(match["shard"])), match[0]) for match in matches)
         clash = clash or find_clash(("set", name) for name in sets.values())
-        yield Found("tfds", folder, *_tfds_name(folder), files, clash, _missing(matches, folder))
+        yield DataLocation(
+            "tfds", folder, *_tfds_name(folder), files, clash, _missing(matches, folder)
+        )
 
 
 def _split_checkpoint(name: str) -> int | None:
@@ -124,7 +128,7 @@ def _load(episode: EncodedEpisode, path: Path, origin: float, shift: int) -> lis
     return [Episode(frames, np.array(episode.actions), rewards, episode.terminated, origin)]
 
 
-def entries(path: Path, shard: int | None, request: Request) -> Entries:
+def entries(path: Path, shard: int | None, request: ReadOptions) -> Entries:
     """Yield a file's episodes. `shard` is their checkpoint, or None if each record names one."""
     with path.open("rb") as raw:
         start = raw.read(2)
@@ -146,13 +150,13 @@ def entries(path: Path, shard: int | None, request: Request) -> Entries:
         raise UserError(f"{path} is {problem}. Copy it again.") from None
 
 
-def provenance(game: str) -> Provenance:
-    return Provenance(
+def provenance(game: str) -> AtariProvenance:
+    return AtariProvenance(
         game=game, source="dqn-replay", rewards_clipped=True, episode_origin="checkpoint"
     )
 
 
-def read(location: Found, request: Request) -> Source:
+def read(location: DataLocation, request: ReadOptions) -> Source:
     game = request.resolve_game(location.game, location.path)
     files: list[tuple[int | None, Path]]
     if location.format == "tfds":

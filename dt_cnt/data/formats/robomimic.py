@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 
 from dt_cnt.data.formats.columns import Columns, Concatenated, Layout, Recording, datasets_in
-from dt_cnt.data.source import Found, Request
+from dt_cnt.data.source import DataLocation, ReadOptions
 from dt_cnt.data.store import dataset, open_hdf5
 
 DECLARED = {"observation": "obs/[^/]+", "action": "actions"}
@@ -24,7 +24,7 @@ def demonstrations(file: h5py.File) -> list[str]:
 
 
 @contextmanager
-def recording(location: Found, request: Request) -> Iterator[Recording]:
+def recording(location: DataLocation, request: ReadOptions) -> Iterator[Recording]:
     path = location.path
     with open_hdf5(path) as file:
         demos, notices = demonstrations(file), []

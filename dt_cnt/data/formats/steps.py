@@ -17,7 +17,7 @@ from dt_cnt.data.formats.columns import Recording, side_by_side
 from dt_cnt.data.formats.observed import ObservationReader
 from dt_cnt.data.formats.rows import Rows
 from dt_cnt.data.provenance import GymProvenance
-from dt_cnt.data.source import Entries, Entry, Request, Shard, Source
+from dt_cnt.data.source import Entries, Entry, ReadOptions, Shard, Source
 from dt_cnt.data.spaces import MASK, Space, Spaces, leaves, mapped, space_sample
 
 Opener = Callable[[], AbstractContextManager[Recording]]
@@ -28,7 +28,7 @@ MAX_FLOAT_CHOICES = 32  # up to this many whole numbers are choices, even if wri
 class StepReader:
     """Reads a recording's actions, rewards and episode ends now, and its observations on demand."""
 
-    def __init__(self, recording: Recording, request: Request) -> None:
+    def __init__(self, recording: Recording, request: ReadOptions) -> None:
         self.recording, self.request, self.notices = recording, request, list(recording.notices)
         wanted = request.spaces.observation if request.spaces else None
         self.roles, task_keys = roles.assign(recording, dict(request.columns), wanted)
@@ -170,7 +170,7 @@ class StepReader:
                     yield Entry(end - first, partial(load, slice(first, end), stop, terminated))
 
 
-def source_of(format: str, path: Path, reopen: Opener, request: Request) -> Source:
+def source_of(format: str, path: Path, reopen: Opener, request: ReadOptions) -> Source:
     with reopen() as recording:
         provenance = (steps := StepReader(recording, request)).provenance()
     return Source(format, provenance, [Shard(path, partial(steps.entries, reopen), True)])

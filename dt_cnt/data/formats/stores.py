@@ -2,18 +2,18 @@
 
 from functools import partial
 
-from dt_cnt.data.source import Entries, Entry, Found, Request, Shard, Source
+from dt_cnt.data.source import DataLocation, Entries, Entry, ReadOptions, Shard, Source
 from dt_cnt.data.store import Store, open_store
 from dt_cnt.errors import UserError
 
 
-def store_entries(store: Store, request: Request) -> Entries:
+def store_entries(store: Store, request: ReadOptions) -> Entries:
     for index, (steps, origin) in enumerate(zip(store.lengths, store.origins, strict=True)):
         if request.wants_checkpoint(origin):
             yield Entry(int(steps), partial(lambda i: [store[i]], index))
 
 
-def read_store(location: Found, request: Request) -> Source:
+def read_store(location: DataLocation, request: ReadOptions) -> Source:
     store = open_store(location.path)
     if store.game:
         request.resolve_game(store.game, location.path)

@@ -14,7 +14,7 @@ import pyarrow as pa
 from pyarrow import compute, csv, json, parquet
 
 from dt_cnt.data.formats.columns import Columns, Layout, Recording, by_number
-from dt_cnt.data.source import Found, Request
+from dt_cnt.data.source import DataLocation, ReadOptions
 from dt_cnt.data.store import MAX_STEPS
 from dt_cnt.errors import UserError
 from dt_cnt.runtime import limits
@@ -208,7 +208,7 @@ def recording_of(table: pa.Table, where: object, mark: str = ".") -> Recording:
 
 
 @contextmanager
-def recording(location: Found, request: Request) -> Iterator[Recording]:
+def recording(location: DataLocation, request: ReadOptions) -> Iterator[Recording]:
     path, files = location.path, list(location.files.values()) or [location.path]
     if MEMORY_FACTOR * sum(file.stat().st_size for file in files) > limits.memory():
         raise UserError(f"{path} is over the limit of 1/{MEMORY_FACTOR} of this machine's memory.")

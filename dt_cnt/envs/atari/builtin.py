@@ -9,7 +9,7 @@ import numpy as np
 
 from dt_cnt.data.atari.emulation import Emulation
 from dt_cnt.data.episode import Episode
-from dt_cnt.data.provenance import Provenance
+from dt_cnt.data.provenance import AtariProvenance
 from dt_cnt.data.store import Store
 from dt_cnt.data.writer import save_episodes
 from dt_cnt.envs.atari.players import EPSILONS, PLAYERS
@@ -22,13 +22,13 @@ MIN_STEPS_PER_PROCESS = 5000
 MAX_PROCESSES = 8  # with more, the one process that compresses the frames cannot keep up
 
 
-def builtin_provenance(game: str, transitions: int, seed: int) -> Provenance:
+def builtin_provenance(game: str, transitions: int, seed: int) -> AtariProvenance:
     if game not in PLAYERS:
         raise UserError(
             f"There is built-in data only for {', '.join(PLAYERS)}. For {game}, get data with "
             "prepare-data download, import or collect, and pass it as --data."
         )
-    return Provenance(
+    return AtariProvenance(
         game=game,
         source="scripted",
         rewards_clipped=False,
@@ -95,7 +95,7 @@ def record_builtin(path: Path, game: str, transitions: int, seed: int) -> Store:
     if len(store) < len(EPSILONS[game]):
         say(
             f"{path} has {len(store)} of the {len(EPSILONS[game])} games that lead from novice to "
-            f"good play, so it holds {'no' if len(store) == 1 else 'little'} spread of returns for "
+            f"good play, so it holds {'no' if len(store) == 1 else 'little'} range of returns for "
             "the model to condition on. Raise --transitions."
         )
     return store

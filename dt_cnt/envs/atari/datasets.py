@@ -10,7 +10,7 @@ from dt_cnt import config
 from dt_cnt.config import Overlay
 from dt_cnt.data.discover import locate, open_source
 from dt_cnt.data.importer import DEFAULT_TRANSITIONS, Import
-from dt_cnt.data.source import Request
+from dt_cnt.data.source import ReadOptions
 from dt_cnt.data.store import Store, open_store
 from dt_cnt.engine import identity
 from dt_cnt.engine.experiment import Experiment
@@ -105,7 +105,7 @@ def _dqn_replay_store(game: str) -> Path | None:
 
 
 def _plan_from_disk(game: str | None, path: Path) -> DataPlan:
-    request = Request(game, task="atari")
+    request = ReadOptions(game, task="atari")
     found = locate(path, request)
     source = open_source(found, request)
 

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dt_cnt import config
 from dt_cnt.config import Overlay
-from dt_cnt.data.discover import WITH_COLUMNS, locate, open_source, opener
-from dt_cnt.data.environment import Environment, bare
+from dt_cnt.data.discover import FORMATS_WITH_COLUMNS, locate, open_source, opener
+from dt_cnt.data.environment import Environment, without_module
 from dt_cnt.data.formats.roles import has_rewards
 from dt_cnt.data.importer import Import
 from dt_cnt.data.joining import joined
 from dt_cnt.data.provenance import GymProvenance
-from dt_cnt.data.source import Found, NamedColumns, Request, parse_columns
+from dt_cnt.data.source import DataLocation, NamedColumns, ReadOptions, parse_columns
 from dt_cnt.data.spaces import Spaces, leaves
 from dt_cnt.data.store import Store, open_store
 from dt_cnt.envs.family import BUILTIN, Family, FoundData, LoadedData
@@ -30,10 +30,10 @@ from dt_cnt.progress import say
 if TYPE_CHECKING:
     from dt_cnt.engine.experiment import Experiment
 
-GYM = Request(task="gym")
+GYM = ReadOptions(task="gym")
 
 
-class Asked(NamedTuple):
+class EnvOptions(NamedTuple):
     """The user's --env, --env-args and --columns."""
 
     env: str | None = None  # it comes from the user and not from a file, so it may import a module
@@ -101,15 +101,15 @@ class GymFamily(Family[GymSettings]):
         named_only_by_a_file = ":" in (settings.env or "") and "env" not in given
         if settings.env is None or named_only_by_a_file or not find_spec("gymnasium"):
             return None
-        from dt_cnt.envs.gym.make import own_modules
+        from dt_cnt.envs.gym.make import user_modules
 
-        return own_modules(settings.env)
+        return user_modules(settings.env)
 
 
-def _preview(found: Found, columns: NamedColumns) -> tuple[str | None, bool, bool]:
+def _preview(found: DataLocation, columns: NamedColumns) -> tuple[str | None, bool, bool]:
     """Return the environment that the data names, if it has rewards, and if it is a table."""
     request = replace(GYM, columns=parse_columns(columns))
-    if found.format in WITH_COLUMNS:
+    if found.format in FORMATS_WITH_COLUMNS:
         with opener(found, request)() as recording:
             rewarded = has_rewards(recording, dict(request.columns))
         # A table that seems to lack rewards goes on to its reader, which may ask for the column.
@@ -120,7 +120,7 @@ def _preview(found: Found, columns: NamedColumns) -> tuple[str | None, bool, boo
     return provenance.env.id if provenance.env else None, provenance.has_rewards, "table" in formats
 
 
-def _asked_by(experiment: "Experiment[GymSettings]") -> Asked:
+def _asked_by(experiment: "Experiment[GymSettings]") -> EnvOptions:
     """The --env that a saved run was started with still counts, unless it would import a module."""
     settings, saved = experiment.settings, experiment.saved
     imports, given_now = ":" in (settings.env or ""), "env" in experiment.given
@@ -128,7 +128,7 @@ def _asked_by(experiment: "Experiment[GymSettings]") -> Asked:
         raise UserError(f"A file never causes an import. Pass --env {settings.env} yourself.")
     given_before = saved and not imports and "env" in saved["given"]
     env = settings.env if given_now or given_before else None
-    return Asked(env, settings.env_args, settings.data.columns)
+    return EnvOptions(env, settings.env_args, settings.data.columns)
 
 
 def _absolute(*paths: str | None) -> list[Path]:
@@ -140,7 +140,7 @@ def _untouched_since(store: Path, sources: list[Path]) -> bool:
     return all(file.exists() and file.stat().st_ctime < store.stat().st_mtime for file in files)
 
 
-def _open_run_store(experiment: "Experiment[GymSettings]", asked: Asked) -> Store:
+def _open_run_store(experiment: "Experiment[GymSettings]", asked: EnvOptions) -> Store:
     data, saved = experiment.settings.data, experiment.saved
     path = data.path or BUILTIN
     # A saved run keeps using the store that it recorded or imported if the source is gone. An
@@ -156,7 +156,7 @@ def _open_run_store(experiment: "Experiment[GymSettings]", asked: Asked) -> Stor
     return joined(stores) if data.more else stores[0]
 
 
-def prepare(path: str, asked: Asked, transitions: int | None, seed: int) -> Store:
+def prepare(path: str, asked: EnvOptions, transitions: int | None, seed: int) -> Store:
     """Open a store. Built-in data is recorded first, and other formats are imported first."""
     if path == BUILTIN:
         from dt_cnt.envs.gym import builtin
@@ -173,9 +173,11 @@ def prepare(path: str, asked: Asked, transitions: int | None, seed: int) -> Stor
     return job.cached()
 
 
-def import_job(path: str | Path, asked: Asked, transitions: int | None, seed: int) -> Import:
+def import_job(path: str | Path, asked: EnvOptions, transitions: int | None, seed: int) -> Import:
     request = replace(GYM, columns=parse_columns(asked.columns))
-    if asked.env and locate(path, GYM).format in WITH_COLUMNS:  # these formats declare no spaces
+    if (
+        asked.env and locate(path, GYM).format in FORMATS_WITH_COLUMNS
+    ):  # these formats declare no spaces
         from dt_cnt.envs.gym.make import described, make, spaces_of
 
         with make(env := described(asked.env, None, asked.arguments), True) as made:
@@ -183,7 +185,7 @@ def import_job(path: str | Path, asked: Asked, transitions: int | None, seed: in
     return Import.of(path, request, transitions, seed)
 
 
-def relabelled(job: Import, asked: Asked) -> Import:
+def relabelled(job: Import, asked: EnvOptions) -> Import:
     """Make the imported store name the user's environment, in place of the data's."""
     if job.request.env or not (asked.env or asked.arguments):
         return job
@@ -194,7 +196,9 @@ def relabelled(job: Import, asked: Asked) -> Import:
     return replace(job, source=replace(job.source, provenance=provenance))
 
 
-def _checked_env(data: GymProvenance, asked: Asked, where: object) -> tuple[Environment, Spaces]:
+def _checked_env(
+    data: GymProvenance, asked: EnvOptions, where: object
+) -> tuple[Environment, Spaces]:
     """Return the environment to evaluate in and its spaces, which the data must fit."""
     from dt_cnt.envs.gym.make import described, make, require_spaces
 
@@ -206,13 +210,13 @@ def _checked_env(data: GymProvenance, asked: Asked, where: object) -> tuple[Envi
 def _references(data: GymProvenance, env: Environment | None) -> tuple[float, float] | None:
     """Return the two returns that a normalised score counts as 0 and as 100, if they are known."""
     if env and env.id.startswith("dt_cnt/"):
-        from dt_cnt.envs.gym.make import own_references
+        from dt_cnt.envs.gym.make import builtin_references
 
-        return own_references(env)
+        return builtin_references(env)
     return data.references if env and env.same_task(data.env) else None
 
 
-def _env_spec(store: Store, asked: Asked, evaluates: bool) -> GymEnvSpec:
+def _env_spec(store: Store, asked: EnvOptions, evaluates: bool) -> GymEnvSpec:
     data: GymProvenance = store.provenance
     env, spaces = data.env, data.spaces
     if not (asked.env or env) and asked.arguments:
@@ -226,8 +230,12 @@ def _env_spec(store: Store, asked: Asked, evaluates: bool) -> GymEnvSpec:
 
         env, spaces = _checked_env(data, asked, store.path)
         if data.env and data.spaces.declared and not env.same_task(data.env):
-            how = "with other options" if bare(env.id) == bare(data.env.id) else f"in {env.id}"
-            say(f"The data is of {data.env.id}, and play will be {how}.")
+            how = (
+                "with other options"
+                if without_module(env.id) == without_module(data.env.id)
+                else f"in {env.id}"
+            )
+            say(f"The data is of {data.env.id}, and evaluation will be {how}.")
         for requirement in unmet(env):
             say(f"The data was recorded with {requirement}.")
     return GymEnvSpec(env=env, spaces=spaces, references=_references(data, env))

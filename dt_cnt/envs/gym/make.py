@@ -10,7 +10,13 @@ import numpy as np
 from packaging.requirements import InvalidRequirement, Requirement
 
 from dt_cnt.config import build
-from dt_cnt.data.environment import REPRODUCIBLE_WRAPPERS, Environment, Wrapper, bare, family
+from dt_cnt.data.environment import (
+    REPRODUCIBLE_WRAPPERS,
+    Environment,
+    Wrapper,
+    without_module,
+    without_version,
+)
 from dt_cnt.data.spaces import Space, Spaces, leaves
 from dt_cnt.engine import source_files
 from dt_cnt.envs.gym import maze, obstacle
@@ -109,17 +115,23 @@ def described(
     if task is None:
         raise UserError("This run names no environment. Pass --env.")
     wrappers = task.wrappers
-    if name and recorded and family(name) == family(recorded.id):
-        name += bare(recorded.id).removeprefix(family(name)) if bare(name) == family(name) else ""
+    if name and recorded and without_version(name) == without_version(recorded.id):
+        name += (
+            without_module(recorded.id).removeprefix(without_version(name))
+            if without_module(name) == without_version(name)
+            else ""
+        )
         wrappers = recorded.wrappers
         changes = {"id": name, "wrappers": tuple(w for w in wrappers if w.options is not None)}
-        same = bare(name) == bare(recorded.id)
+        same = without_module(name) == without_module(recorded.id)
         task = recorded.model_copy(update=changes | ({} if same else {"max_steps": None}))
     task = with_arguments(task, arguments or {})
     with make(task, name is not None) as env:
         made = _describe(env)
-    module, present = task.id.removesuffix(bare(task.id)), {w.name for w in made.wrappers}
-    unlimited = declared and recorded and bare(recorded.id) == made.id and not task.max_steps
+    module, present = task.id.removesuffix(without_module(task.id)), {w.name for w in made.wrappers}
+    unlimited = (
+        declared and recorded and without_module(recorded.id) == made.id and not task.max_steps
+    )
     resolved = {
         "id": module + made.id,  # with its version
         "max_steps": None if unlimited else task.max_steps or made.max_steps,
@@ -129,7 +141,7 @@ def described(
     return task.model_copy(update=resolved)
 
 
-def own_references(env: Environment | None) -> tuple[float, float] | None:
+def builtin_references(env: Environment | None) -> tuple[float, float] | None:
     """Return the random and expert scores of a built-in maze, unless its rules were changed."""
     if env is None or env.id not in maze.IDS or env.wrappers:
         return None
@@ -168,7 +180,7 @@ def require_spaces(
     Observation bounds may differ if the environment is a version of the `recorded` one.
     """
     own, title = spaces_of(env), env.spec.id if env.spec else "the environment"
-    related = recorded and family(recorded.id) == family(title)
+    related = recorded and without_version(recorded.id) == without_version(title)
     related = related and recorded and all(w.options is not None for w in recorded.wrappers)
     for name in ("observation", "action"):
         ours, theirs = (dict(leaves(getattr(spaces, name).nest)) for spaces in (own, given))
@@ -194,16 +206,18 @@ def require_compatible(env: gymnasium.Env[Any, Any], model: Spaces, task: Enviro
         raise UserError(f"The actions of the model are {taken}, but those of {task.id} are {own}.")
 
 
-def own_modules(name: str) -> list[str]:
+def user_modules(name: str) -> list[str]:
     """Return the user's modules that define or register an environment, for a run's identity."""
     if module := name.rpartition(":")[0]:
         source_files.look_here()
         return [module]
-    specs = (spec for key, spec in gymnasium.registry.items() if name in (key, family(key)))
+    specs = (
+        spec for key, spec in gymnasium.registry.items() if name in (key, without_version(key))
+    )
     makers = (getattr(spec.entry_point, "__module__", spec.entry_point) for spec in specs)
     modules = [str(maker).partition(":")[0] for maker in makers]
     return modules if source_files.fingerprint(modules, named=False) else []
 
 
 def fingerprint(name: str) -> str | None:
-    return source_files.fingerprint(own_modules(name))
+    return source_files.fingerprint(user_modules(name))

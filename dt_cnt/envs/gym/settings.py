@@ -21,8 +21,7 @@ class GymSettings(RlSettings):
     # The environment's Gymnasium id. MODULE:ID imports the module first. If unset, it is the
     # environment that the data names, if any.
     env: str | None = Field(default=None, min_length=1)
-    # The keyword arguments for `gymnasium.make`.
-    env_args: Args = {}
+    env_args: Args = {}  # The keyword arguments for `gymnasium.make`.
 
     @classmethod
     def normalise(cls, given: Mapping[str, Any], where: str = "") -> Overlay:

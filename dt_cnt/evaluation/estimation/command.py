@@ -17,8 +17,8 @@ from dt_cnt.envs.gym import datasets
 from dt_cnt.errors import UserError
 from dt_cnt.evaluation.estimation.estimator import Estimator
 from dt_cnt.evaluation.estimation.logs import NoEstimateError
-from dt_cnt.evaluation.eval_config import changes, eval_config_for
-from dt_cnt.evaluation.rollout import keep_report
+from dt_cnt.evaluation.eval_config import env_overrides, eval_config_for
+from dt_cnt.evaluation.rollout import save_report
 from dt_cnt.progress import say
 from dt_cnt.runs import Run, model_file, run_of
 from dt_cnt.settings.rl import DataSettings
@@ -52,7 +52,7 @@ def _data_seed(saved: dict[str, Any] | None) -> int:
 def _reports(
     estimator: Estimator, agent: Agent, targets: Sequence[float], saved: dict[str, Any] | None
 ) -> list[dict[str, Any]]:
-    config = eval_config_for(agent.card, changes("data"))
+    config = eval_config_for(agent.card, env_overrides("data"))
     asked: Sequence[float | None] = targets or [config.default_target]
     if not agent.card.model.algorithm.reads_target:
         asked = [None]
@@ -64,10 +64,10 @@ def _store(files: list[Path], data: list[Path], columns: NamedColumns) -> Store:
     """Open the logs. A new file of the same format is read with the first run's settings."""
     saved = list(filter(None, map(_config, files)))
     if data:
-        asked = datasets.Asked(columns=columns)
+        asked = datasets.EnvOptions(columns=columns)
         if saved and Path((own := saved[0]["settings"])["data"]["path"]).suffix == data[0].suffix:
             env = None if ":" in (own["env"] or "") else own["env"]  # never import a saved name
-            asked = datasets.Asked(
+            asked = datasets.EnvOptions(
                 env, own.get("env_args", {}), columns or own["data"].get("columns", ())
             )
         stores = [datasets.prepare(str(path), asked, None, 0) for path in data]
@@ -109,7 +109,7 @@ def estimate(
             if update != agent.card.update:
                 file = Run(path).kept(update)
                 agents[file] = load_agent(file, agent.device, model, encoder, None, policy)
-    limits = {changes("data", max_steps=max_steps).max_steps}
+    limits = {env_overrides("data", max_steps=max_steps).max_steps}
     if max_steps is None:
         limits = {agent.card.environment.episode_steps for agent in agents.values()}
     if len(limits) > 1:
@@ -119,7 +119,7 @@ def estimate(
     estimator, policies = Estimator(store, limits.pop(), _data_seed(saved[named[0]])), []
     for path, agent in agents.items():
         for report in _reports(estimator, agent, targets, saved[path]):
-            keep_report(model_file(path), report, "estimate")
+            save_report(model_file(path), report, "estimate")
             policies.append({"run": str(path), "rank": None, **report})
     known = (report for report in policies if not report["declined"])
     for rank, report in enumerate(sorted(known, key=lambda report: -report["estimate"]), 1):

@@ -16,7 +16,7 @@ from dt_cnt.evaluation.estimation.doubly_robust import Correction, Rollouts
 from dt_cnt.evaluation.estimation.logs import Logs, flat, nested
 from dt_cnt.evaluation.estimation.simulator import ENSEMBLE_SIZE, VERSION, load_or_train
 from dt_cnt.evaluation.eval_config import EvalConfig
-from dt_cnt.evaluation.policy import Histories, play_generator
+from dt_cnt.evaluation.policy import BatchedPolicy, rollout_generator
 from dt_cnt.progress import Progress
 from dt_cnt.runtime.seeds import generator
 
@@ -81,7 +81,9 @@ class Estimator:
         live = np.arange(count)
         models = live * ENSEMBLE_SIZE // count
         starts = np.random.default_rng(0).permutation(len(logs.starts))[live % len(logs.starts)]
-        actor = Histories(agent, config, [target] * count, list(map(play_generator, range(count))))
+        actor = BatchedPolicy(
+            agent, config, [target] * count, list(map(rollout_generator, range(count)))
+        )
         states, past = logs.starts[starts], logs.past_of(logs.start_rows[starts])
         rewards, returns, visited = np.zeros(count), np.zeros(count), []
         with Progress("Simulating", count, "episodes") as progress:
@@ -110,8 +112,8 @@ class Estimator:
         follows = np.append(False, np.diff(logs.episodes[rows]) == 0)
         # Each episode has a cursor into `rows`, and all cursors advance together.
         cursors, outputs = np.flatnonzero(~follows), np.zeros(logs.all.actions[rows].shape)
-        generators = list(map(play_generator, cursors.tolist()))
-        actor = Histories(agent, config, [target] * len(cursors), generators)
+        generators = list(map(rollout_generator, cursors.tolist()))
+        actor = BatchedPolicy(agent, config, [target] * len(cursors), generators)
         # This maps the policy's discrete actions to the logs', which may include others.
         choices = self._as_rows([space.choice(i) for i in range(space.n)]) if space.n else None
         rewards = np.zeros(len(cursors))

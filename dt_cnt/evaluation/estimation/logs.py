@@ -12,7 +12,7 @@ from dt_cnt.algos import lookback
 from dt_cnt.algos.history import HistoryFeatures, Lookback, Past
 from dt_cnt.data import units
 from dt_cnt.data.holdout import held_out_steps
-from dt_cnt.data.returns import returns_in_play
+from dt_cnt.data.returns import reachable_returns
 from dt_cnt.data.spaces import MASK, Nest, Space, leaves, mapped
 from dt_cnt.data.step_table import width
 from dt_cnt.data.store import Store
@@ -145,7 +145,7 @@ class Logs:
         self.lengths = np.where(terminated | bool(steps), self.steps, lengths)[complete]
         returns = np.add.reduceat(rows.rewards[:, 0], starts)[complete]
         self.mean_return = float(
-            np.nanmean(returns_in_play(store, steps) if steps and not segmented else returns)
+            np.nanmean(reachable_returns(store, steps) if steps and not segmented else returns)
         )
         self.return_range = returns.min(), returns.max()
         split = DataSettings(holdout=HELD_OUT, seed=data_seed)

@@ -6,11 +6,11 @@ from pathlib import Path
 from dt_cnt import config
 from dt_cnt.config import Overlay
 from dt_cnt.data.formats.stores import store_entries
-from dt_cnt.data.provenance import Provenance
+from dt_cnt.data.provenance import AtariProvenance
 from dt_cnt.data.sampler import sample
-from dt_cnt.data.source import Entries, Request, Shard
+from dt_cnt.data.source import Entries, ReadOptions, Shard
 from dt_cnt.data.store import Store, open_store
-from dt_cnt.data.writer import check_free, save_episodes
+from dt_cnt.data.writer import check_overwrite, save_episodes
 from dt_cnt.engine.loop import Loop
 from dt_cnt.errors import UserError
 from dt_cnt.progress import duration, say
@@ -25,7 +25,7 @@ MAX_BLOCK_STEPS = 10_000  # between checkpoints: what memory holds unlogged, and
 
 def _entries(blocks: list[Path]) -> Entries:
     for block in blocks:
-        yield from store_entries(open_store(block), Request())
+        yield from store_entries(open_store(block), ReadOptions())
 
 
 def _settings(run: Run, game: str, preset: str | None, chosen: Overlay) -> DqnSettings:
@@ -56,7 +56,7 @@ def collect(
     run.check_usable()
     settings = _settings(run, game, preset, chosen or {})
     departures = ", ".join(f"{key}={value}" for key, value in settings.departures().items())
-    provenance = Provenance(
+    provenance = AtariProvenance(
         game=game,
         source="collected",
         rewards_clipped=True,
@@ -68,7 +68,7 @@ def collect(
         notes=(f"the DQN departs from Dopamine's settings: {departures}",) if departures else (),
     )
     if not overwrite:
-        check_free(out, provenance, ignoring=("steps", "transitions"))
+        check_overwrite(out, provenance, ignoring=("steps", "transitions"))
     say(f"DQN on {game} for {steps:,} steps, on {device}. Its replay goes to {run.folder}.")
     say(f"Departures from Dopamine's settings: {departures or 'none'}.")
     with run.claimed():

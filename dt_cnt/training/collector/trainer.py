@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from dt_cnt.data.atari.games import NUM_ACTIONS
 from dt_cnt.data.episode import Episode
-from dt_cnt.data.provenance import Provenance
+from dt_cnt.data.provenance import AtariProvenance
 from dt_cnt.data.store import open_store
 from dt_cnt.data.writer import save_episodes
 from dt_cnt.engine.trainer import Trainer
@@ -32,7 +32,7 @@ class DqnTrainer(Trainer):
 
     def __init__(
         self,
-        provenance: Provenance,
+        provenance: AtariProvenance,
         settings: DqnSettings,
         steps: int,
         log: Path,
