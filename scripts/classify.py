@@ -1,8 +1,9 @@
-"""The same as `dt-cnt classify`, whose code is in dt_cnt/cli/classify.py."""
+"""The same as `dt-cnt classify`. Its code is in dt_cnt/cli/classify.py."""
 
 import sys
 
-from dt_cnt.cli.main import main
+from dt_cnt.cli import classify
+from dt_cnt.cli.main import run_script
 
 if __name__ == "__main__":
-    sys.exit(main(["classify", *sys.argv[1:]]))
+    sys.exit(run_script(classify))

@@ -1,8 +1,9 @@
-"""The same as `dt-cnt estimate`, whose code is in dt_cnt/cli/estimate.py."""
+"""The same as `dt-cnt estimate`. Its code is in dt_cnt/cli/estimate.py."""
 
 import sys
 
-from dt_cnt.cli.main import main
+from dt_cnt.cli import estimate
+from dt_cnt.cli.main import run_script
 
 if __name__ == "__main__":
-    sys.exit(main(["estimate", *sys.argv[1:]]))
+    sys.exit(run_script(estimate))

@@ -1,8 +1,9 @@
-"""The same as `dt-cnt eval-rollout`, whose code is in dt_cnt/cli/eval_rollout.py."""
+"""The same as `dt-cnt eval-rollout`. Its code is in dt_cnt/cli/eval_rollout.py."""
 
 import sys
 
-from dt_cnt.cli.main import main
+from dt_cnt.cli import eval_rollout
+from dt_cnt.cli.main import run_script
 
 if __name__ == "__main__":
-    sys.exit(main(["eval-rollout", *sys.argv[1:]]))
+    sys.exit(run_script(eval_rollout))

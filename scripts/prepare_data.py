@@ -1,8 +1,9 @@
-"""The same as `dt-cnt prepare-data`, whose code is in dt_cnt/cli/prepare_data.py."""
+"""The same as `dt-cnt prepare-data`."""
 
 import sys
 
-from dt_cnt.cli.main import main
+from dt_cnt.cli import prepare_data
+from dt_cnt.cli.main import run_script
 
 if __name__ == "__main__":
-    sys.exit(main(["prepare-data", *sys.argv[1:]]))
+    sys.exit(run_script(prepare_data))

@@ -1,8 +1,9 @@
-"""The same as `dt-cnt report`, whose code is in dt_cnt/cli/report.py."""
+"""The same as `dt-cnt report`. Its code is in dt_cnt/cli/report.py."""
 
 import sys
 
-from dt_cnt.cli.main import main
+from dt_cnt.cli import report
+from dt_cnt.cli.main import run_script
 
 if __name__ == "__main__":
-    sys.exit(main(["report", *sys.argv[1:]]))
+    sys.exit(run_script(report))

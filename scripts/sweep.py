@@ -1,8 +1,9 @@
-"""The same as `dt-cnt sweep`, whose code is in dt_cnt/cli/sweep.py."""
+"""The same as `dt-cnt sweep`. Its code is in dt_cnt/cli/sweep.py."""
 
 import sys
 
-from dt_cnt.cli.main import main
+from dt_cnt.cli import sweep
+from dt_cnt.cli.main import run_script
 
 if __name__ == "__main__":
-    sys.exit(main(["sweep", *sys.argv[1:]]))
+    sys.exit(run_script(sweep))

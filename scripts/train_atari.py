@@ -1,8 +1,9 @@
-"""The same as `dt-cnt train-atari`, whose code is in dt_cnt/cli/train_atari.py."""
+"""The same as `dt-cnt train-atari`. Its code is in dt_cnt/cli/train_atari.py."""
 
 import sys
 
-from dt_cnt.cli.main import main
+from dt_cnt.cli import train_atari
+from dt_cnt.cli.main import run_script
 
 if __name__ == "__main__":
-    sys.exit(main(["train-atari", *sys.argv[1:]]))
+    sys.exit(run_script(train_atari))

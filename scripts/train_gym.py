@@ -1,8 +1,9 @@
-"""The same as `dt-cnt train-gym`, whose code is in dt_cnt/cli/train_gym.py."""
+"""The same as `dt-cnt train-gym`. Its code is in dt_cnt/cli/train_gym.py."""
 
 import sys
 
-from dt_cnt.cli.main import main
+from dt_cnt.cli import train_gym
+from dt_cnt.cli.main import run_script
 
 if __name__ == "__main__":
-    sys.exit(main(["train-gym", *sys.argv[1:]]))
+    sys.exit(run_script(train_gym))

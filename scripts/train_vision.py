@@ -1,8 +1,9 @@
-"""The same as `dt-cnt train-vision`, whose code is in dt_cnt/cli/train_vision.py."""
+"""The same as `dt-cnt train-vision`. Its code is in dt_cnt/cli/train_vision.py."""
 
 import sys
 
-from dt_cnt.cli.main import main
+from dt_cnt.cli import train_vision
+from dt_cnt.cli.main import run_script
 
 if __name__ == "__main__":
-    sys.exit(main(["train-vision", *sys.argv[1:]]))
+    sys.exit(run_script(train_vision))

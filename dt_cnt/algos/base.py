@@ -39,6 +39,7 @@ class Algorithm(ABC):
 
     def __init__(self, spec: Spec, loss: Loss | None = None) -> None:
         self.spec, self.settings, self.loss = spec, spec.settings, loss or spec.target.loss
+        self.has_loss_plugin = loss is not None
 
     @classmethod
     def infer_from_data(

@@ -29,7 +29,7 @@ from dt_cnt.data.spaces import Nest
 from dt_cnt.data.store import Store
 from dt_cnt.data.windows import Batch, Windows
 from dt_cnt.models.gpt import ACTIVATIONS, GPT, GPTConfig, gpt_linear
-from dt_cnt.models.gpt_shortcuts import KVCache, Shortcut
+from dt_cnt.models.gpt_speedups import KVCache, Speedups
 from dt_cnt.models.spec import Spec
 
 RETURN_SCALE = 1000  # the Decision Transformer paper divides MuJoCo's returns by this
@@ -91,8 +91,8 @@ class DecisionTransformer(nn.Module):
     ) -> Tensor:
         """Return the logits (B, K, A) of each step's action.
 
-        Rollouts call `encoder` and `decide` separately, so that a frame is encoded only once. So
-        make an edit in those two, or in the `forward` of a subclass.
+        To change the model, edit `encoder`, `tokens` or `decide`, or override this in a subclass.
+        Rollouts bypass this method, so that they encode each frame only once.
         """
         return self.decide(returns_to_go, self.encoder(states), actions, first_step, hint)
 
@@ -105,10 +105,10 @@ class DecisionTransformer(nn.Module):
         if self.return_layer is not None:
             tokens.insert(0, self.return_layer(self._scaled(returns_to_go).unsqueeze(-1)))
         x = torch.stack(tokens, dim=2)  # (B, K, 3, width)
-        if self.token_norm is not None:  # the paper's form for MuJoCo: each step has its own time
+        if self.token_norm is not None:  # MuJoCo: each token gets its own timestep's embedding
             steps = first_step[:, None] + torch.arange(x.shape[1], device=x.device)
             return self.token_norm(x + self._time(steps).unsqueeze(2)).flatten(1, 2)
-        assert self.slots is not None  # its form for Atari: a window has its first step's time
+        assert self.slots is not None  # Atari: every token gets that of the window's first timestep
         x = x.flatten(1, 2).tanh()
         return x + self.slots[: x.shape[1]] + self._time(first_step).unsqueeze(1)
 
@@ -129,26 +129,27 @@ class DecisionTransformer(nn.Module):
         x, e = self.tokens(returns_to_go, features, actions, first_step), None
         if self.hint_embedding is not None:
             shape = (*returns_to_go.shape, self.hint_size)
-            # e is (B, K, E), so each step's tokens are conditioned on that step's hint alone.
+            # e is (B, K, E), so each step's LayerNorms use that step's hint.
             e = self.hint_embedding(*(hint or pure_noise(shape, self.noise, device=x.device)))
         n = self.tokens_per_step  # the state token is the last but one of each step
         if step is None:
-            return self.head(self.transformer(x, e, Shortcut(needed=slice(n - 2, None, n))))
+            return self.head(self.transformer(x, e, Speedups(needed=slice(n - 2, None, n))))
         if cache is not None:
             cache.positions = n * step + torch.arange(n, device=x.device)
             cache.tokens = x[:, cache.positions]
-        one_state = Shortcut(n * step + n - 2, None if e is None else e[:, step], cache)
+        one_state = Speedups(n * step + n - 2, None if e is None else e[:, step], cache)
         return self.head(self.transformer(x, e, one_state))
 
     def decide_again(self, hint: Hint, cache: KVCache) -> Tensor:
         """Return the outputs of the step that `decide` cached, under another hint."""
         assert self.hint_embedding is not None
-        state_token = Shortcut(needed=slice(-2, -1), cache=cache)
+        state_token = Speedups(needed=slice(-2, -1), cache=cache)
         return self.head(self.transformer(cache.tokens, self.hint_embedding(*hint), state_token))
 
     def _time(self, steps: Tensor) -> Tensor:
         """Embed episode times. A time beyond the data's longest episode counts as its last."""
         if self.settings.timesteps and self.settings.clock == "line":
+            # Map the time to [-2, 2], and scale one learned vector by it.
             return (4 * (steps / self.last_time).clamp(max=1) - 2).unsqueeze(-1) * self.times[0]
         return F.embedding(steps.clamp(max=len(self.times) - 1), self.times)
 
@@ -186,9 +187,12 @@ class Dt(Algorithm):
     ) -> tuple[Tensor, Tensor]:
         inputs = batch.returns_to_go, batch.states, batch.actions, batch.first_step
         logits = self.spec.masked(call_model(model, self.spec, *inputs, hint=hint), batch.states)
-        # The loss: cross-entropy for discrete actions, and squared error for continuous ones.
-        loss = self.loss(logits.flatten(0, 1), batch.actions.flatten(0, 1))
-        return logits, loss.view(batch.mask.shape)  # (B, K); the trainer averages the real steps
+        outputs, actions = logits.flatten(0, 1), batch.actions.flatten(0, 1)
+        if self.spec.continuous or self.has_loss_plugin:
+            loss = self.loss(outputs, actions)  # the squared error in cnt/targets.py, or --loss
+        else:
+            loss = F.cross_entropy(outputs, actions, reduction="none")
+        return logits, loss.view(batch.mask.shape)  # (B, K); the trainer leaves out the padding
 
     def held_out(self, model: nn.Module, batch: Batch, hint: Hint | None) -> tuple[Tensor, Tensor]:
         logits, loss = self._logits_and_loss(model, batch, hint)

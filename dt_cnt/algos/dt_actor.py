@@ -9,7 +9,7 @@ from dt_cnt.algos.actor import Actor, ActorOptions, State
 from dt_cnt.algos.contract import call_model
 from dt_cnt.cnt.noise import Hint
 from dt_cnt.data.spaces import Nest, mapped
-from dt_cnt.models.gpt_shortcuts import KVCache
+from dt_cnt.models.gpt_speedups import KVCache
 from dt_cnt.models.spec import Spec
 
 

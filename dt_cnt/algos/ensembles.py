@@ -73,7 +73,7 @@ def fit(model: Ensemble, losses: RowLosses, held_out: Tensor, updates: int) -> N
     """Train on the rows outside the mask `held_out` (N,). Each network keeps its best weights."""
     validation = subsample(held_out.nonzero()[:, 0], VALIDATION_ROWS)
     trainer = _Fit(model, losses, (~held_out).nonzero()[:, 0], updates)
-    loop = Loop(trainer, Run("unsaved"), TrainSettings(batch_size=BATCH), aside=True)
+    loop = Loop(trainer, Run("unsaved"), TrainSettings(batch_size=BATCH), auxiliary=True)
     best_loss = torch.full((model.count,), math.inf)
     best_weights = [weight.clone() for weight in model.parameters()]
     for index in range(VALIDATIONS):

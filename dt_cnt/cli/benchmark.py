@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 
 from dt_cnt.cli import flags
-from dt_cnt.cli.outcome import Outcome
 from dt_cnt.errors import UserError
 
 PEER = Path(".venv-d3rlpy/bin/python")
@@ -12,7 +11,7 @@ PEER = Path(".venv-d3rlpy/bin/python")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = flags.group(parser, "what to time")
-    parts = "time only one part; `others` is vector tasks, critics, sampling and ONNX"
+    parts = "time one part; `others` is vector observations, actor-critics, denoising and ONNX"
     add("--only", f"{parts} (default: all)", choices=("atari", "vision", "others"))
     add("--game", "the Atari game (default: the one that --data names, or Breakout)", "GAME")
     add(
@@ -29,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_json(add)
 
 
-def execute(args: argparse.Namespace) -> Outcome:
+def execute(args: argparse.Namespace) -> flags.Outcome:
     if args.d3rlpy and not args.d3rlpy.is_file():
         raise UserError(f"--d3rlpy {args.d3rlpy} is not a file. Name an environment's python.")
 
@@ -39,4 +38,4 @@ def execute(args: argparse.Namespace) -> Outcome:
     chosen = [f"transitions={args.transitions}", f"device={args.device}", *args.set]
     peer = args.d3rlpy or (PEER if PEER.is_file() else None)
     figures = benchmark(game, args.data, chosen, args.rounds, peer, args.only)
-    return Outcome(format_figures(figures), figures)
+    return flags.Outcome(format_figures(figures), figures)

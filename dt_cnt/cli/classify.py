@@ -3,7 +3,6 @@
 import argparse
 
 from dt_cnt.cli import flags
-from dt_cnt.cli.outcome import Outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +23,7 @@ def _shown(name: object) -> str:
     return str(name) if str(name).isprintable() else ascii(str(name))
 
 
-def execute(args: argparse.Namespace) -> Outcome:
+def execute(args: argparse.Namespace) -> flags.Outcome:
     from dt_cnt.progress import Progress
     from dt_cnt.vision.classifier import image_files, load_classifier
 
@@ -37,4 +36,4 @@ def execute(args: argparse.Namespace) -> Outcome:
             rows.append({"image": str(file), **answer._asdict()})
             lines.append(f"{_shown(file)}: {_shown(answer.label)} ({answer.probability:.1%})")
             progress.advance()
-    return Outcome("\n".join(lines), {"predictions": rows})
+    return flags.Outcome("\n".join(lines), {"predictions": rows})

@@ -3,7 +3,6 @@
 import argparse
 
 from dt_cnt.cli import flags
-from dt_cnt.cli.outcome import Outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_plugins(parser)
 
 
-def execute(args: argparse.Namespace) -> Outcome:
+def execute(args: argparse.Namespace) -> flags.Outcome:
     from dt_cnt.runs import latest_run
 
     given = {name: value for name, value in vars(args).items() if name not in ("command", "json")}
@@ -39,4 +38,4 @@ def execute(args: argparse.Namespace) -> Outcome:
     from dt_cnt.evaluation.scoring import evaluate
 
     report = evaluate(**given)
-    return Outcome(format_report(report), report)
+    return flags.Outcome(format_report(report), report)

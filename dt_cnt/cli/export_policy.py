@@ -1,9 +1,8 @@
-"""Export a trained agent as an ONNX model that maps one observation to one action."""
+"""Export one step of a trained policy to ONNX. The caller carries its state between steps."""
 
 import argparse
 
 from dt_cnt.cli import flags
-from dt_cnt.cli.outcome import Outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_plugins(parser)
 
 
-def execute(args: argparse.Namespace) -> Outcome:
+def execute(args: argparse.Namespace) -> flags.Outcome:
     from dt_cnt.runs import latest_run, model_file
 
     run = args.run or latest_run("atari", "gym").folder
@@ -29,4 +28,4 @@ def execute(args: argparse.Namespace) -> Outcome:
     chosen = {name: getattr(args, name) for name in ("temperature", "sample_steps", "execute")}
     asked = env_overrides(args.protocol or agent.card.eval.protocol)
     export.export_policy(agent, eval_config_for(agent.card, asked, **chosen), out)
-    return Outcome(f"Wrote {out}.")
+    return flags.Outcome(f"Wrote {out}.")

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from dt_cnt.cnt.recipe import MAX_SAMPLE_STEPS
 from dt_cnt.config import parse_value
@@ -13,6 +13,14 @@ from dt_cnt.errors import UserError, suggestion
 
 Add = Callable[..., None]  # see `group`
 REPEATED: dict[str, Any] = {"action": "extend", "nargs": "+"}  # --flag A B, or --flag A --flag B
+
+
+class Outcome(NamedTuple):
+    """What a command returns for printing."""
+
+    text: str = ""
+    content: dict[str, Any] | None = None  # printed instead, with --json
+    exit_code: int = 0
 
 
 class Parser(argparse.ArgumentParser):
@@ -80,7 +88,7 @@ TRANSITIONS = whole(1, 100_000_000)
 
 # Help texts that several commands use, each with its own default.
 EXECUTE = "carry out N actions of each predicted chunk before predicting again"
-DENOISE = "sample each continuous action in N denoising steps, which needs CNT"
+DENOISE = "sample each continuous action in N denoising steps, which needs --method cnt"
 SCORE = "score an episode by the sum of its rewards, or by the largest one"
 TARGETS = "the returns to ask the policy for (default: the run's default target return)"
 
@@ -130,7 +138,7 @@ def add_env(add: Add, default: str) -> None:
 
 
 def add_plugins(parser: argparse.ArgumentParser) -> None:
-    about = "A saved run never imports code. If it was trained with your own, name that again."
+    about = "If you trained with your own model, encoder or algorithm, pass the same flag here."
     add = group(parser, "plugins", about)
     add("--model", "the model that the run was trained with", "MODULE:FACTORY")
     add("--encoder", "the encoder that the run was trained with", "MODULE:FACTORY")
@@ -145,8 +153,8 @@ def add_agent_flags(parser: argparse.ArgumentParser) -> Add:
     kept = "use the model that --keep-every kept at update N (default: the latest model)"
     add("--update", kept, type=COUNT)
     protocol = (
-        "on Atari, `data` sets the emulator as it was for the data, and `published` follows the "
-        "Decision Transformer's code (default: the run's)"
+        "on Atari, `data` uses the emulator settings that the data was recorded with, and "
+        "`published` uses the Decision Transformer paper's (default: the run's)"
     )
     add("--protocol", protocol, choices=["data", "published"])
     temperature = (

@@ -3,7 +3,6 @@
 import argparse
 
 from dt_cnt.cli import flags
-from dt_cnt.cli.outcome import Outcome
 from dt_cnt.errors import UserError
 
 
@@ -15,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_json(add)
 
 
-def execute(args: argparse.Namespace) -> Outcome:
+def execute(args: argparse.Namespace) -> flags.Outcome:
     from dt_cnt.runtime.devices import choose_device
     from dt_cnt_benchmarks.gpu_check import format_check, gpu_check
 
@@ -23,4 +22,4 @@ def execute(args: argparse.Namespace) -> Outcome:
     if device.type != "cuda":
         raise UserError("gpu-check needs a CUDA device. `dt-cnt benchmark` times the CPU.")
     figures = gpu_check(device, args.preset)
-    return Outcome(format_check(figures), figures)
+    return flags.Outcome(format_check(figures), figures)

@@ -92,3 +92,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(f"Out of memory. {' '.join(str(error).split())}", 1)
     except KeyboardInterrupt as stop:
         return _fail("Stopped.", 143 if isinstance(stop, Terminated) else 130)
+
+
+def run_script(command: object) -> int:
+    """Run one of the modules in COMMANDS on the process's arguments."""
+    [name] = (name for name, module in COMMANDS.items() if module is command)
+    return main([name, *sys.argv[1:]])

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dt_cnt.cli import flags
-from dt_cnt.cli.outcome import Outcome
 from dt_cnt.config import parse_assignment
 from dt_cnt.errors import UserError
 
@@ -20,14 +19,14 @@ VERIFY_EXIT_CODES = {"passed": 0, "failed": 1, "not verifiable": 3}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, execute: Callable[[argparse.Namespace], Outcome]) -> flags.Add:
+    def command(name: str, execute: Callable[[argparse.Namespace], flags.Outcome]) -> flags.Add:
         subparser = commands.add_parser(name, help=execute.__doc__, description=execute.__doc__)
         subparser.set_defaults(command=execute)
         return flags.group(subparser, "arguments")
 
     add = command("builtin", _builtin)
     add("--game", "the Atari game: Breakout, Pong, Qbert or Seaquest", "GAME")
-    add("--env", "in place of a game: CartPole-v1, Pendulum-v1 or a dt_cnt/ environment", "ID")
+    add("--env", "in place of a game: an environment id, such as CartPole-v1", "ID")
     add("--seed", "the seed of the recording (default: 0)", type=flags.SEED, default=0)
     _add_output(add, f"{BUILTIN_SIZE:,} on Atari; each environment has its own")
 
@@ -52,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = flags.group(commands.choices["import"], "for Atari data", about)
     add("--game", "the Atari game (default: the one that the data names)", "GAME")
     _add_dqn_replay(add)
-    add("--uniform", "sample from all of each checkpoint, not only from its start", default=False)
+    add("--uniform", "sample episodes throughout each replay buffer snapshot", default=False)
     source = "whether Atari data is the published DQN replay (default: as its format suggests)"
     add("--source", source, choices=["dqn-replay", "other"])
     rewards = "whether its rewards were clipped to [-1, 1] (default: as the data suggests)"
@@ -97,19 +96,17 @@ def _add_output(add: flags.Add, default_size: str) -> None:
 
 def _add_dqn_replay(add: flags.Add) -> None:
     add("--run", "which of the DQN's training runs (default: 1)", type=flags.whole(0, 10**6))
-    checkpoints = (
-        "which of its checkpoints to sample, such as 40-49 for the last ten (default: all)"
-    )
+    checkpoints = "which replay buffer snapshots to sample, such as 40-49 (default: all)"
     add("--checkpoints", checkpoints, "A-B", type=flags.span)
-    shift = "move rewards N steps later in RL Unplugged and TFDS data, which has them early"
+    shift = "1 delays rewards by a step, as RL Unplugged and TFDS store them a step early"
     add("--reward-shift", f"{shift} (default: 1)", type=int, choices=[0, 1], default=1)
 
 
-def _written(store: "Store") -> Outcome:
-    return Outcome(f"Wrote {store.path}: {store!r}.")
+def _written(store: "Store") -> flags.Outcome:
+    return flags.Outcome(f"Wrote {store.path}: {store!r}.")
 
 
-def _builtin(args: argparse.Namespace) -> Outcome:
+def _builtin(args: argparse.Namespace) -> flags.Outcome:
     """Record a scripted policy at several levels of skill. This needs no download."""
     from dt_cnt.data.atari.games import canonical_game
     from dt_cnt.data.writer import check_overwrite
@@ -133,7 +130,7 @@ def _builtin(args: argparse.Namespace) -> Outcome:
     return _written(record_builtin(out, *recipe))
 
 
-def _import(args: argparse.Namespace) -> Outcome:
+def _import(args: argparse.Namespace) -> flags.Outcome:
     """Make a store from data in another format, or from a sample of it."""
     from dt_cnt.data.importer import import_path
     from dt_cnt.data.source import ReadOptions
@@ -152,7 +149,7 @@ def _import(args: argparse.Namespace) -> Outcome:
     return _written(import_path(args.path, request, *sampling, args.out, args.overwrite))
 
 
-def _download(args: argparse.Namespace) -> Outcome:
+def _download(args: argparse.Namespace) -> flags.Outcome:
     """Download a sample of DQN replay, the standard offline Atari data, from RL Unplugged."""
     from dt_cnt.data.atari.download import download
     from dt_cnt.data.source import ReadOptions
@@ -162,7 +159,7 @@ def _download(args: argparse.Namespace) -> Outcome:
     return _written(download(request, args.transitions or SIZE, args.out, args.overwrite, *network))
 
 
-def _collect(args: argparse.Namespace) -> Outcome:
+def _collect(args: argparse.Namespace) -> flags.Outcome:
     """Train a DQN on any Atari game, and make a store from a sample of its experience."""
     from dt_cnt.data.atari.games import canonical_game
     from dt_cnt.files import DATA
@@ -178,7 +175,7 @@ def _collect(args: argparse.Namespace) -> Outcome:
     return _written(collect(out, game, args.steps, args.transitions or SIZE, *options))
 
 
-def _info(args: argparse.Namespace) -> Outcome:
+def _info(args: argparse.Namespace) -> flags.Outcome:
     """Describe a store, or any data that `import` reads."""
     from dt_cnt.data.importer import Import
     from dt_cnt.data.source import ReadOptions, parse_columns
@@ -188,18 +185,18 @@ def _info(args: argparse.Namespace) -> Outcome:
     job = Import.of(args.file, ReadOptions(columns=parse_columns(args.columns or ())))
     is_store = job.source.format == "store" and args.file.is_file()
     summary = summarise(open_store(args.file) if is_store else job.cached())
-    return Outcome(format_summary(summary), summary)
+    return flags.Outcome(format_summary(summary), summary)
 
 
-def _verify(args: argparse.Namespace) -> Outcome:
+def _verify(args: argparse.Namespace) -> flags.Outcome:
     """Check an Atari store, and replay its episodes in the emulator to see that they match."""
     from dt_cnt.envs.atari.verify import format_verdict, verify
 
     verdict = verify(args.file, args.episodes, args.max_steps)
-    return Outcome(format_verdict(verdict), verdict, VERIFY_EXIT_CODES[verdict["status"]])
+    return flags.Outcome(format_verdict(verdict), verdict, VERIFY_EXIT_CODES[verdict["status"]])
 
 
-def _export(args: argparse.Namespace) -> Outcome:
+def _export(args: argparse.Namespace) -> flags.Outcome:
     """Write a store as Dopamine replay checkpoints, or as a Minari data set."""
     from dt_cnt.data.formats.dopamine_export import export_dopamine
     from dt_cnt.data.store import open_store
@@ -212,6 +209,6 @@ def _export(args: argparse.Namespace) -> Outcome:
             raise UserError("--capacity is for --to dopamine.")
         out = args.out or out.with_name(f"{out.name}-v0")  # Minari's ids end in a version
         export_minari(open_store(args.file), out)
-        return Outcome(f"Wrote a Minari data set to {out}.")
+        return flags.Outcome(f"Wrote a Minari data set to {out}.")
     count = export_dopamine(open_store(args.file), out, args.capacity)
-    return Outcome(f"Wrote {count} checkpoint{'' if count == 1 else 's'} to {out}.")
+    return flags.Outcome(f"Wrote {count} checkpoint{'' if count == 1 else 's'} to {out}.")

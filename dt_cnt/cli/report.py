@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 
 from dt_cnt.cli import flags
-from dt_cnt.cli.outcome import Outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", f"the folder to write (default: {out})", "DIR", type=flags.path, default=out)
 
 
-def execute(args: argparse.Namespace) -> Outcome:
+def execute(args: argparse.Namespace) -> flags.Outcome:
     from dt_cnt.studies.report.write import write_report
 
-    return Outcome(write_report(args.folders, args.out, args.control, args.by))
+    return flags.Outcome(write_report(args.folders, args.out, args.control, args.by))

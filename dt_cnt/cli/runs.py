@@ -3,7 +3,6 @@
 import argparse
 
 from dt_cnt.cli import flags
-from dt_cnt.cli.outcome import Outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,10 +11,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_json(add)
 
 
-def execute(args: argparse.Namespace) -> Outcome:
+def execute(args: argparse.Namespace) -> flags.Outcome:
     from dt_cnt.runs import RUNS
     from dt_cnt.studies.listing import format_runs, list_runs
 
     folder = args.folder or RUNS
     rows = list_runs(folder) if args.folder or RUNS.exists() else []
-    return Outcome(format_runs(rows) if rows else f"There is no run in {folder}.", {"runs": rows})
+    return flags.Outcome(
+        format_runs(rows) if rows else f"There is no run in {folder}.", {"runs": rows}
+    )

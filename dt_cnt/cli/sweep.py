@@ -3,14 +3,13 @@
 import argparse
 
 from dt_cnt.cli import flags
-from dt_cnt.cli.outcome import Outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = flags.group(parser, "the study")
     study = "a TOML file of settings and a grid, or the name of a built-in one, such as quickstart"
     add("study", study, "FILE.toml", type=flags.path)
-    flags.add_set(add, "replace the grid's values for a setting, or else set it for every run")
+    flags.add_set(add, "override a setting: its list of values in the grid, or its one value")
     add("--dry-run", "check the runs and list them, but train nothing")
     add = flags.group(parser, "running it")
     jobs = "train N runs at a time (default: 1, or all of them with --slurm)"
@@ -23,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--wandb", "also log the runs to Weights & Biases, as one group")
 
 
-def execute(args: argparse.Namespace) -> Outcome:
+def execute(args: argparse.Namespace) -> flags.Outcome:
     from dt_cnt.studies.study import read_study
 
     assignments = [*args.set, "wandb=true"] if args.wandb else args.set
@@ -37,11 +36,11 @@ def execute(args: argparse.Namespace) -> Outcome:
         slurm.check_folder(study.folder)
     checked = sweep.check(study, here=not (args.slurm or args.dry_run))
     if args.dry_run:
-        return Outcome(sweep.listing(study))
+        return flags.Outcome(sweep.listing(study))
     if args.slurm:
         executor = slurm.executor(study, args.jobs)
         sweep.prepare(study, checked)
-        return Outcome(slurm.describe(study, slurm.submit(study, executor)))
+        return flags.Outcome(slurm.describe(study, slurm.submit(study, executor)))
     sweep.prepare(study, checked)
     failures = sweep.run_here(study, args.jobs or 1)
-    return Outcome(sweep.summary(study, failures), exit_code=bool(failures))
+    return flags.Outcome(sweep.summary(study, failures), exit_code=bool(failures))

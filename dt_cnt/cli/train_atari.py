@@ -3,7 +3,6 @@
 import argparse
 
 from dt_cnt.cli import flags, training_flags
-from dt_cnt.cli.outcome import Outcome
 from dt_cnt.envs.atari.settings import AtariSettings
 
 
@@ -23,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     training_flags.add_training_flags(parser, "paper for DQN replay data, otherwise quick")
 
 
-def execute(args: argparse.Namespace) -> Outcome:
+def execute(args: argparse.Namespace) -> flags.Outcome:
     user_settings = training_flags.user_settings(args, AtariSettings)
 
     # These import torch, which --help and a mistyped flag need not wait for.
@@ -31,4 +30,4 @@ def execute(args: argparse.Namespace) -> Outcome:
     from dt_cnt.training.task import ATARI_TASK
 
     train(ATARI_TASK, user_settings)
-    return Outcome()
+    return flags.Outcome()

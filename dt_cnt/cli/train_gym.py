@@ -3,7 +3,6 @@
 import argparse
 
 from dt_cnt.cli import flags, training_flags
-from dt_cnt.cli.outcome import Outcome
 from dt_cnt.envs.gym.settings import GymSettings
 
 
@@ -13,7 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     data = (
         "one or more data sets: CSV or Parquet tables, Minari ids, our own HDF5 stores, or files "
         "from D4RL, d3rlpy, Zarr, LeRobot, robomimic or NumPy (default: `builtin`, which records "
-        "a scripted policy for CartPole-v1, Pendulum-v1 and the dt_cnt/ environments)"
+        "a scripted policy for CartPole-v1, Pendulum-v1, dt_cnt/Obstacle-v0 and "
+        "dt_cnt/Maze2D-umaze-v0, -medium-v0 and -large-v0)"
     )
     add("--data", data, "PATH", nargs="+")
     flags.add_columns(add)
@@ -28,11 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     training_flags.add_training_flags(parser, preset, ("quick", "paper", "demos"))
 
 
-def execute(args: argparse.Namespace) -> Outcome:
+def execute(args: argparse.Namespace) -> flags.Outcome:
     user_settings = training_flags.user_settings(args, GymSettings)
 
     from dt_cnt.engine.life_cycle import train
     from dt_cnt.training.task import GYM_TASK
 
     train(GYM_TASK, user_settings)
-    return Outcome()
+    return flags.Outcome()

@@ -3,7 +3,6 @@
 import argparse
 
 from dt_cnt.cli import flags, training_flags
-from dt_cnt.cli.outcome import Outcome
 from dt_cnt.vision.settings import VisionSettings
 
 GENERATED = "shapes", "hard-shapes", "sort-of-clevr"
@@ -27,11 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--epochs", epochs, type=flags.number(0, 1e6))
 
 
-def execute(args: argparse.Namespace) -> Outcome:
+def execute(args: argparse.Namespace) -> flags.Outcome:
     user_settings = training_flags.user_settings(args, VisionSettings)
 
     from dt_cnt.engine.life_cycle import train
     from dt_cnt.vision.train import TASK_SPEC
 
     train(TASK_SPEC, user_settings)
-    return Outcome()
+    return flags.Outcome()

@@ -39,8 +39,10 @@ def add_rl_data_flags(add: flags.Add, default_transitions: str) -> None:
 
 def add_rl_flags(parser: argparse.ArgumentParser, default_policy: str) -> flags.Add:
     """Add the groups for the algorithm and for evaluation. Return the latter's `add`."""
-    add = flags.group(parser, "algorithm and model")
+    about = "MODULE:FACTORY names a class or function of yours; see docs/own-idea.md."
+    add = flags.group(parser, "algorithm and model", about)
     names = f"the algorithm: {', '.join(ALGORITHMS)}, or your own class as MODULE:CLASS"
+    names += "; td3bc needs continuous actions, and fqi takes no images"
     add("--policy", f"{names} (default: {default_policy})", "NAME")
     add("--critic", "short for --policy critic: imitate the data while maximising a learned Q")
     models = "the network: transformer, mlp, or your own as MODULE:FACTORY"
@@ -73,7 +75,8 @@ def add_training_flags(
     add("--cnt", "short for --method cnt")
     methods = (
         "baseline has no CNT; only-noise is the control that always gets pure noise; cnt is the "
-        "paper's method; cnt-plus is our variant of it (default: the preset's, usually baseline)"
+        "paper's method; cnt-plus is our variant, which fades the noisy target out by the middle "
+        "of training (default: the preset's, usually baseline)"
     )
     add("--method", methods, choices=METHODS)
     add("--noise", "the noise's distribution (default: gaussian)", choices=["gaussian", "laplace"])

@@ -133,7 +133,7 @@ def apply_recipe(model: nn.Module, recipe: Recipe) -> None:
     layers = [m for m in model.modules() if isinstance(m, ConditionalScaleShift)]
     for index, layer in enumerate(layers):
         if recipe.conditional and layer.modulation and index not in recipe.conditioned(len(layers)):
-            # e starts with the hint. The layer still reads the rest, such as a question's features.
+            # e starts with the hint. The layer still reads the rest, such as a CLEVR question.
             if rest := layer.modulation.weight.shape[1] - 2 * recipe.width:
                 layer.modulation = Modulation(rest, len(layer.weight))
                 layer.modulation.unread = 2 * recipe.width

@@ -49,7 +49,7 @@ def train(
                 raise UserError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
             processes.share_weights(model)
 
-        with processes.first_goes_first():
+        with processes.rank_zero_first():
             # 1. The settings, and the run folder that they belong to.
             experiment = find(task, overlays, model)
             run, settings = experiment.run, experiment.settings
@@ -71,7 +71,7 @@ def train(
             computing(settings.train, device),
             run.claimed() if processes.first else nullcontext(),
         ):
-            # 3. The model and its optimisers. For offline RL, this builds training/trainer.py's.
+            # 3. The model and its optimisers. For RL this builds `RlTrainer` (training/trainer.py).
             trainer = data.make_trainer(run, device, model)
             _load_initial_weights(experiment, trainer)
             processes.share_weights(trainer.model)

@@ -44,11 +44,11 @@ class State:
 
 class Loop:
     def __init__(
-        self, trainer: Trainer, run: Run, settings: TrainSettings, aside: bool = False
+        self, trainer: Trainer, run: Run, settings: TrainSettings, auxiliary: bool = False
     ) -> None:
-        """`aside` marks an auxiliary model's training, which one process does, without wandb."""
-        self.trainer, self.run, self.settings, self.aside = trainer, run, settings, aside
-        self.state, self.world = State(), World() if aside else world()
+        """`auxiliary` is for a side model, which one process trains, without wandb."""
+        self.trainer, self.run, self.settings, self.auxiliary = trainer, run, settings, auxiliary
+        self.state, self.world = State(), World() if auxiliary else world()
         self._sums: dict[str, Tensor] = {}  # kept on the device until they are logged
         self._saved_at, self._saved_update = time.monotonic(), 0
 
@@ -108,7 +108,9 @@ class Loop:
         for losses in trainer.losses(update, phase):  # for offline RL, see training/trainer.py
             torch.autograd.backward(list(losses.values()), inputs=only)
             totals |= {name: totals.get(name, 0) + x.detach() for name, x in losses.items()}
-        self.world.add_up([*(w.grad for w in weights if w.grad is not None), *totals.values()])
+        self.world.all_reduce_sum(
+            [*(w.grad for w in weights if w.grad is not None), *totals.values()]
+        )
         if trainer.grad_clip is not None:
             nn.utils.clip_grad_norm_(weights, trainer.grad_clip, foreach=True)
         for optimiser in optimisers.values():
@@ -196,7 +198,7 @@ class Loop:
             state.reported, state.report = state.update, report
             state.figures |= figures
             self._sums, state.counts = {}, {}
-        if not self.aside:
+        if not self.auxiliary:
             tracker.log(line)
         self._plot(line)
         shown = list(state.figures.items())[:FIGURES_SHOWN]

@@ -3,10 +3,10 @@
 This is the project's one transformer. The Decision Transformer (algos/dt.py) and the Vision
 Transformer (vision/networks.py) each make their own tokens, and pass them through it.
 
-It differs from minGPT in one way: every LayerNorm also takes `e`, the embedding of the hint, which
+Its main difference from minGPT is that every LayerNorm also takes `e`, the hint's embedding, which
 changes the norm's scale and shift (cnt/norms.py). Without CNT, `e` is None and the norms are plain.
 
-The `shortcut` argument only saves work (gpt_shortcuts.py), so a first reading can ignore it.
+The `speedups` argument only saves work (gpt_speedups.py), so a first reading can ignore it.
 
 Shapes: B is the batch size, T the number of tokens, C the width and H the number of heads.
 """
@@ -21,7 +21,7 @@ from torch.nn import functional as F
 from dt_cnt.cnt.norms import ConditionalLayerNorm
 from dt_cnt.models.fast import dropout as fast_dropout
 from dt_cnt.models.fast import linear as fast_linear
-from dt_cnt.models.gpt_shortcuts import NO_SHORTCUT, Shortcut
+from dt_cnt.models.gpt_speedups import NO_SPEEDUPS, Speedups
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -70,16 +70,16 @@ class Block(nn.Module):
             fast_dropout.attend if config.fast else F.scaled_dot_product_attention
         )
 
-    def forward(self, x: Tensor, e: Tensor | None, shortcut: Shortcut = NO_SHORTCUT) -> Tensor:
-        attended = self.attention(self.attention_norm(x, e), shortcut)
-        x, e = shortcut.keep_needed(x, e)
+    def forward(self, x: Tensor, e: Tensor | None, speedups: Speedups = NO_SPEEDUPS) -> Tensor:
+        attended = self.attention(self.attention_norm(x, e), speedups)
+        x, e = speedups.keep_needed(x, e)
         x = x + attended
         return x + self.mlp(self.mlp_norm(x, e))
 
-    def attention(self, x: Tensor, shortcut: Shortcut) -> Tensor:
+    def attention(self, x: Tensor, speedups: Speedups) -> Tensor:
         heads, causal = self.config.heads, self.config.causal
         k, v = self.key_value(x).unflatten(-1, (2, heads, -1)).permute(2, 0, 3, 1, 4)
-        x, k, v, mask = shortcut.attention_inputs(self, x, k, v, causal)
+        x, k, v, mask = speedups.attention_inputs(self, x, k, v, causal)
         q = self.query(x).unflatten(-1, (heads, -1)).transpose(1, 2)  # q, k, v: (B, H, T, C / H)
         rate = self.config.dropout if self.training else 0.0
         # softmax(q k^T / sqrt(C / H)) v, with dropout on the attention weights
@@ -101,11 +101,11 @@ class GPT(nn.Module):
         self.blocks = nn.ModuleList(Block(config, embedding_size) for _ in range(config.layers))
         self.norm = ConditionalLayerNorm(config.width, embedding_size)
 
-    def forward(self, x: Tensor, e: Tensor | None, shortcut: Shortcut = NO_SHORTCUT) -> Tensor:
+    def forward(self, x: Tensor, e: Tensor | None, speedups: Speedups = NO_SPEEDUPS) -> Tensor:
         """Transform tokens x (B, T, C), given hint embeddings e: (B, E), or (B, steps, E)."""
         x = F.dropout(x, self.config.dropout, self.training)
         *earlier_blocks, last_block = self.blocks
         for block in earlier_blocks:
-            x = block(x, e, shortcut.keeping_every_token())
-        x = last_block(x, e, shortcut)
-        return self.norm(x, shortcut.needed_embedding(e))
+            x = block(x, e, speedups.keeping_every_token())
+        x = last_block(x, e, speedups)
+        return self.norm(x, speedups.needed_embedding(e))

@@ -55,7 +55,7 @@ class World:
                 distributed.broadcast(shared := tensor.detach().cpu().contiguous(), 0, self.control)
                 tensor.detach().copy_(shared)
 
-    def add_up(self, tensors: list[Tensor]) -> None:
+    def all_reduce_sum(self, tensors: list[Tensor]) -> None:
         """All-reduce: replace each tensor by its sum over the processes."""
         if self.size > 1 and tensors:
             distributed.all_reduce(flat := torch.cat([x.flatten() for x in tensors]))
@@ -63,7 +63,7 @@ class World:
                 x.copy_(total.view(x.shape))
 
     @contextmanager
-    def first_goes_first(self) -> Iterator[None]:
+    def rank_zero_first(self) -> Iterator[None]:
         """Let rank 0 run the block first, so that the other ranks find the files that it made."""
         if not self.first:
             self.wait()

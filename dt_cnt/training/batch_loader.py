@@ -15,7 +15,7 @@ from dt_cnt.progress import say
 from dt_cnt.runtime.seeds import generator
 from dt_cnt.settings.rl import RlSettings
 
-MicroBatch = tuple[Any, Hint | None, Tensor]  # with its hint, and the whole batch's real steps
+MicroBatch = tuple[Any, Hint | None, Tensor]  # with its hint, and the batch's unpadded steps
 
 
 class BatchLoader:
@@ -42,7 +42,7 @@ class BatchLoader:
         self._recipe = spec.target.coded(settings.cnt)
 
     def _draw(self, update: int) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        """Return the batch's number of real steps, and this process's window indices and hints.
+        """Return the count of unpadded steps, and this process's window indices and hints.
 
         All are drawn for the whole batch, so that splitting it changes nothing.
         """

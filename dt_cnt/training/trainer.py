@@ -55,13 +55,13 @@ class RlTrainer(Trainer):
         device: torch.device,
         model: nn.Module | None = None,  # a user's module, in place of the algorithm's own
         env: str | None = None,  # --env, if this command gave it
-        inherited: dict[str, Any] | None = None,  # the units of the --init-from model
+        inherited: dict[str, Any] | None = None,  # the --init-from model's action and state scaling
     ) -> None:
         self.settings, self.store, self.run = settings, store, run
         self.device, self.env = device, env
         train, plugin_names = settings.train, settings.plugins()
 
-        # The data: training and held-out episodes, and their statistics.
+        # The data: training and held-out episodes, their means and stds, and the model's metadata.
         card, self.windows, held_out, moments = prepare(
             settings, store, environment, model is not None, inherited or {}, _derived_before(run)
         )
@@ -89,7 +89,7 @@ class RlTrainer(Trainer):
         self._slices = micro_batches(share, self.micro_batch)
         self.validator = Validator(self.agent, self.loader, held_out, self.micro_batch)
         if settings.eval.episodes and environment.why_unavailable:
-            say(f"{environment.why_unavailable}, so the model will be saved but not played.")
+            say(f"{environment.why_unavailable}, so the model will be saved but not evaluated.")
         self.algorithm.fit(self.model, self.loader.sample(SAMPLED_STEPS, self.micro_batch))
         if not self.agent.built_in:
             self._check_plugin_model()
@@ -106,9 +106,9 @@ class RlTrainer(Trainer):
             self._check_plugin_gradients()
 
     def losses(self, update: int, phase: str) -> Iterator[dict[str, Tensor]]:
-        """Yield each micro-batch's share of the mean loss over the whole batch's real steps."""
-        for batch, hint, real_steps in self.loader.micro_batches(update, self._slices):
-            means = self.runner(phase, batch, hint) / real_steps  # this calls `_summed_losses`
+        """Yield each micro-batch's share of the mean loss over the batch's unpadded steps."""
+        for batch, hint, unpadded_steps in self.loader.micro_batches(update, self._slices):
+            means = self.runner(phase, batch, hint) / unpadded_steps  # runs `_summed_losses`
             yield dict(zip(self._loss_names, means, strict=True))
 
     def _summed_losses(self, phase: str, batch: Any, hint: Hint | None) -> Tensor:

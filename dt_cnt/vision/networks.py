@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dt_cnt.cnt.norms import ConditionalBatchNorm, ConditionalGroupNorm, ConditionalScaleShift
-from dt_cnt.models import gpt_shortcuts
+from dt_cnt.models import gpt_speedups
 from dt_cnt.models.fast import dropout, mish
 from dt_cnt.models.gpt import ACTIVATIONS, GPT, GPTConfig, gpt_linear
 from dt_cnt.vision.settings import ModelSettings
@@ -186,5 +186,5 @@ class VisionTransformer(nn.Module):
         tokens = [self.class_token.expand(len(x), -1, -1), self.patches(patches) + self.positions]
         if self.question is not None:
             tokens.append(self.question(question).unsqueeze(1))
-        class_token_only = gpt_shortcuts.Shortcut(needed=slice(0, 1))
+        class_token_only = gpt_speedups.Speedups(needed=slice(0, 1))
         return self.head(self.transformer(torch.cat(tokens, dim=1), e, class_token_only)[:, 0])

@@ -162,7 +162,7 @@ def test_training_on_a_store_needs_no_emulator(store_path):
         [sys.executable, "-c", script, *arguments], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert "saved but not played" in done.stdout
+    assert "saved but not evaluated" in done.stdout
     assert Path("run/model.safetensors").exists()
 
 

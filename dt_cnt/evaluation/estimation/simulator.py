@@ -254,7 +254,7 @@ def load_or_train(logs: Logs) -> Simulator:
     run = Run(CACHE / f"simulator-v{VERSION}-{logs.digest()[:12]}")
     run.folder.mkdir(parents=True, exist_ok=True)
     with FileLock(run.folder / ".queue"), run.claimed(), torch.enable_grad():
-        loop = Loop(simulator, run, TrainSettings(batch_size=BATCH), aside=True)
+        loop = Loop(simulator, run, TrainSettings(batch_size=BATCH), auxiliary=True)
         if run.result.exists():
             loop.restore()
         else:

@@ -35,13 +35,13 @@ class KVCache:
         return keys.index_copy(2, at, k), values.index_copy(2, at, v), at
 
 
-class Shortcut(NamedTuple):
+class Speedups(NamedTuple):
     needed: Positions | None = None  # the tokens whose outputs the caller reads; None for all
     needed_e: Tensor | None = None  # their hint embeddings, where those are not all of e
     cache: KVCache | None = None
 
-    def keeping_every_token(self) -> "Shortcut":
-        return Shortcut(cache=self.cache)
+    def keeping_every_token(self) -> "Speedups":
+        return Speedups(cache=self.cache)
 
     def needed_embedding(self, e: Tensor | None) -> Tensor | None:
         return e if self.needed_e is None else self.needed_e
@@ -67,4 +67,4 @@ class Shortcut(NamedTuple):
         return queries, k, v, key_positions <= query_positions[:, None]
 
 
-NO_SHORTCUT = Shortcut()
+NO_SPEEDUPS = Speedups()
