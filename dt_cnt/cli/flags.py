@@ -88,7 +88,7 @@ TRANSITIONS = whole(1, 100_000_000)
 
 # Help texts that several commands use, each with its own default.
 EXECUTE = "carry out N actions of each predicted chunk before predicting again"
-DENOISE = "sample each continuous action in N denoising steps, which needs --method cnt"
+DENOISE = "sample each continuous action in N denoising steps, for a model trained with --cnt"
 SCORE = "score an episode by the sum of its rewards, or by the largest one"
 TARGETS = "the returns to ask the policy for (default: the run's default target return)"
 
@@ -126,7 +126,8 @@ def add_set(add: Add, help: str) -> None:
 def add_columns(add: Add) -> None:
     about = (
         "say which columns hold the observation, action, reward and so on, as in "
-        "observation=state,goal* action=price (default: go by the columns' names)"
+        "observation=state,goal* action=price (default: go by the columns' names; `estimate` "
+        "takes this only with --data, and reuses the run's columns where it can)"
     )
     add("--columns", about, "ROLE=NAMES", **REPEATED)
 

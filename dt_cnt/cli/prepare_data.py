@@ -98,7 +98,7 @@ def _add_dqn_replay(add: flags.Add) -> None:
     add("--run", "which of the DQN's training runs (default: 1)", type=flags.whole(0, 10**6))
     checkpoints = "which replay buffer snapshots to sample, such as 40-49 (default: all)"
     add("--checkpoints", checkpoints, "A-B", type=flags.span)
-    shift = "1 delays rewards by a step, as RL Unplugged and TFDS store them a step early"
+    shift = "for RL Unplugged and TFDS, which store rewards a step early: 1 corrects that"
     add("--reward-shift", f"{shift} (default: 1)", type=int, choices=[0, 1], default=1)
 
 

@@ -9,7 +9,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = flags.group(parser, "the study")
     study = "a TOML file of settings and a grid, or the name of a built-in one, such as quickstart"
     add("study", study, "FILE.toml", type=flags.path)
-    flags.add_set(add, "override a setting: its list of values in the grid, or its one value")
+    flags.add_set(add, "replace an axis of the grid, or change a setting in every run")
     add("--dry-run", "check the runs and list them, but train nothing")
     add = flags.group(parser, "running it")
     jobs = "train N runs at a time (default: 1, or all of them with --slurm)"

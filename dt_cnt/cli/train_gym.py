@@ -20,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     training_flags.add_rl_data_flags(add, "all, or as many as the built-in data has")
     policy = (
         "chunked-bc with the demos preset, chunked-dt with --chunk or --model mlp, fqi for a table "
-        "of logs with no environment, otherwise dt"
+        "of logs with no environment unless you give a setting that it lacks, such as --cnt, "
+        "and otherwise dt"
     )
     add = training_flags.add_rl_flags(parser, policy)
     add("--sample-steps", f"{flags.DENOISE} (default: the preset's)", type=flags.SAMPLE_STEPS)

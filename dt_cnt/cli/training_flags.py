@@ -11,7 +11,7 @@ from dt_cnt.settings.common import RunSettings
 
 PRESETS = {
     "quick": "takes minutes on a CPU",
-    "paper": "is the published recipe",
+    "paper": "is the published recipe, where there is one",
     "demos": "is for copying demonstrations",
 }
 
