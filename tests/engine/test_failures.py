@@ -98,7 +98,7 @@ def test_a_signal_in_a_long_update_is_answered_and_a_second_stops_it(store_path)
         try:
             wait_until(Path("stuck").exists, process)
             process.send_signal(signal.SIGTERM)
-            assert "Another signal" in process.stderr.readline()
+            assert "another signal" in process.stderr.readline()
             with pytest.raises(subprocess.TimeoutExpired):
                 process.wait(1.5 * signals.ECHO_SECONDS)
             process.send_signal(signal.SIGINT)

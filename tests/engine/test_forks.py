@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="work forks on L
 
 def run(script):
     """The output ends only when every process that shares it has."""
-    command = [sys.executable, "-c", f"import signal; from dt_cnt.engine import forks\n{script}"]
+    command = [sys.executable, "-c", f"import signal; from dt_cnt.runtime import forks\n{script}"]
     done = subprocess.run(command, capture_output=True, timeout=120)
     return done.returncode, done.stdout, done.stderr
 

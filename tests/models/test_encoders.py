@@ -25,5 +25,5 @@ def test_a_screen_that_changes_everywhere_is_convolved_in_parts(part, monkeypatc
     encoder = FrameEncoder((8, 8, 8), 8, False)
     stacks = torch.randint(256, (5, 6, 4, 84, 84), dtype=torch.uint8)
     expected = encoder(stacks)
-    monkeypatch.setattr(encoders, "PART", part)
+    monkeypatch.setattr(encoders, "STACKS_AT_A_TIME", part)
     assert_close(encoder(stacks), expected)

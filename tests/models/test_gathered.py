@@ -11,7 +11,7 @@ from dt_cnt.models.fast import gathered, linear
 
 @pytest.fixture(autouse=True, params=["torch", "oneDNN"])
 def _in_small_parts(monkeypatch, request):
-    monkeypatch.setattr(gathered, "PART", 64)
+    monkeypatch.setattr(gathered, "FIELDS_AT_A_TIME", 64)
     monkeypatch.setattr(gathered, "MIN_VALUES", 0)
     monkeypatch.setattr(linear, "WORTHWHILE", request.param == "oneDNN")
     torch.manual_seed(0)
