@@ -24,7 +24,7 @@ DATA = Path("data")
 
 def read(task, path=None):
     """Return all images and labels, training ones first, and the classes."""
-    chosen = presets.resolve([settings.normalise({"task": task, "data": path})])
+    chosen = presets.resolve([settings.VisionSettings.normalise({"task": task, "data": path})])
     *splits, classes, _ = datasets.load(chosen)
     batches = [next(split.batches([(torch.arange(len(split)), None)])) for split in splits]
     images, labels = (torch.cat([batch[i] for batch in batches]) for i in (0, 1))
