@@ -1,6 +1,8 @@
-"""The docs' links lead to files and headings that exist."""
+"""The docs' links lead to files and headings that exist, and --help is quick to load."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -23,3 +25,11 @@ def test_links(page):
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(link)
     assert broken == []
+
+
+def test_help_waits_for_no_large_library():
+    command = [sys.executable, "-X", "importtime", "-m", "dt_cnt", "train-atari", "--help"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in printed.stderr.splitlines()}
+    assert "argparse" in imported
+    assert not imported & {"torch", "numpy", "pydantic"}

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from dt_cnt.cnt.recipe import MAX_SAMPLE_STEPS
-from dt_cnt.config import parse_value
 from dt_cnt.errors import UserError, suggestion
 
 Add = Callable[..., None]  # see `group`
@@ -175,4 +174,7 @@ def env_args(texts: list[str] | None) -> dict[str, Any]:
             raise UserError(
                 f"--env-args takes KEY=VALUE, such as g=9.81, not {key + equals + value!r}."
             )
+
+    from dt_cnt.config import parse_value
+
     return {key: parse_value(value) for key, _, value in pairs}

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dt_cnt.cli import flags
-from dt_cnt.config import parse_assignment
 from dt_cnt.errors import UserError
 
 if TYPE_CHECKING:
@@ -161,6 +160,7 @@ def _download(args: argparse.Namespace) -> flags.Outcome:
 
 def _collect(args: argparse.Namespace) -> flags.Outcome:
     """Train a DQN on any Atari game, and make a store from a sample of its experience."""
+    from dt_cnt.config import parse_assignment
     from dt_cnt.data.atari.games import canonical_game
     from dt_cnt.files import DATA
 

@@ -3,7 +3,6 @@
 import argparse
 
 from dt_cnt.cli import flags, training_flags
-from dt_cnt.envs.atari.settings import AtariSettings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> flags.Outcome:
+    from dt_cnt.envs.atari.settings import AtariSettings
+
     user_settings = training_flags.user_settings(args, AtariSettings)
 
     # These import torch, which --help and a mistyped flag need not wait for.

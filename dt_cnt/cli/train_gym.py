@@ -3,7 +3,6 @@
 import argparse
 
 from dt_cnt.cli import flags, training_flags
-from dt_cnt.envs.gym.settings import GymSettings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> flags.Outcome:
+    from dt_cnt.envs.gym.settings import GymSettings
+
     user_settings = training_flags.user_settings(args, GymSettings)
 
     from dt_cnt.engine.life_cycle import train

@@ -3,7 +3,6 @@
 import argparse
 
 from dt_cnt.cli import flags, training_flags
-from dt_cnt.vision.settings import VisionSettings
 
 GENERATED = "shapes", "hard-shapes", "sort-of-clevr"
 ON_DISK = "cifar10", "cifar100", "tiny-imagenet", "imagenet", "fashion-mnist", "folder"
@@ -27,6 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> flags.Outcome:
+    from dt_cnt.vision.settings import VisionSettings
+
     user_settings = training_flags.user_settings(args, VisionSettings)
 
     from dt_cnt.engine.life_cycle import train

@@ -1,13 +1,16 @@
 """The flags that the training commands share, and how they become the user's settings."""
 
 import argparse
+from typing import TYPE_CHECKING
 
 from dt_cnt.cli import flags
 from dt_cnt.cli.flags import COUNT, SEED
 from dt_cnt.cnt.recipe import METHODS
-from dt_cnt.config import Overlay, parse_assignment
 from dt_cnt.settings.algorithms import ALGORITHMS
-from dt_cnt.settings.common import RunSettings
+
+if TYPE_CHECKING:
+    from dt_cnt.config import Overlay
+    from dt_cnt.settings.common import RunSettings
 
 PRESETS = {
     "quick": "takes minutes on a CPU",
@@ -16,8 +19,10 @@ PRESETS = {
 }
 
 
-def user_settings(args: argparse.Namespace, task_settings: type[RunSettings]) -> list[Overlay]:
+def user_settings(args: argparse.Namespace, task_settings: "type[RunSettings]") -> "list[Overlay]":
     """Return the settings of --config, of each --set, and of the other flags. Later ones win."""
+    from dt_cnt.config import parse_assignment
+
     given = {name: value for name, value in vars(args).items() if value is not None}
     del given["command"]
     if "env_args" in given:
