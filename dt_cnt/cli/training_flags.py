@@ -58,7 +58,8 @@ def add_rl_flags(parser: argparse.ArgumentParser, default_policy: str) -> flags.
     add = flags.group(parser, "evaluation")
     episodes = "evaluate on N episodes; 0 skips evaluation (default: the preset's, usually 10)"
     add("--eval-episodes", episodes, type=flags.whole(0, 10_000))
-    add("--eval-every", "evaluate every N updates (default: only at the end)", type=COUNT)
+    every = "evaluate every N updates (default: five times if that is cheap, otherwise at the end)"
+    add("--eval-every", every, type=COUNT)
     targets = "the returns to ask the policy for (default: the preset's, usually the data's best)"
     add("--eval-targets", targets, "X", type=flags.number(), nargs="+")
     add("--execute", f"{flags.EXECUTE} (default: at most half of the chunk)", type=COUNT)

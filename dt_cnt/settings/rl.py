@@ -100,7 +100,8 @@ class OptimSettings(Section):
 class EvalSettings(Section):
     # The number of episodes in an evaluation, for each target return. 0 skips evaluation.
     episodes: int = Field(default=10, ge=0, le=MAX_GAMES)
-    # The number of updates between evaluations. If unset, the run is evaluated only at its end.
+    # The number of updates between evaluations. If unset, the run is evaluated five times where
+    # [that is cheap](studies.md#learning-curves), and otherwise only at its end.
     every: int | None = Field(default=None, ge=1)
     # The environment's seed in the first evaluation episode. Each later episode adds 1.
     first_seed: Seed = 0

@@ -32,6 +32,7 @@ from dt_cnt.settings.rl import RlSettings
 from dt_cnt.training.batch_loader import BatchLoader
 from dt_cnt.training.optim import cosine_rate, optimiser_for
 from dt_cnt.training.preparation import prepare
+from dt_cnt.training.score_curve import cheap_interval
 from dt_cnt.training.validation import Validator
 
 CPU_MICRO_BATCH_STEPS = 960  # Atari steps in a micro-batch on a CPU, which bounds the memory
@@ -82,7 +83,8 @@ class RlTrainer(Trainer):
         fewest, most = self.algorithm.update_range
         by_epochs = math.ceil(train.epochs * len(self.windows) / train.batch_size)
         self.updates = train.steps or min(max(by_epochs, fewest), most)
-        self.grad_clip, self.evaluate_every = settings.optim.grad_clip, settings.eval.every
+        self.grad_clip = settings.optim.grad_clip
+        self.evaluate_every = card.eval.every or cheap_interval(card, self.updates, train.log_every)
         share = world().share(train.batch_size)
         self.loader = BatchLoader(self.windows, settings, self.spec, share, device, self.updates)
         self.micro_batch = self._micro_batch_size()

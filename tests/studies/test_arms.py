@@ -159,7 +159,7 @@ def test_output_for_a_paper(cli):
     assert r"12.0 $\pm$ 2.0 & \textbf{34.0 $\pm$ 4.6} \\" in latex
     assert all(f"\n\\{rule}rule\n" in latex for rule in ("top", "mid", "bottom"))
     assert "| 12.0 ± 2.0 | **34.0 ± 4.6** |" in (out / "report.md").read_text()
-    drawn = {"differences", "by", "learning", "targets", "unfinished"}
+    drawn = {"scores", "differences", "by", "learning", "targets", "unfinished"}
     for suffix in ("png", "pdf"):
         assert {path.stem[7:] for path in out.glob(f"*.{suffix}")} == drawn
     assert (out / "report-by.pdf").read_bytes().startswith(b"%PDF")

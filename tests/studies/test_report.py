@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import dt_cnt
+from dt_cnt.studies.report import figures
 from dt_cnt.studies.report.records import read_runs
 from tests.studies.fakes import evaluation, fake, table
 
@@ -20,8 +21,10 @@ def arm(method, scores, game="Breakout", **options):
 
 
 @pytest.fixture
-def report(cli):
-    def run(*folders):
+def report(cli, monkeypatch):
+    def run(*folders, rendered=False):
+        if not rendered:  # which takes most of a report's time
+            monkeypatch.setattr(figures, "_render", lambda page: (b"", b""))
         code, out, error = cli("report", *folders or ["study"])
         assert code == 0, error
         return out
@@ -58,7 +61,22 @@ def test_scores_verdicts_and_aggregates(report):
         }
     )
     page = Path("runs/report/report.html").read_text()
-    assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 3
+    assert re.findall(r'src="(.{10})', page) == ["data:image"] * 4
+    assert re.findall(r'href="(.*?)"', page) == [f"#{x}" for x in re.findall(r' id="(.*?)"', page)]
+    drawn = ["Scores", "Differences", "Learning curves", "Achieved against target return"]
+    markdown = Path("runs/report/report.md").read_text()
+    assert markdown.startswith("On Breakout, cnt is better")
+    assert page.index("On Breakout, cnt is better") < page.index("<h2")
+    for titles in re.findall(r"<h2.*?>(.*)</h2>", page), re.findall(r"## (.*)", markdown):
+        assert titles[:5] == [*drawn, "Summary"]
+
+
+def test_held_out_loss_is_drawn_only_where_no_scores_were_logged(report):
+    run = fake("a", 5)
+    run.metrics.write_text(run.metrics.read_text().replace("score@90", "other", 1))
+    report()
+    drawn = {path.stem for path in Path("runs/report").glob("*.png")}
+    assert drawn == {"report-scores", "report-targets", "report-held-out"}
 
 
 def test_an_interval_that_excludes_zero_without_a_finding_names_the_correction(report):
@@ -170,7 +188,7 @@ def test_names_stay_text(report):
     for seed, name in enumerate(NAMES):
         Path(name).parent.mkdir(exist_ok=True)
         fake("run", seed or None, seed).folder.rename(name)
-    report(*NAMES)
+    report(*NAMES, rendered=True)
     assert table("left-out")[0]["run"] == "'=1+1"
     assert [row["run"] for row in table("runs")] == [*NAMES[1:4], "two\\nlines"]
     Page().feed(Path("runs/report/report.html").read_text())
@@ -207,7 +225,7 @@ def test_real_runs_of_both_tasks_and_of_the_first_release(trained, report, cli):
     for file in trained.glob("*.*"):
         Path("played", file.name).write_bytes(file.read_bytes())
     out = cli("eval-rollout", "played", "--seeds=2", "--max-steps=150", "--json")[1]
-    report("runs", "played", Path(__file__).parents[1] / "released/v1")
+    report("runs", "played", Path(__file__).parents[1] / "released/v1", rendered=True)
     assert float(table("atari")[0]["mean"]) == json.loads(out)["targets"][0]["mean"]
     rows = {row["accuracy"]: row for row in table("vision")}
     assert float(rows["overall"]["mean"]) == pytest.approx(100 * done["accuracy"])

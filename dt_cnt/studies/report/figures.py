@@ -1,4 +1,4 @@
-"""The figures: differences, trends, learning curves, returns by target, accuracy by noise level."""
+"""The figures: scores, their differences and trends, learning curves, and a few diagnostics."""
 
 import io
 import itertools
@@ -14,8 +14,9 @@ from matplotlib.figure import Figure
 
 from dt_cnt.cnt.recipe import METHODS
 from dt_cnt.runs import score_name
+from dt_cnt.studies.report import stats
 from dt_cnt.studies.report.pooling import Arm, Group, group_by
-from dt_cnt.studies.report.records import Record
+from dt_cnt.studies.report.records import ESTIMATED, Record
 from dt_cnt.studies.report.stats import Estimate
 from dt_cnt.studies.report.tables import cell_text
 from dt_cnt.studies.report.trends import Trend
@@ -37,11 +38,17 @@ Curve = dict[float, float]
 
 
 class Picture(NamedTuple):
-    name: str
-    title: str
-    caption: str
+    name: str  # of its files
     png: bytes
     pdf: bytes
+
+
+class Plot(NamedTuple):
+    """One kind of figure. It takes several pictures if it has many panels."""
+
+    title: str
+    caption: str
+    pictures: list[Picture]
 
 
 def _new_panel(pages: list[Figure], title: str) -> Axes:
@@ -77,13 +84,34 @@ def _colours(arms: Iterable[Arm]) -> dict[str, str]:
 
 
 def _unit(group: Group) -> str:
-    return "raw score" if group.game else "accuracy, %"
+    if not group.game:
+        return "accuracy, %"
+    return "estimated score" if group.game.endswith(ESTIMATED) else "raw score"
 
 
 def _bars(estimates: Sequence[Estimate]) -> np.ndarray:
     """Return how far each interval reaches down and up (2, N)."""
     ends = np.array([(low, high) for _, low, high in estimates], float)  # None becomes NaN
     return np.asarray(np.abs(ends.T - [estimate.value for estimate in estimates]))
+
+
+def _name_rows(axes: Axes, names: Sequence[str]) -> None:
+    """Label the rows at y = 0, -1, -2, ..."""
+    labels = [textwrap.fill(cell_text(name), 24, max_lines=3) for name in names]
+    axes.set_yticks(range(0, -len(names), -1), labels, fontsize=8 if len(names) < 7 else 6)
+    axes.set_ylim(0.5 - len(names), 0.5)
+    axes.locator_params(axis="x", nbins=5)
+
+
+def _scores(pages: list[Figure], groups: Iterable[Group]) -> None:
+    for group in groups:
+        axes, colours = _new_panel(pages, group.name), _colours(group.arms)
+        for place, arm in enumerate(group.arms):
+            mean, colour = stats.mean(arm.scores), colours[arm.name]
+            axes.plot(arm.scores, [-place - 0.2] * len(arm.scores), ".", color=colour, alpha=0.4)
+            axes.errorbar(mean.value, -place, xerr=_bars([mean]), fmt="o", color=colour)
+        _name_rows(axes, [arm.name for arm in group.arms])
+        axes.set_xlabel(_unit(group))
 
 
 def _differences(pages: list[Figure], tests: Sequence[Test]) -> None:
@@ -94,10 +122,9 @@ def _differences(pages: list[Figure], tests: Sequence[Test]) -> None:
             gap, colour = test.result.difference, colours[test.arm.name]
             fill = colour if test.result.detected else "white"
             axes.errorbar(gap.value, -place, xerr=_bars([gap]), fmt="o", color=colour, mfc=fill)
-        labels = [cell_text(f"{test.arm.name} vs {test.control.name}")[:60] for test in members]
-        axes.set_yticks(range(0, -len(members), -1), labels, fontsize=7)
+        _name_rows(axes, [f"{test.arm.name} vs {test.control.name}" for test in members])
         axes.axvline(0, color="black", lw=0.7)
-        axes.set(xlabel=f"difference in {_unit(group)}", ylim=(0.5 - len(members), 0.5))
+        axes.set_xlabel(f"difference in {_unit(group)}")
 
 
 def _trend(pages: list[Figure], trend: Trend, gains: bool) -> Axes:
@@ -135,11 +162,15 @@ def _unfinished(pages: list[Figure], records: Iterable[Record]) -> None:
                 axes.set(xlabel="updates", ylabel=key)
 
 
+def _has_line(curves: dict[Arm, list[Curve]]) -> bool:
+    return any(len(curve) > 1 for seeds in curves.values() for curve in seeds)
+
+
 def _by_arm(
     pages: list[Figure], group: Group, curves: dict[Arm, list[Curve]], x: str, y: str
 ) -> Axes | None:
     """Add a panel with each arm's curves, unless none of them has two points."""
-    if not any(len(curve) > 1 for seeds in curves.values() for curve in seeds):
+    if not _has_line(curves):
         return None
     axes, colours = _new_panel(pages, group.name), _colours(group.arms)
     for arm, seeds in curves.items():
@@ -148,17 +179,29 @@ def _by_arm(
     return axes
 
 
+def _score_curves(group: Group) -> dict[Arm, list[Curve]]:
+    """Return each run's score during training: its accuracy, its return or its estimated return."""
+    curves = {}
+    for arm in group.arms:
+        if not group.game:
+            curves[arm] = _curves(arm.records, "sample_accuracy", 100)
+        elif group.game.endswith(ESTIMATED):
+            curves[arm] = _curves(arm.records, "estimate")
+        else:
+            first_target = next(iter(arm.records[0].by_target), None)
+            curves[arm] = _curves(arm.records, score_name(first_target))
+    return curves
+
+
 def _learning(pages: list[Figure], groups: Iterable[Group]) -> None:
     for group in groups:
-        if group.game:
-            losses = {arm: _curves(arm.records, "heldout_loss") for arm in group.arms}
-            _by_arm(pages, group, losses, "updates", "held-out loss")
-            targets = {arm: next(iter(arm.records[0].by_target), None) for arm in group.arms}
-            scores = {arm: _curves(arm.records, score_name(x)) for arm, x in targets.items()}
-            _by_arm(pages, group, scores, "updates", "score in training")
-        else:
-            accuracies = {arm: _curves(arm.records, "sample_accuracy", 100) for arm in group.arms}
-            _by_arm(pages, group, accuracies, "updates", "accuracy, %")
+        _by_arm(pages, group, _score_curves(group), "updates", _unit(group))
+
+
+def _held_out(pages: list[Figure], groups: Iterable[Group]) -> None:
+    for group in (group for group in groups if not _has_line(_score_curves(group))):
+        losses = {arm: _curves(arm.records, "heldout_loss") for arm in group.arms}
+        _by_arm(pages, group, losses, "updates", "held-out loss")
 
 
 def _targets(pages: list[Figure], groups: Iterable[Group]) -> None:
@@ -166,7 +209,7 @@ def _targets(pages: list[Figure], groups: Iterable[Group]) -> None:
         unit = group.conditions.get("target unit", "raw")  # estimates count raw rewards
         runs = {arm: [record.by_target for record in arm.records] for arm in group.arms}
         curves = {arm: [curve for curve in runs[arm] if None not in curve] for arm in runs}
-        axes = _by_arm(pages, group, curves, f"target return, {unit}", "raw score")
+        axes = _by_arm(pages, group, curves, f"target return, {unit}", _unit(group))
         if axes and unit == "raw":
             targets = [x for seeds in curves.values() for curve in seeds for x in curve]
             ends = [min(targets), max(targets)]
@@ -207,27 +250,38 @@ def _render(page: Figure) -> tuple[bytes, bytes]:
 @mpl.rc_context(STYLE)  # type: ignore[arg-type]
 def draw_all(
     groups: list[Group], tests: list[Test], trends: list[Trend], unfinished: list[Record]
-) -> list[Picture]:
+) -> list[Plot]:
     seeds = "Faint lines are single seeds, and bold lines are their mean."
-    learning = f"No label is shown to the model. Accuracy is on a sample of the test set. {seeds}"
+    scores = (
+        "Final models. Small points are single seeds, and bars are 95% intervals of their mean."
+    )
+    learning = f"The score during training. An accuracy is on a sample of the test set. {seeds}"
+    held_out = (
+        "These runs were scored only at their end, and held-out loss is a poor guide to the score. "
+        f"To get a curve of the score, train with --eval-every N. {seeds}"
+    )
     filled = "Bars are 95% intervals. A filled point is significant after Holm's correction."
     levels = (
         "Means over seeds, on a sample of the test set. A hint is made from the label, so only the "
         "black line is a real test accuracy."
     )
     kinds: list[tuple[str, str, str, Callable[..., None], Any]] = [
+        ("scores", "Scores", scores, _scores, groups),
         ("differences", "Differences", filled, _differences, tests),
         ("by", "By setting", "Means and gains, with 95% intervals.", _trends, trends),
         ("learning", "Learning curves", learning, _learning, groups),
         ("targets", "Achieved against target return", f"Final models. {seeds}", _targets, groups),
         ("noise-levels", "Accuracy by noise level", levels, _levels, groups),
+        ("held-out", "Held-out loss", held_out, _held_out, groups),
         ("unfinished", "Unfinished runs", "No table includes these runs.", _unfinished, unfinished),
     ]
-    pictures = []
+    plots = []
     for name, title, caption, draw, data in kinds:
         pages: list[Figure] = []
         draw(pages, data)
-        for number, page in enumerate(pages, 1):
-            numbered = f"{name}-{number}" if number > 1 else name
-            pictures.append(Picture(numbered, title, caption, *_render(page)))
-    return pictures
+        pictures = [
+            Picture(f"{name}-{number}" if number > 1 else name, *_render(page))
+            for number, page in enumerate(pages, 1)
+        ]
+        plots += [Plot(title, caption, pictures)] if pictures else []
+    return plots

@@ -14,7 +14,9 @@ from dt_cnt.studies.report.pooling import align_targets, check_control, pool, wi
 from dt_cnt.studies.report.records import read_runs
 from dt_cnt.studies.report.tables import Table, cell_text, is_best, markdown_text
 
-FIGURE = re.compile(r"report-(differences|by|learning|targets|noise-levels|unfinished)(-\d+)?\.p..")
+FIGURE = re.compile(
+    r"report-(scores|differences|by|learning|targets|noise-levels|held-out|unfinished)(-\d+)?\.p.."
+)
 
 
 def write_report(
@@ -43,19 +45,23 @@ def write_report(
     all_tables += [verdicts.table(tests), findings.across_games(groups, control)]
     all_tables += [trends.table(by_setting), left_out]
     tables = [table for table in all_tables if table.rows]
-    pictures = figures.draw_all(groups, tests, by_setting, loaded.unfinished)
+    with_runs = [*tables, runs] if runs.rows else tables
+    plots = figures.draw_all(groups, tests, by_setting, loaded.unfinished)
+    pictures = [picture for plot in plots for picture in plot.pictures]
 
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     page = jinja2.Environment(loader=loader, autoescape=True).get_template("page.html")
-    context = {"verdict": verdict, "tables": tables, "pictures": pictures, "runs": runs}
-    markdown = [f"{markdown_text(verdict)}\n", *(table.markdown() for table in tables)]
-    for name, title, caption, *_ in pictures:
-        markdown.append(f"## {title}\n\n{caption}\n\n![{title}](report-{name}.png)\n")
+    context = {"verdict": verdict, "plots": plots, "tables": with_runs}
+    markdown = [f"{markdown_text(verdict)}\n"]
+    for plot in plots:
+        markdown.append(f"## {plot.title}\n\n{plot.caption}\n")
+        markdown += [f"![{plot.title}](report-{picture.name}.png)\n" for picture in plot.pictures]
+    markdown += [table.markdown() for table in tables]
     helpers = {"cell_text": cell_text, "is_best": is_best, "base64": base64.b64encode}
     texts = {
         ".html": page.render(context, **helpers),
         ".md": "\n".join(markdown),
-        ".tex": "\n".join(table.latex() for table in [*tables, runs] if table.rows),
+        ".tex": "\n".join(table.latex() for table in with_runs),
         "-summary.tex": summary.latex() if summary.rows else "",
     }
     files = {suffix: text.encode() for suffix, text in texts.items()}
