@@ -127,7 +127,7 @@ def load_agent(
     update: int | None = None,
     policy: Factory | None = None,
 ) -> Agent:
-    (weights, card), path = read_model(run, update), model_file(run, update)
+    weights, card = read_model(path := model_file(run, update))
     if card.custom_model and model is None:
         raise UserError(
             f"{run} was trained with a model of your own. Pass --model package.module:factory, or "

@@ -9,6 +9,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from dt_cnt import hub
 from dt_cnt.errors import UserError
 from dt_cnt.files import read_json, read_text, write_json
 from dt_cnt.upgrade import FORMAT_VERSION, check_version, upgraded
@@ -65,6 +66,8 @@ class Run:
 
     def check_usable(self) -> None:
         """Refuse a place where starting a run would overwrite something."""
+        if hub.is_remote(self.folder):
+            raise UserError("--out takes a folder. `export-policy --to hub` uploads a run.")
         if self.folder.exists() and not self.folder.is_dir():
             raise UserError(f"--out {self.folder} is a file. Name a folder.")
         if not self.config.exists():
@@ -125,9 +128,21 @@ def run_of(model: Path) -> Run | None:
     return run if run.config.exists() else None
 
 
+def find_file(source: str | Path, *names: str) -> Path | None:
+    """Return the first of these files that a folder has. One of hf://USER/NAME is downloaded."""
+    if hub.is_remote(source):
+        return hub.download(source, *names)
+    return next(filter(Path.is_file, (Path(source).expanduser() / name for name in names)), None)
+
+
 def model_file(run: str | Path, update: int | None = None) -> Path:
-    """Return the model file of a run folder, or the file itself. `update` picks a kept one."""
+    """Return the model file of a run folder or of hf://USER/NAME, or the file itself.
+
+    `update` picks a kept one.
+    """
     path = Path(run).expanduser()
+    if update is not None and hub.is_remote(run):
+        raise UserError("A repository on the Hub has one model, so leave --update out.")
     if update is not None and path.exists():
         if (found := Run(path)).kept(update).is_file():
             return found.kept(update)
@@ -138,7 +153,11 @@ def model_file(run: str | Path, update: int | None = None) -> Path:
         if path.suffix != ".safetensors":
             raise UserError(f"{path} is not a model. Name a run folder or its model.safetensors.")
         return path
-    if not Run(path).model.is_file():
-        reason = "holds no model.safetensors" if path.exists() else "does not exist"
-        raise UserError(f"{path} {reason}. Name the folder of a run that has saved a checkpoint.")
-    return Run(path).model
+    if model := find_file(run, Run(path).model.name):
+        return model
+    if hub.is_remote(run):
+        raise UserError(
+            f"{run} holds no dt-cnt model. `import-policy` reads those of transformers."
+        )
+    reason = "holds no model.safetensors" if path.exists() else "does not exist"
+    raise UserError(f"{path} {reason}. Name the folder of a run that has saved a checkpoint.")

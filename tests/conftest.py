@@ -27,7 +27,11 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """`--device auto` would take a GPU, where the many tests of exact results do not hold."""
+    # The Hub's client stays offline, whatever the user has set. tests/sharing gives it a server.
+    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
+        del os.environ[name]
+    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+    # `--device auto` would take a GPU, where the many tests of exact results do not hold.
     if not config.getoption("gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+from dt_cnt import hub
 from dt_cnt.cnt.recipe import MAX_SAMPLE_STEPS
 from dt_cnt.errors import UserError, suggestion
 
@@ -72,6 +73,10 @@ def path(text: str) -> Path:
     return Path(text).expanduser()
 
 
+def run_name(text: str) -> str | Path:
+    return text if hub.is_remote(text) else path(text)
+
+
 def span(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", text)
     if not match or int(match[1]) > int(match[2] or match[1]):
@@ -134,6 +139,10 @@ def add_columns(add: Add) -> None:
 def add_env(add: Add, default: str) -> None:
     about = "a Gymnasium environment; MODULE:ID imports your module first"
     add("--env", f"{about} (default: {default})", "ID")
+    add_env_args(add)
+
+
+def add_env_args(add: Add) -> None:
     add("--env-args", "pass these keyword arguments to gymnasium.make", "KEY=VALUE", **REPEATED)
 
 
@@ -148,8 +157,8 @@ def add_plugins(parser: argparse.ArgumentParser) -> None:
 def add_agent_flags(parser: argparse.ArgumentParser) -> Add:
     """Add the flags that pick a trained agent and say how it acts. Return their group's `add`."""
     add = group(parser, "agent")
-    run = "a run folder or a model file (default: the latest run under ./runs)"
-    add("run", run, "RUN", type=path, nargs="?")
+    run = "a run folder, a model file or hf://USER/NAME (default: the latest run under ./runs)"
+    add("run", run, "RUN", type=run_name, nargs="?")
     kept = "use the model that --keep-every kept at update N (default: the latest model)"
     add("--update", kept, type=COUNT)
     protocol = (

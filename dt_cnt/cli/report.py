@@ -8,7 +8,7 @@ from dt_cnt.cli import flags
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = flags.group(parser, "the report")
-    folders = "run folders, results files of studies, or folders that hold them"
+    folders = "run folders, results files of studies, folders that hold them, or hf://USER/NAME"
     add("folders", folders, "DIR", type=flags.path, nargs="+")
     control = (
         "compare all other runs with those that have this --name, method or KEY=VALUE "

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from dt_cnt import config
+from dt_cnt import config, hub
 from dt_cnt.config import Overlay
 from dt_cnt.engine import plugins, source_files
 from dt_cnt.engine.experiment import Experiment, S, TaskSpec, saved_identity
@@ -103,7 +103,8 @@ def resume(
         about = {key: about[key] for key in ("custom_model", "model") if key in about}
         about |= {key: saved[key] for key in ("parts", "model_fingerprint") if key in saved}
     source = given.get("train.init_from")
-    if source and (Path(source).expanduser().exists() or "init_from" not in saved):
+    available = source and (hub.is_remote(source) or Path(source).expanduser().exists())
+    if source and (available or "init_from" not in saved):
         found = InitialWeights(source, task.schema.family).described()
         about["init_from"] = saved.get("init_from", found) | {"sha256": found["sha256"]}
     elif "init_from" in saved:  # a run with a checkpoint no longer needs that file

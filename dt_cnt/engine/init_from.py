@@ -60,10 +60,13 @@ class InitialWeights:
     def described(self) -> dict[str, Any]:
         """Return a hash of the weights, a label that runs from other seeds share, and its units."""
         shared = {key: value for key, value in self.card.items() if key != "compute"}
+        checksum = checkpoints.checksum(self.weights, "")
+        if self.card.get("update") == 0:  # imported, so its card does not say how it was trained
+            shared["weights"] = checksum
         recipe = hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).hexdigest()[:6]
         label = f"{self.card['cnt'].get('method')} at {self.card.get('update')} {recipe}"
         units = {key: self.card[key] for key in ("environment", "action_range") if key in self.card}
-        return {"sha256": checkpoints.checksum(self.weights, ""), "label": label, "units": units}
+        return {"sha256": checksum, "label": label, "units": units}
 
     @torch.no_grad()
     def load_into(self, model: nn.Module) -> None:

@@ -36,8 +36,8 @@ def read_folder(run: Run) -> Entry:
 
 
 def _portable(entry: Entry) -> Entry:
-    """Drop paths, the evaluation that the result repeats, and most lines of metrics."""
-    saved, result = entry["config"], entry["result"] or {}
+    """Shorten paths to file names."""
+    saved = entry["config"]
     data, train = (saved["settings"][name] for name in ("data", "train"))
     for section, key in ((saved["data"], "store"), (data, "path"), (train, "init_from")):
         if section.get(key):
@@ -47,6 +47,12 @@ def _portable(entry: Entry) -> Entry:
     if "reads" in saved:
         reads = saved["reads"].items()
         saved["reads"] = {Path(k).name if Path(k).is_absolute() else k: v for k, v in reads}
+    return entry
+
+
+def thinned(entry: Entry) -> Entry:
+    """Drop the evaluation that the result repeats, and most lines of metrics."""
+    result = entry["result"] or {}
     evals = [e for e in entry["evals"] if any(result.get(key) != e[key] for key in e)]
     always_logged = {"format_version", "update", "lr", "loss"}  # prefer lines with a validation
     lines = [line for line in entry["metrics"] if set(line) - always_logged] or entry["metrics"]
@@ -96,7 +102,7 @@ def _outcome(entry: Entry) -> tuple[str, bool]:
 def record(path: Path, runs: Iterable[Run]) -> None:
     """Add a line for each run that has ended, or update its line. A score is never replaced."""
     ended = (run for run in runs if run.result.exists() or run.diverged.exists())
-    entries = [_portable(read_folder(run)) for run in ended]
+    entries = [thinned(_portable(read_folder(run))) for run in ended]
     if not entries:
         return
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -9,12 +9,12 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from dt_cnt import tasks
+from dt_cnt import hub, tasks
 from dt_cnt.config import Overlay
 from dt_cnt.data.atari.emulation import Emulation
 from dt_cnt.engine.identity import Identity
 from dt_cnt.errors import UserError
-from dt_cnt.runs import Run
+from dt_cnt.runs import Run, find_file
 from dt_cnt.settings import algorithms
 from dt_cnt.studies import results
 from dt_cnt.studies.results import Entry
@@ -248,15 +248,26 @@ def _estimated(record: Record, entry: Entry) -> Record:
     return replace(record, task=task, score=first.estimate, by_target=scores, interval=interval)
 
 
+def _labelled_sources(top: Path, seen: set[str]) -> Iterator[tuple[Path, str]]:
+    """Yield each source with its label. That is a relative path, because reports get shared."""
+    if hub.is_remote(top):
+        name = f"hf://{hub.parse(top)[0]}"
+        if (file := find_file(top, results.NAME)) is None:
+            raise UserError(f"{name} has no {results.NAME}, so there is nothing to report.")
+        yield file, name
+        return
+    for source in find_sources(top, seen):
+        yield source, (source.relative_to(top.parent) if top.is_absolute() else source).as_posix()
+
+
 def read_runs(tops: Iterable[Path]) -> RunCollection:
-    """Read every run under these paths. Labels are relative paths, because reports get shared."""
+    """Read every run under these paths."""
     runs, visited, already_read = RunCollection(), set[str](), set[str]()
-    sources = [(source, top) for top in tops for source in find_sources(top, visited)]
-    for source, top in sorted(sources, key=lambda pair: pair[0].is_file()):
-        relative = source.relative_to(top.parent) if top.is_absolute() else source
+    sources = [pair for top in tops for pair in _labelled_sources(top, visited)]
+    for source, name in sorted(sources, key=lambda pair: pair[0].is_file()):
         # A run folder holds one run. A results file holds one on each line.
         for number, line in results.lines(source) if source.is_file() else [(0, "")]:
-            label = f"{relative.as_posix()}:{number}" if line else relative.as_posix()
+            label = f"{name}:{number}" if line else name
             try:
                 if not (line or Run(source).config.exists()):
                     raise UserError("it has no config.json, so it may have failed to start")

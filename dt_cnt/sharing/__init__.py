@@ -1,0 +1,1 @@
+"""Models that come from other libraries, and ours on their way to the Hugging Face Hub."""
