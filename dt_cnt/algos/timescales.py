@@ -24,7 +24,8 @@ def vector_paths(spaces: Spaces) -> list[str]:
 
 
 def _sample(store: Store) -> list[Episode]:
-    return list(store.episodes(np.unique(np.linspace(0, len(store) - 1, EPISODES, dtype=int))))
+    chosen = np.unique(np.linspace(0, len(store) - 1, EPISODES, dtype=int))
+    return list(store.episodes(chosen, images=False))
 
 
 def _sudden_changes(space: Space, steps: list[np.ndarray]) -> np.ndarray:

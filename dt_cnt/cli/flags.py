@@ -127,6 +127,11 @@ def add_set(add: Add, help: str) -> None:
     add("--set", help, "KEY=VALUE", **REPEATED, default=[])
 
 
+def add_camera_size(add: Add) -> None:
+    size = "shrink LeRobot's cameras to N pixels on the longer side (default: 96)"
+    add("--camera-size", size, type=whole(8, 1024))
+
+
 def add_columns(add: Add) -> None:
     about = (
         "say which columns hold the observation, action, reward and so on, as in "

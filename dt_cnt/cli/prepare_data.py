@@ -46,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = flags.group(commands.choices["import"], "for Gymnasium data and logs")
     flags.add_env(add, "the one that the data names, if any")
     flags.add_columns(add)
+    flags.add_camera_size(add)
     about = "DQN replay is the standard offline Atari data: the experience of DQNs as they learned."
     add = flags.group(commands.choices["import"], "for Atari data", about)
     add("--game", "the Atari game (default: the one that the data names)", "GAME")
@@ -135,11 +136,14 @@ def _import(args: argparse.Namespace) -> flags.Outcome:
     from dt_cnt.data.source import ReadOptions
     from dt_cnt.envs.gym import datasets
 
-    if args.env or args.env_args or args.columns:
+    if args.env or args.env_args or args.columns or args.camera_size:
         if args.game or args.run or args.checkpoints or args.source or args.rewards:
             raise UserError("--game, --run, --checkpoints, --source and --rewards are for Atari.")
         asked = datasets.EnvOptions(args.env, flags.env_args(args.env_args), args.columns or ())
+        asked = asked._replace(camera_size=args.camera_size or asked.camera_size)
         job = datasets.import_job(args.path, asked, args.transitions, args.seed)
+        if args.camera_size and "camera_size" not in job.provenance.origin:
+            raise UserError("--camera-size is for a LeRobot folder with cameras.")
         return _written(datasets.relabelled(job, asked).to(args.out, args.overwrite))
     request = ReadOptions(
         args.game, args.run, args.checkpoints, args.source, args.rewards, args.reward_shift

@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--data", data, "PATH", nargs="+")
     flags.add_columns(add)
+    flags.add_camera_size(add)
     training_flags.add_rl_data_flags(add, "all, or as many as the built-in data has")
     policy = (
         "chunked-bc with the demos preset, chunked-dt with --chunk or --model mlp, fqi for a table "
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add = training_flags.add_rl_flags(parser, policy)
     add("--sample-steps", f"{flags.DENOISE} (default: the preset's)", type=flags.SAMPLE_STEPS)
-    preset = "demos for data without rewards, otherwise quick"
+    preset = "demos for data with cameras or without rewards, otherwise quick"
     training_flags.add_training_flags(parser, preset, ("quick", "paper", "demos"))
 
 

@@ -19,7 +19,7 @@ from dt_cnt.files import CACHE, DATA, stamp
 from dt_cnt.progress import say
 
 DEFAULT_TRANSITIONS = 500_000  # on Atari. Other tasks import everything by default
-READER_VERSION = 6  # raise this when a reader's output changes, so that cached stores are rebuilt
+READER_VERSION = 7  # raise this when a reader's output changes, so that cached stores are rebuilt
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,8 @@ class Import:
         }
         if self.request.columns:
             origin["columns"] = self.request.columns
+        if self.source.format == "lerobot" and inherited.spaces.observation.has_camera:
+            origin["camera_size"] = self.request.camera_size
         if inherited.origin:
             origin["before"] = inherited.origin
         return inherited.model_copy(update={"origin": json.loads(json.dumps(origin))})

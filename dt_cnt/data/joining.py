@@ -199,7 +199,12 @@ def joined(stores: Sequence[Store]) -> Store:
         episodes = (replace(episode, propensities=None) for episode in episodes)
     if use := named.provenance.columns:
         rest = (x for s in stores if s.provenance.columns for x in s.provenance.columns.left_out)
-        use = use.model_copy(update={"left_out": tuple(dict.fromkeys(rest))})
+        # Sets that number their tasks differently leave only the tasks' texts to go by.
+        alike = all(
+            x.provenance.columns and x.provenance.columns.tasks == use.tasks for x in stores
+        )
+        changes = {"left_out": tuple(dict.fromkeys(rest)), "tasks": use.tasks if alike else {}}
+        use = use.model_copy(update=changes)
     provenance = GymProvenance(
         source=first.source if len({store.source for store in stores}) == 1 else "other",
         spaces=first.spaces.model_copy(update={"observation": observation, "action": action}),

@@ -1,6 +1,7 @@
 """A run's observations, which are held in memory, on the training device, or in the file."""
 
 import math
+import tempfile
 from collections.abc import Iterator
 
 import h5py
@@ -16,11 +17,13 @@ from dt_cnt.data.spaces import Nest, Space, Spaces, leaves, mapped
 from dt_cnt.data.store import Store
 from dt_cnt.data.units import as_tensor
 from dt_cnt.errors import UserError
+from dt_cnt.files import CACHE
 from dt_cnt.progress import Progress, say
 from dt_cnt.runtime import limits
 
 FRAME_BYTES = math.prod(FRAME_SHAPE)
 WORST_FRAME_BYTES = 8000  # in memory, if no line of any frame recurs
+SMALL_IMAGE_BYTES = 1 << 26  # images that take less than this in all are always held in memory
 MEMORY_PER_STORED_BYTE = 20  # an upper bound on a LineTable's size, per byte of the store's file
 
 
@@ -61,8 +64,8 @@ class FrameFile:
 class Observations:
     """The observations at the store's `rows`, indexed from 0. One row of zeros follows them.
 
-    Atari frames are held unstacked and compressed. With `on_disk` they stay in the file, which is
-    the default if they might take over half of the memory.
+    Atari frames are held unstacked and compressed. With `on_disk`, they and other images are read
+    from disk, which is the default if they might take over half of the memory.
     """
 
     def __init__(
@@ -75,8 +78,13 @@ class Observations:
             if spaces.stack > 1:
                 self.columns = self._frames(on_disk, progress)
                 return
-            row_bytes = sum(math.prod(x.shape) * (1 if x.kind == "image" else 4) for x in parts)
-            self._require_room(len(rows) * row_bytes, "Use fewer --transitions")
+            images = len(rows) * sum(x.size for x in parts if x.kind == "image")
+            others = len(rows) * sum(4 * math.prod(x.shape) for x in parts if x.kind != "image")
+            self._images_on_disk = images > SMALL_IMAGE_BYTES and self._stay_on_disk(
+                on_disk, images
+            )
+            in_memory = others if self._images_on_disk else images + others
+            self._require_room(in_memory, "Use fewer --transitions")
             self.columns = mapped(
                 lambda path, part: self._column(path, part, progress), space.paths(), space.nest
             )
@@ -88,6 +96,11 @@ class Observations:
         if size > limits.memory():
             raise UserError(f"{self._size_message(size)}, more than this run's memory. {advice}.")
 
+    def _stay_on_disk(self, on_disk: bool | None, size: float) -> bool:
+        if on_disk is None and (on_disk := size > limits.memory() / 2):
+            say(f"{self._size_message(size)}, so they are read from disk.")
+        return bool(on_disk)
+
     def _blocks(self, path: str, progress: Progress) -> Iterator[np.ndarray]:
         for steps in self._store.observations(path, self._rows):
             yield steps
@@ -97,14 +110,14 @@ class Observations:
         store, count = self._store, len(self._rows)
         stored = store.path.stat().st_size / len(store.actions)
         size = count * min(WORST_FRAME_BYTES, stored * MEMORY_PER_STORED_BYTE)
-        if on_disk is None and (on_disk := size > limits.memory() / 2):
-            say(f"{self._size_message(size)}, so they are read from disk.")
-        if on_disk:
+        if self._stay_on_disk(on_disk, size):
             return FrameFile(store, self._rows)
         self._require_room(size, "Leave them on disk")
         return LineTable(self._blocks("", progress), count)
 
     def _column(self, path: str, space: Space, progress: Progress) -> Tensor:
+        if space.kind == "image" and self._images_on_disk:
+            return self._mapped_images(path, space, progress)
         column = as_tensor(space, np.zeros((0, *space.shape)))
         column, done = column.new_zeros(len(self._rows) + 1, *column.shape[1:]), 0
         for steps in self._blocks(path, progress):
@@ -112,6 +125,17 @@ class Observations:
             column[done : done + len(steps)] = as_tensor(space, checked)
             done += len(steps)
         return column
+
+    def _mapped_images(self, path: str, space: Space, progress: Progress) -> Tensor:
+        """Unpack images into a nameless file, of which the system keeps in memory what fits."""
+        CACHE.mkdir(parents=True, exist_ok=True)  # the system's temporary folder may be in memory
+        with tempfile.TemporaryFile(dir=CACHE) as file:
+            for steps in self._blocks(path, progress):
+                file.write(steps.data)
+            file.write(bytes(space.size))
+            file.flush()
+            shape = len(self._rows) + 1, *space.shape
+            return torch.from_numpy(np.memmap(file, np.uint8, shape=shape))
 
     def move(self, device: torch.device) -> bool:
         """Move to the device if they take under half of its free memory. Return whether they do."""

@@ -13,6 +13,7 @@ from dt_cnt.data.episode import Episode
 from dt_cnt.data.provenance import SourceName
 from dt_cnt.data.spaces import Spaces
 from dt_cnt.errors import UserError
+from dt_cnt.settings.common import CAMERA_SIZE
 
 NamedColumns = Sequence[str] | Mapping[str, str | Sequence[str]]  # each text is ROLE=NAMES
 ROLES = (
@@ -67,6 +68,7 @@ class ReadOptions:
     env: Environment | None = None  # from --env, for files that name no environment
     spaces: Spaces | None = None  # the spaces of `env`
     columns: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # name patterns, by role
+    camera_size: int = CAMERA_SIZE  # the longer side that a camera's frames are shrunk to
 
     def is_atari(self, has_frames: bool) -> bool:
         """Return whether to read the data as Atari data, given whether it looks like frames."""

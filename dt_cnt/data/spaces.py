@@ -12,6 +12,7 @@ from pydantic import Field, ValidationError, model_validator
 
 from dt_cnt.data.atari.emulation import FRAME_SHAPE, FRAME_STACK
 from dt_cnt.data.atari.games import NUM_ACTIONS
+from dt_cnt.data.cameras import MAX_SIDE, Footage, shrink
 from dt_cnt.errors import UserError
 from dt_cnt.settings.common import Section
 
@@ -39,6 +40,11 @@ def leaves(nest: Nest, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path, nest
 
 
+def plain_spelling(name: str) -> str:
+    """Return a form that is the same for names that differ only in case or in a full stop."""
+    return normalize("NFKC", name).casefold().rstrip(".\0")
+
+
 class Space(Section):
     """One space. An "image" is a uint8 Box that is shaped like a picture, a "vector" any other."""
 
@@ -63,12 +69,16 @@ class Space(Section):
     high: tuple[float | None, ...] = ()
     # A flattened offset, subtracted in float64 from values too large for float32 to resolve.
     origin: tuple[float, ...] = ()
+    # For an image from a camera: the shape (H, W, 3) of its frames, which are shrunk to `shape`.
+    camera: tuple[Annotated[int, Field(ge=1, le=MAX_SIDE)], ...] = ()
     parts: dict[str, "Space"] = {}  # the entries of a Dict
 
     @model_validator(mode="after")
     def _validate(self) -> Self:
         if self.size > MAX_VALUES:
             raise ValueError(f"its shape {self.shape} has over {MAX_VALUES:,} values")
+        if self.camera and not (self.kind == "image" and self.camera[2:] == self.shape[2:] == (3,)):
+            raise ValueError("a camera's frames should be RGB images")
         if any("/" in key or key in ("", ".") for key in self.parts):
             raise ValueError("a key of a Dict is empty, or has a slash")
         return self
@@ -128,7 +138,7 @@ class Space(Section):
         """Return two names that probably mean one thing, such as `Day` and `day`."""
         first: dict[str, str] = {}
         for name in names:
-            other = first.setdefault(normalize("NFKC", name).casefold().rstrip(".\0"), name)
+            other = first.setdefault(plain_spelling(name), name)
             if other != name:
                 return other, name
         return None
@@ -137,6 +147,27 @@ class Space(Section):
     def model_shape(self) -> tuple[int, ...]:
         """The shape of one step as a model reads it."""
         return (*self.shape[:-1], 2 * math.prod(self.shape[-1:])) if self.fill else self.shape
+
+    @property
+    def given_shape(self) -> tuple[int, ...]:
+        """The shape of one step as an environment or a user gives it."""
+        return self.camera or self.shape
+
+    @property
+    def has_camera(self) -> bool:
+        return any(part.camera for _, part in leaves(self.nest))
+
+    def with_cameras_of(self, other: "Space") -> "Space":
+        """Return an environment's space, with its images shrunk as they are in the data's."""
+        if not self.parts:
+            return other if other.camera else self
+        parts = {key: part.with_cameras_of(other.parts[key]) for key, part in self.parts.items()}
+        return self.model_copy(update={"parts": parts})
+
+    def shrunk(self, steps: Any, library: Any = np) -> Any:
+        """Shrink a camera's frames (T, H, W, 3). Return any other steps as they are."""
+        full_size = self.camera and steps.shape[1:] == self.camera and steps.dtype == library.uint8
+        return shrink(steps, self.shape[:2], library) if full_size else steps
 
     @property
     def size(self) -> int:
@@ -161,7 +192,7 @@ class Space(Section):
         if listed := self.values or self.combinations:
             return f"Choices({', '.join(map(str, listed[:10]))}{', ...' * (self.n > 10)})"
         start = f", start={self.start}" if self.start else ""
-        return f"Discrete({self.n}{start})" if self.n else f"{self.kind} {self.shape}"
+        return f"Discrete({self.n}{start})" if self.n else f"{self.kind} {self.given_shape}"
 
     def _word_indices(self, words: np.ndarray, what: str) -> np.ndarray:
         index_of = {normalize("NFC", name): index for index, name in enumerate(self.names)}
@@ -216,8 +247,10 @@ class Space(Section):
                 found = f"the keys {sorted(nest)}" if isinstance(nest, Mapping) else "no keys"
                 raise UserError(f"{what} have {found}, but should be {self}.")
             return {k: part.checked(nest[k], f"{what} {k!r}") for k, part in self.parts.items()}
+        if isinstance(nest, Footage) and nest.shape[1:] == self.shape:
+            return nest
         try:
-            steps = np.asarray(nest)
+            steps = self.shrunk(np.asarray(nest))
         except ValueError:
             raise UserError(f"{what} do not have the same shape at every step.") from None
         if self.names and (steps.dtype.kind in "UO" or (steps != steps).any()):
@@ -233,6 +266,8 @@ class Space(Section):
         # Leading axes of size 1 are optional: a scalar, or a vector environment of size 1.
         if steps.ndim and _squeezed(steps.shape[1:]) == _squeezed(self.shape):
             steps = steps.reshape(len(steps), *self.shape)
+        if self.camera and steps.dtype != np.uint8:
+            raise UserError(f"{what} are {steps.dtype}, but should be uint8, as an {self}.")
         if steps.dtype.kind not in "biuf" or not steps.ndim or steps.shape[1:] != self.shape:
             raise UserError(f"{what} are {steps.dtype} {steps.shape[1:]}, but should be {self}.")
         if self.kind == "image" and steps.dtype != np.uint8:

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import pairwise
@@ -17,6 +17,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from dt_cnt.data.atari.games import NUM_ACTIONS
+from dt_cnt.data.cameras import Footage
 from dt_cnt.data.episode import REWARD, Episode, check_length, check_steps
 from dt_cnt.data.provenance import AtariProvenance, GymProvenance
 from dt_cnt.data.spaces import Nest, leaves, mapped
@@ -30,11 +31,21 @@ BLOCK_BYTES = 8 << 20
 JSON_ATTRIBUTES = ("protocol", "origin", "notes", "spaces", "env", "references", "columns")
 
 
-def hash_episode(digest: Any, episode: Episode) -> None:
-    """Add an episode to a fingerprint, which ignores the file's layout, name and origin."""
+def hash_episode(
+    digest: Any, episode: Episode, on_frame: Callable[[str, np.ndarray], None] = lambda *_: None
+) -> None:
+    """Add an episode to a fingerprint, which ignores the file's layout, name and origin.
+
+    `on_frame` gets each frame of any `Footage`, with its path, so that it is decoded only once.
+    """
     digest.update(np.array([len(episode), episode.terminated], "<i8").data)
-    for _, steps in leaves(episode.frames):
-        digest.update(np.ascontiguousarray(steps).data)
+    for path, steps in leaves(episode.frames):
+        if isinstance(steps, Footage):
+            for frame in steps.frames():
+                digest.update(np.ascontiguousarray(frame).data)
+                on_frame(path, frame)
+        else:
+            digest.update(np.ascontiguousarray(steps).data)
     continuous = episode.actions.dtype.kind == "f"
     digest.update(episode.actions.astype("<f8" if continuous else "<i4").data)
     for steps in episode.rewards, episode.propensities:
@@ -225,11 +236,16 @@ class Store:
     def __len__(self) -> int:
         return len(self.episode_ends)
 
-    def episodes(self, indices: Iterable[int]) -> Iterator[Episode]:
+    def episodes(self, indices: Iterable[int], images: bool = True) -> Iterator[Episode]:
+        """Read these episodes. Without `images`, each image observation is an empty array."""
         final_rows = self.has_final.cumsum() - 1
         with open_hdf5(self.path) as file:
             paths = self.spaces.observation.paths(self._observations_key)
-            columns = mapped(file.__getitem__, paths)
+            columns = mapped(
+                lambda path, space: file[path] if images or space.kind != "image" else np.zeros(0),
+                paths,
+                self.spaces.observation.nest,
+            )
             for i in indices:
                 rows = slice(self.episode_starts[i], self.episode_ends[i])
                 final = None

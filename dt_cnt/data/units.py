@@ -18,7 +18,7 @@ def as_tensor(space: Space, steps: np.ndarray) -> Tensor:
     if space.kind == "discrete":
         return torch.tensor(space.indices(np.asarray(steps)), dtype=torch.int64)
     if space.kind == "image":
-        return torch.tensor(steps, dtype=torch.uint8)
+        return torch.tensor(space.shrunk(np.asarray(steps, np.uint8)))
     kind = torch.float64 if space.origin else torch.float32
     return in_model_form(space, torch.tensor(steps, dtype=kind))
 

@@ -105,6 +105,9 @@ class _Columns:
         if self.size > CHUNK_BYTES:
             self.flush()
 
+    def add_frame(self, path: str, frame: np.ndarray) -> None:
+        self.add({f"observations{path}": frame}, "A frame")
+
     def flush(self) -> None:
         for name, parts in self.pending.items():
             steps = np.concatenate(parts)
@@ -118,7 +121,7 @@ class _Columns:
 
 
 def _arrays(episode: Episode, provenance: Provenance, where: str) -> dict[str, np.ndarray]:
-    """Return the rows that an episode adds to each of the store's datasets."""
+    """Return the rows that an episode adds to each of the store's datasets, apart from footage."""
     if (episode.rewards is not None) != provenance.has_rewards:
         raise UserError(f"Either every episode has rewards or none. {where} differs.")
     if provenance.rewards_clipped and (largest := np.abs(episode.rewards).max()) > 1:
@@ -129,7 +132,7 @@ def _arrays(episode: Episode, provenance: Provenance, where: str) -> dict[str, n
     arrays["propensities"] = episode.propensities
     if episode.final is not None:
         arrays |= {name: final[None] for name, final in leaves(episode.final, "finals")}
-    return {name: rows for name, rows in arrays.items() if rows is not None}
+    return {name: rows for name, rows in arrays.items() if isinstance(rows, np.ndarray)}
 
 
 def save_episodes(
@@ -154,8 +157,8 @@ def save_episodes(
             if number and ("propensities" in arrays) != ("propensities" in columns.types):
                 raise UserError(f"Every episode has propensities, or none. {where} differs.")
             columns.add(arrays, where)
+            hash_episode(digest, episode, columns.add_frame)
             sink.check()
-            hash_episode(digest, episode)
             ends.append(steps)
             terminated.append(episode.terminated)
             origins.append(episode.origin)

@@ -29,6 +29,7 @@ class FoundData(NamedTuple):
     defaults: Overlay = {}  # of other settings, for this data
     has_rewards: bool = True
     is_logs: bool = False  # a table that has rewards and names no environment
+    has_cameras: bool = False
 
 
 class LoadedData(NamedTuple):

@@ -50,7 +50,7 @@ class Step(nn.Module):
 
         def counted_from_zero(name: str, space: Space) -> Tensor:
             x = named[name] - space.start if space.start else named[name]
-            return in_model_form(space, x.unsqueeze(0))
+            return in_model_form(space, space.shrunk(x.unsqueeze(0), torch))
 
         names = self.observation.paths("observation")
         observation = mapped(counted_from_zero, names, self.observation.nest)
@@ -74,7 +74,7 @@ class Step(nn.Module):
 
 def _zeros(space: Space) -> Tensor:
     dtype = torch.float64 if space.origin else TYPES[space.kind]
-    return torch.full(space.shape, space.start, dtype=dtype)
+    return torch.full(space.given_shape, space.start, dtype=dtype)
 
 
 def _unflatten(nest: Nest, named: dict[str, Tensor], path: str) -> Nest:

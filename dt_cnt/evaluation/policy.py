@@ -145,8 +145,9 @@ class Policy:
 
         On Atari the observation is one 84x84 uint8 frame. A continuous action is a NumPy array.
         A policy that was trained on a table takes a dict with the table's column names. A column
-        that had missing values in training may be None or NaN. Pass `executed` if the previous
-        action was not the one that `act` returned. `mask` has a 1 for each allowed discrete action.
+        that had missing values in training may be None or NaN. A camera's frame is uint8
+        (H, W, 3), at its video's own size. Pass `executed` if the previous action was not the one
+        that `act` returned. `mask` has a 1 for each allowed discrete action.
         """
         if self._batch is None:
             raise UserError("Call reset(target_return) before act().")

@@ -23,6 +23,7 @@ from dt_cnt.errors import UserError
 from dt_cnt.settings.conditions import OnlyIf
 
 MAX_CNT_WIDTH = 8192
+CAMERA_SIZE = 96  # by default, the pixels on the longer side of a camera's frames, once imported
 PLUGIN_NAME = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")  # package.module:object
 # The settings that can name a plugin, and their flags.
 PLUGIN_FLAGS = {

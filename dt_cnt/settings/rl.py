@@ -10,6 +10,7 @@ from dt_cnt.cnt.recipe import MAX_SAMPLE_STEPS, Recipe
 from dt_cnt.errors import UserError
 from dt_cnt.settings import algorithms
 from dt_cnt.settings.common import (
+    CAMERA_SIZE,
     Args,
     Fraction,
     LossSettings,
@@ -34,6 +35,9 @@ HAS_ACTION_LOSS = OnlyIf(
     "the algorithm has a loss on the data's actions to replace, unlike `iql`, `td3bc` and `fqi`",
     lambda s, _: s.model.policy not in ("iql", "td3bc", "fqi"),
 )
+IMPORTS_CAMERAS = OnlyIf(
+    "the data is a LeRobot folder with cameras", lambda _, data: data.get("imports_cameras", True)
+)
 
 
 class DataSettings(Section):
@@ -57,6 +61,8 @@ class DataSettings(Section):
     episodes: int | None = Field(default=None, ge=1)
     # What the data's columns hold, each as ROLE=NAMES, such as `action=price`.
     columns: Annotated[tuple[str, ...], GYM] = ()
+    # The number of pixels that the longer side of each camera's frames is shrunk to, on import.
+    camera_size: Annotated[int, GYM, IMPORTS_CAMERAS] = Field(default=CAMERA_SIZE, ge=8, le=1024)
     # Whether the whole numbers between the logged discrete actions are actions too, where the data
     # has no environment to list them.
     unlogged_actions: Annotated[bool, GYM] = False
@@ -164,6 +170,7 @@ class RlSettings(RunSettings):
         "execute": "eval.execute",
         "score": "eval.score",
         "columns": "data.columns",
+        "camera_size": "data.camera_size",
         "train_episodes": "data.episodes",
         "sample_steps": "eval.sample_steps",
         "eval_episodes": "eval.episodes",

@@ -36,7 +36,9 @@ def resolve(family: Family[S], overlays: list[Overlay]) -> Resolved[S]:
         if not data.has_rewards:
             require_rewards(policy, data.location["data.path"])
     from_data = data.location | data.defaults
-    settings, origins = apply_preset(family.schema, data.preset, user, from_data, data.is_logs)
+    settings, origins = apply_preset(
+        family.schema, data.preset, user, from_data, data.is_logs, data.has_cameras
+    )
     return Resolved(settings, _folder_title(data.title, settings), {*user, *data.location}, origins)
 
 
@@ -46,6 +48,7 @@ def apply_preset(
     user: Overlay,
     from_data: Mapping[str, Any] = {},
     is_logs: bool = False,
+    has_cameras: bool = False,
 ) -> tuple[S, Origins]:
     """Return the settings that the three layers give, and the layer that set each."""
     is_logs = is_logs and preset == "quick"
@@ -54,6 +57,8 @@ def apply_preset(
     subject = (defaults | user).get("game" if schema.family == "atari" else "env")
     if is_logs and policy in ("dt", "chunked-dt") and "eval.target_quantile" not in user:
         subject = "table-of-logs"
+    if has_cameras and preset == "demos":
+        subject = "cameras"
     file = preset_file(schema.family, policy, preset, user.get("model.name"), subject)
 
     algorithm, additions = algorithm_class(policy), {}

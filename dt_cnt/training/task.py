@@ -56,7 +56,9 @@ def _load(family: Family[S], experiment: Experiment[S]) -> Data:
     resolver.require_actions(settings.model.policy, continuous)
     resolve_eval(settings.eval, settings.model, settings.cnt, continuous)
     images = any(part.kind == "image" for _, part in leaves(env_spec.spaces.observation.nest))
-    refuse_unused(settings, experiment.origins, {"continuous": continuous, "images": images})
+    imports_cameras = store.provenance.origin.get("camera_size") == settings.data.camera_size
+    traits = {"continuous": continuous, "images": images, "imports_cameras": imports_cameras}
+    refuse_unused(settings, experiment.origins, traits)
     make_trainer = partial(
         trainer.RlTrainer, settings, store, env_spec, env=named_env, inherited=inherited
     )

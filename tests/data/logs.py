@@ -85,7 +85,6 @@ def lerobot(**more):
         part = pa.table(columns).slice(4 * episode, 4)
         parquet.write_table(part, f"set/data/chunk-000/episode_{episode:06d}.parquet")
     features = {name: {"dtype": "float64"} for name in columns}
-    features["observation.images.top"] = {"dtype": "video"}
     Path("set/meta/info.json").write_text(
         json.dumps({"codebase_version": "v2.0", "features": features})
     )

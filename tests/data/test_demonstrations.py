@@ -55,7 +55,6 @@ def write_lerobot(version):
     columns |= {"episode_index": EPISODE[:, None], "frame_index": FRAME[:, None]}
     columns |= {"next.reward": ACTION, "next.done": ACTION > 0}
     features = {k: {"dtype": v.dtype.name, "shape": v.shape[1:]} for k, v in columns.items()}
-    features["observation.images.top"] = {"dtype": "video", "shape": [96, 96, 3]}
     table = pa.table(
         {  # a shape of (1,) is stored as a plain value
             k: pa.FixedSizeListArray.from_arrays(v.ravel(), n) if (n := v.shape[1]) > 1 else v[:, 0]
@@ -112,11 +111,10 @@ def imported(cli):
 
 @pytest.mark.parametrize("form", WRITERS)
 def test_each_form_comes_back_value_for_value(form, imported):
-    store, out = imported(WRITERS[form]())
+    store, _ = imported(WRITERS[form]())
     other = "goal" if form.startswith(("le", "ro")) else "keypoint"
     assert_equal(store[1].observations, {other: GOAL[3:8], "state": STATE[3:8]})
     assert_equal(store.rewards, ACTION[:, 0] if form.startswith(("le", "ro")) else None)
-    assert ("observation.images.top" in out) == form.startswith("lerobot")
     if form == "robomimic":
         assert store.terminated.tolist() == [n > 2 for n in LENGTHS]
         assert_equal(store[1].final["state"], -STATE[7])

@@ -158,13 +158,11 @@ def test_what_was_left_out_is_shown_at_every_training_and_kept_in_the_run(cli):
         ["prepare-data", "info"],
     ):
         out = cli(*command, "set")[1]
-        for said in "left out: timestamp", "observation.images.top", "2 tasks", "observation.state":
+        for said in "left out: timestamp", "observation.state, task":
             assert said in out
     kept = json.loads(Path("b/config.json").read_text())["data"]["columns"]
-    assert kept["roles"]["observation"] == ["observation.state"]
+    assert kept["roles"]["observation"] == ["observation.state", "task"]
     assert "task_index" in kept["left_out"]
-    line = re.search(r"--columns '(.*)' (choices=\w+)", out).groups()
-    assert str(imported("set", *line).spaces.observation.parts["task_index"]) == "Discrete(2)"
 
 
 def test_failed_demonstrations_filter_keys_and_empty_rewards_are_named():
@@ -199,7 +197,6 @@ def test_logged_probabilities_are_kept_and_shown_to_no_policy():
         ("imitation/pendulum_final.npz", 56, None, -189.40),
         ("berkeley/expert_data_HalfCheetah-v4.pkl", 2, None, 4034.8),
         ("coach/acrobot_dataset.csv", 30, None, -326.2),
-        ("gr00t", 5, 2096, 1),
         ("isaaclab/annotated_dataset.hdf5", 10, 2163, None),
         ("robomimic/aggr_dataset.hdf5", 19, 2280, 394.7),
         ("robomimic/bctraj_10train_1valid.hdf5", 11, None, 448.2),

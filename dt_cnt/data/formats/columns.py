@@ -77,6 +77,8 @@ class Recording(NamedTuple):
     spelling: Callable[[str], tuple[np.ndarray, list[str]]] | None = None
     notices: Sequence[str] = ()
     partitions: Sequence[str] = ()  # the columns by which Parquet files were split into folders
+    cameras: Sequence[str] = ()  # the columns that are a `camera_files.Camera`
+    tasks: Mapping[int, str] = {}  # LeRobot's description of each `task_index`
 
     def error(self, text: str, end: str = ".") -> UserError:
         return UserError(f"In {self.where}, {text}{end}")
@@ -86,6 +88,9 @@ class Recording(NamedTuple):
         kinds = dict.fromkeys(self.columns, "unreadable")
         for name in kinds:
             with suppress(UserError):
+                if name in self.cameras:
+                    kinds[name] = "a camera"
+                    continue
                 shape, kind = self.columns[name].shape[1:], self.columns[name].dtype.kind
                 kinds[name] = f"{'x'.join(map(str, shape))} {KINDS.get(kind, 'integers')}".strip()
         return ", ".join(f"{name} ({kind})" for name, kind in kinds.items()) or "no column"

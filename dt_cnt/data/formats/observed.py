@@ -38,6 +38,8 @@ class ObservationReader:
         in_dict = mask or names[1:] or (layout.nested and "/" in names[0])
         in_dict = in_dict or (scalar and self.recording.tabular)
         if not (self.wanted.parts if self.wanted else in_dict):
+            if names[1:] and set(names) & set(self.recording.cameras):
+                raise self.recording.error("a camera and other columns cannot make up one Box")
             return names
         keys = [task_keys.get(name, name.removeprefix(layout.prefix)) for name in names]
         slash = "." if len({key.replace("/", ".") for key in keys}) == len(keys) else "%2F"
@@ -86,7 +88,12 @@ class ObservationReader:
             spaces = {k: self.space(parts[k], wanted and wanted.parts[k]) for k in sorted(parts)}
             what = f"The observations of {self.recording.where}"
             return Space.build(what, kind="dict", parts=spaces)
-        if not (space := wanted or self.choices.get(parts[0])):
+        if parts[0] in self.recording.cameras:
+            space = self.column(parts[0]).space
+            if wanted and (wanted.kind, wanted.shape) != ("image", space.camera):
+                how = f"is {space}, but the environment gives {wanted}"
+                raise self.recording.error(f"the camera {parts[0]} {how}")
+        elif not (space := wanted or self.choices.get(parts[0])):
             steps = self.read(self.column, slice(0, 16), parts)
             steps = space_sample(self.column(parts[0])) if steps.ndim == 1 else steps
             space = Space.of_steps(steps, f"{parts[0]} of {self.recording.where}", False)

@@ -62,6 +62,12 @@ def has_rewards(recording: Recording, given: Roles) -> bool:
     return given["reward"] != ("-",) if "reward" in given else "reward" in roles
 
 
+def observes_camera(recording: Recording, given: Roles) -> bool:
+    """Return whether the observation has a camera, unless an environment chooses the columns."""
+    observed = assign(recording, given, None)[0]["observation"] if recording.cameras else ()
+    return any(name in recording.cameras for name in observed)
+
+
 def assign(
     recording: Recording, given: Roles, wanted: Space | None
 ) -> tuple[Roles, dict[str, str]]:
@@ -105,7 +111,7 @@ def assign(
         unused = [name for name in unused if name not in roles[role]]
     observed = roles["observation"]
     if wanted and not (keys or recording.tabular or "observation" in given) and observed[1:]:
-        alike = [name for name in observed if recording.columns[name].shape[1:] == wanted.shape]
+        alike = [name for name in observed if _fits_box(recording, name, wanted)]
         roles["observation"] = observed = tuple(alike) if len(alike) == 1 else ()  # fits the Box
     unnamed = [name for name in observed if name not in reserved]
     partners = [later[name] for name in observed if name in later]
@@ -115,8 +121,17 @@ def assign(
     _ask_if_in_doubt(recording, given, roles, inferred, unused, unnamed)
     if extra := [name for name in roles["choices"] if name not in (*observed, *roles["action"])]:
         raise recording.error(f"{extra[0]} is in choices=, but is neither observed nor the action")
+    for name in recording.cameras:
+        if any(name in roles[role] for role in roles if role != "observation"):
+            raise recording.error(f"{name} is a camera, so it can only be observed")
     roles["next_observation"] = tuple(partners) if len(partners) == len(observed) else ()
     return roles, task_keys
+
+
+def _fits_box(recording: Recording, name: str, box: Space) -> bool:
+    if name in recording.cameras:
+        return box.kind == "image" and recording.columns[name].space.camera == box.shape
+    return bool(recording.columns[name].shape[1:] == box.shape)
 
 
 def _in_order(names: Sequence[str]) -> tuple[str, ...]:

@@ -123,14 +123,25 @@ class StepReader:
             # Zarr leaves out a chunk of zeros, so a copy that lacks chunks looks the same.
             if hasattr(x := columns[name], "nchunks") and x.nchunks_initialized < x.nchunks:
                 notes.append(f"{name} has chunks that are not stored, which are read as zeros.")
+        for name in (name for name in self.recording.cameras if name in taken):
+            (height, width, _), (new_height, new_width, _) = (
+                columns[name].space.camera,
+                columns[name].space.shape,
+            )
+            if (new_height, new_width) != (height, width):
+                notes.append(f"{name} is shrunk from {width}x{height} to {new_width}x{new_height}.")
         left_out = tuple(name for name in columns if name not in taken)
+        tasks = dict(self.recording.tasks) if "task" in taken else {}
+        use = ColumnUse(
+            roles=used, parts=dict(leaves(reader.parts)), left_out=left_out, tasks=tasks
+        )
         return GymProvenance(
             source="other",
             spaces=spaces,
             env=self.request.env,
             has_rewards=self.rewards is not None,
             shuffled=self.ends.shuffled,
-            columns=ColumnUse(roles=used, parts=dict(leaves(reader.parts)), left_out=left_out),
+            columns=use,
             notes=tuple(notes),
         )
 

@@ -14,7 +14,7 @@ from dt_cnt import config
 from dt_cnt.config import Overlay
 from dt_cnt.data.discover import FORMATS_WITH_COLUMNS, locate, open_source, opener
 from dt_cnt.data.environment import Environment, without_module
-from dt_cnt.data.formats.roles import has_rewards
+from dt_cnt.data.formats.roles import has_rewards, observes_camera
 from dt_cnt.data.importer import Import
 from dt_cnt.data.joining import joined
 from dt_cnt.data.provenance import GymProvenance
@@ -26,6 +26,7 @@ from dt_cnt.envs.gym.settings import GymSettings
 from dt_cnt.envs.spec import GymEnvSpec
 from dt_cnt.errors import NoTaskError, UserError
 from dt_cnt.progress import say
+from dt_cnt.settings.common import CAMERA_SIZE
 
 if TYPE_CHECKING:
     from dt_cnt.engine.experiment import Experiment
@@ -34,11 +35,12 @@ GYM = ReadOptions(task="gym")
 
 
 class EnvOptions(NamedTuple):
-    """The user's --env, --env-args and --columns."""
+    """The user's --env, --env-args, --columns and --camera-size."""
 
     env: str | None = None  # it comes from the user and not from a file, so it may import a module
     arguments: Mapping[str, Any] = {}
     columns: NamedColumns = ()
+    camera_size: int = CAMERA_SIZE
 
 
 class GymFamily(Family[GymSettings]):
@@ -47,7 +49,7 @@ class GymFamily(Family[GymSettings]):
     def find(self, user: Overlay) -> FoundData:
         keys = "env", "preset", "data.path", "data.more", "data.columns"
         named = config.build_some(GymSettings, user, keys)
-        env, path, rewarded, is_table = named.env, named.data.path, True, False
+        env, path, seen = named.env, named.data.path, _Preview()
         if path is not None and not path.strip():
             raise UserError("--data is empty. Give a path, a Minari id, or `builtin`.")
         if path is None or path == BUILTIN:
@@ -60,18 +62,20 @@ class GymFamily(Family[GymSettings]):
             recording(env)  # refuses an environment that has no scripted policy
         else:
             found = locate(path, GYM)
-            env_of_data, rewarded, is_table = _preview(found, named.data.columns)
-            env, path = env or env_of_data, str(found.path.resolve())
+            seen = _preview(found, named.data.columns)
+            env, path = env or seen.env, str(found.path.resolve())
         location: Overlay = {"env": env, "data.path": path}
         if more := named.data.more:
             location["data.more"] = [str(locate(one, GYM).path.resolve()) for one in more]
-        cloning = not rewarded and user.get("model.policy", "chunked-bc") == "chunked-bc"
+        demonstrations = seen.has_cameras or not seen.has_rewards
+        cloning = demonstrations and user.get("model.policy", "chunked-bc") == "chunked-bc"
         return FoundData(
             location,
             title=(env or Path(path).stem).rpartition(":")[2].rpartition("/")[2],
             preset=named.preset or ("demos" if cloning else "quick"),
-            has_rewards=rewarded,
-            is_logs=is_table and rewarded and env is None,
+            has_rewards=seen.has_rewards,
+            is_logs=seen.is_table and seen.has_rewards and env is None,
+            has_cameras=seen.has_cameras,
         )
 
     def check(self, settings: GymSettings) -> None:
@@ -106,18 +110,28 @@ class GymFamily(Family[GymSettings]):
         return user_modules(settings.env)
 
 
-def _preview(found: DataLocation, columns: NamedColumns) -> tuple[str | None, bool, bool]:
-    """Return the environment that the data names, if it has rewards, and if it is a table."""
+class _Preview(NamedTuple):
+    """What can be learned of the data without importing it."""
+
+    env: str | None = None  # the environment that the data names
+    has_rewards: bool = True
+    is_table: bool = False
+    has_cameras: bool = False  # that are observed
+
+
+def _preview(found: DataLocation, columns: NamedColumns) -> _Preview:
     request = replace(GYM, columns=parse_columns(columns))
     if found.format in FORMATS_WITH_COLUMNS:
         with opener(found, request)() as recording:
             rewarded = has_rewards(recording, dict(request.columns))
+            filmed = observes_camera(recording, dict(request.columns))
         # A table that seems to lack rewards goes on to its reader, which may ask for the column.
         if rewarded or not recording.tabular:
-            return None, rewarded, found.format == "table"
+            return _Preview(None, rewarded, found.format == "table", filmed)
     provenance = open_source(found, request).provenance
     formats = found.format, provenance.origin.get("format"), provenance.origin.get("from")
-    return provenance.env.id if provenance.env else None, provenance.has_rewards, "table" in formats
+    env, filmed = provenance.env, provenance.spaces.observation.has_camera
+    return _Preview(env.id if env else None, provenance.has_rewards, "table" in formats, filmed)
 
 
 def _asked_by(experiment: "Experiment[GymSettings]") -> EnvOptions:
@@ -128,7 +142,7 @@ def _asked_by(experiment: "Experiment[GymSettings]") -> EnvOptions:
         raise UserError(f"A file never causes an import. Pass --env {settings.env} yourself.")
     given_before = saved and not imports and "env" in saved["given"]
     env = settings.env if given_now or given_before else None
-    return EnvOptions(env, settings.env_args, settings.data.columns)
+    return EnvOptions(env, settings.env_args, settings.data.columns, settings.data.camera_size)
 
 
 def _absolute(*paths: str | None) -> list[Path]:
@@ -174,7 +188,7 @@ def prepare(path: str, asked: EnvOptions, transitions: int | None, seed: int) ->
 
 
 def import_job(path: str | Path, asked: EnvOptions, transitions: int | None, seed: int) -> Import:
-    request = replace(GYM, columns=parse_columns(asked.columns))
+    request = replace(GYM, columns=parse_columns(asked.columns), camera_size=asked.camera_size)
     if (
         asked.env and locate(path, GYM).format in FORMATS_WITH_COLUMNS
     ):  # these formats declare no spaces

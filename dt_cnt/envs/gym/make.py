@@ -158,8 +158,9 @@ def spaces_of(env: gymnasium.Env[Any, Any]) -> Spaces:
 def _fits(given: Space, wanted: Space, declared: bool) -> bool:
     if not (declared or wanted.factors) and {given.shape, wanted.shape} <= {(), (1,)}:
         return True  # an inferred scalar space may be incomplete, so its values are checked instead
-    fields = {"kind", "shape", "n", "start", "factors"}
-    return given.model_dump(include=fields) == wanted.model_dump(include=fields)
+    fields = {"kind", "n", "start", "factors"}
+    alike = given.model_dump(include=fields) == wanted.model_dump(include=fields)
+    return alike and given.given_shape == wanted.shape
 
 
 def _other_bounds(given: Space, wanted: Space) -> str:
@@ -177,7 +178,8 @@ def require_spaces(
 ) -> Spaces:
     """Check that the `given` spaces match the environment's, and return the environment's.
 
-    Observation bounds may differ if the environment is a version of the `recorded` one.
+    Observation bounds may differ if the environment is a version of the `recorded` one. Cameras
+    keep the size that `given` shrinks them to.
     """
     own, title = spaces_of(env), env.spec.id if env.spec else "the environment"
     related = recorded and without_version(recorded.id) == without_version(title)
@@ -196,7 +198,9 @@ def require_spaces(
                     f"The {name}s{key} of {whose} have other bounds than those of {title}: {how}. "
                     "Name the task that was recorded, with --env."
                 )
-    return own
+    return own.model_copy(
+        update={"observation": own.observation.with_cameras_of(given.observation)}
+    )
 
 
 def require_compatible(env: gymnasium.Env[Any, Any], model: Spaces, task: Environment) -> None:

@@ -16,7 +16,8 @@ class GymSettings(RlSettings):
     data_keys = "env", "data.transitions", "data.seed"
 
     # The preset: `quick` takes minutes on a CPU, `paper` is the published recipe, and `demos` is
-    # for copying demonstrations. If unset, it is `demos` for data without rewards, else `quick`.
+    # for copying demonstrations. If unset, it is `demos` for data with cameras or without rewards,
+    # and otherwise `quick`.
     preset: Literal["quick", "paper", "demos"] | None = None  # type: ignore[assignment]
     # The environment's Gymnasium id. MODULE:ID imports the module first. If unset, it is the
     # environment that the data names, if any.
