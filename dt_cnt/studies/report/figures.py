@@ -56,7 +56,7 @@ def _new_panel(pages: list[Figure], title: str) -> Axes:
     if not pages or len(pages[-1].axes) == PANELS:
         pages.append(Figure(layout="constrained"))
     axes = pages[-1].add_subplot()
-    axes.set_title(textwrap.fill(cell_text(title), 36, max_lines=4), fontsize=9)
+    axes.set_title(textwrap.fill(cell_text(title), 36, max_lines=4), fontsize=9, weight="bold")
     return axes
 
 
@@ -98,9 +98,9 @@ def _bars(estimates: Sequence[Estimate]) -> np.ndarray:
 def _name_rows(axes: Axes, names: Sequence[str]) -> None:
     """Label the rows at y = 0, -1, -2, ..."""
     labels = [textwrap.fill(cell_text(name), 24, max_lines=3) for name in names]
-    axes.set_yticks(range(0, -len(names), -1), labels, fontsize=8 if len(names) < 7 else 6)
+    axes.set_yticks(range(0, -len(names), -1), labels, fontsize=7)
     axes.set_ylim(0.5 - len(names), 0.5)
-    axes.locator_params(axis="x", nbins=5)
+    axes.locator_params(axis="x", nbins=4)
 
 
 def _scores(pages: list[Figure], groups: Iterable[Group]) -> None:
@@ -108,7 +108,8 @@ def _scores(pages: list[Figure], groups: Iterable[Group]) -> None:
         axes, colours = _new_panel(pages, group.name), _colours(group.arms)
         for place, arm in enumerate(group.arms):
             mean, colour = stats.mean(arm.scores), colours[arm.name]
-            axes.plot(arm.scores, [-place - 0.2] * len(arm.scores), ".", color=colour, alpha=0.4)
+            if (count := len(arm.scores)) > 1:
+                axes.plot(arm.scores, [-place - 0.15] * count, ".", color=colour, alpha=0.4)
             axes.errorbar(mean.value, -place, xerr=_bars([mean]), fmt="o", color=colour)
         _name_rows(axes, [arm.name for arm in group.arms])
         axes.set_xlabel(_unit(group))
@@ -233,8 +234,9 @@ def _render(page: Figure) -> tuple[bytes, bytes]:
     """Return a PNG and a PDF. Neither has a date, so equal results give equal files."""
     columns = 2 if len(page.axes) == 4 else min(len(page.axes), COLUMNS)
     rows, png, pdf = math.ceil(len(page.axes) / columns), io.BytesIO(), io.BytesIO()
-    page.set_size_inches(3.8 * columns, 3.3 * rows)
-    grid = page.add_gridspec(rows, columns)
+    labelled_rows = max(len(axes.get_yticks()) for axes in page.axes)
+    page.set_size_inches(3.8 * columns, max(3.3, 0.3 * labelled_rows) * rows)
+    grid = page.add_gridspec(rows, columns, hspace=0.06)
     for place, axes in enumerate(page.axes):
         axes.set_subplotspec(grid[place])
         if labels := axes.get_legend_handles_labels()[1]:

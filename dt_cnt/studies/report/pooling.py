@@ -248,7 +248,9 @@ def pool(
         _name_arms(group, first)
         names = ", ".join(name for name in group.names if name != group.subject)
         group.name = f"{group.subject}: {names}" if names else group.subject
-    _disambiguate(groups, [group.conditions for group in groups], first)
+    # A setting in which a group's own arms differ has no one value to show.
+    overlays = [dict.fromkeys(g.arms[0].network, "various") | g.conditions for g in groups]
+    _disambiguate(groups, overlays, first)
     return sorted(groups, key=lambda group: (not group.game, group.name))
 
 

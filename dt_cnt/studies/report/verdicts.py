@@ -72,8 +72,8 @@ def table(tests: Sequence[Test]) -> Table:
     return Table("comparisons", "Comparisons", caption, [*columns, "rules out"], rows)
 
 
-def in_words(groups: Sequence[Group], tests: Sequence[Test], control: str | None) -> str:
-    """Return the paragraph that opens a report."""
+def in_words(groups: Sequence[Group], tests: Sequence[Test], control: str | None) -> list[str]:
+    """Return the findings that open a report."""
     tested = [test for test in tests if test.result.p is not None]
     detected = [test for test in tested if test.result.detected]
     sentences = []
@@ -96,11 +96,11 @@ def in_words(groups: Sequence[Group], tests: Sequence[Test], control: str | None
     lacking = [group.name for group in groups if not any(arm.is_control for arm in group.arms)]
     if control is not None and lacking:
         sentences.append(f"There is no {control} to test against on {'; '.join(lacking)}.")
-    return " ".join(sentences)
+    return sentences
 
 
-def unscored(what: str, records: Sequence[Record]) -> str:
+def unscored(what: str, records: Sequence[Record]) -> list[str]:
     """Warn about runs without a score, since the remaining seeds are a biased sample of an arm."""
     arms = Counter(", ".join(dict.fromkeys([r.subject, *r.names, Arm([r]).kind])) for r in records)
     listed = "; ".join(f"{count:,} of {arm}" for arm, count in sorted(arms.items()))
-    return f" {what} count in no mean, which flatters their arms: {listed}." if arms else ""
+    return [f"{what} count in no mean, which flatters their arms: {listed}."] if arms else []

@@ -52,7 +52,7 @@ def write_report(
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     page = jinja2.Environment(loader=loader, autoescape=True).get_template("page.html")
     context = {"verdict": verdict, "plots": plots, "tables": with_runs}
-    markdown = [f"{markdown_text(verdict)}\n"]
+    markdown = [f"{markdown_text(finding)}\n" for finding in verdict]
     for plot in plots:
         markdown.append(f"## {plot.title}\n\n{plot.caption}\n")
         markdown += [f"![{plot.title}](report-{picture.name}.png)\n" for picture in plot.pictures]
@@ -79,4 +79,5 @@ def write_report(
     notices = [f"Left out {cell_text(run)}: {cell_text(reason)}" for run, reason in left_out.rows]
     counted = len({record.run for record in records})
     wrote = f"Wrote {out / 'report.html'} with Markdown, LaTeX and CSV. Runs counted: {counted:,}."
-    return "\n".join([*notices, *map(cell_text, [verdict, *map(verdicts.line, tests)]), wrote])
+    said = [" ".join(verdict), *map(verdicts.line, tests)]
+    return "\n".join([*notices, *map(cell_text, said), wrote])
