@@ -31,17 +31,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _to_onnx(run: str | Path, args: argparse.Namespace) -> str:
-    import torch
-
-    from dt_cnt.agent import load_agent
-    from dt_cnt.evaluation import export
-    from dt_cnt.evaluation.eval_config import env_overrides, eval_config_for
     from dt_cnt.runs import model_file
 
     if hub.is_remote(run):  # "beside the model" would be in the Hub's cache
         out = args.out or Path(f"{Path(hub.parse(run)[0]).name}.onnx")
     else:
         out = args.out or model_file(run, args.update).with_suffix(".onnx")
+
+    import torch
+
+    from dt_cnt.agent import load_agent
+    from dt_cnt.evaluation import export
+    from dt_cnt.evaluation.eval_config import env_overrides, eval_config_for
+
     export.check_path(out)
     agent = load_agent(run, torch.device("cpu"), args.model, args.encoder, args.update, args.policy)
     chosen = {name: getattr(args, name) for name in ACTING}

@@ -65,6 +65,11 @@ def load_model(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = file.metadata() or {}
+            if header.get("format") == "pt":  # as `transformers` marks its files
+                raise UserError(
+                    f"{path} is not a dt-cnt model. `dt-cnt import-policy` converts a "
+                    "DecisionTransformerModel of transformers."
+                )
             text = header.get("format_version", "")
             version = check_version(path, int(text) if text.isdecimal() else None)
             names = file.keys()

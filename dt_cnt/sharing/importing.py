@@ -99,6 +99,7 @@ def import_policy(
         if not hub.NAME.fullmatch(source) or Path(source).exists():
             raise UserError(f"{source} is neither a folder nor a USER/NAME on the Hub.")
         source = f"hf://{source}"
+    Run(out).check_usable()
     with atomic_folder(out) as folder:
         config = transformers_dt.read_config(_require_file(source, CONFIG_FILE), source)
         environment = _environment(env, env_args, config)

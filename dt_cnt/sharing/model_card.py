@@ -84,8 +84,9 @@ def _scores(report: Report | None, entry: Entry | None) -> Table | None:
     final = [one for one in recorded if one.get("update") == result.get("update")]
     if report := report or next((one for one in final if "targets" in one), None):
         return _rollout_table(report)
-    estimates = [one for one in final if one.get("low") is not None]
-    return _estimate_table(estimates) if estimates else None
+    # As in a report, only the first estimate at each target return counts.
+    estimates = {x["target_return"]: x for x in reversed(final) if x.get("low") is not None}
+    return _estimate_table(list(estimates.values())) if estimates else None
 
 
 def _front_matter(card: Card, title: str, report: Report | None) -> str:

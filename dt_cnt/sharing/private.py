@@ -15,11 +15,8 @@ from dt_cnt.studies.results import Entry
 CONFIG_KEYS = {"format_version", "task", "settings", "chosen", "updates", "data", "imported"}
 CONFIG_KEYS |= {"init_from", "parts", "custom_model", "model", "model_fingerprint"}
 DATA_KEYS = {"fingerprint", "source", "steps", "episodes", "mean_return", "best_return"}
-# These hold the data's own words, such as columns and categories, which the policy needs to act.
-VOCABULARY = "spaces", "columns"
-ROOTED = re.compile(
-    r"(^|[=:,'\"(])(~|\.{0,2}[/\\])\S| (~|\.{0,2})/\w"
-)  # /a, ~/a, ../a, C:\a, a://b
+# A path that starts as /a, ~/a, ../a, C:\a or a://b, even within a longer text.
+ROOTED = re.compile(r"""(^|[=:,'"( ])(~\w*|\.{0,2})[/\\]\S""")
 SUFFIX = re.compile(r"\.\w+$")
 
 
@@ -32,7 +29,7 @@ def _is_path(text: str) -> bool:
 def _without_paths(value: Any) -> Any:
     """Replace each text that looks like a path, as an argument of an environment may be."""
     if isinstance(value, dict):
-        return {k: x if k in VOCABULARY else _without_paths(x) for k, x in value.items()}
+        return {key: _without_paths(x) for key, x in value.items()}
     if isinstance(value, list):
         return list(map(_without_paths, value))
     return "PATH" if isinstance(value, str) and _is_path(value) else value
@@ -43,7 +40,12 @@ def public_card(card: Card) -> dict[str, Any]:
     content = card.model_dump(mode="json")
     if env := content["environment"].get("env"):
         env["entry_point"] = None  # it names a module, and is never imported
-    if (public := _without_paths(content)) != content:
+    public = _without_paths(content)
+    # The policy acts on the data's own columns and categories, whatever they look like.
+    public["columns"] = content["columns"]
+    if card.task == "gym":
+        public["environment"]["spaces"] = content["environment"]["spaces"]
+    if public != content:
         say("An argument of the environment or of a plugin is a path. It is published as PATH.")
     return dict(public)
 

@@ -10,10 +10,8 @@ from dt_cnt import hub
 from dt_cnt.agent import Agent, Card, load_agent
 from dt_cnt.engine import checkpoints
 from dt_cnt.errors import UserError
+from dt_cnt.evaluation import rollout, video
 from dt_cnt.evaluation.eval_config import env_overrides, eval_config_for
-from dt_cnt.evaluation.policy import Policy
-from dt_cnt.evaluation.scoring import evaluate
-from dt_cnt.evaluation.video import check_rendering
 from dt_cnt.files import atomic_folder
 from dt_cnt.progress import say
 from dt_cnt.runs import Run, model_file, run_of
@@ -29,30 +27,25 @@ def _entry(model: Path, update: int) -> Entry | None:
     """Return the public record of the run whose final model this is, if there is one."""
     entry = results.read_folder(run) if (run := run_of(model)) else {}
     if (entry.get("result") or {}).get("update") != update:
-        say("This is not the final model of a run folder, so its card has no command or curves.")
+        say("This is not the final model in a finished run's folder, so its card has no command.")
         return None
     return private.public_entry(entry)
 
 
 def _play(agent: Agent, episodes: int, env: str | None, film: Path) -> dict[str, Any]:
     """Evaluate as the run did, and film the first episode if the environment can be drawn."""
-    s, video = agent.card.eval, None
+    s = agent.card.eval
     config = eval_config_for(agent.card, env_overrides(s.protocol, max_steps=s.max_steps, env=env))
-    config.make_env().close()  # any fault but one in drawing stops the export
+    seeds = range(s.first_seed, s.first_seed + episodes)
+    report, recorded = rollout.roll_out(agent, config, seeds, s.targets)
+    say(rollout.format_report(report))
     try:
-        check_rendering(config)
-        video = film
+        video.check_rendering(config)
     except UserError as error:
         say(f"There will be no film, because {str(error).removeprefix('--video: ')}")
-    return evaluate(
-        Policy(agent, config),
-        seeds=episodes,
-        first_seed=s.first_seed,
-        target_return=s.targets,
-        max_steps=s.max_steps,
-        env=env,
-        video=video,
-    )
+    else:
+        video.write_video(film, config, recorded)
+    return report
 
 
 def publish(

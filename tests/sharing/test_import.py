@@ -120,6 +120,7 @@ def test_it_is_a_run_and_fine_tunes_with_cnt(cli, refused):
     assert read_runs([Path("runs")]).records[0].score == played["targets"][0]["mean"]
     assert "Choose another --out" in refused("train-gym", "--env=Pendulum-v1", "--out=runs/1")
     assert "Choose another --out" in refused(*IMPORT, "--out=runs/1")
+    assert "import-policy" in refused("eval-rollout", "theirs")
 
 
 def test_from_the_hub(hub, cli, refused):
