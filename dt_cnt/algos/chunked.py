@@ -25,6 +25,7 @@ from dt_cnt.data.chunks import ChunkBatch, Chunks
 from dt_cnt.data.spaces import MASK, Nest, leaves, mapped
 from dt_cnt.data.store import Store
 from dt_cnt.engine.trainer import evaluating
+from dt_cnt.models.keypoints import take_redrawing_loss
 from dt_cnt.models.mlp import LinearPrior, Mlp, fit_to_data
 from dt_cnt.models.spec import Spec
 
@@ -84,7 +85,10 @@ class ChunkedDt(Algorithm):
     def losses(self, phase: str, model: nn.Module, batch: Any, hint: Hint | None) -> Losses:
         if self.spec.model.input_noise:
             batch = batch._replace(states=self.jittered(batch.states))
-        return {"loss": self.predict(model, batch, hint)[1]}
+        losses = {"loss": self.predict(model, batch, hint)[1]}
+        if self.spec.model.keypoints and (redrawing := take_redrawing_loss(model)) is not None:
+            losses["redrawing"] = redrawing[:, None]
+        return losses
 
     def predict(self, model: nn.Module, batch: Any, hint: Hint | None) -> tuple[Tensor, Tensor]:
         """Return the likeliest chunks (B, 1, H, ...) and the losses (B, 1)."""

@@ -101,11 +101,15 @@ class Windows:
         self.device, self._shuffle = device, Shuffle(len(self), "windows", device)
         return True
 
-    def frame_moments(self) -> units.Moments:
-        """Return the pixelwise mean and std (84, 84) of about 10,000 evenly spaced frames."""
+    def frame_moments(self, path: str = "") -> units.Moments:
+        """Return the pixelwise mean and std of about 10,000 evenly spaced frames.
+
+        `path` picks an image of a Dict observation.
+        """
         stride = max(len(self) // FRAMES_FOR_MOMENTS, 1)
         rows = torch.arange(0, len(self), stride, device=self.device)
-        parts = (self.observations[part].double() for part in rows.split(250))
+        frames = dict(leaves(self.observations.columns))[path]
+        parts = (frames[part].double() for part in rows.split(250))
         totals = sum(torch.stack([part.sum(0), part.square().sum(0)]) for part in parts)
         mean, square = torch.as_tensor(totals / len(rows)).cpu()
         return mean.float(), (square - mean**2).clamp(min=0).sqrt().float()

@@ -12,6 +12,7 @@ from dt_cnt.cnt.targets import Classes, Gaussian, Real, Target
 from dt_cnt.data.spaces import MASK, Nest, Space, Spaces, mapped
 from dt_cnt.data.units import Moments, Range, bounds
 from dt_cnt.models import encoders
+from dt_cnt.models.keypoints import KeypointEncoder
 from dt_cnt.settings.model import ModelSettings
 
 FORBIDDEN = -1e9  # the logit of a forbidden action; finite, since padding forbids every action
@@ -93,6 +94,11 @@ class Spec:
             return encoders.SumEncoder(parts)
         if space.kind == "discrete":
             return nn.Embedding(space.n, width)
+        if space.kind == "image" and (s := self.model).keypoints:
+            moments = self.moments.get(f"pixels{path}")
+            return KeypointEncoder(
+                space.shape, s.channels, s.keypoints, width, moments, s.input_noise
+            )
         if space.kind == "image":
             return encoders.ImageEncoder(space.shape, self.model.channels, width)
         return encoders.VectorEncoder(

@@ -70,6 +70,9 @@ class ModelSettings(Section):
     width: int = Field(default=128, ge=1, le=4096)
     # The output channels of the image encoder's three convolutions.
     channels: Annotated[tuple[Channels, Channels, Channels], IMAGES] = (32, 64, 64)
+    # The number of keypoints that each image is read as. With 0, a linear layer reads the last
+    # feature map instead. It needs `chunked-bc` or `chunked-dt`.
+    keypoints: Annotated[int, GYM, IMAGES] = Field(default=0, ge=0, le=1024)
     # The dropout probability.
     dropout: Annotated[float, SEQUENCE_MODEL] = Field(default=0.1, ge=0, lt=1)
     # How Atari's frames are normalised. `scaled` divides them by 255. `standardised` subtracts the
@@ -105,8 +108,8 @@ class ModelSettings(Section):
     # Whether a least-squares linear map predicts the action chunk first, so that the network learns
     # only the residual. It needs a chunked algorithm.
     guess: Annotated[bool, CONTINUOUS] = False
-    # The mean size of the Gaussian noise that training adds to vector observations, as a multiple
-    # of their std. It needs a chunked algorithm.
+    # The mean size of the Gaussian noise that training adds to vector observations and keypoints,
+    # as a multiple of their std. It needs a chunked algorithm.
     input_noise: Annotated[float, GYM] = Field(default=0.0, ge=0, le=10)
 
     @property
@@ -132,6 +135,8 @@ class ModelSettings(Section):
                     f"{setting} is for --policy chunked-dt, chunked-bc and critic, "
                     f"not {self.policy}"
                 )
+        if self.keypoints and self.policy not in ("chunked-bc", "chunked-dt"):
+            raise ValueError("model.keypoints is for --policy chunked-bc and chunked-dt")
         if not self.chunk and self.policy != "critic":
             raise ValueError("model.chunk must be at least 1, except with --critic")
         if self.guess and self.squash:

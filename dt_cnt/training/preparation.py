@@ -11,7 +11,7 @@ from dt_cnt.data import units
 from dt_cnt.data.holdout import split_store
 from dt_cnt.data.returns import reachable_returns
 from dt_cnt.data.rewards import RewardTransform, fit_reward_transform
-from dt_cnt.data.spaces import Spaces
+from dt_cnt.data.spaces import Spaces, leaves
 from dt_cnt.data.store import Store
 from dt_cnt.data.windows import Windows
 from dt_cnt.engine import plugins
@@ -151,6 +151,9 @@ def prepare(
     moments = training.moments()
     if card.spaces.stack > 1 and card.model.frames != "scaled":
         moments["frames"] = training.frame_moments()
+    for path, space in leaves(card.spaces.observation.nest):
+        if space.kind == "image" and card.model.keypoints:
+            moments[f"pixels{path}"] = training.frame_moments(path)
     facts = {
         "lowest_target": float(training.returns.min()),
         "action_range": _action_range(card, training, inherited),

@@ -23,6 +23,7 @@ from dt_cnt.engine.trainer import Trainer, evaluating
 from dt_cnt.envs.spec import EnvSpec
 from dt_cnt.errors import UserError
 from dt_cnt.evaluation import scoring
+from dt_cnt.models.fast.heap import keep_freed_memory
 from dt_cnt.progress import say
 from dt_cnt.runs import Run, score_name
 from dt_cnt.runtime.devices import choose_device
@@ -77,6 +78,8 @@ class RlTrainer(Trainer):
                 model = build_model(self.algorithm, plugin_names.get("model.name"))
             self.algorithm.prepare(model, self.windows, held_out)
         self.model = model.to(device)
+        if settings.model.keypoints and train.fast and device.type == "cpu":
+            keep_freed_memory()
         self.agent = Agent(card, self.algorithm, self.model, device)
 
         # The length of the run, and its batches.

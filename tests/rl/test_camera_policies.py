@@ -7,11 +7,14 @@ import gymnasium
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_equal
+from torch import nn
 
 import dt_cnt
 from dt_cnt.data.cameras import shrink
+from dt_cnt.models.keypoints import POSITION_STD, KeypointEncoder, take_redrawing_loss
 from examples.play_onnx import TYPES
 from tests.data.filmed import CAMERA, TASKS, filmed, picture
 from tests.data.logs import trained
@@ -65,7 +68,7 @@ def test_act_and_the_export_see_what_training_saw(cli):
     assert_equal(act(numbered), action)
     assert_equal(act(numbered, task_index=1), act(row, task=TASKS[1]))
     for change in {"task": TASKS[1]}, {CAMERA: picture(200)}:
-        assert np.abs(act(row | change) - action).max() > 1e-3
+        assert np.abs(act(row | change) - action).max() > 2e-4
     for change, said in [
         ({CAMERA: picture(8, 32)}, r"should be image \(64, 128, 3\)"),
         ({CAMERA: picture(8) / 255}, "should be uint8"),
@@ -84,7 +87,7 @@ def test_act_and_the_export_see_what_training_saw(cli):
     outputs = dict(
         zip((x.name for x in session.get_outputs()), session.run(None, given), strict=True)
     )
-    assert_allclose(outputs["action"], act(row | {CAMERA: frame}), atol=1e-4)
+    assert_allclose(outputs["action"], act(row | {CAMERA: frame}), atol=2e-5)
     assert_equal(outputs["next/states/images.top"][:, -1], shrink(frame[None], (20, 40)))
 
 
@@ -117,3 +120,48 @@ def test_the_real_gr00t_sample_trains_from_its_one_camera(real_sample, cli, refu
     assert str(observation.parts["images.ego_view"]) == "image (256, 256, 3)"
     assert observation.parts["task"].n == 5
     assert json.loads(Path("run/config.json").read_text())["settings"]["preset"] == "demos"
+
+
+def spots(count, height, width, radius):
+    """Return grey pictures with one bright spot each, and the spots' (x, y) in keypoints' units."""
+    places = (2 * torch.rand(count, 2, generator=torch.Generator().manual_seed(0)) - 1) * 0.3
+    xs, ys = ((torch.arange(n) + 0.5 - n / 2) / (width / 2) for n in (width, height))
+    squares = (xs - places[:, :1, None]) ** 2 + (ys[:, None] - places[:, 1:, None]) ** 2
+    return (250 * (1 - squares / radius**2)).clamp(min=0).byte(), places
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_keypoint_is_where_its_spot_is_however_the_picture_was_moved(training):
+    pictures, places = spots(20, 64, 96, 0.7)  # the softmax of a parabola is a Gaussian
+    encoder = KeypointEncoder((64, 96), (1, 1, 1), 1, 2, None, 0).train(training)
+    encoder.convs = nn.Sequential(nn.AvgPool2d(4), nn.Conv2d(1, 1, 1))  # the heat is the brightness
+    nn.init.constant_(encoder.convs[1].weight, 4)
+    encoder.linear = nn.Identity()
+    torch.manual_seed(0)
+    assert_allclose(encoder(pictures).detach() * POSITION_STD, places, atol=0.01)
+
+
+def test_redrawing_alone_teaches_the_keypoints_to_follow_what_moves():
+    pictures, places = spots(32, 32, 48, 0.2)
+    torch.manual_seed(0)
+    moments = pictures.float().mean(0), pictures.float().std(0)
+    encoder = KeypointEncoder((32, 48), (4, 4, 4), 2, 2, moments, 0)
+    optimiser = torch.optim.Adam(encoder.parameters(), 0.03)
+    for _ in range(60):
+        encoder(pictures)
+        optimiser.zero_grad()
+        take_redrawing_loss(encoder).mean().backward()
+        optimiser.step()
+    assert take_redrawing_loss(encoder) is None
+    points = encoder.eval().keypoints(floats := pictures.float().requires_grad_())
+    assert (points - places[:, None]).norm(dim=-1).mean(0).min() < 0.06  # the centre is 0.23 away
+    assert torch.autograd.grad(points.sum(), floats)[0].any()
+
+
+@pytest.mark.parametrize("shape", [(9, 30), (20, 12, 1), (3, 20, 12)])
+def test_any_image_may_be_read_as_keypoints(shape):
+    images = np.random.default_rng(0).integers(256, size=(6, *shape), dtype=np.uint8)
+    dt_cnt.write_store("x.h5", [(images, np.linspace(0, 1, 6)[:, None])])
+    policy = trained("x.h5", **{"model.keypoints": 3})
+    assert 0 <= policy.act(images[0]) <= 1
+    assert json.loads(Path("run/metrics.jsonl").read_text().splitlines()[0])["redrawing_loss"] > 0

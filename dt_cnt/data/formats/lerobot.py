@@ -38,7 +38,7 @@ class _Folder:
         self.path, self.request, self.info = path, request, read_json(path / "meta/info.json")
         if not str(version := self.info["codebase_version"]).startswith(("v2.", "v3.")):
             raise UserError(f"{path} is of LeRobot {version}. Versions 2 and 3 are read.")
-        self.is_v3 = version.startswith("v3.")
+        self.is_v3, self.ignored = version.startswith("v3."), request.columns.get("ignore", ())
         try:
             self.kinds = {name: x["dtype"] for name, x in self.info["features"].items()}
             filmed = [name for name, kind in self.kinds.items() if kind in ("video", "image")]
@@ -114,8 +114,7 @@ class _Folder:
 
     def _clips(self, name: str) -> list[Clip]:
         timestamps: list[Any] = [None] * len(self.lengths)
-        ignored = self.request.columns.get("ignore", ())
-        if "timestamp" in self.unsorted and "timestamp" not in ignored:
+        if "timestamp" in self.unsorted and "timestamp" not in self.ignored:
             if (column := self.column("timestamp")).dtype.kind not in "iuf":
                 raise UserError(
                     f"The timestamps of {self.path} are not in seconds. "
@@ -161,9 +160,8 @@ class _Folder:
         """Refuse a camera that lacks a file. The remedy covers every other such camera too."""
         if not (absent := self._absent_videos(name)):
             return
-        incomplete = [
-            x for x in self.cameras if self.kinds[x] == "video" and self._absent_videos(x)
-        ]
+        others = (x for x in self.cameras if self.kinds[x] == "video" and x not in self.ignored)
+        incomplete = [*dict.fromkeys([name, *filter(self._absent_videos, others)])]
         raise UserError(
             f"{self.path} lists the camera {name}, but lacks {len(absent):,} of its video files, "
             f"such as {absent[0]}. {self._how_to_leave_out(incomplete)}"
