@@ -130,9 +130,9 @@ def test_a_long_episode_is_not_held_in_memory():
         tracemalloc.stop()
         return size
 
-    short, long = (filmed(lengths=[n], folder=f"set{n}") for n in (150, 600))
+    short, long = (filmed(lengths=[n], folder=f"set{n}") for n in (150, 400))
     imported(short)  # loads the libraries
-    assert peak(long) - peak(short) < 450 * 48 * 96 * 3 / 5
+    assert peak(long) - peak(short) < 250 * 48 * 96 * 3 / 5
 
 
 @pytest.mark.parametrize("version", [2, 3])

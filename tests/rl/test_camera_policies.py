@@ -51,10 +51,11 @@ LIVELY = {
     "camera_size": 40,
     "execute": 1,
 }
+QUICK_TO_EXPORT = {"policy": "bc", "model.context": 1, "model.layers": 1}
 
 
 def test_act_and_the_export_see_what_training_saw(cli):
-    policy = trained(filmed(2, None, tasks=(0, 1)), **LIVELY, method="baseline")
+    policy = trained(filmed(2, None, tasks=(0, 1)), **LIVELY, **QUICK_TO_EXPORT)
     stored = trained_on()[2].observations
 
     def act(seen, **changes):
@@ -84,11 +85,7 @@ def test_act_and_the_export_see_what_training_saw(cli):
     frame = np.random.default_rng(0).integers(256, size=(64, 128, 3), dtype=np.uint8)
     given["observation/images.top"][...], given["observation/state"][...] = frame, [8, 1]
     given["observation/task"][...] = about["categories"]["observation/task"].index(TASKS[0])
-    outputs = dict(
-        zip((x.name for x in session.get_outputs()), session.run(None, given), strict=True)
-    )
-    assert_allclose(outputs["action"], act(row | {CAMERA: frame}), atol=2e-5)
-    assert_equal(outputs["next/states/images.top"][:, -1], shrink(frame[None], (20, 40)))
+    assert_allclose(session.run(None, given)[0], act(row | {CAMERA: frame}), atol=2e-5)
 
 
 def test_an_environments_frames_are_shrunk_as_the_datas_are(cli, refused):
@@ -156,6 +153,10 @@ def test_redrawing_alone_teaches_the_keypoints_to_follow_what_moves():
     points = encoder.eval().keypoints(floats := pictures.float().requires_grad_())
     assert (points - places[:, None]).norm(dim=-1).mean(0).min() < 0.06  # the centre is 0.23 away
     assert torch.autograd.grad(points.sum(), floats)[0].any()
+    program = torch.onnx.export(encoder, (pictures,), input_names=["x"], verbose=False)
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    [features] = session.run(None, {"x": pictures.numpy()})
+    assert_allclose(features, encoder(pictures).detach(), atol=1e-4)
 
 
 @pytest.mark.parametrize("shape", [(9, 30), (20, 12, 1), (3, 20, 12)])

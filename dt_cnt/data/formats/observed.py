@@ -25,7 +25,7 @@ class ObservationReader:
         self.rows, self.recording, self.wanted = rows, rows.recording, wanted
         self.parts = self._parts(task_keys)
         self.is_dict = isinstance(self.parts, dict)
-        self.loaded: dict[str, np.ndarray] = {}  # in time order. Other columns stay in the file
+        self.loaded: dict[str, Any] = {}  # in time order. Other columns stay in the file
         self.choices: dict[str, Space] = {}  # the space of each categorical column
         self.missing: dict[str, int] = {}  # the number of missing values in each column
         for role in "observation", "mask", "next_observation":
@@ -61,7 +61,8 @@ class ObservationReader:
             values = rows.numeric(name, rows.final if role == "mask" else True)
             values = np.nan_to_num(values, nan=1) if role == "mask" else values
             self.loaded[name] = values.astype(float) if tabular and values.ndim == 1 else values
-        if isinstance(column := self.column(name), np.ndarray):
+        column = self.column(name)
+        if isinstance(column, np.ndarray) or name in self.recording.cameras:  # needs no open file
             self.loaded[name] = column
         # A simulator's arrays have no missing values, so a NaN in them is refused later.
         may_be_missing = role == "observation" and (tabular or not self.wanted)
