@@ -181,6 +181,8 @@ def _to_10(kind: Kind, content: Content) -> None:
     _add_settings(kind, content, RL, data={"normalise_rewards": False})
     _add_settings(kind, content, RL, eval={"expected_target": False})
     _add_to_critic(kind, content, reacts=False)
+    if kind == "checkpoint" and "blocks" in content["task"]:  # the collector's
+        content["task"].setdefault("lives_lost", [])
     if kind == "config" and content.get("task") == "gym" and not content["settings"].get("env"):
         _add_settings(kind, content, ("gym",), data={"unlogged_actions": True})
     _add_settings(

@@ -14,6 +14,7 @@ TINY = {
     "steps": 6,
     "batch_size": 4,
     "eval_episodes": 0,
+    "encoder": "convolutions",
     "model.context": 5,
     "model.layers": 2,
     "model.heads": 2,

@@ -10,6 +10,7 @@ from dt_cnt.algos.actor_critic import ActorCritic
 from dt_cnt.algos.base import Algorithm
 from dt_cnt.algos.chunked import ChunkedBc, ChunkedDt
 from dt_cnt.algos.cql import Cql
+from dt_cnt.algos.dqn import DeepQLearning
 from dt_cnt.algos.dt import Bc, Dt
 from dt_cnt.algos.fqi import Fqi
 from dt_cnt.algos.iql import Iql
@@ -23,6 +24,7 @@ CLASSES: dict[str, type[Algorithm]] = {
     "bc": Bc,
     "chunked-dt": ChunkedDt,
     "chunked-bc": ChunkedBc,
+    "dqn": DeepQLearning,
     "cql": Cql,
     "iql": Iql,
     "td3bc": Td3Bc,

@@ -61,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--game", "the Atari game", "GAME", required=True)
     length = "train the DQN for N environment steps (default: 1,000,000)"
     add("--steps", length, type=flags.COUNT, default=1_000_000)
-    preset = "Dopamine's DQN, or a smaller one that learns sooner (default: dopamine)"
+    preset = "Dopamine's DQN, or ours, which needs far fewer steps (default: dopamine)"
     add("--preset", preset, choices=["dopamine", "quick"])
     flags.add_set(add, "change any of the DQN's settings, as in --set lr=1e-4")
     add("--seed", "the DQN's seed (default: 0, or that of the run being resumed)", type=flags.SEED)
@@ -166,15 +166,15 @@ def _collect(args: argparse.Namespace) -> flags.Outcome:
     """Train a DQN on any Atari game, and make a store from a sample of its experience."""
     from dt_cnt.config import parse_assignment
     from dt_cnt.data.atari.games import canonical_game
-    from dt_cnt.files import DATA
 
     game = canonical_game(args.game)
     chosen = {key: value for text in args.set for key, value in parse_assignment(text).items()}
     chosen |= {} if args.seed is None else {"seed": args.seed}
 
+    from dt_cnt.envs.atari.datasets import collected_path
     from dt_cnt.training.collector.run import collect
 
-    out = args.out or DATA / f"{game}-collected.h5"
+    out = args.out or collected_path(game)
     options = args.preset, chosen, args.device, args.overwrite
     return _written(collect(out, game, args.steps, args.transitions or SIZE, *options))
 

@@ -7,14 +7,14 @@ from dt_cnt.cli import flags, training_flags
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = flags.group(parser, "data")
-    games = "Breakout, Pong, Qbert or Seaquest, or with --data any ALE game"
-    add("--game", f"the game: {games} (default: the one that the data names)", "GAME")
+    add("--game", "any ALE game, such as Breakout (default: the one that the data names)", "GAME")
     data = (
-        "a store (our HDF5 file of episodes), anything that `prepare-data import` reads, or "
-        "`builtin` to record a scripted policy (default: the game's DQN replay store under ./data "
-        "if there is one, otherwise builtin)"
+        "one or more data sets: stores (our HDF5 files of episodes), anything that `prepare-data "
+        "import` reads, or `builtin` to record a scripted policy for Breakout, Pong, Qbert or "
+        "Seaquest (default: the game's DQN replay or collected store under ./data; without one, "
+        "builtin for those four games, and for any other a DQN collects data first)"
     )
-    add("--data", data, "PATH")
+    add("--data", data, "PATH", nargs="+")
     size = "all of a store, 100,000 of built-in data with the quick preset, otherwise 500,000"
     training_flags.add_rl_data_flags(add, size)
     training_flags.add_rl_flags(parser, "dt, or chunked-dt with --chunk or --model mlp")

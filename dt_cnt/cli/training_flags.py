@@ -52,7 +52,8 @@ def add_rl_flags(parser: argparse.ArgumentParser, default_policy: str) -> flags.
     add("--critic", "short for --policy critic: imitate the data while maximising a learned Q")
     models = "the network: transformer, mlp, or your own as MODULE:FACTORY"
     add("--model", f"{models} (default: the preset's)", "NAME")
-    add("--encoder", "your own observation encoder (default: the built-in one)", "MODULE:FACTORY")
+    encoders = "the observation encoder: objects or convolutions on Atari, or your MODULE:FACTORY"
+    add("--encoder", f"{encoders} (default: the preset's)", "NAME")
     add("--chunk", "predict the next N actions at once (default: the preset's)", type=COUNT)
 
     add = flags.group(parser, "evaluation")

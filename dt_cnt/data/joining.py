@@ -104,7 +104,7 @@ def _float32_hash(episode: Episode) -> str:
     return digest.hexdigest()
 
 
-def _check_overlap(stores: Sequence[Store], episodes: Sequence[Iterator[Episode]]) -> Iterator[str]:
+def check_overlap(stores: Sequence[Store], episodes: Sequence[Iterator[Episode]]) -> Iterator[str]:
     """Report episodes that are in two stores. Ignore any that also recurs within one store."""
     once = []
     for of_store in episodes:
@@ -115,8 +115,8 @@ def _check_overlap(stores: Sequence[Store], episodes: Sequence[Iterator[Episode]
         identical = one.fingerprint == other.fingerprint and one.spaces == other.spaces
         if identical or 2 * shared > min(len(one), len(other)):
             raise UserError(
-                f"{_name(one)} and {_name(other)} hold mostly the same episodes, which would count "
-                "twice. Name only one, or remove what they share."
+                f"{store_name(one)} and {store_name(other)} hold mostly the same episodes, which "
+                "would count twice. Name only one, or remove what they share."
             )
         if shared:
             yield f"{shared:,} episodes are in two of the sources, and count twice."
@@ -160,7 +160,7 @@ def _refuse_split_episodes(stores: Sequence[Store]) -> None:
         # Files that each count from 0 or 1 are separate logs, unless the times all say otherwise.
         renumbered = all(next(iter(spans), "") in ("0", "1") for spans in (old, new))
         if split and not (renumbered and (not timed or split != shared)):
-            one, other = _name(first), _name(second)
+            one, other = store_name(first), store_name(second)
             raise UserError(
                 f"Episode {split[0]} has not ended in {one}, and seems to continue in {other}. If "
                 "it is one episode, put its rows in one file. If they are two, give them different "
@@ -168,16 +168,20 @@ def _refuse_split_episodes(stores: Sequence[Store]) -> None:
             )
 
 
-def _name(store: Store) -> str:
+def store_name(store: Store) -> str:
     return str(store.provenance.origin.get("from", store.path))
+
+
+def joined_path(stores: Sequence[Store]) -> Path:
+    key = hashlib.sha256(f"{FORMAT_VERSION} {stamp(x.path for x in stores)}".encode()).hexdigest()
+    return CACHE / f"joined-{key[:12]}.h5"
 
 
 def joined(stores: Sequence[Store]) -> Store:
     """Return a store under data/cache that holds the episodes of all the given stores."""
-    key = hashlib.sha256(f"{FORMAT_VERSION} {stamp(x.path for x in stores)}".encode()).hexdigest()
-    if (path := CACHE / f"joined-{key[:12]}.h5").exists():
+    if (path := joined_path(stores)).exists():
         return open_store(path)
-    first, names = stores[0], " and ".join(map(_name, stores))
+    first, names = stores[0], " and ".join(map(store_name, stores))
     named = next((store for store in stores if store.provenance.columns), first)
     envs = [store.provenance.env for store in stores if store.provenance.env]
     if not all(env.same_task(envs[0]) for env in envs):
@@ -192,7 +196,7 @@ def joined(stores: Sequence[Store]) -> Store:
     except ValueError as error:
         raise UserError(f"{names} do not have the same kind of step: {error}.") from None
     notes = [*(note for store in stores for note in store.provenance.notes)]
-    notes += _check_overlap(stores, [_episodes(*pair) for pair in pairs])
+    notes += check_overlap(stores, [_episodes(*pair) for pair in pairs])
     _refuse_split_episodes(stores)
     episodes = (episode for pair in pairs for episode in _episodes(*pair))
     if any(store.propensities is None for store in stores):

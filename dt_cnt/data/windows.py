@@ -114,6 +114,11 @@ class Windows:
         mean, square = torch.as_tensor(totals / len(rows)).cpu()
         return mean.float(), (square - mean**2).clamp(min=0).sqrt().float()
 
+    def spaced_frames(self, count: int) -> Tensor:
+        """Return about `count` evenly spaced frames (N, 84, 84)."""
+        stride = max(len(self) // count, 1)
+        return self.observations[torch.arange(0, len(self), stride, device=self.device)].cpu()
+
     def moments(self) -> dict[str, units.Moments]:
         """Return the mean and std of each vector observation, by its path, and of "returns"."""
         columns = dict(leaves(self.observations.columns)) | {"returns": self.returns}

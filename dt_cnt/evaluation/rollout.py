@@ -12,8 +12,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from dt_cnt.agent import Agent
+from dt_cnt.data.episode import Episode
 from dt_cnt.data.spaces import mapped
-from dt_cnt.evaluation import workers
+from dt_cnt.evaluation import recording, workers
 from dt_cnt.evaluation.eval_config import EvalConfig
 from dt_cnt.evaluation.policy import BatchedPolicy, as_reward, rollout_generator
 from dt_cnt.progress import Progress, say
@@ -36,8 +37,11 @@ class Rollout:
     best_reward: float = -math.inf
     steps: int = 0
     hit_step_limit: bool = False  # the evaluation truncated it before the task's own end
-    recorded: bool = False  # if so, `moves` has each action and its return-to-go, for a video
+    filmed: bool = False  # if so, `moves` has each action and its return-to-go, for a video
     moves: list[tuple[Any, float]] = field(default_factory=list)
+    # For a filmed agent: its action probabilities at each step, or its continuous action.
+    outputs: list[list[float]] = field(default_factory=list)
+    episode: Episode | None = None  # with --record, all of its steps, once it has ended
 
 
 class Controller(Protocol):
@@ -66,12 +70,13 @@ class _ControllerBatch:
 
 
 def _run_batch(
-    player: Player, config: EvalConfig, rollouts: Sequence[Rollout]
+    player: Player, config: EvalConfig, rollouts: Sequence[Rollout], record: bool
 ) -> Iterator[list[Rollout]]:
     """Step the episodes in lockstep. Every ROUND_STEPS steps, yield those that have just ended."""
     ended, step_limit = [], config.environment.truncates_at(config.overrides)
-    live = [(rollout, config.make_env()) for rollout in rollouts]
-    observations = [env.reset(seed=rollout.seed)[0] for rollout, env in live]
+    live: list[tuple[Rollout, Any, list[recording.Step]]]
+    live = [(rollout, config.make_env(), []) for rollout in rollouts]
+    observations = [env.reset(seed=rollout.seed)[0] for rollout, env, _ in live]
     rewards = np.zeros(len(live))
     batch: BatchedPolicy | _ControllerBatch
     if isinstance(player, Agent):
@@ -85,7 +90,8 @@ def _run_batch(
         if isinstance(batch, BatchedPolicy):  # an agent takes them stacked
             shown = mapped(lambda *each: np.stack(each), *observations)
         for i, action in enumerate(batch.act(shown, rewards)):
-            rollout, env = live[i]
+            rollout, env, steps = live[i]
+            before = recording.copied(observations[i]) if record else None
             observations[i], reward, terminated, truncated, _ = env.step(action)
             rewards[i] = reward = as_reward(reward, "The environment's")
             rollout.score += reward
@@ -93,9 +99,16 @@ def _run_batch(
             rollout.best_reward = max(rollout.best_reward, reward)
             rollout.steps += 1
             rollout.hit_step_limit = rollout.steps == step_limit and not terminated
-            if rollout.recorded:
+            if rollout.filmed:
                 rollout.moves.append((action, batch.remaining(i)))
+                if isinstance(batch, BatchedPolicy):
+                    rollout.outputs.append(batch.found[i].tolist())
+            if record:
+                steps.append(recording.Step(before, np.array(action), reward))
             if terminated or truncated:
+                if record:
+                    ending = observations[i], bool(terminated), config.environment
+                    rollout.episode = recording.as_episode(steps, *ending)
                 ended.append(rollout)
                 env.close()
             else:
@@ -139,28 +152,51 @@ def _describe_player(player: Player, config: EvalConfig) -> dict[str, Any]:
     }
 
 
+def _finished(
+    player: Player, config: EvalConfig, todo: list[Rollout], size: int, record: bool
+) -> Iterator[Rollout]:
+    """Run `size` episodes at a time, and yield them in the order of `todo`."""
+    with Progress("Evaluating", len(todo), "episodes") as progress:
+        for first in range(0, len(todo), size):
+            chunk = todo[first : first + size]
+            ended: dict[tuple[float | None, int], Rollout] = {}
+            batches = workers.split(player, chunk) if isinstance(player, Agent) else [chunk]
+            jobs = [_run_batch(player, config, batch, record) for batch in batches]
+            with closing(workers.in_rounds(jobs)) as rounds:
+                for number, by_worker in enumerate(rounds, 1):
+                    progress.note = f"step {number * ROUND_STEPS:,}"
+                    progress.advance(sum(map(len, by_worker)))
+                    ended |= {(r.target, r.seed): r for some in by_worker for r in some}
+            yield from (ended[r.target, r.seed] for r in chunk)  # a worker returns copies
+
+
 def roll_out(
     player: Player,
     config: EvalConfig,
     seeds: Sequence[int],
     targets: Sequence[float | None] = (),
     num_envs: int | None = None,
+    record: Path | None = None,
 ) -> tuple[dict[str, Any], list[Rollout]]:
-    """Run an episode for each target and seed. Return the report and each target's first one."""
+    """Run an episode for each target and seed. Return the report and each target's first one.
+
+    With `record`, also write the episodes to that store.
+    """
     targets = targets or [config.default_target]
-    todo = [Rollout(t, seed, recorded=seed == seeds[0]) for t in targets for seed in seeds]
-    size = (num_envs or DEFAULT_NUM_ENVS) if isinstance(player, Agent) else 1
-    finished: dict[tuple[float | None, int], Rollout] = {}  # a worker returns copies
-    with Progress("Evaluating", len(todo), "episodes") as progress:
-        for first in range(0, len(todo), size):
-            chunk = todo[first : first + size]
-            batches = workers.split(player, chunk) if isinstance(player, Agent) else [chunk]
-            jobs = [_run_batch(player, config, batch) for batch in batches]
-            with closing(workers.in_rounds(jobs)) as rounds:
-                for number, ended_by_worker in enumerate(rounds, 1):
-                    progress.note = f"step {number * ROUND_STEPS:,}"
-                    progress.advance(sum(map(len, ended_by_worker)))
-                    finished |= {(r.target, r.seed): r for ended in ended_by_worker for r in ended}
+    todo = [Rollout(t, seed, filmed=seed == seeds[0]) for t in targets for seed in seeds]
+    size = num_envs or (recording.NUM_ENVS if record else DEFAULT_NUM_ENVS)
+    played = _finished(player, config, todo, size if isinstance(player, Agent) else 1, bool(record))
+    finished: dict[tuple[float | None, int], Rollout] = {}
+
+    def episodes() -> Iterator[Episode]:
+        for one in played:
+            if one.episode and (one.target, one.seed) not in finished:
+                yield one.episode
+            finished[one.target, one.seed], one.episode = one, None
+
+    if record:
+        recording.save(record, episodes(), config, seeds)
+    finished |= {(one.target, one.seed): one for one in played}
     by_target = [[finished[target, seed] for seed in seeds] for target in targets]
     report = {
         **config.environment.described(config.overrides),

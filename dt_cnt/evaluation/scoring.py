@@ -15,7 +15,7 @@ from dt_cnt.data.atari.games import NUM_ACTIONS
 from dt_cnt.engine.tracking import tracker
 from dt_cnt.envs.spec import AtariEnvSpec, EnvOverrides, GymEnvSpec
 from dt_cnt.errors import UserError
-from dt_cnt.evaluation import rollout
+from dt_cnt.evaluation import recording, rollout
 from dt_cnt.evaluation.eval_config import EvalConfig, env_overrides, eval_config_for
 from dt_cnt.evaluation.policy import Policy
 from dt_cnt.progress import say
@@ -45,7 +45,7 @@ def evaluate(
     run: str | Path | Policy | rollout.Controller,
     *,
     seeds: int = 10,
-    first_seed: int = 0,
+    first_seed: int | None = None,
     target_return: float | Sequence[float] = (),
     protocol: str | None = None,
     sticky: float | None = None,
@@ -58,6 +58,8 @@ def evaluate(
     env_args: Mapping[str, Any] | None = None,
     num_envs: int | None = None,
     video: str | Path | None = None,
+    inspect: bool = False,
+    record: str | Path | None = None,
     update: int | None = None,
     model: nn.Module | Factory | None = None,
     encoder: Factory | None = None,
@@ -70,8 +72,17 @@ def evaluate(
     `reset(target_return, seed=)` and `act(observation, reward)`. Only a run saves its scores.
     """
     targets = np.atleast_1d(np.asarray(target_return, float)).tolist()
+    store = Path(record).expanduser() if record else None
+    if store:
+        recording.check_path(store)
+    if first_seed is None:
+        first_seed = recording.FIRST_SEED if record else 0
     if not (1 <= seeds <= MAX_GAMES and first_seed >= 0 and all(map(math.isfinite, targets))):
         raise UserError(f"Use 1 to {MAX_GAMES:,} seeds, none negative, and finite target returns.")
+    if inspect and not (video and isinstance(run, str | Path | Policy)):
+        raise UserError(
+            "--inspect draws a trained agent's decisions on a video. Pass --video FILE."
+        )
     if video:
         from dt_cnt.evaluation import video as videos
 
@@ -103,11 +114,12 @@ def evaluate(
     if video:
         videos.check_rendering(config)
     episode_seeds = range(first_seed, first_seed + seeds)
-    report, recorded = rollout.roll_out(player, config, episode_seeds, targets, num_envs)
+    report, recorded = rollout.roll_out(player, config, episode_seeds, targets, num_envs, store)
     if isinstance(run, str | Path):
         rollout.save_report(model_file(run), report)
     if video:
-        videos.write_video(Path(video), config, recorded)
+        inspected = player if inspect and isinstance(player, Agent) else None
+        videos.write_video(Path(video), config, recorded, inspected)
         say(f"Wrote {video}.")
     return report
 

@@ -8,8 +8,10 @@ import av
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from dt_cnt.agent import Agent
 from dt_cnt.errors import UserError
 from dt_cnt.evaluation.eval_config import EvalConfig
+from dt_cnt.evaluation.inspection import Inspector
 from dt_cnt.evaluation.policy import as_reward
 from dt_cnt.evaluation.rollout import Rollout
 from dt_cnt.files import atomic
@@ -32,16 +34,25 @@ def check_path(path: Path, targets: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
 
 
-def replay(config: EvalConfig, rollout: Rollout) -> Iterator[tuple[np.ndarray, float, float]]:
-    """Yield each screen, with the score so far and the return-to-go."""
+def replay(
+    config: EvalConfig, rollout: Rollout, inspected: Agent | None = None
+) -> Iterator[tuple[np.ndarray, float, float]]:
+    """Yield each screen, with the score so far and the return-to-go.
+
+    Given the agent, the screens show its decisions, and the last one, which has none, is repeated.
+    """
     with config.make_env(render=True) as env:
-        env.reset(seed=rollout.seed)
-        score = 0.0
-        for action, remaining in rollout.moves:
-            yield env.render(), score, remaining
-            reward = as_reward(env.step(action)[1], "The environment's")
+        observation, score, reward = env.reset(seed=rollout.seed)[0], 0.0, 0.0
+        inspector = inspected and Inspector(inspected, config, rollout, env)
+        for step, (action, remaining) in enumerate(rollout.moves):
+            screen = env.render()
+            if inspector:
+                screen = inspector.annotated(screen, step, observation, reward)
+            yield screen, score, remaining
+            observation, earned, *_ = env.step(action)
+            reward = as_reward(earned, "The environment's")
             score = max(score, reward) if config.score == "max" else score + reward
-        yield env.render(), score, rollout.moves[-1][1]
+        yield screen if inspector else env.render(), score, rollout.moves[-1][1]
 
 
 def check_rendering(config: EvalConfig) -> None:
@@ -58,11 +69,15 @@ def check_rendering(config: EvalConfig) -> None:
         raise UserError("--video: the environment does not render in the mode rgb_array.")
 
 
-def _pictures(config: EvalConfig, rollouts: Sequence[Rollout]) -> Iterator[Image.Image]:
+def _pictures(
+    config: EvalConfig, rollouts: Sequence[Rollout], inspected: Agent | None
+) -> Iterator[Image.Image]:
     """Draw the episodes side by side. An episode that has ended keeps its last screen."""
     font = ImageFont.load_default_imagefont()
     latest: dict[int, tuple[np.ndarray, float, float]] = {}
-    for steps in itertools.zip_longest(*(replay(config, rollout) for rollout in rollouts)):
+    for steps in itertools.zip_longest(
+        *(replay(config, rollout, inspected) for rollout in rollouts)
+    ):
         latest |= {panel: step for panel, step in enumerate(steps) if step}
         height, width, _ = latest[0][0].shape
         picture = Image.new("RGB", (len(rollouts) * (width + GAP) - GAP, height + CAPTION_HEIGHT))
@@ -87,10 +102,14 @@ def _gif_frames(film: Film) -> Iterator[av.VideoFrame]:
     def packed(picture: Image.Image) -> np.ndarray:
         return np.asarray(picture.convert("RGBA")).view("<u4")[..., 0]
 
-    colours = np.unique(np.concatenate([np.unique(packed(picture)) for picture in film()]))
-    if len(colours) > 256:  # too many, so round them to a fixed palette
-        yield from _gif_frames(lambda: (p.convert("P", dither=Image.Dither.NONE) for p in film()))
-        return
+    colours = np.zeros(0, "<u4")
+    for picture in film():
+        if len(colours := np.union1d(colours, packed(picture))) > 256:
+            # There are too many, so round them to a fixed palette.
+            yield from _gif_frames(
+                lambda: (p.convert("P", dither=Image.Dither.NONE) for p in film())
+            )
+            return
     palette = np.zeros((256, 4), np.uint8)  # ARGB
     palette[: len(colours)] = np.roll(colours.view(np.uint8).reshape(-1, 4), 1, axis=1)
     for picture in film():
@@ -98,11 +117,13 @@ def _gif_frames(film: Film) -> Iterator[av.VideoFrame]:
         yield av.VideoFrame.from_ndarray((indices, palette), "pal8")  # type: ignore[arg-type]
 
 
-def write_video(path: Path, config: EvalConfig, rollouts: Sequence[Rollout]) -> None:
+def write_video(
+    path: Path, config: EvalConfig, rollouts: Sequence[Rollout], inspected: Agent | None = None
+) -> None:
     gif, rollouts = path.suffix.lower() == ".gif", rollouts[:MAX_PANELS]
     with config.make_env() as env:
         fps = round(env.metadata.get("render_fps") or FPS)
-    frames = (_gif_frames if gif else _mp4_frames)(lambda: _pictures(config, rollouts))
+    frames = (_gif_frames if gif else _mp4_frames)(lambda: _pictures(config, rollouts, inspected))
     length = 1 + max(rollout.steps for rollout in rollouts)
     with (
         Progress("Writing the video", length, "frames") as progress,

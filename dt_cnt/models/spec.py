@@ -13,6 +13,7 @@ from dt_cnt.data.spaces import MASK, Nest, Space, Spaces, mapped
 from dt_cnt.data.units import Moments, Range, bounds
 from dt_cnt.models import encoders
 from dt_cnt.models.keypoints import KeypointEncoder
+from dt_cnt.models.object_encoder import ObjectEncoder
 from dt_cnt.settings.model import ModelSettings
 
 FORBIDDEN = -1e9  # the logit of a forbidden action; finite, since padding forbids every action
@@ -76,6 +77,11 @@ class Spec:
             return self.own_encoder(self)
         if self.spaces.stack == 1:
             return self._encoder(self.spaces.observation, "")
+        if self.model.encoder == "objects":
+            objects = ObjectEncoder(self.model.width, self.fast)
+            if "background" in self.moments:
+                objects.finder.fit(*self.moments["background"])
+            return objects
         s, by_pixel = self.model, self.model.frames == "by-pixel"
         encoder = encoders.FrameEncoder(
             s.channels, s.width, s.frames != "scaled", by_pixel, self.fast

@@ -19,6 +19,7 @@ ALGORITHMS = {
     "chunked-dt": AlgorithmFacts("chunked DT", imitates=True, reads_target=True, chunked=True),
     "chunked-bc": AlgorithmFacts("chunked BC", imitates=True, chunked=True),
     "critic": AlgorithmFacts("critic", chunked=True),
+    "dqn": AlgorithmFacts("DQN"),
     "cql": AlgorithmFacts("CQL"),
     "iql": AlgorithmFacts("IQL"),
     "td3bc": AlgorithmFacts("TD3+BC"),

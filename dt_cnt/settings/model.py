@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from dt_cnt.settings.algorithms import ALGORITHMS, AlgorithmFacts, facts_of
 from dt_cnt.settings.common import Args, Section, builtin_or_plugin
@@ -41,6 +41,10 @@ IMAGES = _read_if(
     "the observations include images",
     lambda s, data: data.get("images", s.family == "atari" or s.data.path != "builtin"),
 )
+CONVOLUTIONS = OnlyIf(
+    "the encoder is not `objects`, as with `--encoder convolutions`",
+    lambda s, _: s.model.encoder != "objects",
+)
 CONTINUOUS = _read_if(
     "the actions are continuous", lambda s, data: data.get("continuous", s.family != "atari")
 )
@@ -53,8 +57,13 @@ class ModelSettings(Section):
     # The policy's network. `mlp` is a residual MLP, for the chunked algorithms and `critic`.
     name: Annotated[str, builtin_or_plugin("transformer", "mlp"), SEQUENCE_MODEL] = "transformer"
     args: Args = {}  # The keyword arguments for a plugin model.
-    # A plugin that replaces the built-in encoder of observations.
-    encoder: Annotated[str | None, builtin_or_plugin()] = None
+    # The encoder of observations, or a plugin. On Atari, `objects` reads a frame as a few objects,
+    # and `convolutions` is DQN's network. If unset, images are read by convolutions.
+    encoder: Annotated[
+        str | None,
+        builtin_or_plugin("objects", "convolutions"),
+        AfterValidator(lambda name: None if name == "convolutions" else name),
+    ] = None
     encoder_args: Args = {}  # The keyword arguments for a plugin encoder.
     # The number of consecutive steps in a training sample. For a sequence model, this is the
     # context length K.
@@ -69,7 +78,7 @@ class ModelSettings(Section):
     # The size of a token's embedding, or of a hidden layer.
     width: int = Field(default=128, ge=1, le=4096)
     # The output channels of the image encoder's three convolutions.
-    channels: Annotated[tuple[Channels, Channels, Channels], IMAGES] = (32, 64, 64)
+    channels: Annotated[tuple[Channels, Channels, Channels], IMAGES, CONVOLUTIONS] = (32, 64, 64)
     # The number of keypoints that each image is read as. With 0, a linear layer reads the last
     # feature map instead. It needs `chunked-bc` or `chunked-dt`.
     keypoints: Annotated[int, GYM, IMAGES] = Field(default=0, ge=0, le=1024)
@@ -78,7 +87,7 @@ class ModelSettings(Section):
     # How Atari's frames are normalised. `scaled` divides them by 255. `standardised` subtracts the
     # data's mean frame and divides by 32. `by-pixel` divides instead by each pixel's std plus 10,
     # so that a small moving object, such as a ball, stands out.
-    frames: Annotated[Literal["scaled", "standardised", "by-pixel"], ATARI] = "scaled"
+    frames: Annotated[Literal["scaled", "standardised", "by-pixel"], ATARI, CONVOLUTIONS] = "scaled"
     # The activation function inside each block.
     activation: Annotated[Literal["gelu", "relu", "mish"], SEQUENCE_MODEL] = "gelu"
     # How the return-to-go R is scaled before it is embedded. `log` is sign(R) log(1 + abs(R)),

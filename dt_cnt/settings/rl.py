@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, field_validator
 
+from dt_cnt import config
 from dt_cnt.cnt.recipe import MAX_SAMPLE_STEPS, Recipe
 from dt_cnt.errors import UserError
 from dt_cnt.settings import algorithms
@@ -32,8 +33,8 @@ BUILTIN_OPTIMISER = OnlyIf("the optimiser is a built-in one", lambda s, _: ":" n
 HAS_CRITIC = OnlyIf("the algorithm has a critic", lambda s, _: not s.model.algorithm.imitates)
 HAS_TARGET = OnlyIf(READS_TARGET.description, lambda s, _: s.model.algorithm.reads_target)
 HAS_ACTION_LOSS = OnlyIf(
-    "the algorithm has a loss on the data's actions to replace, unlike `iql`, `td3bc` and `fqi`",
-    lambda s, _: s.model.policy not in ("iql", "td3bc", "fqi"),
+    "the algorithm has a loss on the data's actions, unlike `dqn`, `iql`, `td3bc` and `fqi`",
+    lambda s, _: s.model.policy not in ("dqn", "iql", "td3bc", "fqi"),
 )
 IMPORTS_CAMERAS = OnlyIf(
     "the data is a LeRobot folder with cameras", lambda _, data: data.get("imports_cameras", True)
@@ -42,10 +43,11 @@ IMPORTS_CAMERAS = OnlyIf(
 
 class DataSettings(Section):
     # The data: `builtin`, a store, or anything that `prepare-data import` reads. If unset, it is
-    # the game's DQN replay store under `./data` where there is one, and otherwise `builtin`.
+    # the game's DQN replay under `./data`, or else a store that was collected there, or else
+    # `builtin`. For a game that has no built-in data, a DQN then collects some.
     path: str | None = None
     # Further paths, whose episodes are added to those of `data.path`. `--data A B` sets both.
-    more: Annotated[tuple[str, ...], GYM] = ()
+    more: tuple[str, ...] = ()
     # The number of steps to record, or to sample from the data in whole episodes. If unset, all of
     # the data is used, but for Atari data that is not yet a store, which gives 500,000 steps.
     # Built-in data has a size for each environment, and on Atari for each preset.
@@ -186,6 +188,15 @@ class RlSettings(RunSettings):
     model: ModelSettings = ModelSettings()
     optim: OptimSettings = OptimSettings()
     eval: EvalSettings = EvalSettings()
+
+    @classmethod
+    def normalise(cls, given: Mapping[str, Any], where: str = "") -> config.Overlay:
+        """Here `data` may also be a list of paths."""
+        flat = config.flatten(given)
+        if flat.get("data") is not None:
+            paths = flat["data"] if isinstance(flat["data"], list | tuple) else [flat["data"]]
+            flat |= {"data": next(iter(paths), ""), "data.more": list(map(str, paths[1:]))}
+        return super().normalise(flat, where)
 
     @property
     def algorithm_settings(self) -> Args:

@@ -16,6 +16,7 @@ from dt_cnt.data.store import Store
 from dt_cnt.data.windows import Windows
 from dt_cnt.engine import plugins
 from dt_cnt.envs.spec import EnvSpec, GymEnvSpec
+from dt_cnt.models.object_finder import FRAMES_FOR_BACKGROUND, background
 from dt_cnt.progress import say
 from dt_cnt.settings.rl import RlSettings, resolve_eval
 from dt_cnt.training.expected_target import expected_target
@@ -149,7 +150,9 @@ def prepare(
     training = algorithm.batches(store, trained, on_disk=on_disk, **options)
     held_out = algorithm.batches(store, held, on_disk=True, **options) if held else None
     moments = training.moments()
-    if card.spaces.stack > 1 and card.model.frames != "scaled":
+    if card.model.encoder == "objects":
+        moments["background"] = background(training.spaced_frames(FRAMES_FOR_BACKGROUND))
+    elif card.spaces.stack > 1 and card.model.frames != "scaled":
         moments["frames"] = training.frame_moments()
     for path, space in leaves(card.spaces.observation.nest):
         if space.kind == "image" and card.model.keypoints:

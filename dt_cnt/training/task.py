@@ -17,6 +17,7 @@ from dt_cnt.envs.spec import GymEnvSpec
 from dt_cnt.settings.conditions import refuse_unused
 from dt_cnt.settings.rl import RlSettings, resolve_eval
 from dt_cnt.training import resolver, trainer
+from dt_cnt.training.collector.run import collect_default_data
 from dt_cnt.training.preparation import in_model_units
 
 
@@ -73,7 +74,7 @@ def _method_name(settings: RlSettings) -> str:
     return f"policy {policy}; {method}" if settings.cnt.conditional else f"policy {policy}"
 
 
-ATARI_TASK = _task_spec(AtariFamily())
+ATARI_TASK = _task_spec(AtariFamily(collect_default_data))
 GYM_TASK = _task_spec(GymFamily())
 
 

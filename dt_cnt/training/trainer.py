@@ -82,6 +82,9 @@ class RlTrainer(Trainer):
             keep_freed_memory()
         self.agent = Agent(card, self.algorithm, self.model, device)
 
+        if train.fast and device.type == "cpu" and settings.model.encoder == "objects":
+            keep_freed_memory()
+
         # The length of the run, and its batches.
         fewest, most = self.algorithm.update_range
         by_epochs = math.ceil(train.epochs * len(self.windows) / train.batch_size)

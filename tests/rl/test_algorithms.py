@@ -95,7 +95,7 @@ def test_mistakes(flags, cause, cli):
 
 
 def test_the_transformers_recipes_leave_cqls_alone():
-    overlays = [AtariSettings.read(Path("Breakout-6000.toml")), {"model.policy": "cql"}]
+    overlays = [AtariSettings.read(Path("convolutions.toml")), {"model.policy": "cql"}]
     user = config.merged(config.for_policy(overlays), "quick") | {"game": "Breakout"}
     found, _ = apply_preset(AtariSettings, "quick", user)
     assert (found.train.steps, found.optim.lr, found.optim.weight_decay) == (6000, 1e-3, 0)

@@ -38,8 +38,8 @@ def test_sampled_transitions_equal_a_plain_reference_after_the_ring_wraps(horizo
             later = stacks(e.frames)[t + horizon] if t + horizon < len(e) else None
             expected[stack.tobytes()] = e.actions[t], reward, later
     batch = replay.sample(300, np.random.default_rng(0))
-    assert len({states[0].tobytes() for states in batch.states}) == 24 - 3 - horizon
-    for states, action, reward, discount in zip(*batch, strict=True):
+    assert len({states[0].tobytes() for states in batch.walk.numpy()}) == 24 - 3 - horizon
+    for states, [action], [reward], [discount], _ in zip(*map(np.asarray, batch), strict=True):
         *wanted, later = expected[states[0].tobytes()]
         assert [action, reward, discount] == [*wanted, 0 if later is None else 0.5**horizon]
         assert later is None or np.array_equal(states[1], later)
@@ -89,3 +89,13 @@ def test_a_killed_collector_resumes_and_its_store_verifies(cli, refused):
     assert store.origins[0] == 0 < store.origins[-1]
     assert "update_period=50" in store.provenance.differences()[-1]
     assert json.loads(cli("prepare-data", "verify", "x.h5", "--json")[1])["status"] == "passed"
+
+
+@pytest.mark.parametrize(("terminal", "expected"), [(False, [7, 0.125]), (True, [4, 0])])
+def test_a_lost_life_may_end_a_td_target_but_not_a_frame_stack(terminal, expected):
+    [episode] = make_episodes([6])
+    replay = Replay(20, 1, 3, 0.5, terminal)
+    replay.add_episode(replace(episode, rewards=np.ones(6)), lives_lost=[1])
+    batch = replay.gather(np.array([0, 0]), np.array([1, 2]))
+    assert [4 * batch.rewards[0].item(), batch.discounts[0].item()] == expected
+    np.testing.assert_array_equal(batch.states[1, 0], stacks(episode.frames)[2])

@@ -47,7 +47,7 @@ def compare(cli, *flags, **style):
     "scaling",
     [
         {"eval.sharpen": 2.5, "eval.epsilon": 0.01},
-        {"model.frames": "scaled", "model.returns": "thousands"},
+        {"encoder": "objects", "model.returns": "thousands"},
     ],
 )
 def test_a_whole_game_of_atari_with_the_hint_folded_in(scaling, store_path, cli):

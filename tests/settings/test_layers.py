@@ -97,10 +97,10 @@ def test_every_preset_file_is_valid_and_can_be_chosen(schema):
 
 
 def test_the_shipped_config_files_do_what_they_say():
-    general, undone = dry_run(game="Pong", steps=6000), {"game": "Breakout"}
-    undone |= config.merged([AtariSettings.read(Path("Breakout-6000.toml"))], "quick")
-    differing = [key for key, (value, _) in dry_run(**undone).items() if value != general[key][0]]
-    assert differing == ["game"]
+    older = dry_run(
+        game="Pong", **config.merged([AtariSettings.read("convolutions.toml")], "quick")
+    )
+    assert (older["model.encoder"][0], older["model.context"][0]) == (None, 8)
     pong = dry_run(**AtariSettings.read(Path("Pong-K50.toml")))
     assert (pong["model.context"][0], pong["train.batch_size"][0]) == (50, 512)
 

@@ -25,8 +25,8 @@ MAX_PROCESSES = 8  # with more, the one process that compresses the frames canno
 def builtin_provenance(game: str, transitions: int, seed: int) -> AtariProvenance:
     if game not in PLAYERS:
         raise UserError(
-            f"There is built-in data only for {', '.join(PLAYERS)}. For {game}, get data with "
-            "prepare-data download, import or collect, and pass it as --data."
+            f"There is built-in data only for {', '.join(PLAYERS)}. For {game}, train-atari "
+            "without --data collects some, and so does prepare-data collect."
         )
     return AtariProvenance(
         game=game,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from dt_cnt import config
 from dt_cnt.config import Overlay
+from dt_cnt.data.atari.joining import joined
 from dt_cnt.data.discover import locate, open_source
 from dt_cnt.data.importer import DEFAULT_TRANSITIONS, Import
 from dt_cnt.data.source import ReadOptions
@@ -15,6 +16,7 @@ from dt_cnt.data.store import Store, open_store
 from dt_cnt.engine import identity
 from dt_cnt.engine.experiment import Experiment
 from dt_cnt.envs.atari.builtin import RECIPE, builtin_name, builtin_provenance, record_builtin
+from dt_cnt.envs.atari.players import PLAYERS
 from dt_cnt.envs.atari.settings import AtariSettings
 from dt_cnt.envs.family import BUILTIN, Family, FoundData, LoadedData
 from dt_cnt.envs.spec import AtariEnvSpec
@@ -29,11 +31,18 @@ BUILTIN_TRANSITIONS = {"quick": 100_000, "paper": 500_000}
 class AtariFamily(Family[AtariSettings]):
     schema, continuous = AtariSettings, False
 
+    def __init__(self, collect: Callable[[str], object]) -> None:
+        """`collect` trains a DQN on a game, and writes a store to `collected_path(game)`."""
+        self._collect = collect
+
     def find(self, user: Overlay) -> FoundData:
-        named = config.build_some(AtariSettings, user, ("game", "preset", "data.path"))
+        keys = "game", "preset", "data.path", "data.more"
+        named = config.build_some(AtariSettings, user, keys)
         plan = plan_data(named.game, named.data.path)
         preset = named.preset or ("paper" if plan.source == "dqn-replay" else "quick")
-        location = {"game": plan.game, "data.path": plan.path}
+        location: Overlay = {"game": plan.game, "data.path": plan.path}
+        if more := named.data.more:
+            location["data.more"] = [plan_data(plan.game, one).path for one in more]
         builtin = {"data.transitions": BUILTIN_TRANSITIONS[preset], "data.recording": RECIPE}
         return FoundData(location, plan.game, preset, builtin if plan.path == BUILTIN else {})
 
@@ -41,7 +50,10 @@ class AtariFamily(Family[AtariSettings]):
         resolve_eval(settings.eval, settings.model, settings.cnt, continuous=False)
 
     def load(self, experiment: Experiment[AtariSettings]) -> LoadedData:
-        store, game = _open_run_store(experiment), experiment.settings.game
+        game, data = str(experiment.settings.game), experiment.settings.data
+        if _is_to_collect(game, data.path) and not experiment.saved:
+            self._collect(game)
+        store = _open_run_store(experiment)
         if store.game != game and not experiment.saved:
             raise UserError(f"{store.path} holds {store.game}, not {game}. Move it.")
         say(f"{store.path}: {store!r}")
@@ -54,12 +66,15 @@ class AtariFamily(Family[AtariSettings]):
             experiment.settings.data.path,
             experiment.saved,
         )
-        source = saved["data"]["source"] if saved else plan_data(game, path).source
-        return f"{source} {game} ({path})"
+        if saved or _is_to_collect(str(game), path):
+            source = saved["data"]["source"] if saved else "collected"
+        else:
+            source = plan_data(game, path).source
+        return f"{source} {game} ({', '.join([str(path), *experiment.settings.data.more])})"
 
     def data_key(self, settings: AtariSettings) -> Hashable:
         data = settings.data
-        return settings.game, data.path, data.transitions, data.seed, data.recording
+        return settings.game, data.path, data.more, data.transitions, data.seed, data.recording
 
 
 @dataclass(frozen=True)
@@ -73,32 +88,47 @@ class DataPlan:
 
 
 def plan_data(game: str | None, path: str | None) -> DataPlan:
-    """Without a path, take the game's DQN replay under ./data, or else the built-in data."""
+    """Without a path, prefer DQN replay under ./data, then a collected store, then built-in data.
+
+    For a game that has none of them, the plan names the store that is still to be collected.
+    """
     if path is not None and path != BUILTIN:
         if not path.strip():
             raise UserError("--data is empty. Give a path, or `builtin`.")
         return _plan_from_disk(game, Path(path).expanduser())
     if game is None:
         raise NoTaskError("Name a game, as in --game Breakout.")
-    if path is None and (store := _dqn_replay_store(game)):
-        return _plan_from_disk(game, store)
+    if path is None:
+        if store := _store_in_data(game, "dqn-replay") or _store_in_data(game, "collected"):
+            return _plan_from_disk(game, store)
+        if game not in PLAYERS:
+            new = collected_path(game)
+            return DataPlan(game, "collected", str(new.resolve()), lambda _: open_store(new))
     builtin_provenance(game, 1, 0)  # refuses a game that has no scripted policy
     return DataPlan(game, "scripted", BUILTIN, partial(_open_builtin, game))
 
 
-def _dqn_replay_store(game: str) -> Path | None:
-    expected = DATA / f"{game}-dqn-replay.h5"
-    if expected.exists() and open_store(expected).source == "dqn-replay":
+def collected_path(game: str) -> Path:
+    return DATA / f"{game}-collected.h5"
+
+
+def _is_to_collect(game: str, path: str | None) -> bool:
+    return path == str(collected_path(game).resolve()) and not collected_path(game).exists()
+
+
+def _store_in_data(game: str, source: str) -> Path | None:
+    expected = DATA / f"{game}-{source}.h5"
+    if expected.exists() and open_store(expected).source == source:
         return expected
     matches = []
     for path in sorted([*DATA.glob("[!.]*.h5"), *DATA.glob("[!.]*.hdf5")]):
         with suppress(UserError):  # the folder may hold files that are not stores
             store = Store(path)
-            if (store.game, store.source) == (game, "dqn-replay"):
+            if (store.game, store.source) == (game, source):
                 matches.append(path)
     if len(matches) > 1:
         raise UserError(
-            f"Several stores hold DQN replay of {game}: {', '.join(map(str, matches))}. "
+            f"Several stores hold {source} data of {game}: {', '.join(map(str, matches))}. "
             "Choose one with --data."
         )
     return matches[0] if matches else None
@@ -143,10 +173,11 @@ def _open_run_store(experiment: Experiment[AtariSettings]) -> Store:
     settings, saved = experiment.settings, experiment.saved
     path = settings.data.path or BUILTIN
     if saved is None:
-        return plan_data(settings.game, path).prepare(settings.data)
+        return _with_more(plan_data(settings.game, path), settings.data)
     if path == BUILTIN or not Path(path).expanduser().exists():
         # A saved run keeps using the store that it recorded or imported, even without the source.
         unmoved = saved["settings"]["data"]["path"] in (path, str(Path(path).resolve()))
+        unmoved &= tuple(saved["settings"]["data"].get("more", ())) == settings.data.more
         if unmoved and Path(saved["data"]["store"]).is_file():
             return open_store(saved["data"]["store"])
         if path != BUILTIN and not unmoved:
@@ -158,4 +189,11 @@ def _open_run_store(experiment: Experiment[AtariSettings]) -> Store:
         plan = plan_data(settings.game, path)
     except UserError as error:
         raise identity.other_data(experiment.run.folder, error) from None
-    return plan.prepare(settings.data)
+    return _with_more(plan, settings.data)
+
+
+def _with_more(plan: DataPlan, settings: DataSettings) -> Store:
+    """Open the plan's store, and join it to those of `data.more`."""
+    plans = [plan, *(plan_data(plan.game, path) for path in settings.more)]
+    stores = [one.prepare(settings) for one in plans]
+    return joined(stores) if settings.more else stores[0]

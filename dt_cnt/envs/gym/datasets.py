@@ -81,6 +81,8 @@ class GymFamily(Family[GymSettings]):
     def check(self, settings: GymSettings) -> None:
         if settings.eval.protocol != "data":
             raise UserError("eval.protocol is for Atari.")
+        if settings.model.encoder == "objects":
+            raise UserError("--encoder objects is for Atari.")
 
     def load(self, experiment: "Experiment[GymSettings]") -> LoadedData:
         settings, asked = experiment.settings, _asked_by(experiment)

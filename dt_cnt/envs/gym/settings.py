@@ -26,11 +26,8 @@ class GymSettings(RlSettings):
 
     @classmethod
     def normalise(cls, given: Mapping[str, Any], where: str = "") -> Overlay:
-        """Here `data` may also be a list of paths, and `columns` a mapping from roles to names."""
+        """Here `columns` may also be a mapping from roles to names."""
         flat = config.flatten(given)
-        if flat.get("data") is not None:
-            paths = flat["data"] if isinstance(flat["data"], list | tuple) else [flat["data"]]
-            flat |= {"data": next(iter(paths), ""), "data.more": list(map(str, paths[1:]))}
         for key in [key for key in flat if key.startswith("columns.")]:
             role, names = key.removeprefix("columns."), flat.pop(key)
             names = names if isinstance(names, str) else ",".join(names)

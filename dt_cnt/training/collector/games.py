@@ -1,5 +1,7 @@
 """Several emulators stepped together, and the episodes that they finish."""
 
+from typing import NamedTuple
+
 import numpy as np
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium.vector import AutoresetMode
@@ -8,6 +10,16 @@ from dt_cnt.data.atari.emulation import FRAME_SHAPE, FRAME_SIZE, FRAME_STACK, Em
 from dt_cnt.data.atari.games import rom_id
 from dt_cnt.data.episode import Episode
 from dt_cnt.envs.atari.emulator import FRAME_SKIP
+
+
+class Step(NamedTuple):
+    """One step of one emulator."""
+
+    frame: np.ndarray
+    action: int
+    reward: float  # not clipped
+    game_over: bool
+    life_lost: bool
 
 
 class Games:
@@ -34,19 +46,34 @@ class Games:
             use_fire_reset=False,
         )
         self.stacks = np.zeros((len(seeds), FRAME_STACK, *FRAME_SHAPE), np.uint8)
-        self.stacks[:, -1:] = self._envs.reset(seed=seeds)[0]
-        self._so_far: list[list[tuple[np.ndarray, int, float]]] = [[] for _ in seeds]
+        self.stacks[:, -1:], info = self._envs.reset(seed=seeds)
+        self._lives = info["lives"]
+        self._so_far: list[list[Step]] = [[] for _ in seeds]
+        self.pending: np.ndarray | None = None  # the actions that the emulators are carrying out
 
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[Episode]]:
-        """Return the raw rewards, which games ended, and their episodes. Those start afresh."""
-        frames, rewards, terminated, truncated, _ = self._envs.step(actions)
-        ended, episodes = np.logical_or(terminated, truncated), []
-        for i, steps in enumerate(self._so_far):
-            steps.append((self.stacks[i, -1].copy(), actions[i], rewards[i]))
+    def send(self, actions: np.ndarray) -> None:
+        """Start a step. The emulators run in their own threads, so this returns at once."""
+        self._envs.send(actions)
+        self.pending = actions
+
+    def receive(self) -> tuple[list[Step], list[tuple[Episode, list[int]]]]:
+        """Wait for the step. Return it, and each game that ended, with the steps that lost lives.
+
+        An emulator whose game has ended starts a new one.
+        """
+        assert self.pending is not None
+        frames, rewards, terminated, truncated, info = self._envs.recv()
+        ended, finished = np.logical_or(terminated, truncated), []
+        newest, lost = self.stacks[:, -1], info["lives"] < self._lives
+        steps = list(map(Step, map(np.copy, newest), self.pending, rewards, ended, lost))
+        for i, game in enumerate(self._so_far):
+            game.append(steps[i])
             if ended[i]:
-                observed, taken, earned = map(np.array, zip(*steps, strict=True))
-                episodes.append(Episode(observed, taken, earned, bool(terminated[i])))
-                steps.clear()
+                observed, taken, earned, _, losses = map(np.array, zip(*game, strict=True))
+                episode = Episode(observed, taken, earned, bool(terminated[i]))
+                finished.append((episode, losses.nonzero()[0].tolist()))
+                game.clear()
         self.stacks = np.concatenate([self.stacks[:, 1:], frames], axis=1)
         self.stacks[ended, :-1] = 0
-        return np.asarray(rewards), ended, episodes
+        self._lives, self.pending = info["lives"], None
+        return steps, finished

@@ -3,6 +3,8 @@
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from dt_cnt import config
 from dt_cnt.config import Overlay
 from dt_cnt.data.formats.stores import store_entries
@@ -12,15 +14,18 @@ from dt_cnt.data.source import Entries, ReadOptions, Shard
 from dt_cnt.data.store import Store, open_store
 from dt_cnt.data.writer import check_overwrite, save_episodes
 from dt_cnt.engine.loop import Loop
+from dt_cnt.envs.atari.datasets import collected_path
 from dt_cnt.errors import UserError
 from dt_cnt.progress import duration, say
 from dt_cnt.runs import Run
-from dt_cnt.runtime.devices import choose_device, describe_machine
+from dt_cnt.runtime.devices import choose_device, describe_machine, using_threads
 from dt_cnt.settings.common import TrainSettings
 from dt_cnt.training.collector.settings import PRESETS, DqnSettings
 from dt_cnt.training.collector.trainer import DqnTrainer
 
 MAX_BLOCK_STEPS = 10_000  # between checkpoints: what memory holds unlogged, and a kill can lose
+DEFAULT_STEPS = 300_000  # that train-atari collects for a game that has no data
+STEPS_PER_SECOND = 700  # of the quick preset on two cores, to say how long that takes
 
 
 def _entries(blocks: list[Path]) -> Entries:
@@ -83,7 +88,9 @@ def collect(
         every = max(min(steps // 50, MAX_BLOCK_STEPS), 1000) // settings.update_period or 1
         intervals = dict.fromkeys(("log_every", "validate_every", "checkpoint_every"), every)
         loop = config.build(TrainSettings, intervals | {"batch_size": settings.batch_size})
-        result = run.write(run.result, Loop(task, run, loop).train())
+        # With `overlap` the emulators have a core of their own, which the updates leave to them.
+        with using_threads(max(torch.get_num_threads() - settings.overlap, 1)):
+            result = run.write(run.result, Loop(task, run, loop, auxiliary=True).train())
         if not task.blocks:
             raise UserError(f"No game ended within {steps:,} steps. Raise --steps.")
         say(
@@ -97,3 +104,12 @@ def collect(
         return save_episodes(
             out, episodes, provenance.model_copy(update={"origin": origin}), "Sampling"
         )
+
+
+def collect_default_data(game: str) -> Store:
+    say(
+        f"There is no data for {game}, so a DQN will collect some first, once. That takes about "
+        f"{duration(DEFAULT_STEPS / STEPS_PER_SECOND)} on two cores, and the same command resumes "
+        "it. For better data, run `dt-cnt prepare-data collect` with more --steps."
+    )
+    return collect(collected_path(game), game, DEFAULT_STEPS, DEFAULT_STEPS, "quick")

@@ -11,20 +11,45 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from dt_cnt.data.atari.games import NUM_ACTIONS
+from dt_cnt.agent import Card
+from dt_cnt.algos.dqn import DeepQLearning
+from dt_cnt.cnt.recipe import Recipe
 from dt_cnt.data.episode import Episode
 from dt_cnt.data.provenance import AtariProvenance
 from dt_cnt.data.store import open_store
+from dt_cnt.data.transitions import TransitionBatch
 from dt_cnt.data.writer import save_episodes
 from dt_cnt.engine.trainer import Trainer
-from dt_cnt.models.critics import Dqn, mlp, taken, td_target
-from dt_cnt.models.encoders import FrameEncoder
+from dt_cnt.envs.spec import AtariEnvSpec
+from dt_cnt.models.object_encoder import ObjectEncoder
+from dt_cnt.models.object_finder import background
+from dt_cnt.runtime import limits
 from dt_cnt.runtime.seeds import derive, seeded
+from dt_cnt.settings.common import Compute
+from dt_cnt.settings.model import ModelSettings
+from dt_cnt.settings.rl import EvalSettings
 from dt_cnt.training.collector.games import Games
 from dt_cnt.training.collector.replay import Replay
 from dt_cnt.training.collector.settings import DqnSettings
+
+
+def _card(game: str, settings: DqnSettings) -> Card:
+    """Describe the DQN as an ordinary agent, so that its model file plays and exports."""
+    network = settings.model_dump(include={"encoder", "channels", "frames"})
+    shared = settings.model_dump(include={"discount", "horizon", "dueling", "huber"})
+    return Card(
+        environment=AtariEnvSpec(game=game, rewards_clipped=True),
+        custom_model=False,
+        model=ModelSettings(policy="dqn", context=1, layers=1, width=settings.hidden, **network),
+        cnt=Recipe(),
+        algorithm=DeepQLearning.Settings(**shared).model_dump(),
+        eval=EvalSettings(protocol="data", temperature=0, epsilon=settings.final_epsilon),
+        compute=Compute(fast=settings.fast),
+        source="collected",
+        max_timestep=0,
+        default_target=None,
+    )
 
 
 class DqnTrainer(Trainer):
@@ -39,30 +64,24 @@ class DqnTrainer(Trainer):
         device: torch.device,
     ) -> None:
         self.provenance, self.settings, self.log, self.device = provenance, settings, log, device
-        self.num_actions = NUM_ACTIONS[provenance.game]
+        self._card = _card(provenance.game, settings)
+        self.algorithm: Any = self._card.make_algorithm()
         with seeded(torch.device("cpu"), settings.seed, "init"):
-            encoder = FrameEncoder(
-                settings.channels,
-                settings.hidden,
-                settings.frames == "standardised",
-                fast=settings.fast,
-            )
-            self.networks = Dqn(
-                mlp(encoder, settings.hidden, 1, self.num_actions, settings.fast)
-            ).to(device)
+            self.networks = self.algorithm.build().to(device)
         self.model: nn.Module = self.networks
         adam = torch.optim.Adam(
             self.networks.online.parameters(), settings.lr, eps=settings.adam_epsilon, fused=True
         )
         self.optimisers = {"model": adam}
         self.updates = math.ceil(steps / settings.update_period)
-        self.replay = Replay(
-            settings.capacity, settings.num_envs, settings.horizon, settings.discount
-        )
+        returns = settings.horizon, settings.discount, settings.terminal_on_life_loss
+        self.replay = Replay(settings.capacity, settings.num_envs, *returns)
         self.steps = self.blocks = 0
         self.copied_at: int | None = None  # the step of the last copy to the target network
         self.scores: deque[float] = deque(maxlen=100)
         self._unlogged: list[Episode] = []
+        # For each finished episode, the steps that lost a life. A store does not hold those.
+        self._lives_lost: list[list[int]] = []
         self._games: Games | None = None
 
     def block_paths(self) -> list[Path]:
@@ -74,66 +93,82 @@ class DqnTrainer(Trainer):
             save_episodes(self.log / f"{self.blocks:05d}.h5", episodes, self.provenance, "Logging")
             self._unlogged, self.blocks = [], self.blocks + 1
         counters = {name: getattr(self, name) for name in ("steps", "blocks", "copied_at")}
-        return counters | {"scores": list(self.scores)}
+        return counters | {"scores": list(self.scores), "lives_lost": self._lives_lost}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Refill the replay buffer from the end of the log. Unfinished episodes are lost."""
         self.steps, self.blocks = state["steps"], state["blocks"]
-        self.copied_at = state["copied_at"]
+        self.copied_at, self._lives_lost = state["copied_at"], state["lives_lost"]
         self.scores.extend(state["scores"])
         stores, room = [], self.settings.capacity
         for path in reversed(self.block_paths()):
             stores.append(open_store(path))
             if (room := room - len(stores[-1].actions)) <= 0:
                 break
-        for store in reversed(stores):
-            for episode in store:
-                self.replay.add_episode(episode)
+        count = sum(map(len, stores))
+        lives_lost = ([[]] * count + self._lives_lost)[len(self._lives_lost) :]
+        episodes = (episode for store in reversed(stores) for episode in store)
+        for episode, lost in zip(episodes, lives_lost, strict=True):
+            self.replay.add_episode(episode, lost)
 
-    def _play(self, rng: np.random.Generator) -> None:
-        count = self.settings.num_envs
-        if self._games is None:
-            seeds = rng.integers(1, 2**31, count)
-            self._games = Games(
-                self.provenance.game, seeds, torch.get_num_threads(), self.provenance.protocol
-            )
-        stacks, actions = self._games.stacks, rng.integers(self.num_actions, size=count)
-        greedy = rng.random(count) >= self.settings.epsilon(self.steps)
+    def _epsilon_greedy(self, stacks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        actions = rng.integers(self.algorithm.spec.num_actions, size=len(stacks))
+        greedy = rng.random(len(stacks)) >= self.settings.epsilon(self.steps)
         if greedy.any():
             with torch.no_grad():
-                values = self.networks.online(torch.from_numpy(stacks[greedy]).to(self.device))
-            actions[greedy] = values.argmax(-1).cpu().numpy()
-        rewards, ended, episodes = self._games.step(actions)
-        for lane, reward in enumerate(rewards.clip(-1, 1)):
-            self.replay.add(lane, stacks[lane, -1], actions[lane], reward, ended[lane])
-        self.scores.extend(float(episode.rewards.sum()) for episode in episodes)
-        self._unlogged += [replace(e, rewards=e.rewards.clip(-1, 1)) for e in episodes]
-        self.steps += count
+                states = torch.from_numpy(stacks[greedy]).to(self.device)
+                actions[greedy] = self.algorithm.act(self.networks, states).argmax(-1).cpu().numpy()
+        return actions
+
+    def _play(self, rng: np.random.Generator) -> None:
+        """Take one step in every emulator."""
+        if self._games is None:
+            seeds, data = rng.integers(1, 2**31, self.settings.num_envs), self.provenance
+            self._games = Games(data.game, seeds, limits.cores(), data.protocol)
+        games = self._games
+        if games.pending is None:
+            games.send(self._epsilon_greedy(games.stacks, rng))
+        steps, finished = games.receive()
+        self.steps += len(steps)
+        if self.settings.overlap:
+            games.send(self._epsilon_greedy(games.stacks, rng))
+        for lane, step in enumerate(steps):
+            self.replay.add(lane, step)
+        for episode, lives_lost in finished:
+            self.scores.append(float(episode.rewards.sum()))
+            self._unlogged.append(replace(episode, rewards=episode.rewards.clip(-1, 1)))
+            self._lives_lost.append(lives_lost)
+
+    def _fit_encoder(self) -> None:
+        """Give the encoder the statistics of the frames of the random play at the start."""
+        encoder = self.networks.online[0]
+        if isinstance(encoder, ObjectEncoder):
+            encoder.finder.fit(*background(self.replay.seen()))
+        elif self.settings.frames == "standardised":
+            encoder.mean_frame.copy_(torch.from_numpy(self.replay.seen().numpy().mean(axis=0)))
 
     def losses(self, update: int, phase: str) -> Iterator[dict[str, Tensor]]:
-        settings, online, target = self.settings, self.networks.online, self.networks.target
+        settings = self.settings
         rng = np.random.default_rng(derive(settings.seed, "dqn", update))
         while self.steps < (update + 1) * settings.update_period:
             self._play(rng)
         if self.steps < settings.warmup or not self.replay.ready():
             return
-        if self.copied_at is None and settings.frames == "standardised":
-            seen = self.replay.frames[:, : self.replay.counts.min()]
-            online.get_buffer("0.mean_frame").copy_(torch.from_numpy(seen.mean(axis=(0, 1))))
+        if self.copied_at is None:
+            self._fit_encoder()
         if self.copied_at is None or self.steps - self.copied_at >= settings.target_period:
             self.networks.renew_target()
             self.copied_at = self.steps
-        batch = self.replay.sample(settings.batch_size, rng)
-        states, actions, rewards, discounts = (torch.from_numpy(x).to(self.device) for x in batch)
-        now, later = online(states[:, 0]).unsqueeze(-1), target(states[:, 1]).unsqueeze(-1)
-        yield {"loss": F.mse_loss(taken(now, actions), td_target(rewards, discounts, later, later))}
+        sample = self.replay.sample(settings.batch_size, rng)
+        batch = TransitionBatch(*(column.to(self.device) for column in sample))
+        yield {"loss": self.algorithm.losses(phase, self.networks, batch, None)["loss"].mean()}
 
     def rate(self, update: int, phase: str) -> float:
-        return self.settings.lr
+        return self.settings.lr * (1 - (1 - self.settings.final_lr) * update / self.updates)
 
     def validate(self) -> dict[str, float]:
         recent = {"score_of_last_100": statistics.fmean(self.scores)} if self.scores else {}
         return {"steps": self.steps, **recent}
 
     def card(self, update: int) -> dict[str, Any]:
-        return {"task": "dqn", "game": self.provenance.game, "steps": self.steps}
+        return self._card.model_dump(mode="json") | {"update": update}
