@@ -59,7 +59,7 @@ def test_a_dqn_replay_store_under_data_is_the_default_but_a_cached_import_is_not
     write_dopamine(Path("copy"), make_episodes([9, 9]), game="Boxing")
     assert cli(*TRAIN, "--data=copy", "--out=first")[0] == 0
     assert "Importing" not in cli(*TRAIN, "--data=copy", "--out=second")[1]
-    assert "built-in data only for" in cli(*TRAIN, "--game=Boxing")[2]
+    assert "Boxing-collected.h5" in cli(*TRAIN, "--game=Boxing", "--dry-run")[1]
     cli("prepare-data", "import", "copy")
     assert cli(*TRAIN, "--game=Boxing", "--out=run")[0] == 0
     assert saved()["settings"]["preset"] == "paper"

@@ -30,7 +30,7 @@ def test_a_dry_run_prints_each_settings_layer_and_writes_nothing(cli):
     assert code == 0
     assert printed >= {
         "optim.eps 1e-08 default",
-        "optim.weight_decay 0.5 preset atari/dt-quick-Breakout.toml",
+        "optim.weight_decay 0.05 preset atari/dt-quick.toml",
         "optim.floor 0.3 user",
         "optim.grad_clip none user",
         "optim.lr 0.0003 user",
@@ -67,7 +67,7 @@ def test_a_plugins_presets_lie_between_the_file_and_the_user(own_code):
 @pytest.mark.parametrize(
     ("arguments", "name"),
     [
-        (("atari", "bc", "quick", None, "Pong"), "dt-quick-Pong"),
+        (("atari", "bc", "quick", None, "Pong"), "dt-quick"),
         (("atari", "dt", "quick", None, "Alien"), "dt-quick"),
         (("atari", "cql", "quick", None, "Breakout"), "cql-quick"),
         (("atari", "chunked-bc", "quick", "mlp", "Pong"), "chunked-mlp-quick-Pong"),
@@ -98,7 +98,7 @@ def test_every_preset_file_is_valid_and_can_be_chosen(schema):
 
 def test_the_shipped_config_files_do_what_they_say():
     older = dry_run(
-        game="Pong", **config.merged([AtariSettings.read("convolutions.toml")], "quick")
+        game="Pong", cnt=True, **config.merged([AtariSettings.read("convolutions.toml")], "quick")
     )
     assert (older["model.encoder"][0], older["model.context"][0]) == (None, 8)
     pong = dry_run(**AtariSettings.read(Path("Pong-K50.toml")))
