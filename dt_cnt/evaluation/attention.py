@@ -1,7 +1,8 @@
 """What an agent attends to in each image that it sees, for `--video --inspect`.
 
 The object encoder has attention weights, so those are shown. Any other encoder gets a saliency map
-(Simonyan et al. 2014): how strongly each pixel of the newest image sways the action that was taken.
+of the newest image: the gradient of the action that was taken, times the input (Shrikumar et al.
+2016). The input is measured from the image's median colour, so that a plain background stays clear.
 """
 
 from dataclasses import replace
@@ -89,22 +90,25 @@ class Saliency(BatchedPolicy):
         self.images = [x for _, x in leaves(observation) if x.requires_grad]
         return state, observation, *rest
 
-    def _gradients(self, outputs: Tensor) -> list[np.ndarray]:
-        """Return the size (H, W) of the outputs' gradient at each pixel of each image."""
+    def _maps(self, outputs: Tensor) -> list[np.ndarray]:
+        """Return a map (H, W) for each image, summed over the outputs and the colours."""
         sizes = [torch.zeros_like(image) for image in self.images]
         for output in outputs if outputs.requires_grad and self.images else ():
             gradients = torch.autograd.grad(
                 output, self.images, retain_graph=True, materialize_grads=True
             )
             sizes = [size + gradient.abs() for size, gradient in zip(sizes, gradients, strict=True)]
-        return [_channels_last(size[0]).sum(2) for size in sizes]
+        images = (_channels_last(image[0]) for image in self.images)
+        contrasts = (np.abs(image - np.median(image, (0, 1))) for image in images)
+        pairs = zip(sizes, contrasts, strict=True)
+        return [(_channels_last(size[0]) * contrast).sum(2) for size, contrast in pairs]
 
     def look(self, observation: Nest, reward: float, action: Any) -> list[Attended]:
         outputs = self.observe(mapped(lambda x: np.array([x]), observation), np.array([reward]))
         self.override(action)
         if not self.spec.continuous:
             self.sample(outputs.detach())  # so that later noise is drawn as it was in the episode
-        heats = self._gradients(outputs[0] if self.spec.continuous else outputs[0, self.last].log())
+        heats = self._maps(outputs[0] if self.spec.continuous else outputs[0, self.last].log())
         self.state = mapped(Tensor.detach, self.state)
         # While a policy carries out a chunk of actions it reads no image, so the last map stays.
         if not self.heats or any(heat.any() for heat in heats):

@@ -40,7 +40,9 @@ def test_saliency_lies_on_the_pixels_that_the_policy_reads(trained):
     agent.model.encoder = ReadsOnePatch()
     looking = attention.attention_of(agent, config, game)
     for _ in range(2):
-        [seen] = looking.look(np.full((84, 84), 99, np.uint8), 0.0, 1)
+        [seen] = looking.look(
+            np.random.default_rng(0).integers(256, size=(84, 84), dtype=np.uint8), 0.0, 1
+        )
         assert seen.heat[60:64, 20:24].max() == 1
         assert seen.heat[:50].max() == seen.heat[:, 35:].max() == 0
 

@@ -98,7 +98,7 @@ def test_every_preset_file_is_valid_and_can_be_chosen(schema):
 
 def test_the_shipped_config_files_do_what_they_say():
     older = dry_run(
-        game="Pong", cnt=True, **config.merged([AtariSettings.read("convolutions.toml")], "quick")
+        game="Pong", **config.merged([AtariSettings.read("convolutions.toml")], "quick")
     )
     assert (older["model.encoder"][0], older["model.context"][0]) == (None, 8)
     pong = dry_run(**AtariSettings.read(Path("Pong-K50.toml")))
