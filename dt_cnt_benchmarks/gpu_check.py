@@ -59,6 +59,7 @@ ALGORITHMS = {
     "bc": Case("choices", {"policy": "bc"}),
     "chunked-dt": Case("frames", {"chunk": 4, "cnt": True}),
     "chunked-bc": Case("vectors", {"preset": "demos"}),
+    "dqn": Case("frames", {"policy": "dqn"}),
     "cql": Case("frames", {"policy": "cql"}),
     "iql": Case("choices", {"policy": "iql"}, graphs=False),
     "td3bc": Case("vectors", {"policy": "td3bc"}, graphs=False),

@@ -118,7 +118,7 @@ class ObjectFinder(nn.Module):
 
     def forward(self, pairs: Tensor) -> Scene:
         """Find the objects in the second frame of each uint8 pair (N, 2, 84, 84)."""
-        with torch.autocast(pairs.device.type, enabled=False):
+        with torch.autocast("cuda" if pairs.is_cuda else "cpu", enabled=False):  # bf16 would round
             if self.fast and self.training and eager_cpu(pairs):
                 objects = _measured(self._measure, pairs, self.median, self.rarity)
             else:

@@ -17,7 +17,6 @@ from dt_cnt.envs.spec import GymEnvSpec
 from dt_cnt.settings.conditions import refuse_unused
 from dt_cnt.settings.rl import RlSettings, resolve_eval
 from dt_cnt.training import resolver, trainer
-from dt_cnt.training.collector.run import collect_default_data
 from dt_cnt.training.preparation import in_model_units
 
 
@@ -74,7 +73,14 @@ def _method_name(settings: RlSettings) -> str:
     return f"policy {policy}; {method}" if settings.cnt.conditional else f"policy {policy}"
 
 
-ATARI_TASK = _task_spec(AtariFamily(collect_default_data))
+def _collect(game: str) -> None:
+    # This imports the emulator, which training on a store does without.
+    from dt_cnt.training.collector.run import collect_default_data
+
+    collect_default_data(game)
+
+
+ATARI_TASK = _task_spec(AtariFamily(_collect))
 GYM_TASK = _task_spec(GymFamily())
 
 

@@ -12,13 +12,18 @@ from dt_cnt.training.resolver import apply_preset
 from tests.helpers import ROOT
 
 
-@pytest.mark.parametrize("study", ["quickstart", "atari-critic", "atari-baselines"])
+@pytest.mark.parametrize("study", ["atari-quick", "atari-critic", "atari-baselines"])
 def test_the_presets_are_those_that_were_measured(study):
     runs = read_results(ROOT / f"results/{study}.jsonl").values()
     assert runs
     for run in runs:
         measured = config.flatten(run["config"]["settings"])
-        user = {key: measured[key] for key in [*run["config"]["chosen"], "data.recording"]}
+        measured.pop("allow_unused", None)  # a study sets it, and it changes no result
+        user = {
+            key: measured[key]
+            for key in [*run["config"]["chosen"], "data.recording"]
+            if key in measured
+        }
         settings, _ = apply_preset(AtariSettings, "quick", user)
         today = config.flatten(settings.model_dump(mode="json"))
         today = {key: x for key, x in today.items() if x is not None and key in measured}
