@@ -1,8 +1,8 @@
 """What an agent attends to in each image that it sees, for `--video --inspect`.
 
 The object encoder has attention weights, so those are shown. Any other encoder gets a saliency map
-of the newest image: the gradient of the action that was taken, times the input (Shrikumar et al.
-2016). The input is measured from the image's median colour, so that a plain background stays clear.
+of the newest image: the gradient of the action that was taken, times the input. The input is
+measured from the image's median colour, so that a plain background stays clear.
 """
 
 from dataclasses import replace

@@ -6,8 +6,8 @@ SCORES = {  # raw, means of three seeds
     "dt": {"Breakout": 76.9, "Qbert": 2215.8, "Pong": 17.1, "Seaquest": 1129.3},
     "bc": {"Breakout": 40.9, "Qbert": 2464.1, "Pong": 9.7, "Seaquest": 968.6},
 }
-# The usual 57 games' random and human scores with no-op starts (Wang et al., arXiv 1511.06581),
-# as DeepMind's DQN Zoo lists them. The four games above keep the rounding of Chen et al.
+# The usual 57 games' random and human scores with no-op starts, as DeepMind's DQN Zoo lists
+# them. The four games above keep the rounding of Chen et al.
 RANDOM_AND_HUMAN: dict[str, tuple[float, float]] = {
     "Alien": (227.8, 7127.7),
     "Amidar": (5.8, 1719.5),
