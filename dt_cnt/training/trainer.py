@@ -78,11 +78,10 @@ class RlTrainer(Trainer):
                 model = build_model(self.algorithm, plugin_names.get("model.name"))
             self.algorithm.prepare(model, self.windows, held_out)
         self.model = model.to(device)
-        if settings.model.keypoints and train.fast and device.type == "cpu":
-            keep_freed_memory()
         self.agent = Agent(card, self.algorithm, self.model, device)
 
-        if train.fast and device.type == "cpu" and settings.model.encoder == "objects":
+        has_large_activations = settings.model.keypoints or settings.model.encoder == "objects"
+        if has_large_activations and train.fast and device.type == "cpu":
             keep_freed_memory()
 
         # The length of the run, and its batches.

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dt_cnt.agent import Card
 from dt_cnt.algos.dqn import DeepQLearning
@@ -67,8 +67,8 @@ class DqnTrainer(Trainer):
         self._card = _card(provenance.game, settings)
         self.algorithm: Any = self._card.make_algorithm()
         with seeded(torch.device("cpu"), settings.seed, "init"):
-            self.networks = self.algorithm.build().to(device)
-        self.model: nn.Module = self.networks
+            self.networks: Any = self.algorithm.build().to(device)
+        self.model = self.networks
         adam = torch.optim.Adam(
             self.networks.online.parameters(), settings.lr, eps=settings.adam_epsilon, fused=True
         )
