@@ -68,10 +68,10 @@ class DqnTrainer(Trainer):
         self.algorithm: Any = self._card.make_algorithm()
         with seeded(torch.device("cpu"), settings.seed, "init"):
             self.networks: Any = self.algorithm.build().to(device)
-        self.model = self.networks
         adam = torch.optim.Adam(
             self.networks.online.parameters(), settings.lr, eps=settings.adam_epsilon, fused=True
         )
+        self.model = self.networks
         self.optimisers = {"model": adam}
         self.updates = math.ceil(steps / settings.update_period)
         returns = settings.horizon, settings.discount, settings.terminal_on_life_loss
