@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from dt_cnt.data.transitions import TransitionBatch
 from dt_cnt.data.writer import save_episodes
 from dt_cnt.engine.trainer import Trainer
 from dt_cnt.envs.spec import AtariEnvSpec
+from dt_cnt.models.critics import Dqn
 from dt_cnt.models.object_encoder import ObjectEncoder
 from dt_cnt.models.object_finder import background
 from dt_cnt.runtime import limits
@@ -65,9 +66,9 @@ class DqnTrainer(Trainer):
     ) -> None:
         self.provenance, self.settings, self.log, self.device = provenance, settings, log, device
         self._card = _card(provenance.game, settings)
-        self.algorithm: Any = self._card.make_algorithm()
+        self.algorithm = self._card.make_algorithm()
         with seeded(torch.device("cpu"), settings.seed, "init"):
-            self.networks: Any = self.algorithm.build().to(device)
+            self.networks = cast(Dqn, self.algorithm.build()).to(device)
         adam = torch.optim.Adam(
             self.networks.online.parameters(), settings.lr, eps=settings.adam_epsilon, fused=True
         )
@@ -145,7 +146,8 @@ class DqnTrainer(Trainer):
         if isinstance(encoder, ObjectEncoder):
             encoder.finder.fit(*background(self.replay.seen()))
         elif self.settings.frames == "standardised":
-            encoder.mean_frame.copy_(torch.from_numpy(self.replay.seen().numpy().mean(axis=0)))
+            mean = self.replay.seen().numpy().mean(axis=0)
+            encoder.get_buffer("mean_frame").copy_(torch.from_numpy(mean))
 
     def losses(self, update: int, phase: str) -> Iterator[dict[str, Tensor]]:
         settings = self.settings
