@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: quickstart test conformance conformance-d3rlpy benchmark estimates logs gpu-check results
+.PHONY: quickstart test test-long conformance conformance-d3rlpy benchmark estimates logs gpu-check results
 
 quickstart: .venv/.installed
 	$(BIN)/python scripts/train_atari.py --game Breakout --cnt --data builtin
@@ -15,7 +15,11 @@ test: .venv/.installed
 	$(BIN)/lint-imports
 	@# Many tests start the command anew, and some machines keep Python from saving its bytecode.
 	$(BIN)/python -m compileall -q dt_cnt dt_cnt_benchmarks
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not long"
+
+# The slowest tests, which would take `make test` over ten minutes.
+test-long: .venv/.installed
+	$(BIN)/pytest -q -n 2 --dist worksteal -m long
 
 # dopamine-rl brings TensorFlow and JAX (3.6 GB), so it has an environment of its own.
 conformance: conformance-d3rlpy .venv-conformance/.installed

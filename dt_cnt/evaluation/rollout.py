@@ -39,8 +39,9 @@ class Rollout:
     hit_step_limit: bool = False  # the evaluation truncated it before the task's own end
     filmed: bool = False  # if so, `moves` has each action and its return-to-go, for a video
     moves: list[tuple[Any, float]] = field(default_factory=list)
-    # For a filmed agent: its action probabilities at each step, or its continuous action.
-    outputs: list[list[float]] = field(default_factory=list)
+    # For a filmed agent: its action probabilities at each step, or its continuous action. Their
+    # rounding depends on the batch, so they are not compared.
+    outputs: list[list[float]] = field(default_factory=list, compare=False)
     episode: Episode | None = None  # with --record, all of its steps, once it has ended
 
 

@@ -48,6 +48,7 @@ def gradients(folder):
 def test_two_processes_give_the_gradients_of_one(store_path, cli):
     changes = {"steps": 1, "batch_size": 123, "train.micro_batch": 20, "model.dropout": 0}
     changes |= {"method": "cnt", "cnt.init": "xavier", "optim.grad_clip": 1e9}
+    changes["optim.name"] = "adamw"  # whose first moment is the gradient
     arguments = *as_flags(TINY | changes), "--data", store_path, "--out"
     finish(torchrun("train_atari.py", *arguments, "two"))
     cli("train-atari", *arguments, "one")
@@ -61,6 +62,7 @@ def workers(process):
     return sorted(map(int, listed.stdout.split()))
 
 
+@pytest.mark.long
 def test_a_run_of_two_processes_is_stopped_and_killed_then_resumes_and_plays():
     longer = {"steps": 40, "train.log_every": 2, "eval_episodes": 1, "eval.max_steps": 9}
     arguments = *as_flags(TINY | longer), "--game=Breakout", "--cnt", "--transitions=1"

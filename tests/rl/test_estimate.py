@@ -352,6 +352,7 @@ def test_what_cannot_be_estimated_is_refused(refused, trained):
     assert "Name them with --data" in refused("estimate", "alone.safetensors")
 
 
+@pytest.mark.long
 def test_the_page_goes_from_a_csv_to_a_policy_that_beats_the_logs(cli):
     page = (ROOT / "docs/logs.md").read_text().replace("\\\n", "")
     block = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1]

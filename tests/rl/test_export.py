@@ -79,7 +79,9 @@ def test_sampling_continuous_actions(cli):
     assert compare(cli, "--sample-steps=2", sample_steps=2) == 200
 
 
-@pytest.mark.parametrize("kind", [{"preset": "demos"}, {"critic": True}], ids=str)
+@pytest.mark.parametrize(
+    "kind", [{"preset": "demos"}, pytest.param({"critic": True}, marks=pytest.mark.long)], ids=str
+)
 def test_plans_are_drawn_and_chosen_as_in_torch(kind, cli):
     chosen = {"env": "Pendulum-v1", "chunk": 4} | kind
     dt_cnt.train_gym(

@@ -74,6 +74,7 @@ def weights(run):
     return load_file(Path(run, "model.safetensors"))
 
 
+@pytest.mark.long
 def test_a_study_of_an_own_model_gets_a_verdict(store_path, cli):
     shutil.copytree(ROOT / "examples", "examples")
     given = as_flags({"steps": 3, "transitions": 300, "eval_episodes": 3, "seed": [0, 1]})

@@ -23,6 +23,7 @@ def small(monkeypatch, store_path):
     return "benchmark", "--data", store_path, "--rounds=1", *as_flags(TINY)
 
 
+@pytest.mark.long
 def test_without_d3rlpy_it_says_so_and_runs_the_rest(small, cli):
     code, out, _ = cli(*small, "--json")
     figures = json.loads(out)

@@ -105,7 +105,7 @@ def test_one_sentence_names_every_control_that_a_claim_holds_against(report):
         ({"data": "bb"}, "data=bb"),
         ({"played": {"protocol": "published"}}, "protocol=published"),
         ({"played": {"max_steps": 100}}, "max_steps=100"),
-        ({"optim.lr": 0.01}, "optim.lr=0.01"),
+        ({"optim.lr": 0.03}, "optim.lr=0.03"),
         ({"cnt.width": 4}, "cnt.width=4"),
         ({"noise": "laplace"}, "Laplace"),
     ],

@@ -64,7 +64,7 @@ def test_a_difference_that_was_missed_needs_more_seeds_than_it_had():
     assert min(needed) > 3
 
 
-@pytest.mark.parametrize("seeds", [3, 10])
+@pytest.mark.parametrize("seeds", [3, pytest.param(10, marks=pytest.mark.long)])
 @pytest.mark.parametrize("shape", ["normal", "lognormal"])
 def test_equal_methods_are_called_different_in_about_one_study_in_twenty(seeds, shape, monkeypatch):
     monkeypatch.setattr(stats, "seeds_needed", lambda *_: None)  # slow, and no part of a verdict

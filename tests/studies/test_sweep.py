@@ -41,7 +41,9 @@ def unbroken(store_path, tmp_path_factory):
     return dt_cnt.train_atari(TINY | LONG | {"data": store_path, "cnt": True, "out": out})["run"]
 
 
-@pytest.mark.parametrize("whom", ["all", "the sweep alone", "SIGTERM"])
+@pytest.mark.parametrize(
+    "whom", ["all", pytest.param("the sweep alone", marks=pytest.mark.long), "SIGTERM"]
+)
 def test_a_killed_study_ends_as_an_unbroken_one_and_repeats_no_run(whom, study, unbroken, cli):
     file = study('method = ["baseline", "cnt"]', **LONG)
     first, second = (Path(f"runs/s/method={method}") for method in ("baseline", "cnt"))
@@ -185,7 +187,7 @@ def test_a_run_that_names_its_gpu_sees_them_all(device, seen, monkeypatch):
 @pytest.mark.parametrize("path", built_in_studies().values(), ids=lambda path: path.stem)
 def test_each_point_of_our_studies_is_another_valid_run(path):
     points, preset = read_study(path).points, "paper" if path.stem.startswith("paper") else "quick"
-    resolved, preset = set(), "demos" if path.stem == "pusht" else preset
+    resolved, preset = set(), "demos" if path.stem.startswith("pusht") else preset
     for point in points:
         chosen = config.merged(point.overlays, preset)
         if point.task == "vision":
@@ -193,10 +195,11 @@ def test_each_point_of_our_studies_is_another_valid_run(path):
         else:
             settings, _ = apply_preset(tasks.TASKS[point.task], preset, chosen)
         resolved.add(repr(settings))
-        assert chosen["preset"] == preset
+        assert chosen.get("preset", "demos") == preset  # cameras take that one by default
     assert len(resolved) == len(points) == {"paper-atari": 120}.get(path.stem, len(points))
 
 
+@pytest.mark.long
 def test_a_preempted_job_is_requeued_and_ends_as_an_unbroken_run(study, unbroken, monkeypatch):
     monkeypatch.setattr(slurm, "CLUSTER", "local")
     read = read_study(Path(study('method = ["cnt"]', **LONG)))
