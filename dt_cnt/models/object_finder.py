@@ -85,7 +85,7 @@ class ObjectFinder(nn.Module):
     rarity: Tensor  # from 1 for a pixel that varies much, to 8 for one that hardly ever does
     blur: Tensor
     pool: Tensor
-    from_corner: Tensor
+    row_starts: Tensor  # of a crop's rows in a flat padded frame, counted from the crop's corner
     powers: Tensor
     middle: Tensor
 
@@ -96,15 +96,13 @@ class ObjectFinder(nn.Module):
         self.register_buffer("rarity", torch.ones(FRAME_SHAPE))
         self.register_buffer("blur", _row_filter(BLUR, 2))
         self.register_buffer("pool", _row_filter((1, 1, 1, 1), 4))
+        self.register_buffer("row_starts", (FRAME_SIZE + CROP[1] - 1) * torch.arange(CROP[0]))
         pixels = torch.cartesian_prod(*map(torch.arange, CROP))  # of a crop
-        padded_width, offsets = FRAME_SIZE + CROP[1] - 1, pixels - pixels[-1] // 2
-        self.register_buffer("from_corner", padded_width * pixels[:, 0] + pixels[:, 1])
+        offsets = pixels - pixels[-1] // 2
         middle = (offsets.abs().amax(1) <= 1).view(CROP).float()
         self.register_buffer("middle", masks.packed(middle))  # the 3x3 pixels at a crop's centre
         # A crop's product with these gives its mass, and the first two moments along each axis.
-        self.register_buffer(
-            "powers", torch.cat([offsets[:, :1] ** 0, offsets, offsets**2], 1) * 1.0
-        )
+        self.register_buffer("powers", torch.cat([offsets.T[:1] ** 0, offsets.T, offsets.T**2]) * 1.0)
 
     def fit(self, median: Tensor, std: Tensor) -> None:
         self.median.copy_(median)
@@ -156,9 +154,12 @@ class ObjectFinder(nn.Module):
 
     def _crops(self, padded: Tensor, pixels: Tensor) -> Tensor:
         """Return the flat crops (N, M, rows * columns) around the pixels (N, M, 2)."""
-        corners = padded.shape[2] * pixels[..., :1] + pixels[..., 1:]
-        crops = padded.flatten(1).gather(1, (corners + self.from_corner).flatten(1))
-        return crops.unflatten(1, (OBJECTS, -1)).float()
+        count, height, width = padded.shape
+        frames = torch.arange(count, device=padded.device).view(-1, 1, 1)
+        corners = (frames * height + pixels[..., :1]) * width + pixels[..., 1:]
+        starts = (corners + self.row_starts).flatten()
+        rows = padded.flatten().unfold(0, CROP[1], 1)  # a view of every run of that many pixels
+        return rows.index_select(0, starts).view(count, OBJECTS, -1).float()
 
     def _mass(self, padded: Tensor, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mass of each pixel in the crops (N, M, *CROP), and the mask of any mass."""
@@ -167,7 +168,7 @@ class ObjectFinder(nn.Module):
 
     def _moments(self, weights: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the mean offset, the variance and the sum of the mass that the mask covers."""
-        moments = masks.masked(weights, mask).flatten(2) @ self.powers
+        moments = F.linear(masks.masked(weights, mask).flatten(2), self.powers)
         mass = moments[..., :1].clamp(min=1)
         mean, square = (moments[..., 1:] / mass).chunk(2, -1)
         return mean, (square - mean**2).relu(), mass

@@ -26,8 +26,9 @@ def masked(weights: Tensor, mask: Tensor) -> Tensor:
 
 def connected(mask: Tensor, seeds: Tensor) -> Tensor:
     """Flood fill: return the part of the mask that is joined to the seeds, also diagonally."""
-    filled = seeds & mask
+    # With the rows first, and an empty row at each end, a shift by one row is a contiguous slice.
+    filled, mask = (F.pad(x, (1, 1)).movedim(-1, 0).contiguous() for x in (seeds & mask, mask))
     for _ in range(REACH):
-        wider = F.pad(filled | filled * 2 | filled >> 1, (1, 1))
-        filled = (wider[..., :-2] | wider[..., 1:-1] | wider[..., 2:]) & mask
-    return filled
+        wider = filled | filled * 2 | filled >> 1
+        filled = (wider | wider.roll(1, 0) | wider.roll(-1, 0)) & mask
+    return filled[1:-1].movedim(0, -1)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from torch import Tensor
+from xxhash import xxh3_64_intdigest as digest
 
 CAPACITY = 250_000  # examples; the oldest is forgotten first
 
@@ -20,8 +21,8 @@ class Memo:
         self, function: Callable[[Tensor], Tensor], batch: Tensor, *state: Tensor
     ) -> Tensor:
         """Return function(batch), which may depend only on each example and on `state`."""
-        salt = hash(tuple(tensor.numpy().tobytes() for tensor in state))
-        keys = [hash(example.tobytes()) ^ salt for example in batch.numpy()]
+        salt = digest(b"".join(tensor.numpy().tobytes() for tensor in state))
+        keys = [digest(example.ravel().data, salt) for example in batch.numpy()]
         if new := [i for i, key in enumerate(keys) if key not in self._results]:
             for i, result in zip(new, function(batch[new]).numpy(), strict=True):
                 self._results[keys[i]] = result

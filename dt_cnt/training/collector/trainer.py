@@ -115,11 +115,12 @@ class DqnTrainer(Trainer):
     def _epsilon_greedy(self, stacks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         actions = rng.integers(self.algorithm.spec.num_actions, size=len(stacks))
         greedy = rng.random(len(stacks)) >= self.settings.epsilon(self.steps)
-        if greedy.any():
-            with torch.no_grad():
-                states = torch.from_numpy(stacks[greedy]).to(self.device)
-                actions[greedy] = self.algorithm.act(self.networks, states).argmax(-1).cpu().numpy()
-        return actions
+        if not greedy.any():
+            return actions
+        # Every state is evaluated, so that the updates can reuse the objects that were found in it.
+        with torch.no_grad():
+            values = self.algorithm.act(self.networks, torch.from_numpy(stacks).to(self.device))
+        return np.where(greedy, values.argmax(-1).cpu().numpy(), actions)
 
     def _play(self, rng: np.random.Generator) -> None:
         """Take one step in every emulator."""
