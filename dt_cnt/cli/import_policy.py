@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--context", context, type=flags.whole(1, 1024))
     target = (
         "the run's default target return, unscaled (default: the Decision Transformer paper's for "
-        "Hopper, HalfCheetah and Walker2d, otherwise 0)"
+        "Hopper, HalfCheetah and Walker2d; required for other tasks)"
     )
     add("--target-return", target, "X", type=flags.number())
 

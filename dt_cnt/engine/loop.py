@@ -157,7 +157,8 @@ class Loop:
     def _say_duration_once(self, progress: Progress) -> None:
         if time.monotonic() > self._estimate_at and self.state.update > self._first_update + 1:
             self._estimate_at = math.inf
-            if progress.seconds_left() > ESTIMATE_AFTER:
+            # A side model's first updates may be unlike the rest, as the collector's warm-up is.
+            if progress.seconds_left() > ESTIMATE_AFTER and not self.auxiliary:
                 say(f"Training will take about {duration(progress.seconds_left())}.")
 
     def mean_losses(self) -> dict[str, float]:

@@ -102,7 +102,9 @@ class ObjectFinder(nn.Module):
         middle = (offsets.abs().amax(1) <= 1).view(CROP).float()
         self.register_buffer("middle", masks.packed(middle))  # the 3x3 pixels at a crop's centre
         # A crop's product with these gives its mass, and the first two moments along each axis.
-        self.register_buffer("powers", torch.cat([offsets.T[:1] ** 0, offsets.T, offsets.T**2]) * 1.0)
+        self.register_buffer(
+            "powers", torch.cat([offsets.T[:1] ** 0, offsets.T, offsets.T**2]) * 1.0
+        )
 
     def fit(self, median: Tensor, std: Tensor) -> None:
         self.median.copy_(median)

@@ -110,7 +110,12 @@ def import_policy(
         given |= {"env": without_module(environment.env.id), "env_args": dict(env_args)}
         settings, _ = apply_preset(GymSettings, "paper", given | {"data.path": ""})
         if target_return is None:  # the preset has the paper's target returns for its three tasks
-            target_return = next(iter(settings.eval.targets), 0.0)
+            if not settings.eval.targets:
+                raise UserError(
+                    f"The model does not say what return to ask for in {env}. Pass --target-return, "
+                    "such as the best return in its training data."
+                )
+            target_return = settings.eval.targets[0]
         card = Card(
             task="gym",
             environment=environment,

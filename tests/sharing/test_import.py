@@ -17,7 +17,8 @@ from tests.gym import flat, play, save
 transformers = pytest.importorskip("transformers")
 MEAN, STD = np.array([0.2, -0.1, 0.5]), np.array([0.6, 0.7, 2.5])
 ENV = "--env=Pendulum-v1", "--env-args", "max_episode_steps=26"
-IMPORT = "import-policy", "theirs", *ENV, "--state-stats=stats.npz", "--out=ours"
+UNTARGETED = "import-policy", "theirs", *ENV, "--state-stats=stats.npz", "--out=ours"
+IMPORT = *UNTARGETED, "--target-return=-150"
 
 
 def published(seed=0, **changes):
@@ -121,6 +122,14 @@ def test_it_is_a_run_and_fine_tunes_with_cnt(cli, refused):
     assert "Choose another --out" in refused("train-gym", "--env=Pendulum-v1", "--out=runs/1")
     assert "Choose another --out" in refused(*IMPORT, "--out=runs/1")
     assert "import-policy" in refused("eval-rollout", "theirs")
+
+
+def test_a_task_with_no_published_target_return_needs_one(cli, refused):
+    published()
+    assert "Pass --target-return" in refused(*UNTARGETED)
+    assert not Path("ours").exists()
+    cli(*IMPORT)
+    assert dt_cnt.load_policy("ours").default_target == -150
 
 
 def test_from_the_hub(hub, cli, refused):

@@ -23,6 +23,7 @@ from dt_cnt.data.writer import save_episodes
 from dt_cnt.engine.trainer import Trainer
 from dt_cnt.envs.spec import AtariEnvSpec
 from dt_cnt.models.critics import Dqn
+from dt_cnt.models.fast.heap import keep_freed_memory
 from dt_cnt.models.object_encoder import ObjectEncoder
 from dt_cnt.models.object_finder import background
 from dt_cnt.runtime import limits
@@ -72,6 +73,8 @@ class DqnTrainer(Trainer):
         adam = torch.optim.Adam(
             self.networks.online.parameters(), settings.lr, eps=settings.adam_epsilon, fused=True
         )
+        if settings.encoder == "objects" and settings.fast and device.type == "cpu":
+            keep_freed_memory()
         self.model = self.networks
         self.optimisers = {"model": adam}
         self.updates = math.ceil(steps / settings.update_period)
