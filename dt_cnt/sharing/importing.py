@@ -112,8 +112,8 @@ def import_policy(
         if target_return is None:  # the preset has the paper's target returns for its three tasks
             if not settings.eval.targets:
                 raise UserError(
-                    f"The model does not say what return to ask for in {env}. Pass --target-return, "
-                    "such as the best return in its training data."
+                    f"The model does not say what return to ask for in {env}. Pass "
+                    "--target-return, such as the best return in its training data."
                 )
             target_return = settings.eval.targets[0]
         card = Card(
