@@ -99,3 +99,19 @@ def test_a_lost_life_may_end_a_td_target_but_not_a_frame_stack(terminal, expecte
     batch = replay.gather(np.array([0, 0]), np.array([1, 2]))
     assert [4 * batch.rewards[0].item(), batch.discounts[0].item()] == expected
     np.testing.assert_array_equal(batch.states[1, 0], stacks(episode.frames)[2])
+
+
+def test_the_background_is_fitted_again_as_the_steps_double_until_the_buffer_is_full():
+    options = {"encoder": "objects", "hidden": 8, "num_envs": 1, "batch_size": 2}
+    settings = DqnSettings(**options, warmup=20, update_period=10, capacity=100)
+    provenance = AtariProvenance(game="Breakout", source="collected", rewards_clipped=True)
+    task = DqnTrainer(provenance, settings, 200, Path("log"), torch.device("cpu"))
+    finder, fitted_at = task.networks.online[0].finder, []
+    for update in range(20):
+        finder.median.fill_(-1)
+        list(task.losses(update, "model"))
+        if finder.median.min() >= 0:
+            fitted_at.append(task.steps)
+            frames = np.sort(task.replay.frames[0, : task.steps], axis=0)
+            np.testing.assert_array_equal(finder.median, frames[(task.steps - 1) // 2])
+    assert fitted_at == [20, 40, 80]

@@ -145,7 +145,7 @@ class DqnTrainer(Trainer):
             self._lives_lost.append(lives_lost)
 
     def _fit_encoder(self) -> None:
-        """Give the encoder the statistics of the frames of the random play at the start."""
+        """Give the encoder the statistics of the frames in the replay buffer."""
         encoder = self.networks.online[0]
         if isinstance(encoder, ObjectEncoder):
             encoder.finder.fit(*background(self.replay.seen()))
@@ -153,14 +153,26 @@ class DqnTrainer(Trainer):
             mean = self.replay.seen().numpy().mean(axis=0)
             encoder.get_buffer("mean_frame").copy_(torch.from_numpy(mean))
 
+    def _background_is_due(self, steps_before: int) -> bool:
+        """The background is fitted again whenever the steps double, until the buffer is full.
+
+        A better player changes parts of the screen that random play leaves alone. Against the old
+        background, those parts would crowd the player out of the list of objects.
+        """
+        settings = self.settings
+        before, now = (steps // max(settings.warmup, 1) for steps in (steps_before, self.steps))
+        doubled = now.bit_length() > before.bit_length()
+        return settings.encoder == "objects" and doubled and self.steps <= settings.capacity
+
     def losses(self, update: int, phase: str) -> Iterator[dict[str, Tensor]]:
         settings = self.settings
         rng = np.random.default_rng(derive(settings.seed, "dqn", update))
+        steps_before = self.steps
         while self.steps < (update + 1) * settings.update_period:
             self._play(rng)
         if self.steps < settings.warmup or not self.replay.ready():
             return
-        if self.copied_at is None:
+        if self.copied_at is None or self._background_is_due(steps_before):
             self._fit_encoder()
         if self.copied_at is None or self.steps - self.copied_at >= settings.target_period:
             self.networks.renew_target()
