@@ -7,7 +7,7 @@ from dt_cnt.cli import flags
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = flags.group(parser, "the study")
-    study = "a TOML file of settings and a grid, or the name of a built-in one, such as quickstart"
+    study = "a TOML file of settings and a grid, or the name of a built-in one, such as gym-mujoco"
     add("study", study, "FILE.toml", type=flags.path)
     flags.add_set(add, "replace an axis of the grid, or change a setting in every run")
     add("--dry-run", "check the runs and list them, but train nothing")

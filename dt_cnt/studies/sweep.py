@@ -6,6 +6,7 @@ import os
 import subprocess
 import time
 from collections import defaultdict, deque
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -44,24 +45,24 @@ def _experiment(point: Point) -> Experiment:
     return find_run.find(task, [*point.overlays, {"out": str(point.run.folder)}], complete=True)
 
 
-def _require_images(checked: list[Experiment]) -> None:
-    """Name all missing image data in one error. RL data is looked for with the settings."""
+def _missing_images(checked: list[Experiment]) -> Iterator[str]:
+    """Yield a message for each missing image set. RL data is looked for with the settings."""
     waiting = (
         one.settings for one in checked if one.task.schema.family == "vision" and not one.finished
     )
-    missing = []
     for settings in {(s.task, s.data.path): s for s in waiting}.values():
         try:
             datasets.require_files(settings)
         except MissingDataError as error:
-            missing.append(str(error))
-    if missing:
-        raise MissingDataError("\n".join(["The study needs data that is missing:", *missing]))
+            yield str(error)
 
 
 def check(study: Study, here: bool) -> list[Experiment]:
-    """Check every run's settings, also against its saved ones. With `here`, check its device."""
-    checked = []
+    """Check every run's settings, also against its saved ones. With `here`, check its device.
+
+    All of the missing data is named in one error.
+    """
+    checked, missing = [], []
     for point in study.points:
         try:
             experiment = _experiment(point)
@@ -69,9 +70,12 @@ def check(study: Study, here: bool) -> list[Experiment]:
             if here and not experiment.finished:
                 choose_device(experiment.settings.train.device)
             checked.append(experiment)
+        except MissingDataError as error:
+            missing.append(str(error))
         except UserError as error:
             raise UserError(f"In the run {point.name}: {error}") from None
-    _require_images(checked)
+    if missing := list(dict.fromkeys([*missing, *_missing_images(checked)])):
+        raise MissingDataError("\n".join(["The study needs data that is missing:", *missing]))
     return checked
 
 

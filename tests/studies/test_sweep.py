@@ -116,15 +116,26 @@ def test_data_is_prepared_once_before_any_run(study, monkeypatch):
 
 def test_a_dry_run_lists_and_writes_nothing(cli):
     code, out, _ = cli(
-        "sweep", "map-atari.toml", "--dry-run", "--set", "game=Breakout", "seed=[3,4]"
+        "sweep", "atari-quick.toml", "--dry-run", "--set", "game=Breakout", "seed=[3,4]"
     )
     assert code == 0
     assert out.splitlines()[0].split() == [
         "new",
-        "runs/map-atari/seed=3,game=Breakout,method=baseline",
+        "runs/atari-quick/seed=3,game=Breakout",
     ]
-    assert out.splitlines()[-1] == "8 runs, 8 of them to do."
+    assert out.splitlines()[-1] == "2 runs, 2 of them to do."
     assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "command"), [("paper-atari", "download"), ("atari-replay", "collect --preset quick")]
+)
+def test_a_dry_run_names_every_missing_game_and_how_to_get_it(cli, name, command):
+    code, _, message = cli("sweep", f"{name}.toml", "--dry-run", "--set", "seed=0")
+    assert code == 2
+    lines = message.splitlines()[1:]
+    for game, line in zip(["Breakout", "Qbert", "Pong", "Seaquest"], lines, strict=True):
+        assert f"`dt-cnt prepare-data {command} --game {game}`" in line
 
 
 def test_a_dry_run_names_every_missing_image_set_and_where_to_get_it(cli):

@@ -134,9 +134,19 @@ def _store_in_data(game: str, source: str) -> Path | None:
     return matches[0] if matches else None
 
 
+def _how_to_make(path: Path, game: str | None) -> str:
+    """Name the command that writes this store, if it has the name that one of them gives it."""
+    commands = {"dqn-replay": "download", "collected": "collect --preset quick"}
+    command = commands.get(path.stem.removeprefix(f"{game}-"))
+    return f" `dt-cnt prepare-data {command} --game {game}` makes it." if command and game else ""
+
+
 def _plan_from_disk(game: str | None, path: Path) -> DataPlan:
     request = ReadOptions(game, task="atari")
-    found = locate(path, request)
+    try:
+        found = locate(path, request)
+    except MissingDataError as error:
+        raise MissingDataError(f"{error}{_how_to_make(path, game)}") from None
     source = open_source(found, request)
 
     def prepare(settings: DataSettings) -> Store:
