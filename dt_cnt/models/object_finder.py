@@ -80,6 +80,13 @@ def _padded(frames: Tensor) -> Tensor:
     return F.pad(frames, (CROP[1] // 2,) * 2 + (CROP[0] // 2,) * 2)
 
 
+def _runs(values: Tensor, starts: Tensor, length: int) -> Tensor:
+    """Return the `length` values from each start on, as (starts, length)."""
+    if torch.compiler.is_exporting():  # ONNX has no views, so `unfold` would copy every run
+        return values[starts[:, None] + torch.arange(length)]
+    return values.unfold(0, length, 1).index_select(0, starts)
+
+
 class ObjectFinder(nn.Module):
     median: Tensor  # the background: each pixel's median in the data
     rarity: Tensor  # from 1 for a pixel that varies much, to 8 for one that hardly ever does
@@ -160,8 +167,7 @@ class ObjectFinder(nn.Module):
         frames = torch.arange(count, device=padded.device).view(-1, 1, 1)
         corners = (frames * height + pixels[..., :1]) * width + pixels[..., 1:]
         starts = (corners + self.row_starts).flatten()
-        rows = padded.flatten().unfold(0, CROP[1], 1)  # a view of every run of that many pixels
-        return rows.index_select(0, starts).view(count, OBJECTS, -1).float()
+        return _runs(padded.flatten(), starts, CROP[1]).view(count, OBJECTS, -1).float()
 
     def _mass(self, padded: Tensor, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mass of each pixel in the crops (N, M, *CROP), and the mask of any mass."""
