@@ -6,7 +6,7 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 
 quickstart: .venv/.installed
 	$(BIN)/python scripts/train_atari.py --game Breakout --cnt --data builtin
-	$(BIN)/python scripts/eval_rollout.py --target-return 400 2
+	$(BIN)/python scripts/eval_rollout.py --target-return 2
 
 test: .venv/.installed
 	$(BIN)/ruff check .
