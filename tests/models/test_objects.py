@@ -115,6 +115,7 @@ def test_the_flood_fill_equals_scipys(seed):
 
 def test_remembered_objects_equal_new_ones_even_after_the_background_changes(monkeypatch):
     monkeypatch.setattr(memo, "CAPACITY", 5)
+    monkeypatch.setattr("dt_cnt.models.object_finder._measured", memo.Memo())
     frames = torch.stack([frame((5 * i, 70 - i, 3, 5, 80)) for i in range(9)])
     pairs, fast, plain = frames.unfold(0, 2, 1).movedim(-1, 1), ObjectFinder(), ObjectFinder(False)
     for rows in [0, 1, 1], [1, 2, 0], range(8), [7, 0]:

@@ -12,13 +12,16 @@ from dt_cnt.training.resolver import apply_preset
 from tests.helpers import ROOT
 
 
-@pytest.mark.parametrize("study", ["atari-quick", "atari-critic", "atari-baselines"])
+@pytest.mark.parametrize(
+    "study", ["atari-quick", "atari-replay", "atari-critic", "atari-baselines"]
+)
 def test_the_presets_are_those_that_were_measured(study):
     runs = read_results(ROOT / f"results/{study}.jsonl").values()
     assert runs
     for run in runs:
         measured = config.flatten(run["config"]["settings"])
-        measured.pop("allow_unused", None)  # a study sets it, and it changes no result
+        for key in "allow_unused", "data.kept_in", "train.validate_every":
+            measured.pop(key, None)  # a study may set these, and they change no result
         user = {
             key: measured[key]
             for key in [*run["config"]["chosen"], "data.recording"]

@@ -13,7 +13,7 @@ from torch import Tensor
 from dt_cnt.data.atari.emulation import FRAME_SIZE
 
 BLOCK = 2**15 // FRAME_SIZE  # frames per block, so that an int16 can number the block's lines
-MAX_CACHED_LINES = 2**17  # 200 bytes each while loading. A line that was evicted is stored again
+MAX_CACHED_LINES = 2**19  # 200 bytes each while loading. A line that was evicted is stored again
 
 
 class _LineIndex(dict[bytes, int]):
@@ -37,7 +37,7 @@ class LineTable:
         numbers = np.zeros((steps + 1, FRAME_SIZE), np.int16)
         bases = np.zeros(steps + 1, np.int64)
         known, done = _LineIndex(), 0
-        rows = bytearray(np.int64(known[bytes(FRAME_SIZE)]).tobytes())
+        rows = bytearray(np.int32(known[bytes(FRAME_SIZE)]).tobytes())
         for episode in episodes:
             for first in range(0, len(episode), BLOCK):
                 frames = episode[first : first + BLOCK]
@@ -46,7 +46,7 @@ class LineTable:
                 rows += used.tobytes()
                 done += len(frames)
         self.numbers, self.bases = torch.from_numpy(numbers), torch.from_numpy(bases)
-        self.rows = torch.frombuffer(rows, dtype=torch.int64)
+        self.rows = torch.frombuffer(rows, dtype=torch.int32)
         self.lines = torch.frombuffer(known.table, dtype=torch.uint8).view(-1, FRAME_SIZE)
 
     @property
@@ -70,5 +70,5 @@ def _number_lines(frames: np.ndarray, known: _LineIndex) -> tuple[np.ndarray, np
     changed[1:] = (words[1:] != words[:-1]).any(axis=2)
     by_height = frames.transpose(1, 0, 2)[changed.T]  # so that a line's repeats follow it
     lines = by_height.view(f"V{FRAME_SIZE}")[:, 0].tolist()
-    used, numbers = np.unique(np.array([known[x] for x in lines], np.int64), return_inverse=True)
+    used, numbers = np.unique(np.array([known[x] for x in lines], np.int32), return_inverse=True)
     return used, numbers[changed.T.cumsum() - 1].reshape(FRAME_SIZE, -1).T
