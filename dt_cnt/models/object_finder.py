@@ -126,7 +126,9 @@ class ObjectFinder(nn.Module):
     def forward(self, pairs: Tensor) -> Scene:
         """Find the objects in the second frame of each uint8 pair (N, 2, 84, 84)."""
         with torch.autocast("cuda" if pairs.is_cuda else "cpu", enabled=False):  # bf16 would round
-            if self.fast and self.training and eager_cpu(pairs):
+            # Training and validation meet each frame many times. Rollouts have smaller batches.
+            recurring = eager_cpu(pairs) and (self.training or len(pairs) > FRAMES_AT_A_TIME)
+            if self.fast and recurring:
                 objects = _measured(self._measure, pairs, self.median, self.rarity)
             else:
                 objects = self._measure(pairs)

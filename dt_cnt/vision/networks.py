@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from dt_cnt.cnt.norms import ConditionalBatchNorm, ConditionalGroupNorm, ConditionalScaleShift
 from dt_cnt.models import gpt_speedups
-from dt_cnt.models.fast import dropout, mish
+from dt_cnt.models.fast import dropout, linear, mish
 from dt_cnt.models.gpt import ACTIVATIONS, GPT, GPTConfig, gpt_linear
 from dt_cnt.vision.settings import ModelSettings
 
@@ -29,7 +29,7 @@ class Layers:
 
     settings: ModelSettings
     embedding_size: int  # the length of e; with 0, the norms are not conditional
-    fast: bool  # whether to use the faster Mish and dropout of models/fast/
+    fast: bool  # whether to use the faster Mish, dropout and linear layers of models/fast/
 
     def norm(self, channels: int) -> ConditionalScaleShift:
         if self.settings.norm == "group":
@@ -107,7 +107,8 @@ class ResNet(nn.Module):
         features = width * side**2 if settings.pool == "flatten" else width
         features += layers.embedding_size if settings.hint_at_head else 0
         widths = [features, HEAD_WIDTH, HEAD_WIDTH] if settings.head == "mlp" else [features]
-        self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
+        hidden_layer = linear.Linear if layers.fast else nn.Linear
+        self.hidden = nn.ModuleList(hidden_layer(*pair) for pair in pairwise(widths))
         self.head = nn.Linear(widths[-1], outputs)
 
     def forward(self, x: Tensor, e: Tensor | None, question: Tensor | None) -> Tensor:

@@ -113,6 +113,16 @@ def test_the_flood_fill_equals_scipys(seed):
     np.testing.assert_array_equal(object_masks.masked(weights, piece), expected * weights.numpy())
 
 
+def test_validation_finds_each_frames_objects_only_once(monkeypatch):
+    monkeypatch.setattr("dt_cnt.models.object_finder._measured", memo.Memo())
+    frames = torch.stack([frame((i, 70 - i, 3, 5, 80)) for i in range(70)])
+    pairs, finder = frames.unfold(0, 2, 1).movedim(-1, 1), ObjectFinder().eval()
+    expected = ObjectFinder(False)(pairs)
+    finder(pairs)
+    monkeypatch.setattr(finder, "_measure", None)
+    torch.testing.assert_close(finder(pairs), expected, atol=0, rtol=0)
+
+
 def test_remembered_objects_equal_new_ones_even_after_the_background_changes(monkeypatch):
     monkeypatch.setattr(memo, "CAPACITY", 5)
     monkeypatch.setattr("dt_cnt.models.object_finder._measured", memo.Memo())
