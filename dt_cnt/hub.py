@@ -18,6 +18,11 @@ def is_remote(source: str | Path) -> bool:
     return bool(PREFIX.match(str(source)))
 
 
+def source_name(source: Path) -> str:
+    """Return a local path as it is, and a name on the Hub with both of its slashes."""
+    return PREFIX.sub("hf://", source.as_posix(), 1) if is_remote(source) else str(source)
+
+
 def parse(source: str | Path) -> tuple[str, str | None]:
     """Return the repository and the revision of [hf://]USER/NAME[@REVISION]."""
     name = PREFIX.sub("", Path(source).as_posix(), 1)

@@ -183,6 +183,10 @@ def _to_10(kind: Kind, content: Content) -> None:
     _add_to_critic(kind, content, reacts=False)
     if kind == "checkpoint" and "blocks" in content["task"]:  # the collector's
         content["task"].setdefault("lives_lost", [])
+    if kind == "store" and (origin := content.get("origin", {})).get("format") == "collect":
+        flags = dict.fromkeys(("overlap", "dueling", "huber", "terminal_on_life_loss"), False)
+        plain_dqn = flags | {"encoder": "convolutions", "final_lr": 1.0}
+        origin["settings"] = plain_dqn | origin.get("settings", {})
     if kind == "config" and content.get("task") == "gym" and not content["settings"].get("env"):
         _add_settings(kind, content, ("gym",), data={"unlogged_actions": True})
     _add_settings(

@@ -6,6 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import h5py
 import numpy as np
 import onnxruntime
 import pytest
@@ -70,6 +71,13 @@ def test_a_collector_goes_on(cli):
     options = "--game=Breakout", "--steps=600", "--out=collected.h5"
     code, out, _ = cli("prepare-data", "collect", *options)
     assert (code, "Resuming from update" in out) == (0, True)
+
+    # The store that an earlier release made beside the log named only the settings of its time.
+    old = json.loads(Path("collected-replay/config.json").read_text())["settings"]
+    with h5py.File("collected.h5", "r+") as file:
+        file.attrs["origin"] = json.dumps(json.loads(file.attrs["origin"]) | {"settings": old})
+    assert cli("prepare-data", "collect", *options, "--steps=700")[0] == 0
+    assert dt_cnt.open_store("collected.h5").provenance.origin["steps"] == 700
 
 
 @pytest.mark.parametrize("expected", ["v3"], indirect=True)

@@ -69,8 +69,11 @@ class InitialWeights:
         return {"sha256": checksum, "label": label, "units": units}
 
     @torch.no_grad()
-    def load_into(self, model: nn.Module) -> None:
-        """Copy the weights. CNT layers that the source lacks start at zero, and change nothing."""
+    def load_into(self, model: nn.Module, card: dict[str, Any]) -> None:
+        """Copy the weights into the model that `card` describes.
+
+        CNT layers that the source lacks start at zero, and change nothing.
+        """
         model, unused, fresh = checkpoints.unwrapped(model), dict(self.weights), []
         modules = dict(model.named_modules(remove_duplicate=False))
         of_cnt = [f"{n}." for n, m in modules.items() if isinstance(m, HintEmbedding | Modulation)]
@@ -107,7 +110,12 @@ class InitialWeights:
                 f"{self.path} does not fit this model, which has no {next(iter(unused))}."
             )
         say(f"Starting from the weights of {self.path}.")
-        if refitted := [name for name, m in scaling.items() if m.refit(**measured[name])]:
+        games = {about.get("environment", {}).get("game") for about in (self.card, card)}
+        if refitted := [
+            name
+            for name, m in scaling.items()
+            if m.refit(other_game=len(games) > 1, **measured[name])
+        ]:
             say(f"This data has other statistics, so these are rescaled: {', '.join(refitted)}.")
         if fresh:
             say(

@@ -109,7 +109,7 @@ def _load_initial_weights(experiment: Experiment[S], trainer: Trainer) -> None:
         )
         if start.described()["sha256"] != experiment.about["init_from"]["sha256"]:
             raise UserError(f"{start.path} has changed. Start from a finished run or a kept model.")
-        start.load_into(trainer.model)
+        start.load_into(trainer.model, trainer.card(0))
 
 
 def _announce(experiment: Experiment[S]) -> tuple[torch.device, int]:

@@ -74,11 +74,13 @@ class FrameEncoder(nn.Module):
         stacks = states if states.ndim == 5 else states.reshape(1, -1, *states.shape[-3:])
         return self.linear(self.convolve(stacks).reshape(*states.shape[:-3], -1))
 
-    def refit(self, mean_frame: Tensor, spread_frame: Tensor | None = None) -> bool:
+    def refit(
+        self, other_game: bool, mean_frame: Tensor, spread_frame: Tensor | None = None
+    ) -> bool:
         """For --init-from: use the new data's statistics if the old ones are another game's."""
-        if other_game := bool((mean_frame - self.mean_frame).abs().mean() > 8):
+        if changed := other_game and self.standardise:
             self.mean_frame, self.spread_frame = mean_frame, spread_frame
-        return other_game
+        return changed
 
 
 class Standardise(nn.Module):
@@ -94,7 +96,7 @@ class Standardise(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean) / self.std
 
-    def refit(self, mean: Tensor, std: Tensor) -> bool:
+    def refit(self, mean: Tensor, std: Tensor, **_: bool) -> bool:
         """For --init-from: use the new data's statistics where the old ones do not fit it."""
         ratio = torch.where(std.isinf(), 1, std / self.std)
         far = ((mean - self.mean).abs() > 3 * self.std) | (ratio < 0.1) | (ratio > 4)

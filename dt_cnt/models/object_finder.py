@@ -117,9 +117,9 @@ class ObjectFinder(nn.Module):
         self.median.copy_(median)
         self.rarity.copy_((80 / (std + 10)).round().clamp(min=1))
 
-    def refit(self, median: Tensor, rarity: Tensor, **_: Tensor) -> bool:
+    def refit(self, other_game: bool, median: Tensor, rarity: Tensor, **_: Tensor) -> bool:
         """For --init-from: use the new data's background if the old one is another game's."""
-        if other_game := bool((median - self.median).abs().mean() > 8):
+        if other_game:
             self.median, self.rarity = median, rarity
         return other_game
 
@@ -204,7 +204,7 @@ class ObjectFinder(nn.Module):
         old_piece = old_foreground ^ masks.connected(old_foreground, foreground ^ piece)
         old_offset, _, old_mass = self._moments(old_weights, old_piece)
 
-        # A large object may have had several maxima. Only the first is kept.
+        # Several maxima may have moved to the same pixel. Only the first of those is kept.
         places = FRAME_SIZE * pixels[..., 0] + pixels[..., 1]
         repeated = (places[:, :, None] == places[:, None]).float().tril(-1).amax(-1)
         velocities, saliency = (offset - old_offset) * (old_mass > 1), saliency * (1 - repeated)

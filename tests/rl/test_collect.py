@@ -115,3 +115,12 @@ def test_the_background_is_fitted_again_as_the_steps_double_until_the_buffer_is_
             frames = np.sort(task.replay.frames[0, : task.steps], axis=0)
             np.testing.assert_array_equal(finder.median, frames[(task.steps - 1) // 2])
     assert fitted_at == [20, 40, 80]
+
+
+def test_the_sample_for_the_background_is_spread_over_the_lanes():
+    replay, episodes = Replay(40, 2, 1, 0.9), make_episodes([9, 7])
+    for episode in episodes:
+        replay.add_episode(episode)
+    reached = np.concatenate([episode.frames[:7] for episode in episodes])
+    np.testing.assert_array_equal(replay.seen(), reached)
+    np.testing.assert_array_equal(replay.seen(4), reached[::3])

@@ -10,6 +10,7 @@ import pytest
 
 import dt_cnt
 from dt_cnt.data.atari.games import NUM_ACTIONS
+from dt_cnt.envs.atari import datasets
 from dt_cnt.envs.atari.published import RANDOM_AND_HUMAN
 from dt_cnt.training.collector import run as collector
 from dt_cnt.training.collector.settings import PRESETS
@@ -74,6 +75,30 @@ def test_stores_that_do_not_belong_together_are_refused(second, seed, cause, ref
     dt_cnt.write_store("a.h5", make_episodes([9], 1), game="Breakout")
     dt_cnt.write_store("b.h5", make_episodes([9], seed), **{"game": "Breakout"} | second)
     assert cause in refused("train-atari", *as_flags(TINY), "--data", "a.h5", "b.h5")
+
+
+@pytest.mark.parametrize("sources", [("builtin", "a.h5"), ("a.h5", "builtin")])
+def test_the_size_of_the_builtin_data_cuts_no_other_source(sources, monkeypatch):
+    monkeypatch.setitem(datasets.BUILTIN_TRANSITIONS, "quick", 10)
+    dt_cnt.write_store("a.h5", make_episodes([30, 31, 32]), game="Breakout")
+    dt_cnt.train_atari(TINY | {"game": "Breakout", "data": sources, "out": "run"})
+    builtin = dt_cnt.open_store("data/Breakout-scripted-v2-10-seed0.h5")
+    assert sorted(trained_on("run").lengths) == sorted([30, 31, 32, *builtin.lengths])
+
+
+@pytest.mark.parametrize("encoder", ["objects", "convolutions"])
+def test_starting_from_another_game_takes_the_new_background_however_alike(encoder):
+    def background(game, grey, **start):
+        episodes = [replace(one, frames=one.frames * 0 + grey) for one in make_episodes([9, 9])]
+        dt_cnt.write_store(f"{grey}.h5", episodes, game=game)
+        frames = {"model.frames": "standardised", "encoder": encoder}
+        dt_cnt.train_atari(TINY | frames | start | {"data": f"{grey}.h5", "out": str(grey)})
+        weights = dt_cnt.load_policy(str(grey)).model.state_dict()
+        return weights["encoder.finder.median" if encoder == "objects" else "encoder.mean_frame"]
+
+    first = background("Breakout", 50)
+    assert background("Breakout", 52, init_from="50").equal(first)
+    np.testing.assert_allclose(background("SpaceInvaders", 51, init_from="50"), first + 1)
 
 
 def test_a_game_without_data_collects_some_once(monkeypatch, cli, refused):

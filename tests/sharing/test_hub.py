@@ -14,6 +14,7 @@ import pytest
 from huggingface_hub import ModelCard, constants
 
 import dt_cnt
+from dt_cnt.hub import source_name
 from dt_cnt.sharing.private import _is_path
 from dt_cnt.studies.report.records import read_runs
 from tests.gym import SHORT, flat, play, save
@@ -121,6 +122,7 @@ def test_a_run_without_an_environment_shows_its_estimate(hub, cli):
     text = Path("shared/README.md").read_text()
     assert "| 5.706 | 5.206 | 6.206 | 6.32 |" in text
     assert "eval-rollout" not in text
+    assert source_name(Path("hf://me/agent@v1")) == "hf://me/agent@v1"
     push(cli, RELEASED / "v5/gym/models/000000002.safetensors", "--seeds=0")
     assert hub.repos["me/agent"].keys() == {"README.md", "model.safetensors"}
 

@@ -43,8 +43,10 @@ class AtariFamily(Family[AtariSettings]):
         location: Overlay = {"game": plan.game, "data.path": plan.path}
         if more := named.data.more:
             location["data.more"] = [plan_data(plan.game, one).path for one in more]
-        builtin = {"data.transitions": BUILTIN_TRANSITIONS[preset], "data.recording": RECIPE}
-        return FoundData(location, plan.game, preset, builtin if plan.path == BUILTIN else {})
+        defaults: Overlay = {"data.recording": RECIPE} if BUILTIN in (plan.path, *more) else {}
+        if plan.path == BUILTIN and not more:  # beside other sources, this would cut them short too
+            defaults["data.transitions"] = BUILTIN_TRANSITIONS[preset]
+        return FoundData(location, plan.game, preset, defaults)
 
     def check(self, settings: AtariSettings) -> None:
         resolve_eval(settings.eval, settings.model, settings.cnt, continuous=False)
@@ -74,7 +76,8 @@ class AtariFamily(Family[AtariSettings]):
 
     def data_key(self, settings: AtariSettings) -> Hashable:
         data = settings.data
-        return settings.game, data.path, data.more, data.transitions, data.seed, data.recording
+        size = data.transitions or settings.preset
+        return settings.game, data.path, data.more, size, data.seed, data.recording
 
 
 @dataclass(frozen=True)
@@ -183,7 +186,7 @@ def _open_run_store(experiment: Experiment[AtariSettings]) -> Store:
     settings, saved = experiment.settings, experiment.saved
     path = settings.data.path or BUILTIN
     if saved is None:
-        return _with_more(plan_data(settings.game, path), settings.data)
+        return _with_more(plan_data(settings.game, path), settings)
     if path == BUILTIN or not Path(path).expanduser().exists():
         # A saved run keeps using the store that it recorded or imported, even without the source.
         unmoved = saved["settings"]["data"]["path"] in (path, str(Path(path).resolve()))
@@ -199,11 +202,16 @@ def _open_run_store(experiment: Experiment[AtariSettings]) -> Store:
         plan = plan_data(settings.game, path)
     except UserError as error:
         raise identity.other_data(experiment.run.folder, error) from None
-    return _with_more(plan, settings.data)
+    return _with_more(plan, settings)
 
 
-def _with_more(plan: DataPlan, settings: DataSettings) -> Store:
+def _with_more(plan: DataPlan, settings: AtariSettings) -> Store:
     """Open the plan's store, and join it to those of `data.more`."""
-    plans = [plan, *(plan_data(plan.game, path) for path in settings.more)]
-    stores = [one.prepare(settings) for one in plans]
-    return joined(stores) if settings.more else stores[0]
+    data = settings.data
+    builtin_size = data.transitions or BUILTIN_TRANSITIONS[str(settings.preset)]
+    for_builtin = data.model_copy(update={"transitions": builtin_size})
+    plans = [plan, *(plan_data(plan.game, path) for path in data.more)]
+    stores = [
+        one.prepare(for_builtin if one.path == BUILTIN and data.more else data) for one in plans
+    ]
+    return joined(stores) if data.more else stores[0]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from dt_cnt import hub
 from dt_cnt.agent import Agent, Factory, load_agent
 from dt_cnt.data.holdout import held_out_steps
 from dt_cnt.data.joining import joined
@@ -120,7 +121,7 @@ def estimate(
     for path, agent in agents.items():
         for report in _reports(estimator, agent, targets, saved[path]):
             save_report(model_file(path), report, "estimate")
-            policies.append({"run": str(path), "rank": None, **report})
+            policies.append({"run": hub.source_name(path), "rank": None, **report})
     known = (report for report in policies if not report["declined"])
     for rank, report in enumerate(sorted(known, key=lambda report: -report["estimate"]), 1):
         report["rank"] = rank

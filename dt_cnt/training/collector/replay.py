@@ -46,9 +46,15 @@ class Replay:
             action, reward = episode.actions[t], episode.rewards[t]
             self.add(lane, Step(frame, action, reward, t == last, t in lives_lost))
 
-    def seen(self) -> torch.Tensor:
-        """Return the frames (N, 84, 84) of the steps that every lane has reached."""
-        return torch.from_numpy(self.frames[:, : self.counts.min()]).flatten(0, 1)
+    def seen(self, about: int | None = None) -> torch.Tensor:
+        """Return the frames (N, 84, 84) of the steps that every lane has reached.
+
+        With `about`, return an evenly spaced sample of at least that many, to save memory.
+        """
+        rows = min(self.counts.min(), self.size)
+        total = len(self.counts) * rows
+        chosen = np.arange(0, total, max(total // (about or total), 1))
+        return torch.from_numpy(self.frames[chosen // rows, chosen % rows])
 
     def ready(self) -> bool:
         return bool(self.counts.min() > self.horizon)

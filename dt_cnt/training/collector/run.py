@@ -23,7 +23,7 @@ from dt_cnt.settings.common import TrainSettings
 from dt_cnt.training.collector.settings import PRESETS, DqnSettings
 from dt_cnt.training.collector.trainer import DqnTrainer
 
-MAX_BLOCK_STEPS = 10_000  # between checkpoints: what memory holds unlogged, and a kill can lose
+MAX_BLOCK_STEPS = 10_000  # between checkpoints, which write the finished games to the log
 DEFAULT_STEPS = 300_000  # that train-atari collects for a game that has no data
 STEPS_PER_SECOND = 400  # of the quick preset on two cores, to say how long that takes
 

@@ -25,7 +25,7 @@ from dt_cnt.envs.spec import AtariEnvSpec
 from dt_cnt.models.critics import Dqn
 from dt_cnt.models.fast.heap import keep_freed_memory
 from dt_cnt.models.object_encoder import ObjectEncoder
-from dt_cnt.models.object_finder import background
+from dt_cnt.models.object_finder import FRAMES_FOR_BACKGROUND, background
 from dt_cnt.runtime import limits
 from dt_cnt.runtime.seeds import derive, seeded
 from dt_cnt.settings.common import Compute
@@ -148,7 +148,7 @@ class DqnTrainer(Trainer):
         """Give the encoder the statistics of the frames in the replay buffer."""
         encoder = self.networks.online[0]
         if isinstance(encoder, ObjectEncoder):
-            encoder.finder.fit(*background(self.replay.seen()))
+            encoder.finder.fit(*background(self.replay.seen(FRAMES_FOR_BACKGROUND)))
         elif self.settings.frames == "standardised":
             mean = self.replay.seen().numpy().mean(axis=0)
             encoder.get_buffer("mean_frame").copy_(torch.from_numpy(mean))
