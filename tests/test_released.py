@@ -99,10 +99,9 @@ def test_the_files_of_vectors_and_of_cql(expected, cli):
 
 
 @pytest.mark.parametrize("expected", ["v1"], indirect=True)
-def test_every_earlier_format_version_has_its_files_here():
-    """The newest version gets its files when it is complete."""
+def test_every_format_version_has_its_files_here():
     kept = {path.name for path in (ROOT / "tests/released").glob("v*")}
-    assert kept >= {f"v{version}" for version in range(1, FORMAT_VERSION)}
+    assert kept >= {f"v{version}" for version in range(1, FORMAT_VERSION + 1)}
 
 
 V5 = pytest.mark.parametrize("expected", ["v5"], indirect=True)
@@ -302,3 +301,47 @@ def test_an_estimate_of_the_third_simulator(later):
     assert [record.score for record in read_runs([Path("estimated")]).records] == [
         later["estimate"]
     ]
+
+
+V10 = pytest.mark.parametrize("expected", ["v10"], indirect=True)
+TRAINERS_OF_V10 = {"objects": dt_cnt.train_atari, "fastnet": dt_cnt.train_vision}
+
+
+def outputs_of_v10(run):
+    frame = dt_cnt.open_store("store.h5")[0].frames[0]
+    if run == "fastnet":
+        return dt_cnt.load_classifier(run).classify(frame).probabilities
+    policy = dt_cnt.load_policy(run, folded=run == "objects", temperature=1.0)
+    policy.reset(seed=0)
+    seen = {
+        "objects": frame,
+        "fqi": {"obs_stock": None, "obs_day": "rest"},
+        "camera": {key: x[0] for key, x in dt_cnt.open_store("film.h5")[1].observations.items()},
+        "imported": np.full(3, 0.5),
+    }
+    action = policy.act(seen[run])
+    return (policy.probabilities if run in ("objects", "fqi") else action).tolist()
+
+
+@V10
+@pytest.mark.parametrize("run", ["objects", "fqi", "camera", "imported", "fastnet"])
+def test_a_model_of_version_10_gives_the_same_outputs(run, more):
+    assert outputs_of_v10(run) == pytest.approx(more["outputs"][run], abs=1e-4)
+
+
+@V10
+@pytest.mark.parametrize("run", ["objects", "fqi", "camera", "fastnet"])
+def test_a_run_of_version_10_ends_as_that_release_ended_it(run, more):
+    loss = TRAINERS_OF_V10.get(run, dt_cnt.train_gym)({"out": run})["loss"]
+    assert loss == pytest.approx(more["last losses"][run], rel=1e-3)
+
+
+@V10
+def test_an_export_and_a_collector_that_read_objects(more, cli):
+    session = onnxruntime.InferenceSession("objects.onnx")
+    given = {i.name: np.zeros(i.shape, TYPES[i.type[7:-1]]) for i in session.get_inputs()}
+    given["observation"][...] = dt_cnt.open_store("store.h5")[0].frames[0]
+    given["target"][...] = dt_cnt.load_policy("objects").default_target
+    assert session.run(None, given)[0] == pytest.approx(more["outputs"]["objects"], abs=1e-4)
+    options = "--game=Breakout", "--steps=600", "--out=quick.h5"
+    assert "Resuming from update 8" in cli("prepare-data", "collect", *options)[1]
