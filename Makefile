@@ -48,7 +48,7 @@ gpu-check: .venv/.installed
 # Writes docs/map from the files in results/.
 results: .venv/.installed
 	$(BIN)/python scripts/report.py results/map-*.jsonl --out runs/results/map \
-		--by model.channels --by data.train_images --by steps
+		--by data.train_images --by steps
 	rm -rf docs/map && mkdir docs/map
 	cp runs/results/map/report.md runs/results/map/*.png docs/map
 
