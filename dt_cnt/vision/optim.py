@@ -82,14 +82,15 @@ def optimiser(model: nn.Module, config: OptimSettings) -> torch.optim.Optimizer:
 
 def rate(update: int, updates: int, updates_per_epoch: float, config: OptimSettings) -> float:
     """Return the learning rate for an update. Updates are counted from 0."""
+    peak = config.lr * math.sqrt(min((config.full_rate_steps or updates) / updates, 1))
     longest_warmup = (config.max_warmup_epochs or math.inf) * updates_per_epoch
     warmup = min(config.warmup * updates, longest_warmup)
     if update + 1 < warmup:
-        return config.lr * (update + 1) / warmup
+        return peak * (update + 1) / warmup
     since_warmup = max(update - warmup, 0) / (updates - warmup)
     if config.schedule == "cosine":
-        return config.lr * (1 + math.cos(math.pi * since_warmup)) / 2
+        return peak * (1 + math.cos(math.pi * since_warmup)) / 2
     if config.schedule == "linear":
-        return config.lr * (1 - since_warmup)
+        return peak * (1 - since_warmup)
     drops = sum(update >= share * updates for share in DROPS) if config.schedule == "steps" else 0
-    return float(config.lr / 10**drops)
+    return float(peak / 10**drops)

@@ -41,7 +41,12 @@ DATA_SETS = {
 }
 # Muon's rate suits no other optimiser, so changing to or from Muon also changes these settings.
 TO_MUON: Overlay = {"optim.lr": 0.025, "optim.momentum": 0.7, "optim.weight_decay": 0.2}
-FROM_MUON: Overlay = {"optim.lr": 0.1, "optim.momentum": 0.9, "optim.weight_decay": 5e-4}
+FROM_MUON: Overlay = {
+    "optim.lr": 0.1,
+    "optim.full_rate_steps": None,
+    "optim.momentum": 0.9,
+    "optim.weight_decay": 5e-4,
+}
 
 
 def preset_file(model: str, preset: str, task: str) -> Path:
@@ -90,6 +95,8 @@ def resolve_layers(overlays: list[Overlay]) -> Resolved[VisionSettings]:
     if optimiser := user.get("optim.name"):
         from_muon = FROM_MUON if (model, preset) == ("fastnet", "quick") else {}
         additions[f"for --optimiser {optimiser}"] = TO_MUON if optimiser == "muon" else from_muon
+    if "optim.lr" in user:  # a rate that the user chose is used in a run of any length
+        additions["for a given optim.lr"] = {"optim.full_rate_steps": None}
     settings, origins = apply_layers(VisionSettings, file, user, defaults, additions)
     return Resolved(settings, f"{task}-{model}-{settings.cnt.method}", {"task", *user}, origins)
 

@@ -121,6 +121,9 @@ class OptimSettings(Section):
     name: Annotated[str, builtin_or_plugin("sgd", "adam", "muon")] = "sgd"
     args: Args = {}  # The keyword arguments for a plugin optimiser.
     lr: float = Field(default=0.1, gt=0)  # The peak learning rate.
+    # The longest run, in updates, that uses the full `optim.lr`. A longer run multiplies the rate
+    # by sqrt(this number / its updates). Giving `optim.lr` unsets the preset's value.
+    full_rate_steps: int | None = Field(default=None, ge=1)
     # The momentum, which for Adam is the first beta.
     momentum: Annotated[Fraction, BUILT_IN_OPTIMISER] = 0.9
     nesterov: Annotated[bool, SGD] = False  # Whether the momentum is Nesterov's.

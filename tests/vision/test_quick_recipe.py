@@ -91,6 +91,24 @@ def test_the_layer_that_reads_the_noisy_label_stays_alive_with_many_classes():
     assert (pre_activations < -5).float().mean() < 0.05  # below that, Mish is flat
 
 
+@pytest.mark.parametrize(
+    ("given", "peak"),
+    [
+        ({"steps": 350}, 0.025),
+        ({"steps": 1400}, 0.025),
+        ({"steps": 5600}, 0.0125),  # four times the length, so half of the rate
+        ({"steps": None, "epochs": 5600, "batch_size": 6}, 0.0125),
+        ({"steps": 5600, "optim.lr": 0.02}, 0.02),
+        ({"steps": 5600, "optim.lr": 0.02, "optim.full_rate_steps": 350}, 0.005),
+        ({"steps": 5600, "optimiser": "sgd"}, 0.1),
+    ],
+)
+def test_a_long_run_lowers_the_presets_rate_but_not_a_given_one(given, peak):
+    task = task_on_six_images(**given)
+    rates = [task.rate(update, "model") for update in range(task.updates)]
+    assert max(rates) == pytest.approx(peak)
+
+
 def test_another_network_or_optimiser_does_not_get_muons_rate(refused):
     assert vision_settings(task="cifar10").optim.name == "muon"
     for given in {"model": "resnet9"}, {"optimiser": "sgd"}, {"model": "mine:net"}:
