@@ -56,6 +56,18 @@ def test_named_arms_are_tested_against_the_control(report):
     assert wide["rules out"] == f"a gain over {high:.1f} or a loss over {-low:.1f}"
 
 
+def test_a_group_is_named_by_its_own_setting_when_another_has_more_arms(report):
+    for steps in (100, 200):
+        arm(LOW, "plain", steps=steps)
+    arm(HIGH, "wide", steps=100, **{"model.width": 256})
+    arm(HIGH, "fast", steps=200, **{"optim.lr": 1e-2})
+    report("--control=plain")
+    assert pairs() == [
+        ("Breakout (train.steps=100)", "wide", "plain"),
+        ("Breakout (train.steps=200)", "fast", "plain"),
+    ]
+
+
 def test_arms_at_a_ceiling_are_not_called_equal_or_short_of_seeds(report):
     arm([500] * 3, "slow", **{"optim.lr": 1e-4})
     arm([500] * 3, "fast", **{"optim.lr": 1e-2})

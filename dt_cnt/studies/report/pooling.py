@@ -20,6 +20,7 @@ from dt_cnt.studies.report.records import Record
 SALIENT = ("source", "protocol", "preset", "model.name", "model.policy", "model.channels", "split")
 PER_GAME = ("game", "data", "target")  # what may differ between the games of one suite
 SAMPLING = ("model.gaussian", "eval.sample_steps")  # how continuous actions are sampled
+VARIOUS = "various"  # stands for the value of a setting in which a group's own arms differ
 T = TypeVar("T")
 
 
@@ -126,10 +127,14 @@ def _key(overlay: Overlay, without: Collection[str] = ()) -> str:
 
 
 def _distinguishing_keys(overlays: Sequence[Overlay], first: Sequence[str] = ()) -> list[str]:
-    """Greedily pick a few keys that tell the overlays apart. The data's hash is the last resort."""
+    """Greedily pick a few keys that tell the overlays apart.
+
+    The data's hash, and then keys that have no one value, say little and so are tried last.
+    """
     keys = {key for overlay in overlays for key in overlay}
     picked: list[str] = []
-    for key in dict.fromkeys([*first, *SALIENT, *sorted(keys - {"data"}), "data"]):
+    candidates = dict.fromkeys([*first, *SALIENT, *sorted(keys - {"data"}), "data"])
+    for key in sorted(candidates, key=lambda k: any(o.get(k) == VARIOUS for o in overlays)):
         before, after = (
             {repr([overlay.get(k) for k in some]) for overlay in overlays}
             for some in (picked, [*picked, key])
@@ -248,8 +253,7 @@ def pool(
         _name_arms(group, first)
         names = ", ".join(name for name in group.names if name != group.subject)
         group.name = f"{group.subject}: {names}" if names else group.subject
-    # A setting in which a group's own arms differ has no one value to show.
-    overlays = [dict.fromkeys(g.arms[0].network, "various") | g.conditions for g in groups]
+    overlays = [dict.fromkeys(g.arms[0].network, VARIOUS) | g.conditions for g in groups]
     _disambiguate(groups, overlays, first)
     return sorted(groups, key=lambda group: (not group.game, group.name))
 
