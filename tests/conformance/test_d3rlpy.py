@@ -11,7 +11,7 @@ from numpy.testing import assert_equal
 from torch.testing import assert_close
 
 import dt_cnt
-from dt_cnt.algos.iql import LOG_SPREAD
+from dt_cnt.algos.iql import LOG_STD_RANGE
 from dt_cnt.models.critics import Critics
 from dt_cnt.models.encoders import FrameEncoder
 from tests.gym import TRAIN, contents, flat, play, trained_on
@@ -61,7 +61,7 @@ def compare(task, batch, trained, standardised, **more):
     ours = {name: getattr(model, own) for name, own in NAMES[policy].items()}
     weights = {name: as_theirs(net, torch.detach) for name, net in ours.items()}
     if policy == "iql":  # its spread is a sigmoid of the weight, where the paper's code clips
-        share = (model.policy.log_spread.detach() - LOG_SPREAD[0]) / np.ptp(LOG_SPREAD)
+        share = (model.policy.log_spread.detach() - LOG_STD_RANGE[0]) / np.ptp(LOG_STD_RANGE)
         weights["policy"][0] = share.logit()[None]
     assert batch.mask.all()
     assert 0 < (batch.discounts == 0).sum() < len(batch.mask)
@@ -83,7 +83,7 @@ def compare(task, batch, trained, standardised, **more):
         loss.backward()
         gradients = [g for name in trained[phase] for g in as_theirs(ours[name], lambda w: w.grad)]
         if (policy, phase) == ("iql", "actor"):
-            gradients[0] = (gradients[0] * np.ptp(LOG_SPREAD) * share * (1 - share))[None]
+            gradients[0] = (gradients[0] * np.ptp(LOG_STD_RANGE) * share * (1 - share))[None]
         assert_close(loss, their_loss, rtol=1e-5, atol=0)
         assert_close(gradients, their_gradients, rtol=1e-3, atol=1e-5 * loss.abs().item())
 
