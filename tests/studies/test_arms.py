@@ -68,6 +68,19 @@ def test_a_group_is_named_by_its_own_setting_when_another_has_more_arms(report):
     ]
 
 
+def test_groups_and_arms_are_in_the_order_of_their_numbers(report):
+    for steps in (1000, 300):
+        arm(LOW, "plain", steps=steps)
+        for rate in (0.01, 1e-5, 0.002):
+            arm(HIGH, f"rate {rate}", steps=steps, **{"optim.lr": rate})
+    report("--control=plain")
+    assert pairs() == [
+        (f"Breakout (train.steps={steps})", f"rate {rate}", "plain")
+        for steps in (300, 1000)
+        for rate in (1e-5, 0.002, 0.01)
+    ]
+
+
 def test_arms_at_a_ceiling_are_not_called_equal_or_short_of_seeds(report):
     arm([500] * 3, "slow", **{"optim.lr": 1e-4})
     arm([500] * 3, "fast", **{"optim.lr": 1e-2})

@@ -4,6 +4,7 @@ Runs that differ only in their seed are an *arm*. Arms that can be compared form
 one row of the summary table. All arms of a group have the same data and the same evaluation.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,7 +22,13 @@ SALIENT = ("source", "protocol", "preset", "model.name", "model.policy", "model.
 PER_GAME = ("game", "data", "target")  # what may differ between the games of one suite
 SAMPLING = ("model.gaussian", "eval.sample_steps")  # how continuous actions are sampled
 VARIOUS = "various"  # stands for the value of a setting in which a group's own arms differ
+NUMBER = re.compile(r"(\d+(?:\.\d+)?(?:e[-+]?\d+)?)")
 T = TypeVar("T")
+
+
+def _natural_order(name: str) -> list[str | float]:
+    """Return a key that sorts the numbers in names by value, so that 3 comes before 10."""
+    return [float(part) if i % 2 else part for i, part in enumerate(NUMBER.split(name))]
 
 
 @dataclass(eq=False)
@@ -77,8 +84,8 @@ class Arm:
         return {k: v for k, v in self.settings.items() if k[:4] == "cnt." and k != "cnt.model"}
 
     @property
-    def sort_key(self) -> tuple[int, bool, str]:
-        return METHODS.index(self.method), self.name != self.method, self.name
+    def sort_key(self) -> tuple[int, bool, list[str | float]]:
+        return METHODS.index(self.method), self.name != self.method, _natural_order(self.name)
 
     @property
     def scores(self) -> list[float]:
@@ -255,7 +262,7 @@ def pool(
         group.name = f"{group.subject}: {names}" if names else group.subject
     overlays = [dict.fromkeys(g.arms[0].network, VARIOUS) | g.conditions for g in groups]
     _disambiguate(groups, overlays, first)
-    return sorted(groups, key=lambda group: (not group.game, group.name))
+    return sorted(groups, key=lambda group: (not group.game, _natural_order(group.name)))
 
 
 def check_control(groups: Sequence[Group], control: str | None) -> None:
