@@ -39,10 +39,12 @@ DATA_SETS = {
     ("quick", "imagenet"): DataSetDefaults("fastnet", "stride2", 8, 2000, pad=4),
     ("quick", "folder"): DataSetDefaults("fastnet", "stride2", 8, 2000, pad=4),
 }
-# Muon's rate suits no other optimiser, so changing to or from Muon also changes these settings.
-TO_MUON: Overlay = {"optim.lr": 0.025, "optim.momentum": 0.7, "optim.weight_decay": 0.2}
+# A learning rate suits one optimiser, so choosing another than the preset's also changes the rate.
+USUAL_RATES = {"sgd": 0.1, "adam": 1e-3, "muon": 0.025}
+# Changing to or from Muon also changes these settings.
+TO_MUON: Overlay = {"optim.momentum": 0.7, "optim.weight_decay": 0.2}
 FROM_MUON: Overlay = {
-    "optim.lr": 0.1,
+    "optim.lr": USUAL_RATES["sgd"],  # a plugin gets this rate, as it does with the ResNets
     "optim.full_rate_steps": None,
     "optim.momentum": 0.9,
     "optim.weight_decay": 5e-4,
@@ -85,6 +87,14 @@ def _defaults(preset: str, user: Overlay) -> Overlay:
     return defaults
 
 
+def _for_optimiser(chosen: str, presets_own: str) -> Overlay:
+    """Return the settings that change when the user replaces the preset's optimiser."""
+    if chosen == presets_own:
+        return {}
+    changes = TO_MUON if chosen == "muon" else FROM_MUON if presets_own == "muon" else {}
+    return changes | ({"optim.lr": USUAL_RATES[chosen]} if chosen in USUAL_RATES else {})
+
+
 def resolve_layers(overlays: list[Overlay]) -> Resolved[VisionSettings]:
     """Apply the defaults, then the preset file, then the user's overlays."""
     preset = build_some(VisionSettings, merged(overlays, None), ["preset"]).preset
@@ -93,8 +103,8 @@ def resolve_layers(overlays: list[Overlay]) -> Resolved[VisionSettings]:
     task, model = defaults["task"], defaults["model.name"]
     file, additions = preset_file(model, preset, task), {}
     if optimiser := user.get("optim.name"):
-        from_muon = FROM_MUON if (model, preset) == ("fastnet", "quick") else {}
-        additions[f"for --optimiser {optimiser}"] = TO_MUON if optimiser == "muon" else from_muon
+        presets_own = VisionSettings.read(file)["optim.name"]
+        additions[f"for --optimiser {optimiser}"] = _for_optimiser(str(optimiser), presets_own)
     if "optim.lr" in user:  # a rate that the user chose is used in a run of any length
         additions["for a given optim.lr"] = {"optim.full_rate_steps": None}
     settings, origins = apply_layers(VisionSettings, file, user, defaults, additions)

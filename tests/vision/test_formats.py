@@ -152,6 +152,39 @@ def test_a_folder_without_validation_images_holds_some_out(cli):
     assert "x.heic" in out
 
 
+def write_folders(folders):
+    for folder in folders.split():
+        put(DATA / folder / "a.png", writers.encoded(Image.fromarray(PHOTOS[0])))
+
+
+@pytest.mark.parametrize(
+    ("folders", "named"),
+    [
+        ("cat dog val/cat val/dog", "data/val"),
+        ("cat dog holdout/cat holdout/dog", "data/holdout"),
+        ("cat dog Test", "data/Test"),
+        ("train/cat train/dog train/val/cat train/val/dog", "data/train/val"),
+    ],
+)
+def test_test_images_among_the_class_folders_are_not_trained_on(folders, named, refused):
+    write_folders(folders)
+    assert f"{named} looks like a set of test" in refused(*TRAIN, "--task=folder", "--data=data")
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes"),
+    [
+        ("control test", ("control", "test")),
+        ("invalid unsure valid", ("invalid", "unsure", "valid")),
+        ("train/exam train/quiz train/test", ("exam", "quiz", "test")),
+        ("train/1/1 train/1/2 train/2/1 train/2/2", ("1", "2")),  # numbered recordings
+    ],
+)
+def test_classes_may_have_the_name_of_a_split_or_of_a_subfolder(folders, classes):
+    write_folders(folders)
+    assert read("folder", "data")[2] == classes
+
+
 def test_a_photograph_is_turned_upright_and_transparency_is_white():
     image, exif = Image.new("RGBA", (4, 2)), Image.Exif()
     exif[0x0112] = 6

@@ -109,6 +109,22 @@ def test_a_long_run_lowers_the_presets_rate_but_not_a_given_one(given, peak):
     assert max(rates) == pytest.approx(peak)
 
 
+@pytest.mark.parametrize(
+    ("given", "rate"),
+    [
+        ({"task": "cifar10", "optimiser": "adam"}, 1e-3),
+        ({"task": "shapes", "optimiser": "adam"}, 1e-3),
+        ({"task": "shapes", "optimiser": "muon"}, 0.025),
+        ({"task": "cifar10", "preset": "paper", "optimiser": "adam"}, 1e-3),
+        ({"model": "vit", "optimiser": "sgd"}, 0.1),
+        ({"model": "vit", "preset": "paper", "optimiser": "adam"}, 1e-4),  # the preset's own
+        ({"task": "shapes", "optimiser": "adam", "optim.lr": 0.1}, 0.1),
+    ],
+)
+def test_a_chosen_optimiser_gets_a_rate_that_suits_it(given, rate):
+    assert vision_settings(**given).optim.lr == rate
+
+
 def test_another_network_or_optimiser_does_not_get_muons_rate(refused):
     assert vision_settings(task="cifar10").optim.name == "muon"
     for given in {"model": "resnet9"}, {"optimiser": "sgd"}, {"model": "mine:net"}:

@@ -88,6 +88,25 @@ def _by_class(folder: Path, ignoring: str = "") -> ByClass:
     return by_class
 
 
+def _refuse_a_split_among_classes(folder: Path, beside_splits: bool) -> None:
+    """Refuse a folder of test images that would be trained on as if it were a class.
+
+    Such a folder repeats the class folders, or has a split's name. Names alone decide only where
+    there is no `train` folder, and pairs such as `control` and `test` are taken as classes.
+    """
+    classes = {entry.name: Path(entry) for entry in visible(folder) if entry.is_dir()}
+    inside = {name: {e.name for e in visible(path) if e.is_dir()} for name, path in classes.items()}
+    flat = {name for name in classes if not inside[name]}
+    names_decide = not beside_splits and len(classes) > 2 and "invalid" not in map(str.lower, flat)
+    for name, path in classes.items():
+        if len(inside[name] & flat) > 1 or (names_decide and name.lower() in TESTED_ON["folder"]):
+            raise UserError(
+                f"{path} looks like a set of test images, but lies among the class folders. Put "
+                "the class folders in a folder named train, and any test images beside it, as "
+                "val/CLASS/*."
+            )
+
+
 def _from_label_file(folder: Path, listing: Path) -> ByClass:
     """Read TinyImageNet's or Kaggle's validation labels. A line has an image, then its class."""
     files, labels = {Path(path).stem: path for path in images_under(folder, [])}, {}
@@ -215,6 +234,8 @@ def read(location: Path, task: str, size: int, workers: int | None) -> Dataset:
     root = None if train_folder == location else location
     if root is None and (files := _tiny_parquet(task, location)):
         return _from_parquet(location, files)
+    if task == "folder":
+        _refuse_a_split_among_classes(train_folder, beside_splits=root is not None)
     train = _by_class(train_folder)
     where, test = _validation(root, task) if root else (None, {})
     classes, side = tuple(sorted(train)), IN_MEMORY_SIZES.get(task, size)
