@@ -88,9 +88,9 @@ class Import:
             within = " in those --checkpoints" if self.request.checkpoints else ""
             raise UserError(f"{self.where} holds no whole episode{within}.")
 
-    def write(self, path: Path) -> Store:
+    def write(self, path: Path, same_as: Store | None = None) -> Store:
         wanted = None if self.transitions == MAX_STEPS else self.transitions  # None means all
-        store = save_episodes(path, self._episodes(), self.provenance, "Importing", wanted)
+        store = save_episodes(path, self._episodes(), self.provenance, "Importing", wanted, same_as)
         if wanted and (steps := store.episode_ends[-1]) < wanted:
             say(
                 f"{self.where} has only {steps:,} transitions in whole episodes, "
@@ -112,12 +112,11 @@ class Import:
         out, source = out or self.default_path(), self.source
         if out.exists() and any(out.samefile(part.path) for part in source.shards):
             raise UserError(f"{out} is the data being imported. Choose another --out.")
-        if not overwrite:
-            check_overwrite(out, self.provenance)
+        earlier = None if overwrite else check_overwrite(out, self.provenance)
         say(f"Reading {source.format} data from {self.where}.")
         for notice in (*source.notices, *source.provenance.reading()):
             say(notice)
-        return self.write(out)
+        return self.write(out, same_as=earlier)
 
 
 def import_path(

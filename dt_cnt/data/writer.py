@@ -25,17 +25,23 @@ CHUNK_STEPS = 4096
 CHUNK_BYTES = 128 * 84 * 84  # large chunks compress well, since consecutive frames are alike
 
 
-def check_overwrite(path: Path, provenance: Provenance, ignoring: tuple[str, ...] = ()) -> None:
-    """Refuse to overwrite a file, unless it is a store that was made with the same options."""
+def check_overwrite(
+    path: Path, provenance: Provenance, ignoring: tuple[str, ...] = ()
+) -> Store | None:
+    """Refuse to overwrite a file, unless it is a store that was made with the same options.
+
+    Return that store, if there is one.
+    """
     if path.is_dir():
         raise UserError(f"--out {path} is a folder. Name a file, such as {path / 'store.h5'}.")
     if not path.exists() or (path.is_file() and not path.stat().st_size):
-        return
+        return None
     with suppress(UserError):
-        old = Store(path).provenance
+        store = Store(path)
+        old = store.provenance
         origin = {key: value for key, value in old.origin.items() if key not in ignoring}
         if (old.subject, origin) == (provenance.subject, provenance.origin):
-            return
+            return store
     raise UserError(f"{path} holds other data. Choose another --out, or pass --overwrite.")
 
 
@@ -141,8 +147,12 @@ def save_episodes(
     provenance: Provenance,
     label: str = "Writing",
     expected_steps: int | None = None,
+    same_as: Store | None = None,
 ) -> Store:
-    """Validate the episodes and write them as a store. A failure leaves no partial file."""
+    """Validate the episodes and write them as a store. A failure leaves no partial file.
+
+    `same_as` is a store at `path` that may be replaced only by the same episodes.
+    """
     digest, game, steps = hashlib.sha256(), provenance.game, 0
     ends, terminated, origins, has_final = [], [], [], []
     with _new_hdf5(path) as (file, sink), Progress(label, expected_steps, "steps") as progress:
@@ -166,6 +176,11 @@ def save_episodes(
             progress.advance(len(episode))
         if not ends:
             raise UserError(f"There is no whole episode to write to {path}.")
+        if same_as is not None and same_as.fingerprint != digest.hexdigest():
+            raise UserError(
+                f"{path} holds other episodes than its source gives now. Choose another --out, "
+                "or pass --overwrite."
+            )
         columns.flush()
         file["episode_ends"] = np.array(ends, np.int64)
         file["terminated"] = np.array(terminated, bool)

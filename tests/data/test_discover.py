@@ -90,3 +90,14 @@ def test_other_data_is_never_overwritten_unasked(cli, refused):
     assert len(open_store("x.h5")) == 4
     assert cli(*command, "--transitions", 3, "--overwrite")[0] == 0
     assert len(open_store("x.h5")) == 1
+
+
+def test_a_store_is_kept_when_its_source_has_changed(cli, refused):
+    command = "prepare-data", "import", "all", "--out", "x.h5"
+    write_dopamine(Path("all"), EPISODES)
+    assert cli(*command)[0] == 0
+    write_dopamine(Path("all"), EPISODES[:1])
+    assert "holds other episodes" in refused(*command)
+    assert_same_episodes(open_store("x.h5"), EPISODES)
+    assert cli(*command, "--overwrite")[0] == 0
+    assert_same_episodes(open_store("x.h5"), EPISODES[:1])

@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 from dataclasses import replace
 from pathlib import Path
@@ -89,6 +90,23 @@ def test_a_killed_collector_resumes_and_its_store_verifies(cli, refused):
     assert store.origins[0] == 0 < store.origins[-1]
     assert "update_period=50" in store.provenance.differences()[-1]
     assert json.loads(cli("prepare-data", "verify", "x.h5", "--json")[1])["status"] == "passed"
+
+
+def test_a_store_is_replaced_only_while_its_log_is_there(cli, refused):
+    collect = "prepare-data", *COMMAND, "--steps"
+    assert cli(*collect, 1000)[0] == 0
+    shutil.copytree("x-replay", "shorter-replay")
+    shorter = open_store("x.h5").steps
+    assert cli(*collect, 2000)[0] == 0
+    kept = Path("x.h5").read_bytes()
+    assert open_store("x.h5").steps > shorter
+    shutil.rmtree("x-replay")
+    assert "from 2,000 steps of a DQN" in refused(*collect, 1000)
+    Path("shorter-replay").rename("x-replay")
+    assert "--overwrite" in refused(*collect, 1000)
+    assert Path("x.h5").read_bytes() == kept
+    assert cli(*collect, 1000, "--overwrite")[0] == 0
+    assert open_store("x.h5").steps == shorter
 
 
 @pytest.mark.parametrize(("terminal", "expected"), [(False, [7, 0.125]), (True, [4, 0])])

@@ -88,8 +88,7 @@ def download(
     source = Source("rl-unplugged", rlu.provenance(game), [])
     job = Import(source, request, f"{base_url}/{game}", transitions)
     out = out or job.default_path()
-    if not overwrite:
-        check_overwrite(out, job.provenance)
+    earlier = None if overwrite else check_overwrite(out, job.provenance)
 
     address = hashlib.sha256(job.where.encode()).hexdigest()[:8]
     fetcher = Fetcher(out.with_name(f".{out.name}.download-{address}"), timeout)
@@ -104,7 +103,7 @@ def download(
         Shard(Path(url.rpartition("/")[2]), partial(_entries, fetcher, url, shard, quota, request))
         for shard, url in urls.items()
     ]
-    store = replace(job, source=replace(source, shards=shards)).write(out)
+    store = replace(job, source=replace(source, shards=shards)).write(out, same_as=earlier)
     shutil.rmtree(fetcher.folder)
     say(f"Downloaded {fetcher.bytes_read / 1e6:.1f} MB.")
     return store

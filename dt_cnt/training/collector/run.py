@@ -46,6 +46,18 @@ def _settings(run: Run, game: str, preset: str | None, chosen: Overlay) -> DqnSe
     return config.resumed(DqnSettings, saved["settings"], chosen, run.folder, frozenset({"fast"}))
 
 
+def _check_overwrite(out: Path, provenance: AtariProvenance, run: Run) -> None:
+    """Refuse to replace a store, unless the run still has the log that it was sampled from."""
+    earlier = check_overwrite(out, provenance, ignoring=("steps", "transitions"))
+    can_continue = run.result.exists() and run.checkpoint.exists()
+    logged_steps = Run.read(run.result)["steps"] if can_continue else 0
+    if earlier is not None and (steps := earlier.provenance.origin.get("steps", 1)) > logged_steps:
+        raise UserError(
+            f"{out} was sampled from {steps:,} steps of a DQN that {run.folder} does not hold, so "
+            "it could not be made again. Choose another --out, or pass --overwrite."
+        )
+
+
 def collect(
     out: Path,
     game: str,
@@ -73,7 +85,7 @@ def collect(
         notes=(f"the DQN departs from Dopamine's settings: {departures}",) if departures else (),
     )
     if not overwrite:
-        check_overwrite(out, provenance, ignoring=("steps", "transitions"))
+        _check_overwrite(out, provenance, run)
     say(f"DQN on {game} for {steps:,} steps, on {device}. Its replay goes to {run.folder}.")
     say(f"Departures from Dopamine's settings: {departures or 'none'}.")
     with run.claimed():
