@@ -106,6 +106,8 @@ def preset_file(
         if name in files:
             return files[name]
     advice = "chunked-bc or chunked-dt" if preset == "demos" else "another --policy"
+    if any(f"{prefix}-quick" in files for prefix in prefixes):
+        advice += ", or --preset quick"
     raise UserError(f"--policy {policy} has no {preset} preset in train-{family}. Use {advice}.")
 
 
