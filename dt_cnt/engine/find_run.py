@@ -34,10 +34,7 @@ def find(
 ) -> Experiment[S]:
     """Return the run that the user's overlays of settings ask for. Nothing is written."""
     named = [overlay["out"] for overlay in overlays if overlay.get("out") is not None]
-    overlays = [
-        {key: value for key, value in overlay.items() if key not in config.COMMAND_OPTIONS}
-        for overlay in config.for_policy(overlays)
-    ]
+    overlays = _without_options(for_the_runs_policy(task, overlays))
     run = Run(str(named[-1])) if named else None
     if run is None or not run.config.exists():
         new = _new(task, overlays, model, run)
@@ -45,6 +42,27 @@ def find(
             run.check_usable()
             return new
     return resume(task, run, Run.read(run.config), overlays, model, complete)
+
+
+def _without_options(overlays: list[Overlay]) -> list[Overlay]:
+    return [{k: v for k, v in one.items() if k not in config.COMMAND_OPTIONS} for one in overlays]
+
+
+def for_the_runs_policy(task: TaskSpec[S], overlays: list[Overlay]) -> list[Overlay]:
+    """Drop each config file whose `policies` omit the policy that the run will train.
+
+    Without --policy, the data and the preset choose that policy, so it may not be `dt`.
+    """
+    applicable = config.for_policy(overlays)
+    if not any("policies" in overlay for overlay in overlays):
+        return applicable
+    try:
+        settings = task.resolve(_without_options(applicable)).settings
+    except UserError:  # it is reported later, unless a saved run supplies what is missing
+        return applicable
+    chosen = {"model.policy": settings.model_dump()["model"].get("policy", "dt")}
+    corrected = config.for_policy([chosen, *overlays])
+    return applicable if corrected[1:] == applicable else corrected
 
 
 def _new(

@@ -16,6 +16,7 @@ from pydantic import Field
 
 from dt_cnt import config, tasks
 from dt_cnt.config import PRESET_NAMES, Overlay
+from dt_cnt.engine.find_run import for_the_runs_policy
 from dt_cnt.engine.identity import ADJUSTABLE
 from dt_cnt.errors import UserError, suggestion
 from dt_cnt.runs import RUNS, Run
@@ -245,7 +246,8 @@ def read_study(
         name = _folder_name(choice | dict(sorted(changed.items())))
         saved = finished[name]["config"] if name in finished else None
         # The runs share their settings, so some of them may ignore one that others read.
-        overlays = config.for_policy([{"allow_unused": True}, *overlays, *overrides])
+        overlays = [{"allow_unused": True}, *overlays, *overrides]
+        overlays = for_the_runs_policy(tasks.spec_of(task_name), overlays)
         points.append(Point(task_name, Run(folder / name), overlays, file, saved))
     [(name, times)] = Counter(point.name.lower() for point in points).most_common(1)
     if times > 1:

@@ -10,6 +10,7 @@ from dt_cnt import config
 from dt_cnt.envs.atari.settings import AtariSettings
 from dt_cnt.envs.gym.settings import GymSettings
 from dt_cnt.settings.layers import PRESETS
+from dt_cnt.studies.study import read_study
 from dt_cnt.training.resolver import apply_preset, preset_file
 from tests.helpers import TINY
 
@@ -108,3 +109,26 @@ def test_the_shipped_config_files_do_what_they_say():
 def test_none_unsets_a_number_and_is_a_choice_where_there_is_one(cli):
     out = cli("train-atari", "--game=Pong", "--dry-run", "--set=train.tf32=none")[1]
     assert 'train.tf32 "none" user' in " ".join(out.split())
+
+
+@pytest.mark.parametrize(
+    ("given", "listed", "policy", "applies"),
+    [
+        ({}, "dt", "dt", True),
+        ({}, "bc", "dt", False),
+        ({"preset": "demos"}, "bc", "chunked-bc", True),
+        ({"preset": "demos"}, "dt", "chunked-bc", False),
+        ({"policy": "iql"}, "iql", "iql", True),
+    ],
+)
+def test_a_files_policies_must_name_the_policy_that_trains(given, listed, policy, applies, cli):
+    Path("mine.toml").write_text(f'policies = ["{listed}"]\nbatch_size = 7\n')
+    given = given | {"env": "Pendulum-v1", "config": "mine.toml"}
+    shared = "\n".join(f'{key} = "{value}"' for key, value in given.items())
+    Path("s.toml").write_text(f'command = "train-gym"\n[settings]\n{shared}\n[grid]\nseed = [0]')
+    flags = [f"--{key}={value}" for key, value in given.items()]
+    rows = [line.split()[:2] for line in cli("train-gym", *flags, "--dry-run")[1].splitlines()]
+    assert ["model.policy", f'"{policy}"'] in rows
+    assert (["train.batch_size", "7"] in rows) == applies
+    [point] = read_study(Path("s.toml")).points
+    assert ("--set=train.batch_size=7" in point.arguments()) == applies
