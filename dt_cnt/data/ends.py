@@ -33,12 +33,16 @@ class Ends(NamedTuple):
 def hit_time_limit(lengths: np.ndarray, env: Environment | None, done: bool = False) -> np.ndarray:
     """Return which episodes a time limit truncated, for data that does not say why they ended.
 
-    The limit is the environment's, or else the greatest length if that is also the commonest. But
-    if a `done` marker ends every episode at one length, that is the task's natural length.
+    The limit is the environment's. If that is unknown, or an episode is longer, it is the greatest
+    length if that is also the commonest. But if a `done` marker ends every episode at one length,
+    that is the task's natural length.
     """
     if env and env.endless:
         return np.ones(len(lengths), bool)
-    at_limit = lengths == ((env and env.episode_steps) or 0)
+    limit = (env and env.episode_steps) or 0
+    at_limit = lengths == limit
+    if lengths.max() <= limit:
+        return at_limit
     values, counts = np.unique(lengths, return_counts=True)
     is_limit = counts[-1] > max(counts[:-1].max(initial=0), 1 if len(counts) == 1 else 2)
     is_limit = is_limit and values[-1] > 1 and not (done and len(values) == 1)

@@ -19,7 +19,7 @@ from dt_cnt.files import CACHE, DATA, stamp
 from dt_cnt.progress import say
 
 DEFAULT_TRANSITIONS = 500_000  # on Atari. Other tasks import everything by default
-READER_VERSION = 7  # raise this when a reader's output changes, so that cached stores are rebuilt
+READER_VERSION = 8  # raise this when a reader's output changes, so that cached stores are rebuilt
 
 
 @dataclass(frozen=True)

@@ -89,6 +89,24 @@ def test_tuples_of_a_task_that_only_times_out_are_cut_by_time():
     assert not dt_cnt.write_store("x.h5", episodes, env="Pendulum-v1").terminated.any()
 
 
+@pytest.mark.parametrize(
+    ("limit", "terminated"),
+    [(500, [True] * 5), (10, [True, True, False, False, False]), (9, [True] + [False] * 4)],
+)
+def test_the_commonest_length_is_no_time_limit_if_the_environments_is_longer(limit, terminated):
+    episodes = [(np.zeros((n, 4), "f4"), [0] * n, [1] * n) for n in (8, 9, 10, 10, 10)]
+    env = gymnasium.make("CartPole-v1", max_episode_steps=limit)
+    assert dt_cnt.write_store("x.h5", episodes, env=env).terminated.tolist() == terminated
+
+
+def test_terminals_at_the_commonest_length_stay_terminals_within_the_environments_limit(cli):
+    ends = np.isin(np.arange(47) + 1, np.cumsum([8, 9, 10, 10, 10]))
+    steps = {"observations": np.zeros((47, 4), "f4"), "actions": np.zeros(47, int)}
+    save("x.npz", steps | {"rewards": np.ones(47), "terminals": ends})
+    assert cli("prepare-data", "import", "x.npz", "--env=CartPole-v1", "--out=x.h5")[0] == 0
+    assert dt_cnt.open_store("x.h5").terminated.tolist() == [True] * 5
+
+
 def test_a_shuffled_buffer_is_for_critics_alone(cli):
     columns, over, cut, later = walk([LIMIT, 5, 7] * 4)
     order = np.random.default_rng(0).permutation(len(over))

@@ -258,6 +258,15 @@ def test_two_logs_in_one_file_may_use_the_same_numbers(flag):
     assert store.terminated.all() == (flag != "truncated")
 
 
+def test_an_episode_of_one_step_does_not_merge_two_logs():
+    found = [episode.rewards.tolist() for episode in imported(numbered("11221112", "01010011"))]
+    assert sorted(found) == [[0, 1], [2, 3], [4, 5, 6], [7]]
+
+
+def test_two_logs_stay_apart_if_their_flags_stay_true_at_a_goal():
+    assert imported(numbered("000111000111", "011011011011")).lengths.tolist() == [3] * 4
+
+
 def test_a_flag_that_stays_true_at_a_goal_ends_no_numbered_episode():
     assert imported(numbered("0000011111", "0110000111")).lengths.tolist() == [5, 5]
 

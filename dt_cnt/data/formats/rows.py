@@ -52,6 +52,8 @@ class Rows:
         if self.final.any():  # a row of totals has no observation, so it is not a final row
             self.final &= ~self._all_missing("observation")
         self.steps = np.flatnonzero(~self.final)
+        if roles["episode"]:
+            self._cut_where_names_are_reused()
         if len(roles["episode"]) == 1 and not roles["time"] and "time" not in given:
             self._refuse_reused_names(*roles["episode"])
         for name in (x for x in roles["choices"] if self[x].ndim == 1 and self[x].dtype == float):
@@ -128,6 +130,13 @@ class Rows:
             self.refuse(name, wrong, "is neither true nor false")
             marked |= values.ravel() == 1
         return marked
+
+    def _cut_where_names_are_reused(self) -> None:
+        """If a name only ever returns after its episode has ended, it starts another episode."""
+        returns_later = np.append(np.diff(self.order) != 1, False) & ~self.last
+        final_row_follows = np.roll(self.final, -1)
+        if ((self.ended | self.final) & ~final_row_follows)[returns_later].all():
+            self.last |= returns_later
 
     def _refuse_reused_names(self, name: str) -> None:
         """Without times or ends, interleaved episodes look just like numbers that restart."""
