@@ -77,8 +77,11 @@ def expected_target(store: Store, spaces: Spaces) -> dict[str, Any]:
     expected = returns.mean() + x @ (slopes * significant) + advantage_sums - advantage_sums.mean()
     target, slopes = _upper_quantile(x * significant, expected)
     adjusted = returns - x @ slopes  # each episode's return, adjusted to an average first state
+    # The policy can be conditioned only on returns that occur, so take the nearest one. Where
+    # rewards are rare, that would be the worst, so the returns below the mean are left out.
+    good = adjusted[adjusted >= adjusted.mean().minimum(adjusted.max())]
     weights = slopes / std
     return {
-        "default_target": adjusted[(adjusted - target).abs().argmin()].item(),
+        "default_target": good[(good - target).abs().argmin()].item(),
         "start_shift": (-(weights @ mean).item(), *weights.tolist()) if weights.any() else (),
     }

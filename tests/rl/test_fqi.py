@@ -149,6 +149,16 @@ def test_it_resumes_with_the_history_that_it_started_with(monkeypatch):
     assert json.loads(Path("run/config.json").read_text())["settings"]["fqi"]["totals"] is None
 
 
+def test_where_rewards_are_rare_the_transformer_is_asked_for_one():
+    """One banner is clicked with a chance of 0.05, and the other with 0.2."""
+    rng, rows = np.random.default_rng(0), ["episode,obs,action,reward,terminated"]
+    for episode, banner in enumerate(rng.integers(2, size=1000)):
+        rows.append(f"{episode},1.5,{banner},{int(rng.random() < (0.05, 0.2)[banner])},1")
+    Path("logs.csv").write_text("\n".join(rows))
+    run = dt_cnt.train_gym(SHORT | {"data": "logs.csv", "eval_episodes": 0})["run"]
+    assert dt_cnt.load_policy(run).default_target == 1
+
+
 def test_the_transformers_default_target_is_no_luck_and_follows_the_start():
     """A large shop earns 10 more. Saving adds 1, and a ticket 10 with a chance of 0.05."""
     rng, rows = np.random.default_rng(0), ["episode,obs_shop,action,reward,terminated"]
