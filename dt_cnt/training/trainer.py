@@ -80,8 +80,7 @@ class RlTrainer(Trainer):
         self.model = model.to(device)
         self.agent = Agent(card, self.algorithm, self.model, device)
 
-        has_large_activations = settings.model.keypoints or settings.model.encoder == "objects"
-        if has_large_activations and train.fast and device.type == "cpu":
+        if settings.model.keypoints and train.fast and device.type == "cpu":  # large activations
             keep_freed_memory()
 
         # The length of the run, and its batches.
