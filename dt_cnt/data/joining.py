@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import combinations, permutations
@@ -104,12 +104,27 @@ def _float32_hash(episode: Episode) -> str:
     return digest.hexdigest()
 
 
+def _occurring_once(hashes: Iterable[str]) -> set[str]:
+    return {digest for digest, count in Counter(hashes).items() if count == 1}
+
+
+def copied_episodes(store: Store, earlier: Store) -> np.ndarray:
+    """Mark the episodes of `store` that are copies of those in `earlier`.
+
+    Short episodes of a discrete task can be equal by chance. So an episode counts as a copy only if
+    it occurs once in each store, or lies in the part with which both stores begin.
+    """
+    new, old = (list(map(_float32_hash, _episodes(one, {}))) for one in (store, earlier))
+    shared = _occurring_once(new) & _occurring_once(old)
+    copied = np.array([digest in shared for digest in new])
+    same_so_far = np.logical_and.accumulate([a == b for a, b in zip(new, old, strict=False)])
+    copied[: len(same_so_far)] |= same_so_far
+    return copied
+
+
 def check_overlap(stores: Sequence[Store], episodes: Sequence[Iterator[Episode]]) -> Iterator[str]:
     """Report episodes that are in two stores. Ignore any that also recurs within one store."""
-    once = []
-    for of_store in episodes:
-        counts = Counter(map(_float32_hash, of_store))
-        once.append({digest for digest, count in counts.items() if count == 1})
+    once = [_occurring_once(map(_float32_hash, of_store)) for of_store in episodes]
     for (one, ours), (other, theirs) in combinations(zip(stores, once, strict=True), 2):
         shared = len(ours & theirs)
         identical = one.fingerprint == other.fingerprint and one.spaces == other.spaces

@@ -16,6 +16,7 @@ from dt_cnt.algos import behaviour, lookback
 from dt_cnt.data.episode import Episode
 from dt_cnt.data.spaces import Space
 from dt_cnt.evaluation.estimation import doubly_robust, estimator, simulator
+from dt_cnt.evaluation.estimation.command import _unseen_steps
 from dt_cnt.evaluation.estimation.estimator import interval
 from dt_cnt.evaluation.estimation.logs import Logs, flat, nested
 from examples import greenhouse
@@ -172,6 +173,22 @@ def test_noise_that_the_policy_has_fitted_is_no_gain(monkeypatch, capsys):
     [found] = linear("run", policy=f"{__name__}:Fixed")["estimates"]
     assert found["low"] < 0 < found["high"] < 0.4
     assert "No policy here is detectably better" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("rewards_recur", [False, True])
+def test_the_episodes_that_a_run_trained_on_are_not_held_out_in_longer_logs(rewards_recur):
+    rng = np.random.default_rng(0)
+    rewards = rng.integers(2, size=300) if rewards_recur else rng.normal(size=300)
+    episodes = [([int(rng.integers(3))], [int(rng.integers(3))], [r], True) for r in rewards]
+    dt_cnt.write_store("x.h5", episodes[:200])
+    dt_cnt.train_gym(SHORT | {"data": "x.h5", "eval_episodes": 0, "out": "run"})
+    saved = json.loads(Path("run/config.json").read_text())
+    appended = _unseen_steps(saved, dt_cnt.write_store("appended.h5", episodes))
+    assert appended.tolist() == [False] * 200 + [True] * 100
+    assert _unseen_steps(saved, dt_cnt.write_store("later.h5", episodes[200:])).all()
+    if not rewards_recur:
+        backwards = _unseen_steps(saved, dt_cnt.write_store("backwards.h5", episodes[::-1]))
+        assert backwards.tolist() == [True] * 100 + [False] * 200
 
 
 def test_two_estimates_that_disagree_give_no_number():

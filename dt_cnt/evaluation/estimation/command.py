@@ -11,7 +11,7 @@ import torch
 from dt_cnt import hub
 from dt_cnt.agent import Agent, Factory, load_agent
 from dt_cnt.data.holdout import held_out_steps
-from dt_cnt.data.joining import joined
+from dt_cnt.data.joining import copied_episodes, joined
 from dt_cnt.data.source import NamedColumns
 from dt_cnt.data.store import Store, open_store
 from dt_cnt.envs.gym import datasets
@@ -39,7 +39,10 @@ def _config(file: Path) -> dict[str, Any] | None:
 def _unseen_steps(saved: dict[str, Any] | None, store: Store) -> np.ndarray:
     """Mark the steps that the run did not train on. After --top-fraction they are biased."""
     if saved is None or saved["data"]["fingerprint"] != store.fingerprint:
-        return np.ones(store.steps, bool)
+        # Other logs may still hold the run's episodes, as when rows were appended to its file.
+        if saved is None or not (own := Path(saved["data"]["store"])).is_file():
+            return np.ones(store.steps, bool)
+        return ~copied_episodes(store, open_store(own)).repeat(store.lengths)
     data = DataSettings.model_validate(saved["settings"]["data"])
     if data.top_fraction < 1:
         return np.zeros(store.steps, bool)
